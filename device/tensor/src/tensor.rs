@@ -1,0 +1,407 @@
+use std::any::Any;
+use std::sync::Arc;
+
+use bytemuck::checked;
+use rondel_status::{Result, Status, ensure, status};
+
+use crate::storage::{INLINE_BYTES, Storage};
+use crate::{Allocator, DType, DeviceBuffer, Element, Shape};
+
+/// An element of a string tensor.
+pub type ByteString = Arc<[u8]>;
+
+/// A typed, shaped, row-major array, with value semantics.
+///
+/// Clones share their buffer, and writing to a shared buffer copies it first. So the only owner of a tensor updates
+/// it in place, and nobody sees another's write. Up to 16 bytes are stored inline, with no buffer at all.
+#[derive(Clone)]
+pub struct Tensor {
+    shape: Shape,
+    storage: Storage,
+    dtype: DType,
+}
+
+/// Making tensors.
+impl Tensor {
+    /// A scalar.
+    #[inline]
+    pub fn scalar<T: Element>(value: T) -> Self {
+        let mut words = [0; INLINE_BYTES / 8];
+        bytemuck::bytes_of_mut(&mut words)[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+        Self { shape: Shape::SCALAR, storage: Storage::Inline(words), dtype: T::DTYPE }
+    }
+
+    /// A tensor of one dimension that holds a copy of `values`. Like a `Vec`, it panics if memory runs out.
+    pub fn vector<T: Element>(values: &[T]) -> Self {
+        Self::from_slice([values.len()], values).expect("memory for a copy of a slice")
+    }
+
+    /// A tensor that holds a copy of `values`, which must fill `shape`.
+    pub fn from_slice<T: Element>(shape: impl Into<Shape>, values: &[T]) -> Result<Self> {
+        Self::from_bytes(T::DTYPE, shape.into(), bytemuck::cast_slice(values))
+    }
+
+    /// A tensor that holds a copy of native-endian `bytes`, at any alignment. Any non-zero boolean is true.
+    pub fn from_bytes(dtype: DType, shape: impl Into<Shape>, bytes: &[u8]) -> Result<Self> {
+        let shape = shape.into();
+        let (wanted, given) = (byte_len(dtype, &shape)?, bytes.len());
+        ensure!(wanted == given, InvalidArgument, "{dtype}{shape} takes {wanted} bytes, but {given} were given");
+        let mut tensor = Self::zeros(dtype, shape)?;
+        let target = tensor.as_bytes_mut()?;
+        target.copy_from_slice(bytes);
+        if dtype == DType::Bool {
+            target.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        Ok(tensor)
+    }
+
+    /// A tensor of zeros, `false`s or empty strings.
+    pub fn zeros(dtype: DType, shape: impl Into<Shape>) -> Result<Self> {
+        let shape = shape.into();
+        if dtype == DType::String {
+            let (mut strings, count) = (Vec::new(), shape.checked_elements()?);
+            strings.try_reserve_exact(count).map_err(|_| status!(ResourceExhausted, "no room for {count} strings"))?;
+            strings.resize(count, ByteString::default());
+            return Self::from_strings(shape, strings);
+        }
+        Ok(Self { storage: Storage::allocate(byte_len(dtype, &shape)?, None)?, shape, dtype })
+    }
+
+    /// A tensor of numbers or booleans from `allocator`, with any contents: the caller writes every element.
+    #[inline]
+    pub fn allocate(allocator: &Arc<dyn Allocator>, dtype: DType, shape: Shape) -> Result<Self> {
+        let mut tensor = Self { storage: Storage::allocate(byte_len(dtype, &shape)?, Some(allocator))?, shape, dtype };
+        if dtype == DType::Bool {
+            tensor.as_bytes_mut()?.fill(0); // Not every byte is a boolean.
+        }
+        Ok(tensor)
+    }
+
+    /// A scalar string.
+    pub fn string(text: impl AsRef<[u8]>) -> Self {
+        let storage = Storage::Strings(Arc::new(vec![text.as_ref().into()]));
+        Self { shape: Shape::SCALAR, storage, dtype: DType::String }
+    }
+
+    /// A tensor of `strings`, which must fill `shape`.
+    pub fn from_strings(shape: impl Into<Shape>, strings: Vec<ByteString>) -> Result<Self> {
+        let (shape, given) = (shape.into(), strings.len());
+        ensure!(shape.checked_elements()? == given, InvalidArgument, "{given} strings do not fill the shape {shape}");
+        Ok(Self { shape, storage: Storage::Strings(Arc::new(strings)), dtype: DType::String })
+    }
+
+    /// A scalar [`DType::Resource`] that refers to `resource`.
+    #[inline]
+    pub fn resource(resource: Arc<dyn Any + Send + Sync>) -> Self {
+        Self { shape: Shape::SCALAR, storage: Storage::Object(resource), dtype: DType::Resource }
+    }
+
+    /// A scalar [`DType::Variant`] that holds `value`.
+    pub fn variant(value: impl Any + Send + Sync) -> Self {
+        Self { shape: Shape::SCALAR, storage: Storage::Object(Arc::new(value)), dtype: DType::Variant }
+    }
+
+    /// A tensor of numbers or booleans in a device's own memory.
+    pub fn on_device(dtype: DType, shape: Shape, buffer: Arc<dyn DeviceBuffer>) -> Result<Self> {
+        byte_len(dtype, &shape)?;
+        Ok(Self { shape, storage: Storage::Device(buffer), dtype })
+    }
+}
+
+/// Type and shape.
+impl Tensor {
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The shape.
+    #[inline]
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// The shape as a slice.
+    #[inline]
+    pub fn dims(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of dimensions.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.shape.rank()
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether there are no elements.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bytes in the elements: for strings their text, and none for resources and variants.
+    #[inline]
+    pub fn byte_len(&self) -> usize {
+        match &self.storage {
+            Storage::Strings(strings) => strings.iter().map(|string| string.len()).sum(),
+            _ => self.len() * self.dtype.size().unwrap_or(0),
+        }
+    }
+
+    /// The same elements in another shape. Nothing is copied.
+    #[inline]
+    pub fn reshape(mut self, shape: impl Into<Shape>) -> Result<Self> {
+        let shape = shape.into();
+        let fits = shape.checked_elements()? == self.len();
+        ensure!(fits, InvalidArgument, "cannot reshape {} ({} elements) to {shape}", self.shape, self.len());
+        self.shape = shape;
+        Ok(self)
+    }
+
+    /// The same bytes as another type of the same size. Nothing is copied.
+    #[inline]
+    pub fn bitcast(mut self, dtype: DType) -> Result<Self> {
+        let fits = dtype.size().is_some() && dtype.size() == self.dtype.size();
+        ensure!(fits, InvalidArgument, "cannot read {} as {dtype}", self.dtype);
+        self.dtype = dtype;
+        Ok(self)
+    }
+
+    /// The run of elements that starts at flat index `start` and fills `shape`. It shares this tensor's buffer.
+    pub fn view(&self, start: usize, shape: impl Into<Shape>) -> Result<Self> {
+        let shape = shape.into();
+        let end = start.saturating_add(shape.checked_elements()?);
+        ensure!(end <= self.len(), OutOfRange, "elements {start}..{end} lie outside the shape {}", self.shape);
+        let size = self.dtype.size().unwrap_or(0);
+        match &self.storage {
+            Storage::Strings(strings) => Self::from_strings(shape, strings[start..end].to_vec()),
+            Storage::Host { buffer, offset } if (end - start) * size > INLINE_BYTES => {
+                let storage = Storage::Host { buffer: buffer.clone(), offset: offset + start * size };
+                Ok(Self { shape, storage, dtype: self.dtype })
+            }
+            _ => Self::from_bytes(self.dtype, shape, &self.as_bytes()?[start * size..end * size]),
+        }
+    }
+}
+
+/// Reading and writing. These fail on another element type, and on memory that the host cannot read.
+impl Tensor {
+    /// Whether no other tensor shares the elements, so that writing copies nothing.
+    #[inline]
+    pub fn is_unique(&self) -> bool {
+        1 == match &self.storage {
+            Storage::Inline(_) => 1,
+            Storage::Host { buffer, .. } => Arc::strong_count(buffer),
+            Storage::Strings(strings) => Arc::strong_count(strings),
+            Storage::Object(object) => Arc::strong_count(object),
+            Storage::Device(buffer) => Arc::strong_count(buffer),
+        }
+    }
+
+    /// The value of a host scalar of type `T`, and otherwise `None`. It is the fast path of scalar kernels.
+    #[inline]
+    pub fn as_scalar<T: Element>(&self) -> Option<T> {
+        match &self.storage {
+            Storage::Inline(words) if self.dtype == T::DTYPE && self.shape.is_empty() => {
+                checked::try_pod_read_unaligned(&bytemuck::bytes_of(words)[..size_of::<T>()]).ok()
+            }
+            _ => None,
+        }
+    }
+
+    /// The only element, whatever the rank.
+    #[inline]
+    pub fn item<T: Element>(&self) -> Result<T> {
+        match self.as_slice()? {
+            [value] => Ok(*value),
+            _ => Err(status!(InvalidArgument, "expected one element, but the shape is {}", self.shape)),
+        }
+    }
+
+    /// The elements.
+    #[inline]
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.expect(T::DTYPE)?;
+        checked::try_cast_slice(self.bytes(self.len() * size_of::<T>())?).map_err(not_booleans)
+    }
+
+    /// The elements, for writing. A shared buffer is copied first.
+    #[inline]
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.expect(T::DTYPE)?;
+        checked::try_cast_slice_mut(self.bytes_mut(self.len() * size_of::<T>())?).map_err(not_booleans)
+    }
+
+    /// The native-endian bytes of numbers or booleans, aligned to the element.
+    #[inline]
+    pub fn as_bytes(&self) -> Result<&[u8]> {
+        self.bytes(self.byte_len())
+    }
+
+    /// The bytes, for writing. A shared buffer is copied first.
+    #[inline]
+    pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
+        self.bytes_mut(self.byte_len())
+    }
+
+    /// The elements of a string tensor.
+    pub fn as_strings(&self) -> Result<&[ByteString]> {
+        match &self.storage {
+            Storage::Strings(strings) => Ok(strings),
+            _ => Err(self.wrong_type(DType::String)),
+        }
+    }
+
+    /// The elements of a string tensor, for writing. Shared ones are copied first.
+    pub fn as_mut_strings(&mut self) -> Result<&mut [ByteString]> {
+        self.expect(DType::String)?;
+        let Storage::Strings(strings) = &mut self.storage else { unreachable!("string tensors hold strings") };
+        Ok(&mut Arc::make_mut(strings)[..])
+    }
+
+    /// What a resource refers to, or what a variant holds.
+    #[inline]
+    pub fn as_object<T: Any>(&self) -> Result<&T> {
+        match &self.storage {
+            Storage::Object(object) => object.downcast_ref(),
+            _ => None,
+        }
+        .ok_or_else(|| self.wrong_object(std::any::type_name::<T>()))
+    }
+
+    /// What a variant holds, for writing. A shared value is cloned first.
+    pub fn as_mut_object<T: Any + Clone + Send + Sync>(&mut self) -> Result<&mut T> {
+        self.expect(DType::Variant)?;
+        let value: &T = self.as_object()?;
+        if !self.is_unique() {
+            self.storage = Storage::Object(Arc::new(value.clone()));
+        }
+        let Storage::Object(object) = &mut self.storage else { unreachable!("variants hold objects") };
+        Ok(Arc::get_mut(object).and_then(|object| object.downcast_mut()).expect("checked above"))
+    }
+
+    /// The buffer, if it lies in a device's own memory.
+    #[inline]
+    pub fn device_buffer(&self) -> Option<&Arc<dyn DeviceBuffer>> {
+        match &self.storage {
+            Storage::Device(buffer) => Some(buffer),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn bytes(&self, len: usize) -> Result<&[u8]> {
+        match &self.storage {
+            Storage::Inline(words) => Ok(&bytemuck::bytes_of(words)[..len]),
+            Storage::Host { buffer, offset } => Ok(&buffer.block[*offset..][..len]),
+            _ => Err(self.no_bytes()),
+        }
+    }
+
+    #[inline]
+    fn bytes_mut(&mut self, len: usize) -> Result<&mut [u8]> {
+        match &self.storage {
+            Storage::Inline(_) => {}
+            Storage::Host { buffer, .. } if Arc::strong_count(buffer) == 1 => {}
+            _ => self.unshare(len)?,
+        }
+        Ok(match &mut self.storage {
+            Storage::Inline(words) => &mut bytemuck::bytes_of_mut(words)[..len],
+            Storage::Host { buffer, offset } => {
+                &mut Arc::get_mut(buffer).expect("the buffer has no other owner").block[*offset..][..len]
+            }
+            _ => unreachable!("`unshare` fails on other storage"),
+        })
+    }
+
+    #[cold]
+    fn unshare(&mut self, len: usize) -> Result<()> {
+        let Storage::Host { buffer, .. } = &self.storage else { return Err(self.no_bytes()) };
+        let storage = Storage::allocate(len, buffer.allocator.as_ref())?;
+        let mut copy = Self { shape: self.shape.clone(), storage, dtype: self.dtype };
+        copy.bytes_mut(len)?.copy_from_slice(self.bytes(len)?);
+        *self = copy;
+        Ok(())
+    }
+
+    #[inline]
+    fn expect(&self, dtype: DType) -> Result<()> {
+        if self.dtype == dtype { Ok(()) } else { Err(self.wrong_type(dtype)) }
+    }
+
+    #[cold]
+    fn wrong_type(&self, wanted: DType) -> Status {
+        status!(InvalidArgument, "expected a tensor of {wanted}, but got {}{}", self.dtype, self.shape)
+    }
+
+    #[cold]
+    fn wrong_object(&self, wanted: &str) -> Status {
+        let wanted = wanted.rsplit("::").next().unwrap_or(wanted);
+        status!(InvalidArgument, "expected a {wanted}, but got another kind of {}{}", self.dtype, self.shape)
+    }
+
+    #[cold]
+    fn no_bytes(&self) -> Status {
+        match self.device_buffer() {
+            Some(buffer) => status!(FailedPrecondition, "the tensor is in the memory of {}", buffer.device()),
+            None => not_plain(self.dtype),
+        }
+    }
+}
+
+#[inline]
+fn byte_len(dtype: DType, shape: &Shape) -> Result<usize> {
+    Ok(dtype.size().ok_or_else(|| not_plain(dtype))? * shape.checked_elements()?)
+}
+
+#[cold]
+fn not_plain(dtype: DType) -> Status {
+    match dtype {
+        DType::Foreign(_) => status!(Unimplemented, "tensors of {dtype} are not supported"),
+        _ => status!(InvalidArgument, "expected a tensor of numbers or booleans, but got {dtype}"),
+    }
+}
+
+/// Buffers are aligned and whole, so only the validity of booleans can fail a cast.
+#[cold]
+fn not_booleans(_: checked::CheckedCastError) -> Status {
+    status!(InvalidArgument, "a boolean tensor holds a byte other than 0 and 1")
+}
+
+/// Tensors are equal when type, shape and bits are, so a NaN equals itself. Others' memory compares by identity.
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        (self.dtype, &self.shape) == (other.dtype, &other.shape)
+            && match (&self.storage, &other.storage) {
+                (Storage::Strings(a), Storage::Strings(b)) => a == b,
+                (Storage::Object(a), Storage::Object(b)) => Arc::ptr_eq(a, b),
+                (Storage::Device(a), Storage::Device(b)) => Arc::ptr_eq(a, b),
+                _ => matches!((self.as_bytes(), other.as_bytes()), (Ok(a), Ok(b)) if a == b),
+            }
+    }
+}
+
+impl<T: Element> From<T> for Tensor {
+    fn from(value: T) -> Self {
+        Self::scalar(value)
+    }
+}
+
+impl<T: Element> From<&[T]> for Tensor {
+    fn from(values: &[T]) -> Self {
+        Self::vector(values)
+    }
+}
+
+impl<T: Element, const N: usize> From<[T; N]> for Tensor {
+    fn from(values: [T; N]) -> Self {
+        Self::vector(&values)
+    }
+}
