@@ -1,0 +1,76 @@
+//! `.npz` files: zip archives of `.npy` files.
+
+use std::fmt::Display;
+use std::io::{self, Read};
+
+use rondel_status::{Result, ResultExt, Status, ensure, status};
+use zip::result::ZipError;
+use zip::{CompressionMethod, ZipArchive};
+
+use crate::Array;
+use crate::source::Source;
+
+/// The most bytes that a compressed array, or one from a pipe, may take, since it is held in memory: 4 GiB.
+pub const MAX_INFLATED_BYTES: u64 = 4 << 30;
+
+/// A stored member up to this size is read whole, which verifies its checksum. A larger one is read in place.
+const VERIFIED_BYTES: u64 = 64 << 20;
+
+pub(crate) struct Archive {
+    zip: ZipArchive<Source>,
+    source: Source,
+}
+
+impl Archive {
+    pub fn new(source: Source) -> Result<Self> {
+        ensure!(source.head(2)? == b"PK", InvalidArgument, "this is not an .npz file");
+        Ok(Self { zip: ZipArchive::new(source.clone()).map_err(zip_error)?, source })
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        let names = self.zip.file_names().flatten().filter(|name| !name.starts_with("__MACOSX/"));
+        names.filter_map(|name| Some(name.strip_suffix(".npy")?.to_owned())).collect()
+    }
+
+    pub fn array(&mut self, archive: &dyn Display, name: &str) -> Result<Array> {
+        let Some(index) = self.zip.index_for_name(&format!("{name}.npy")) else {
+            return Err(status!(
+                NotFound,
+                "{archive}: no array is called '{name}'; it has: {}",
+                self.names().join(", ")
+            ));
+        };
+        let label = format!("{archive}: the array '{name}'");
+        let source = self.member(index).context(|| &label)?;
+        Array::new(label, source)
+    }
+
+    fn member(&mut self, index: usize) -> Result<Source> {
+        let member = self.zip.by_index(index).map_err(zip_error)?;
+        let (size, limit) = (member.size(), MAX_INFLATED_BYTES);
+        if let (CompressionMethod::Stored, Some(start)) = (member.compression(), member.data_start())
+            && size > VERIFIED_BYTES
+        {
+            return self.source.window(start, size);
+        }
+        ensure!(
+            size <= limit,
+            ResourceExhausted,
+            "{size} bytes exceed the limit of {limit} for a compressed array; save it with numpy.save or numpy.savez"
+        );
+        // Reading past the declared size is what makes the library compare checksums.
+        let mut bytes = Vec::new();
+        member.take(size + 1).read_to_end(&mut bytes).map_err(|error| zip_error(error.into()))?;
+        ensure!(bytes.len() as u64 == size, DataLoss, "the archive is damaged: the array's size is not as declared");
+        Ok(Source::memory(bytes))
+    }
+}
+
+fn zip_error(error: ZipError) -> Status {
+    match error {
+        ZipError::Io(error) if error.kind() == io::ErrorKind::OutOfMemory => error.into(),
+        ZipError::UnsupportedArchive(why) => status!(Unimplemented, "the archive cannot be read: {why}"),
+        ZipError::Io(error) => status!(DataLoss, "the archive is damaged or truncated: {error}"),
+        error => status!(DataLoss, "the archive is damaged or truncated: {error}"),
+    }
+}

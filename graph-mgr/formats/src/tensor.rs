@@ -1,0 +1,130 @@
+//! `TensorProto` and `TensorShapeProto`. The field numbers are named in [`crate::text::schema`].
+
+use std::borrow::Cow;
+
+use rondel_status::{Result, ResultExt, bail, ensure, status};
+use rondel_tensor::{ByteString, DType, PartialShape, Shape, Tensor};
+
+use crate::limits::Budget;
+use crate::wire::{self, Number, Writer};
+
+pub(crate) fn decode_shape(message: &[u8]) -> Result<PartialShape> {
+    if wire::int(message, 3)? != 0 {
+        return Ok(PartialShape::UNKNOWN);
+    }
+    let (mut dims, limit) = (Vec::new(), Shape::MAX_RANK);
+    for dim in wire::repeated(message, 2) {
+        ensure!(dims.len() < limit, InvalidArgument, "a shape exceeds the limit of {limit} dimensions");
+        dims.push(wire::int(dim?, 1)?);
+    }
+    Ok(PartialShape::from_signed(&dims))
+}
+
+pub(crate) fn decode_known_shape(message: &[u8]) -> Result<Shape> {
+    let shape = decode_shape(message)?;
+    let shape = shape.to_shape().ok_or_else(|| status!(InvalidArgument, "a tensor has the unknown shape {shape}"))?;
+    shape.checked_elements()?;
+    Ok(shape)
+}
+
+pub(crate) fn encode_shape(out: &mut Writer, shape: &PartialShape) {
+    let Some(dims) = shape.dims() else { return out.int(3, 1) };
+    for dim in dims {
+        out.message(2, |out| out.int(1, dim.map_or(-1, |size| size as i64)));
+    }
+}
+
+/// The field that lists values of this type.
+fn list_of(dtype: DType) -> (u32, Number) {
+    match dtype {
+        DType::F32 => (5, Number::Fixed32),
+        DType::F64 => (6, Number::Fixed64),
+        DType::I64 => (10, Number::Varint),
+        DType::Bool => (11, Number::Varint),
+        DType::F16 | DType::BF16 => (13, Number::Varint),
+        DType::U32 => (16, Number::Varint),
+        DType::U64 => (17, Number::Varint),
+        _ => (7, Number::Varint),
+    }
+}
+
+/// Turns little-endian elements, which files hold, into this machine's, or back.
+pub(crate) fn little_endian(bytes: &[u8], size: usize) -> Cow<'_, [u8]> {
+    if cfg!(target_endian = "little") {
+        return bytes.into();
+    }
+    bytes.chunks(size).flat_map(|element| element.iter().rev().copied()).collect()
+}
+
+/// A tensor holds its elements as raw bytes, or as a list whose last value repeats.
+pub(crate) fn decode(message: &[u8], budget: &mut Budget) -> Result<Tensor> {
+    let dtype = DType::from_number(wire::int(message, 1)? as i32);
+    ensure!(dtype != DType::Foreign(0), InvalidArgument, "a tensor has no dtype");
+    let stored = dtype.size().is_some() || dtype == DType::String;
+    ensure!(stored, Unimplemented, "constants of {dtype} are not supported");
+    let (shape, content) = (decode_known_shape(wire::bytes(message, 2)?)?, wire::bytes(message, 4)?);
+    let Some(size) = dtype.size() else { return decode_strings(message, content, shape, budget) };
+    if !content.is_empty() {
+        return Tensor::from_bytes(dtype, shape, &little_endian(content, size));
+    }
+    let count = shape.elements();
+    budget.spend(count.saturating_sub(message.len()) * size).context(|| format!("a tensor of {dtype}{shape}"))?;
+    let mut tensor = Tensor::zeros(dtype, shape)?;
+    let (bytes, (list, encoding)) = (tensor.as_bytes_mut()?, list_of(dtype));
+    let mut slots = bytes.chunks_exact_mut(size);
+    let store = |slot: &mut [u8], bits: u64| slot.copy_from_slice(&little_endian(&bits.to_le_bytes()[..size], size));
+    let mut last = 0;
+    for field in wire::fields(message) {
+        let (number, value) = field?;
+        if number == list {
+            value.numbers(encoding, |bits| {
+                last = if dtype == DType::Bool { u64::from(bits != 0) } else { bits };
+                slots.next().into_iter().for_each(|slot| store(slot, last)); // TensorFlow ignores a surplus too.
+                Ok(())
+            })?;
+        }
+    }
+    if last != 0 {
+        slots.for_each(|slot| store(slot, last));
+    }
+    Ok(tensor)
+}
+
+fn decode_strings(message: &[u8], mut content: &[u8], shape: Shape, budget: &mut Budget) -> Result<Tensor> {
+    let count = shape.elements();
+    let repeats = count.saturating_sub(message.len());
+    budget.spend(repeats * size_of::<ByteString>()).context(|| format!("a tensor of string{shape}"))?;
+    let mut strings: Vec<ByteString> = Vec::new();
+    if content.is_empty() {
+        for string in wire::repeated(message, 8).take(count) {
+            strings.push(string?.into());
+        }
+        strings.resize(count, strings.last().cloned().unwrap_or_default());
+    } else {
+        let lengths: Vec<u64> = (0..count).map(|_| wire::read_varint(&mut content)).collect::<Result<_>>()?;
+        for len in lengths {
+            strings.push(wire::read_bytes(&mut content, len)?.into());
+        }
+    }
+    Tensor::from_strings(shape, strings)
+}
+
+pub(crate) fn encode(out: &mut Writer, tensor: &Tensor) -> Result<()> {
+    let dtype = tensor.dtype();
+    out.int(1, dtype.number());
+    out.message(2, |out| encode_shape(out, &tensor.shape().into()));
+    match dtype.size() {
+        // One value goes in the list, where people can read it.
+        Some(size) if tensor.len() == 1 => {
+            let bits =
+                little_endian(tensor.as_bytes()?, size).iter().rev().fold(0, |bits, &b| bits << 8 | u64::from(b));
+            let spare = if matches!(dtype, DType::I8 | DType::I16 | DType::I32) { 64 - 8 * size } else { 0 };
+            let (list, encoding) = list_of(dtype);
+            out.number(list, encoding, ((bits << spare) as i64 >> spare) as u64);
+        }
+        Some(size) => out.bytes(4, little_endian(tensor.as_bytes()?, size)),
+        None if dtype == DType::String => tensor.as_strings()?.iter().for_each(|string| out.bytes(8, string)),
+        None => bail!(Unimplemented, "a tensor of {dtype} has no stored form"),
+    }
+    Ok(())
+}

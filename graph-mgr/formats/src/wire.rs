@@ -1,0 +1,182 @@
+//! Protobuf's binary encoding, without a schema. Reading borrows and never allocates.
+
+use rondel_status::{Result, Status, status};
+
+/// The value of one occurrence of a field.
+#[derive(Clone, Copy)]
+pub(crate) enum Value<'a> {
+    Varint(u64),
+    Fixed32(u32),
+    Fixed64(u64),
+    Bytes(&'a [u8]),
+}
+
+/// How a number is encoded.
+#[derive(Clone, Copy)]
+pub(crate) enum Number {
+    Varint,
+    Fixed32,
+    Fixed64,
+}
+
+pub(crate) fn damaged(why: &str) -> Status {
+    status!(DataLoss, "the data is truncated or damaged: {why}")
+}
+
+pub(crate) fn read_varint(bytes: &mut &[u8]) -> Result<u64> {
+    let mut value = 0;
+    for (index, &byte) in bytes.iter().take(10).enumerate() {
+        value |= u64::from(byte & 0x7f) << (7 * index);
+        if byte < 0x80 {
+            *bytes = &bytes[index + 1..];
+            return Ok(value);
+        }
+    }
+    Err(damaged("a number does not end"))
+}
+
+pub(crate) fn read_bytes<'a>(bytes: &mut &'a [u8], len: u64) -> Result<&'a [u8]> {
+    let taken = usize::try_from(len).ok().and_then(|len| bytes.split_off(..len));
+    taken.ok_or_else(|| damaged("a field runs past the end"))
+}
+
+fn read_number(bytes: &mut &[u8], encoding: Number) -> Result<u64> {
+    let len = match encoding {
+        Number::Varint => return read_varint(bytes),
+        Number::Fixed32 => 4,
+        Number::Fixed64 => 8,
+    };
+    Ok(read_bytes(bytes, len)?.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
+}
+
+fn read_field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Value<'a>)> {
+    let key = read_varint(bytes)?;
+    let number = u32::try_from(key >> 3).ok().filter(|&number| number > 0);
+    let value = match key & 7 {
+        0 => Value::Varint(read_varint(bytes)?),
+        1 => Value::Fixed64(read_number(bytes, Number::Fixed64)?),
+        2 => Value::Bytes(read_varint(bytes).and_then(|len| read_bytes(bytes, len))?),
+        5 => Value::Fixed32(read_number(bytes, Number::Fixed32)? as u32),
+        _ => return Err(damaged("a field has an unknown encoding")),
+    };
+    Ok((number.ok_or_else(|| damaged("a field has no number"))?, value))
+}
+
+/// The fields of a message with their numbers. It ends after an error.
+pub(crate) fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Result<(u32, Value<'_>)>> {
+    std::iter::from_fn(move || (!bytes.is_empty()).then(|| read_field(&mut bytes).inspect_err(|_| bytes = &[])))
+}
+
+/// Every occurrence of a string or message field.
+pub(crate) fn repeated(bytes: &[u8], number: u32) -> impl Iterator<Item = Result<&[u8]>> {
+    fields(bytes).filter_map(move |field| match field {
+        Ok((found, value)) => (found == number).then(|| value.bytes()),
+        Err(error) => Some(Err(error)),
+    })
+}
+
+/// A string or message field, which is empty if it is missing.
+pub(crate) fn bytes(message: &[u8], number: u32) -> Result<&[u8]> {
+    repeated(message, number).try_fold(&[][..], |_, found| found)
+}
+
+/// A text field, which is empty if it is missing.
+pub(crate) fn text(message: &[u8], number: u32) -> Result<&str> {
+    Value::Bytes(bytes(message, number)?).text()
+}
+
+/// An integer field, which is zero if it is missing.
+pub(crate) fn int(message: &[u8], number: u32) -> Result<i64> {
+    fields(message).try_fold(0, |last, field| match field? {
+        (found, value) if found == number => value.int(),
+        _ => Ok(last),
+    })
+}
+
+/// The key and the value of an entry of a map.
+pub(crate) fn entry(entry: &[u8]) -> Result<(&str, &[u8])> {
+    Ok((text(entry, 1)?, bytes(entry, 2)?))
+}
+
+impl<'a> Value<'a> {
+    pub fn bytes(self) -> Result<&'a [u8]> {
+        if let Self::Bytes(bytes) = self { Ok(bytes) } else { Err(damaged("a field holds a number in place of bytes")) }
+    }
+
+    pub fn text(self) -> Result<&'a str> {
+        str::from_utf8(self.bytes()?).map_err(|_| damaged("a name is not UTF-8"))
+    }
+
+    pub fn int(self) -> Result<i64> {
+        if let Self::Varint(value) = self { Ok(value as i64) } else { Err(damaged("a field is not an integer")) }
+    }
+
+    /// Visits the bits of one number, or of each in a packed list.
+    pub fn numbers(self, encoding: Number, mut visit: impl FnMut(u64) -> Result<()>) -> Result<()> {
+        match (self, encoding) {
+            (Self::Varint(bits), Number::Varint) | (Self::Fixed64(bits), Number::Fixed64) => visit(bits),
+            (Self::Fixed32(bits), Number::Fixed32) => visit(bits.into()),
+            (Self::Bytes(mut packed), _) => {
+                while !packed.is_empty() {
+                    visit(read_number(&mut packed, encoding)?)?;
+                }
+                Ok(())
+            }
+            _ => Err(damaged("a number has the wrong encoding")),
+        }
+    }
+}
+
+pub(crate) fn write_varint(out: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        out.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.push(value as u8);
+}
+
+/// Appends fields to a message.
+#[derive(Default)]
+pub(crate) struct Writer(Vec<u8>);
+
+impl Writer {
+    pub fn number(&mut self, field: u32, encoding: Number, bits: u64) {
+        let (kind, len) = match encoding {
+            Number::Varint => (0, 0),
+            Number::Fixed32 => (5, 4),
+            Number::Fixed64 => (1, 8),
+        };
+        write_varint(&mut self.0, u64::from(field) << 3 | kind);
+        if len == 0 { write_varint(&mut self.0, bits) } else { self.0.extend(&bits.to_le_bytes()[..len]) }
+    }
+
+    pub fn int(&mut self, field: u32, value: impl Into<i64>) {
+        self.number(field, Number::Varint, value.into() as u64);
+    }
+
+    pub fn bytes(&mut self, field: u32, bytes: impl AsRef<[u8]>) {
+        write_varint(&mut self.0, u64::from(field) << 3 | 2);
+        write_varint(&mut self.0, bytes.as_ref().len() as u64);
+        self.0.extend(bytes.as_ref());
+    }
+
+    /// Writes a nested message, and returns what `fill` does.
+    pub fn message<R>(&mut self, field: u32, fill: impl FnOnce(&mut Self) -> R) -> R {
+        self.bytes(field, []);
+        let start = self.0.len();
+        let result = fill(self);
+        match self.0.len() - start {
+            len @ ..0x80 => self.0[start - 1] = len as u8,
+            len => {
+                let mut prefix = Vec::new();
+                write_varint(&mut prefix, len as u64);
+                self.0.splice(start - 1..start, prefix);
+            }
+        }
+        result
+    }
+
+    pub fn finish(self) -> Vec<u8> {
+        self.0
+    }
+}
