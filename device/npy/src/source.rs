@@ -46,10 +46,6 @@ impl Source {
         Self { len: bytes.len() as u64, store: Arc::new(Store::Memory(bytes)), start: 0, position: 0 }
     }
 
-    pub fn len(&self) -> u64 {
-        self.len
-    }
-
     pub fn window(&self, start: u64, len: u64) -> Result<Self> {
         self.check(start, len)?;
         Ok(Self { store: self.store.clone(), start: self.start + start, len, position: 0 })

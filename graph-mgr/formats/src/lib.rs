@@ -21,6 +21,7 @@
 //! translated to binary, so there is one decoder.
 #![forbid(unsafe_code)]
 
+mod checkpoint;
 mod decode;
 mod encode;
 pub mod limits;
@@ -33,6 +34,7 @@ mod tests;
 mod text;
 mod wire;
 
+pub use checkpoint::{Checkpoint, CheckpointWriter, Slice};
 pub use model::{Asset, Model, Saver, SignatureDef, TensorInfo};
 use rondel_graph::GraphDef;
 use rondel_status::Result;

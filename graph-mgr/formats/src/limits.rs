@@ -14,6 +14,9 @@ pub const MAX_EXPANDED_BYTES: usize = 1 << 30;
 /// The most items in one list attribute.
 pub const MAX_LIST_ITEMS: usize = 1 << 20;
 
+/// The most bytes in the name of a tensor in a checkpoint.
+pub const MAX_NAME_BYTES: usize = 4096;
+
 /// What is left of [`MAX_EXPANDED_BYTES`].
 pub(crate) struct Budget(usize);
 

@@ -139,7 +139,7 @@ fn model_file(folder: &Path) -> Result<PathBuf> {
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     let check = |len: u64| {
         ensure!(len <= MAX_FILE_BYTES, ResourceExhausted, "the file exceeds the limit of {MAX_FILE_BYTES} bytes");
         Ok(())

@@ -1,0 +1,81 @@
+//! LevelDB's sorted table, uncompressed: blocks of entries, a block that lists those, and a footer that finds it.
+
+use rondel_status::{Result, ensure, status};
+
+use super::mask;
+use crate::limits::MAX_NAME_BYTES;
+use crate::wire::{damaged, read_bytes, read_varint, write_varint};
+
+const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
+const FOOTER_BYTES: usize = 48;
+const ENTRIES_IN_BLOCK: usize = 256;
+
+type Visit<'a> = dyn FnMut(&[u8], &[u8]) -> Result<()> + 'a;
+
+/// Visits every key and value, verifying checksums.
+pub(super) fn read(table: &[u8], visit: &mut Visit) -> Result<()> {
+    let footer = table.last_chunk::<FOOTER_BYTES>().filter(|footer| footer.ends_with(&MAGIC));
+    let mut footer =
+        &footer.ok_or_else(|| status!(DataLoss, "this is not a checkpoint's index, or it is truncated"))?[..];
+    let _filters = (read_varint(&mut footer)?, read_varint(&mut footer)?);
+    let mut next = 0;
+    entries(block(table, footer, &mut 0)?, &mut |_, handle| entries(block(table, handle, &mut next)?, visit))
+}
+
+/// The block that `handle` points to. Blocks must follow each other from `next` on, so none is read twice.
+fn block<'a>(mut table: &'a [u8], mut handle: &[u8], next: &mut u64) -> Result<&'a [u8]> {
+    let (offset, len) = (read_varint(&mut handle)?, read_varint(&mut handle)?);
+    ensure!(offset >= *next, DataLoss, "the index is damaged: its blocks overlap");
+    read_bytes(&mut table, offset)?;
+    let (checked, crc) = (read_bytes(&mut table, len.saturating_add(1))?, read_bytes(&mut table, 4)?);
+    ensure!(crc == mask(crc32c::crc32c(checked)).to_le_bytes(), DataLoss, "the index is damaged: a checksum differs");
+    ensure!(checked.ends_with(&[0]), Unimplemented, "the index is compressed; save it again with TensorFlow 2");
+    *next = offset + len;
+    Ok(&checked[..checked.len() - 1])
+}
+
+/// An entry holds only the part of its key that differs from the one before. A list of restart points ends a block.
+fn entries(block: &[u8], visit: &mut Visit) -> Result<()> {
+    let (rest, restarts) = block.split_last_chunk().ok_or_else(|| damaged("a block is too short"))?;
+    let len = (rest.len() as u64).checked_sub(4 * u64::from(u32::from_le_bytes(*restarts)));
+    let mut rest = &rest[..len.ok_or_else(|| damaged("a block is too short"))? as usize];
+    let mut key = Vec::new();
+    while !rest.is_empty() {
+        let (shared, fresh, len) = (read_varint(&mut rest)?, read_varint(&mut rest)?, read_varint(&mut rest)?);
+        ensure!(shared <= key.len() as u64, DataLoss, "the index is damaged: a key refers to a longer one");
+        key.truncate(shared as usize);
+        key.extend(read_bytes(&mut rest, fresh)?);
+        ensure!(key.len() <= MAX_NAME_BYTES, InvalidArgument, "a name exceeds the limit of {MAX_NAME_BYTES} bytes");
+        visit(&key, read_bytes(&mut rest, len)?)?;
+    }
+    Ok(())
+}
+
+/// A table of entries that are sorted by key.
+pub(super) fn write(entries: &[(&[u8], Vec<u8>)]) -> Vec<u8> {
+    let mut table = Vec::new();
+    let blocks =
+        entries.chunks(ENTRIES_IN_BLOCK).map(|block| (block[block.len() - 1].0, write_block(&mut table, block)));
+    let blocks: Vec<_> = blocks.collect();
+    let mut footer = [write_block(&mut table, &[]), write_block(&mut table, &blocks)].concat();
+    footer.resize(FOOTER_BYTES - MAGIC.len(), 0);
+    [&table[..], &footer, &MAGIC].concat()
+}
+
+/// Appends a block in which every entry is a restart point, and returns its handle.
+fn write_block(table: &mut Vec<u8>, entries: &[(&[u8], Vec<u8>)]) -> Vec<u8> {
+    let (start, mut restarts) = (table.len(), Vec::new());
+    for (key, value) in entries {
+        restarts.push((table.len() - start) as u32);
+        [0, key.len(), value.len()].into_iter().for_each(|len| write_varint(table, len as u64));
+        table.extend(key.iter().chain(value));
+    }
+    restarts.resize(restarts.len().max(1), 0);
+    restarts.push(restarts.len() as u32);
+    table.extend(restarts.into_iter().flat_map(u32::to_le_bytes));
+    let mut handle = Vec::new();
+    [start, table.len() - start].into_iter().for_each(|number| write_varint(&mut handle, number as u64));
+    table.push(0); // No compression.
+    table.extend(mask(crc32c::crc32c(&table[start..])).to_le_bytes());
+    handle
+}
