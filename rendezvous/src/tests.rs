@@ -1,0 +1,119 @@
+use std::pin::pin;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use proptest::prelude::*;
+use rondel_status::{Code, status};
+use rondel_sync::Deadline;
+
+use crate::*;
+
+fn key(name: &str) -> Key {
+    Key::new("/cpu:0", 1, "/cpu:1", name)
+}
+
+#[test]
+fn frame_ids_are_tensorflows() {
+    assert_eq!(FrameIter::default().enter(FrameName::new("while/while_context")).frame, 18186195969791715286);
+}
+
+#[test]
+fn malformed_keys_are_refused() {
+    for text in ["", "a;1;b;c", "a;x;b;c;0:0", ";1;b;c;0:0", "a;1;b;c;0", "a;1;b;c;-1:0"] {
+        assert_eq!(text.parse::<Key>().unwrap_err().code(), Code::InvalidArgument, "{text}");
+    }
+}
+
+#[test]
+fn a_recv_that_times_out_names_the_edge_and_leaves_nothing() {
+    let rendezvous = Rendezvous::<u8>::new();
+    let error = rendezvous.recv(&key("loss"), Duration::ZERO.into()).unwrap_err();
+    assert_eq!(error.code(), Code::DeadlineExceeded);
+    assert!(error.message().starts_with("'loss' did not come from /cpu:0"));
+    assert!(rendezvous.is_empty());
+}
+
+#[test]
+fn a_recv_can_be_awaited_or_dropped() {
+    let (rendezvous, key) = (Rendezvous::new(), key("x"));
+    let dropped = rendezvous.recv_async(&key);
+    let mut kept = pin!(rendezvous.recv_async(&key));
+    let mut context = Context::from_waker(Waker::noop());
+    assert!(kept.as_mut().poll(&mut context).is_pending());
+    drop(dropped);
+    rendezvous.send(&key, Message::live(1)).unwrap();
+    assert_eq!(kept.poll(&mut context), Poll::Ready(Ok(Message::live(1))));
+}
+
+#[test]
+fn the_first_abort_fails_waiting_and_later_calls_and_callbacks_may_re_enter() {
+    let rendezvous = Arc::new(Rendezvous::new());
+    let ((sender, seen), again) = (mpsc::channel(), rendezvous.clone());
+    let done = move |outcome| sender.send((outcome, again.send(&key("y"), Message::live(0)))).unwrap();
+    rendezvous.recv_with(&key("x"), Box::new(done));
+    let first = status!(Unavailable, "first");
+    rendezvous.abort(first.clone());
+    rendezvous.abort(status!(Aborted, "second"));
+    assert_eq!(seen.try_recv().unwrap(), (Err(first.clone()), Err(first.clone())));
+    assert_eq!(rendezvous.recv(&key("z"), Deadline::NEVER), Err(first));
+}
+
+#[test]
+fn the_table_keeps_one_reference_and_removal_aborts() {
+    let table = StepTable::<u8>::new();
+    let (first, second) = (table.find_or_create(5), table.find_or_create(5));
+    assert!(Arc::ptr_eq(&first, &second));
+    let weak = Arc::downgrade(&first);
+    assert_eq!(weak.strong_count(), 3);
+    drop(first);
+    assert_eq!(weak.strong_count(), 2);
+    drop(second);
+    assert_eq!(weak.strong_count(), 1);
+
+    let (step, global) = (table.find_or_create(5), table.find_or_create(GLOBAL_STEP));
+    table.clear();
+    assert_eq!((step.status(), global.status()), (Err(status!(Aborted, "Cleanup 5")), Ok(())));
+    assert_eq!((table.len(), Arc::strong_count(&step)), (1, 1));
+}
+
+#[test]
+fn a_step_that_only_a_recv_made_goes_with_its_last_waiter() {
+    let table = StepTable::<u8>::new();
+    let ticket = table.find_or_create(1).recv_with(&key("x"), Box::new(|_| {}));
+    assert!(!table.remove_if_unused(1));
+    assert!(table.find_or_create(1).cancel(&key("x"), ticket, status!(Cancelled, "gone")));
+    assert!(table.remove_if_unused(1) && table.is_empty());
+}
+
+proptest! {
+    #[test]
+    fn keys_round_trip(source in "[^;]+", destination in "[^;]+", name in ".+", incarnation: u64, frame: u64, iteration: u64) {
+        let key = Key::new(&source, incarnation, &destination, &name).at(FrameIter { frame, iteration });
+        prop_assert_eq!(key.to_string().parse::<Key>().unwrap(), key);
+    }
+
+    #[test]
+    fn messages_arrive_exactly_once_and_in_order(calls in prop::collection::vec((0..3usize, any::<bool>(), any::<bool>()), 0..80)) {
+        let (rendezvous, (sender, seen)) = (Rendezvous::new(), mpsc::channel());
+        let (mut sent, mut asked) = ([vec![], vec![], vec![]], [0usize; 3]);
+        for (value, (lane, is_send, is_dead)) in calls.into_iter().enumerate() {
+            let key = key(&lane.to_string());
+            if is_send {
+                sent[lane].push(Message { value, is_dead });
+                rendezvous.send(&key, Message { value, is_dead }).unwrap();
+            } else {
+                let (sender, turn) = (sender.clone(), asked[lane]);
+                asked[lane] += 1;
+                rendezvous.recv_with(&key, Box::new(move |message| sender.send((lane, turn, message)).unwrap()));
+            }
+        }
+        let mut received: Vec<_> = seen.try_iter().collect();
+        received.sort_by_key(|&(lane, turn, _)| (lane, turn));
+        let lanes = sent.iter().zip(asked).enumerate();
+        let expected = lanes.flat_map(|(lane, (sent, asked))| (0..asked).zip(sent).map(move |(turn, m)| (lane, turn, Ok(m.clone()))));
+        prop_assert_eq!(received, expected.collect::<Vec<_>>());
+        drop(rendezvous);
+        prop_assert_eq!(seen.try_iter().count(), (0..3).map(|lane| asked[lane].saturating_sub(sent[lane].len())).sum::<usize>());
+    }
+}
