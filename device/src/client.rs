@@ -1,0 +1,156 @@
+use std::sync::Arc;
+
+use rondel_pool::Pool;
+use rondel_status::{Result, ensure, status};
+use rondel_tensor::HostAllocator;
+
+use crate::assignment::ensure_distinct;
+use crate::{Device, DeviceName, GlobalDeviceId, Streams};
+
+/// The devices of one process. Dropping it closes their outfeed queues.
+#[derive(Debug)]
+pub struct Client {
+    devices: Vec<Arc<Device>>,
+    pool: Pool,
+}
+
+impl Client {
+    /// The most devices in one client.
+    pub const MAX_DEVICES: usize = 4096;
+
+    /// Starts from one CPU device in `/job:localhost/replica:0/task:0`, and a thread for each core.
+    pub fn builder() -> ClientBuilder {
+        ClientBuilder {
+            task: DeviceName::task("localhost", 0),
+            cpus: 0..1,
+            accelerators: Vec::new(),
+            global_ids: None,
+            pool: None,
+            memory_limit: HostAllocator::DEFAULT_LIMIT,
+        }
+    }
+
+    /// The devices by ordinal: the CPUs, then the others in the order in which they were added.
+    pub fn devices(&self) -> &[Arc<Device>] {
+        &self.devices
+    }
+
+    /// The first device that `name` matches.
+    pub fn find(&self, name: &DeviceName) -> Result<&Arc<Device>> {
+        self.devices.iter().find(|device| name.matches(device.name())).ok_or_else(|| {
+            let known: Vec<_> = self.devices.iter().map(|device| device.full_name()).collect();
+            status!(NotFound, "no device matches {name}; there are: {}", known.join(", "))
+        })
+    }
+
+    /// The device with a global id, if it is in this process.
+    pub fn by_global_id(&self, id: GlobalDeviceId) -> Option<&Arc<Device>> {
+        self.devices.iter().find(|device| device.global_id() == id)
+    }
+
+    /// The threads that the devices share.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.devices.iter().for_each(|device| device.outfeed().close());
+    }
+}
+
+type OpenStreams = Box<dyn FnOnce(&DeviceName) -> Result<Arc<dyn Streams>>>;
+
+/// The options of a [`Client`].
+#[must_use]
+pub struct ClientBuilder {
+    task: DeviceName,
+    cpus: std::ops::Range<usize>,
+    accelerators: Vec<(String, OpenStreams)>,
+    global_ids: Option<Vec<GlobalDeviceId>>,
+    pool: Option<Pool>,
+    memory_limit: usize,
+}
+
+impl ClientBuilder {
+    /// The job and task in the devices' names.
+    pub fn task(mut self, job: &str, task: u32) -> Self {
+        self.task = DeviceName::task(job, task);
+        self
+    }
+
+    /// The number of CPU devices. They are logical: all share the pool, whatever the number of cores.
+    pub fn cpus(self, count: usize) -> Self {
+        self.cpu_range(0..count)
+    }
+
+    /// The CPU devices by the indices in their names, for a process that holds a block of a job's devices.
+    pub fn cpu_range(mut self, indices: std::ops::Range<usize>) -> Self {
+        self.cpus = indices;
+        self
+    }
+
+    /// Adds a device of `kind` with its own memory. `open` gets the device's name when the client is built.
+    pub fn accelerator(
+        mut self,
+        kind: &str,
+        open: impl FnOnce(&DeviceName) -> Result<Arc<dyn Streams>> + 'static,
+    ) -> Self {
+        self.accelerators.push((kind.into(), Box::new(open)));
+        self
+    }
+
+    /// The global id of each ordinal. Without this map, the ids are the ordinals.
+    pub fn global_ids(mut self, ids: impl IntoIterator<Item = GlobalDeviceId>) -> Self {
+        self.global_ids = Some(ids.into_iter().collect());
+        self
+    }
+
+    /// How many threads work at once.
+    pub fn threads(self, count: usize) -> Self {
+        self.pool(Pool::new(count))
+    }
+
+    /// Shares an existing pool.
+    pub fn pool(mut self, pool: Pool) -> Self {
+        self.pool = Some(pool);
+        self
+    }
+
+    /// The most host memory, in bytes, that each device's live tensors may take.
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.memory_limit = bytes;
+        self
+    }
+
+    /// Opens the devices.
+    pub fn build(self) -> Result<Client> {
+        let (count, limit) = (self.cpus.len().saturating_add(self.accelerators.len()), Client::MAX_DEVICES);
+        ensure!(count <= limit, InvalidArgument, "{count} devices exceed the limit of {limit}");
+        ensure!(
+            u32::try_from(self.cpus.end).is_ok(),
+            InvalidArgument,
+            "the device index {} is too high",
+            self.cpus.end
+        );
+        self.task.to_string().parse::<DeviceName>()?;
+        let ids = self.global_ids.unwrap_or_else(|| (0..count as u32).map(GlobalDeviceId).collect());
+        ensure!(ids.len() == count, InvalidArgument, "{} global ids were given for {count} devices", ids.len());
+        ensure_distinct(&ids)?;
+
+        let mut parts: Vec<_> = self.cpus.map(|index| (self.task.with_device("CPU", index as u32), None)).collect();
+        for (kind, open) in self.accelerators {
+            let index = parts.iter().filter(|(name, _)| name.kind.as_ref() == Some(&kind)).count();
+            let name = self.task.with_device(&kind, index as u32);
+            let streams = open(&name)?;
+            parts.push((name, Some(streams)));
+        }
+        let pool = self.pool.unwrap_or_default();
+        let devices = parts.into_iter().zip(ids).map(|((name, streams), id)| {
+            let allocator = Arc::new(HostAllocator::with_limit(self.memory_limit));
+            Arc::new(Device::new(name, id, allocator, streams, pool.clone()))
+        });
+        Ok(Client { devices: devices.collect(), pool })
+    }
+}

@@ -1,0 +1,242 @@
+//! A device's queue of values for the host.
+//!
+//! An item is *admitted* if it fits under the limit, or if the queue is empty. Otherwise its producer *parks*: the
+//! item and a callback wait in line, and no thread does. Only a listener makes room, so without one a full queue is
+//! an error. Items leave in the order in which they were pushed.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rondel_status::{Result, Status, ensure, status};
+use rondel_sync::atomic::{AtomicBool, Ordering::Relaxed};
+use rondel_sync::{CancelToken, Condvar, Deadline, Mutex, MutexGuard, Registration, spin_until};
+use rondel_tensor::Tensor;
+
+use crate::Done;
+
+/// How long a listener stays awake for the next item. Waking it would cost the producer a system call.
+const SPIN: Duration = Duration::from_micros(20);
+
+/// One tuple of host tensors for one consumer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OutfeedItem {
+    /// Who it is for.
+    pub consumer: u32,
+    /// The tuple.
+    pub values: Vec<Tensor>,
+}
+
+impl OutfeedItem {
+    /// What it counts for against a queue's limit: its data, and its own size so that empty items are bounded too.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.values.iter().map(|value| size_of::<Tensor>() + value.byte_len()).sum::<usize>()
+    }
+}
+
+/// A handle to a bounded queue of [`OutfeedItem`]s, with at most one [`Listener`].
+#[derive(Clone)]
+pub struct OutfeedQueue(Arc<Shared>);
+
+struct Shared {
+    device: String,
+    /// Whether the listener has something to do, for spinning without the lock.
+    news: AtomicBool,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    admitted: VecDeque<OutfeedItem>,
+    bytes: usize,
+    parked: VecDeque<Parked>,
+    tickets: u64,
+    /// The limit of the listener, if there is one.
+    limit: Option<usize>,
+    /// Once the listener is told to stop: how many more items it gets.
+    last_items: Option<usize>,
+    closed: bool,
+}
+
+struct Parked {
+    ticket: u64,
+    item: OutfeedItem,
+    done: Done<()>,
+    _cancellation: Registration,
+}
+
+impl State {
+    fn has_room(&self, item: &OutfeedItem) -> bool {
+        self.admitted.is_empty()
+            || self.bytes + item.bytes() <= self.limit.unwrap_or(OutfeedQueue::LIMIT_WITHOUT_LISTENER)
+    }
+
+    fn admit(&mut self, item: OutfeedItem) {
+        self.bytes += item.bytes();
+        self.admitted.push_back(item);
+    }
+}
+
+impl OutfeedQueue {
+    /// The bytes that a queue holds for a listener that is yet to come.
+    pub const LIMIT_WITHOUT_LISTENER: usize = 16 << 20;
+
+    /// An empty queue. `device` names it in errors.
+    pub fn new(device: &str) -> Self {
+        let (device, news) = (device.into(), AtomicBool::new(false));
+        Self(Arc::new(Shared { device, news, state: Mutex::default(), changed: Condvar::new() }))
+    }
+
+    /// The name of the queue's device.
+    pub fn device(&self) -> &str {
+        &self.0.device
+    }
+
+    /// The bytes of the admitted items.
+    pub fn queued_bytes(&self) -> usize {
+        self.0.state.lock().bytes
+    }
+
+    /// Admits `item` if there is room, and otherwise gives it back.
+    pub fn try_push(&self, item: OutfeedItem) -> Result<Option<OutfeedItem>> {
+        let mut state = self.0.state.lock();
+        if !self.would_admit(&state, &item)? {
+            return Ok(Some(item));
+        }
+        state.admit(item);
+        self.publish(state);
+        Ok(None)
+    }
+
+    /// Calls `done` once `item` is admitted, or with the reason why it never will be. It never blocks.
+    pub fn push(&self, item: OutfeedItem, cancel: &CancelToken, done: Done<()>) {
+        let ticket = {
+            let mut state = self.0.state.lock();
+            state.tickets += 1;
+            state.tickets
+        };
+        let queue = self.clone();
+        let _cancellation = cancel.on_cancel(move |cause| queue.withdraw(ticket, cause));
+        let mut state = self.0.state.lock();
+        // A cancellation from before this lock found nothing to withdraw, so it is checked here.
+        let outcome = match cancel.check().and_then(|()| self.would_admit(&state, &item)) {
+            Ok(false) => return state.parked.push_back(Parked { ticket, item, done, _cancellation }),
+            Ok(true) => {
+                state.admit(item);
+                Ok(())
+            }
+            Err(error) => Err(error),
+        };
+        self.publish(state);
+        done(outcome);
+    }
+
+    /// Becomes the queue's listener, with a limit on the admitted bytes. It fails if there is one already.
+    pub fn listen(&self, limit: usize) -> Result<Listener> {
+        let mut state = self.0.state.lock();
+        ensure!(state.limit.is_none(), FailedPrecondition, "the outfeed of {} already has a receiver", self.device());
+        state.limit = Some(limit);
+        Ok(Listener(self.clone()))
+    }
+
+    /// Fails parked and later pushes. The listener still gets what was admitted.
+    pub fn close(&self) {
+        let mut state = self.0.state.lock();
+        state.closed = true;
+        self.fail_parked(state, self.closed());
+    }
+
+    fn would_admit(&self, state: &State, item: &OutfeedItem) -> Result<bool> {
+        let admits = state.parked.is_empty() && state.has_room(item);
+        match state.limit {
+            _ if state.closed => Err(self.closed()),
+            None if !admits => Err(self.unheard()),
+            _ => Ok(admits),
+        }
+    }
+
+    fn withdraw(&self, ticket: u64, cause: Status) {
+        let mut state = self.0.state.lock();
+        let parked =
+            state.parked.iter().position(|parked| parked.ticket == ticket).and_then(|i| state.parked.remove(i));
+        self.admit_parked(state);
+        if let Some(parked) = parked {
+            (parked.done)(Err(cause));
+        }
+    }
+
+    fn admit_parked(&self, mut state: MutexGuard<'_, State>) {
+        let mut resumed = Vec::new();
+        while state.parked.front().is_some_and(|parked| state.has_room(&parked.item)) {
+            let Parked { item, done, _cancellation, .. } = state.parked.pop_front().expect("checked above");
+            state.admit(item);
+            resumed.push((done, _cancellation));
+        }
+        self.publish(state);
+        resumed.into_iter().for_each(|(done, _)| done(Ok(())));
+    }
+
+    fn fail_parked(&self, mut state: MutexGuard<'_, State>, cause: Status) {
+        let parked = std::mem::take(&mut state.parked);
+        self.publish(state);
+        parked.into_iter().for_each(|parked| (parked.done)(Err(cause.clone())));
+    }
+
+    /// Releases the lock and tells the listener of any change.
+    fn publish(&self, state: MutexGuard<'_, State>) {
+        self.0.news.store(!state.admitted.is_empty() || state.closed || state.last_items.is_some(), Relaxed);
+        drop(state);
+        self.0.changed.notify_all();
+    }
+
+    fn closed(&self) -> Status {
+        status!(FailedPrecondition, "the outfeed of {} is closed, since its client was dropped", self.device())
+    }
+
+    fn unheard(&self) -> Status {
+        status!(FailedPrecondition, "the outfeed of {} is full, and no receiver listens to it", self.device())
+    }
+}
+
+/// The receiving end of an [`OutfeedQueue`]. Dropping it fails the parked producers and frees the queue for another.
+pub struct Listener(OutfeedQueue);
+
+impl Listener {
+    /// The queue.
+    pub fn queue(&self) -> &OutfeedQueue {
+        &self.0
+    }
+
+    /// Waits for the next item. `None` means that the queue was closed or the listener stopped, and all was delivered.
+    pub fn next(&self, deadline: Deadline) -> Result<Option<OutfeedItem>> {
+        let shared = &self.0.0;
+        spin_until(SPIN, || shared.news.load(Relaxed));
+        let (mut state, mut timed_out) = (shared.state.lock(), false);
+        while state.admitted.is_empty() && !state.closed && state.last_items.is_none() {
+            ensure!(!timed_out, DeadlineExceeded, "no outfeed came from {}", shared.device);
+            (state, timed_out) = shared.changed.wait(state, deadline);
+        }
+        let item = if state.last_items == Some(0) { None } else { state.admitted.pop_front() };
+        state.last_items = state.last_items.map(|count| count.saturating_sub(1));
+        state.bytes -= item.as_ref().map_or(0, OutfeedItem::bytes);
+        self.0.admit_parked(state);
+        Ok(item)
+    }
+
+    /// Makes [`next`](Self::next) end after the items pushed so far, the parked ones included.
+    pub fn stop(&self) {
+        let mut state = self.0.0.state.lock();
+        let pushed = state.admitted.len() + state.parked.len();
+        state.last_items.get_or_insert(pushed);
+        self.0.publish(state);
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let mut state = self.0.0.state.lock();
+        (state.limit, state.last_items) = (None, None);
+        self.0.fail_parked(state, self.0.unheard());
+    }
+}
