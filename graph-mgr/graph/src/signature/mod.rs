@@ -107,6 +107,31 @@ impl Signature {
             }
         }
     }
+
+    /// Gives each type and count that `attrs` lacks the value that inputs of these types imply.
+    pub fn infer(&self, attrs: &mut Attrs, inputs: &[DType]) {
+        let mut rest = inputs;
+        for (position, arg) in self.inputs.iter().enumerate() {
+            // One argument of unknown length takes what the later ones leave.
+            let later = || self.inputs[position + 1..].iter().map(|arg| arg.len(attrs).ok()).sum::<Option<usize>>();
+            let len = arg.len(attrs).ok().or_else(|| rest.len().checked_sub(later()?));
+            let Some((types, remainder)) = len.and_then(|len| rest.split_at_checked(len)) else { return };
+            rest = remainder;
+            let mut imply = |name: &str, value: &dyn Fn() -> Attr| {
+                if attrs.raw(name).is_none() {
+                    attrs.set(name, value());
+                }
+            };
+            match (&arg.dtype, types) {
+                (ArgType::List(name), _) => imply(name, &|| types.to_vec().into()),
+                (ArgType::Attr(name), [first, ..]) => imply(name, &|| (*first).into()),
+                _ => {}
+            }
+            if let Some(count) = &arg.count {
+                imply(count, &|| types.len().into());
+            }
+        }
+    }
 }
 
 impl Arg {
