@@ -1,0 +1,28 @@
+use std::sync::Arc;
+
+use rondel_device::Client;
+use rondel_graph::{Attrs, Node, Signatures};
+use rondel_sync::{model, thread};
+
+use crate::*;
+
+#[test]
+fn a_hold_against_the_release_of_the_last_one() {
+    model(|| {
+        let (cache, mut ops) = (Arc::new(KernelCache::default()), Registry::new());
+        ops.define("stateful Op()", |_| kernel(|_| Ok(())));
+        let node = Node::new("n".into(), ops.signature("Op").unwrap().clone(), Attrs::new(), &[]).unwrap();
+        let (device, shared) = (Client::builder().threads(1).build().unwrap().devices()[0].clone(), cache.clone());
+        let hold = move || shared.hold("s", &ops, &KernelSpec::new(&node, &device, &Services::default())).unwrap();
+
+        let (first, hold_again) = (hold(), hold.clone());
+        let other = thread::spawn(move || {
+            drop(first);
+            hold_again()
+        });
+        let (ours, theirs) = (hold(), other.join().unwrap());
+        assert!(Arc::ptr_eq(ours.kernel(), theirs.kernel()));
+        drop((ours, theirs));
+        assert!(cache.is_empty());
+    });
+}

@@ -1,0 +1,91 @@
+use std::sync::{Arc, OnceLock};
+
+use rondel_device::Resources;
+use rondel_rendezvous::{Exchange, Rendezvous};
+use rondel_sync::{CancelToken, Deadline, Registration};
+use rondel_tensor::Tensor;
+
+/// What all the kernels of one step share, on every device of the process.
+pub struct Step {
+    id: i64,
+    deadline: Deadline,
+    cancel: CancelToken,
+    rendezvous: OnceLock<(Arc<dyn Exchange<Tensor>>, Registration)>,
+    resources: Resources,
+    _caller: Registration,
+}
+
+impl Step {
+    /// Starts a step with no deadline and a rendezvous of its own.
+    pub fn builder(id: i64) -> StepBuilder {
+        let (cancel, rendezvous, resources) = Default::default();
+        StepBuilder(Self {
+            id,
+            deadline: Deadline::NEVER,
+            cancel,
+            rendezvous,
+            resources,
+            _caller: Registration::default(),
+        })
+    }
+
+    /// The id, which all processes that run the step agree on.
+    pub fn id(&self) -> i64 {
+        self.id
+    }
+
+    /// When the step fails if it has not finished.
+    #[inline]
+    pub fn deadline(&self) -> Deadline {
+        self.deadline
+    }
+
+    /// Holds the step's first error. Cancelling it aborts the rendezvous and ends every kernel that waits.
+    #[inline]
+    pub fn cancel_token(&self) -> &CancelToken {
+        &self.cancel
+    }
+
+    /// Where the step's Sends and Recvs meet. A step that was given none makes one when first asked.
+    pub fn rendezvous(&self) -> &Arc<dyn Exchange<Tensor>> {
+        &self.rendezvous.get_or_init(|| self.tie(Arc::new(Rendezvous::new()))).0
+    }
+
+    /// Resources that end with the step.
+    pub fn resources(&self) -> &Resources {
+        &self.resources
+    }
+
+    fn tie(&self, rendezvous: Arc<dyn Exchange<Tensor>>) -> (Arc<dyn Exchange<Tensor>>, Registration) {
+        (rendezvous.clone(), self.cancel.on_cancel(move |cause| rendezvous.abort(cause)))
+    }
+}
+
+/// The options of a [`Step`].
+#[must_use]
+pub struct StepBuilder(Step);
+
+impl StepBuilder {
+    /// Sets the deadline.
+    pub fn deadline(mut self, deadline: Deadline) -> Self {
+        self.0.deadline = deadline;
+        self
+    }
+
+    /// Lets `token` cancel the step. The step's own failure leaves `token` alone.
+    pub fn cancelled_by(mut self, token: &CancelToken) -> Self {
+        self.0._caller = token.forward_to(&self.0.cancel);
+        self
+    }
+
+    /// Sets the rendezvous.
+    pub fn rendezvous(mut self, rendezvous: Arc<dyn Exchange<Tensor>>) -> Self {
+        self.0.rendezvous = self.0.tie(rendezvous).into();
+        self
+    }
+
+    /// The step.
+    pub fn build(self) -> Arc<Step> {
+        Arc::new(self.0)
+    }
+}
