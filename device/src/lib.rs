@@ -32,5 +32,5 @@ pub use device::Device;
 pub use name::DeviceName;
 pub use outfeed::{Listener, OutfeedItem, OutfeedQueue};
 pub use resources::{Resource, Resources};
-pub use rondel_pool::Pool;
+pub use rondel_pool::{Guest, Pool, Timer};
 pub use streams::{Done, Streams};

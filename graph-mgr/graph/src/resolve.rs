@@ -1,5 +1,6 @@
 //! From names to indices.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt, HashSet};
@@ -20,9 +21,14 @@ pub trait Signatures {
         String::new()
     }
 
-    /// The signature of a node's op, be it in the set or a [`primitive`], or else `NotFound`.
+    /// The signature of an op, be it in the set or a [`primitive`].
+    fn find(&self, op: &str) -> Option<&Arc<Signature>> {
+        self.signature(op).or_else(|| primitive(op))
+    }
+
+    /// The signature of a node's op, or else `NotFound`.
     fn of(&self, node: &NodeDef) -> Result<&Arc<Signature>> {
-        self.signature(&node.op).or_else(|| primitive(&node.op)).ok_or_else(|| {
+        self.find(&node.op).ok_or_else(|| {
             status!(
                 NotFound,
                 "node '{}' needs the op {}, which is not registered{}",
@@ -48,7 +54,15 @@ impl Graph {
         let (count, limit) = (defs.len(), Self::MAX_NODES);
         ensure!(count <= limit, ResourceExhausted, "the graph has {count} nodes, beyond the limit of {limit}");
         let mut edges = edges_of(&defs)?;
-        let signatures = defs.iter().map(|def| ops.of(def)).collect::<Result<Vec<_>>>()?;
+        let signatures = defs.iter().map(|def| ops.of(def)).collect::<Result<Vec<_>>>().map_err(|first| {
+            let missing: BTreeSet<&str> = defs.iter().map(|def| &*def.op).filter(|op| ops.find(op).is_none()).collect();
+            match Vec::from_iter(missing) {
+                all if all.len() > 1 => {
+                    status!(NotFound, "{}\n  all the missing ops: {}", first.message(), all.join(", "))
+                }
+                _ => first,
+            }
+        })?;
 
         // Types may be inferred, so each node is made after its inputs.
         let roles: Vec<Role> = defs.iter().map(|def| Role::of(&def.op)).collect();

@@ -30,7 +30,7 @@ impl Completion {
         Self { sink: Some(sink), token }
     }
 
-    /// Finishes with any number of outputs. If it gives none though the node has some, the node is dead.
+    /// Finishes with any number of outputs. Only a Recv may give a dead one.
     pub fn finish(mut self, outcome: Result<Outputs>) {
         if let Some(sink) = self.sink.take() {
             sink.complete(self.token, outcome);

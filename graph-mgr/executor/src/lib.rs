@@ -1,0 +1,99 @@
+//! Runs partitions of a graph. It plans once, and a step then touches only indices and counters.
+//!
+//! The executor interprets control flow, feeds and fetches itself, and knows no other op.
+//!
+//! ```
+//! use rondel_device::Client;
+//! use rondel_executor::{Executor, Plan, RunOptions};
+//! use rondel_graph::{Graph, GraphBuilder};
+//! use rondel_kernel::Step;
+//! use rondel_tensor::DType;
+//!
+//! let mut builder = GraphBuilder::new();
+//! let x = builder.op("_Arg").attr("index", 0).attr("T", DType::F32).finish();
+//! let taken = builder.op("_Arg").attr("index", 1).attr("T", DType::Bool).finish();
+//! let branches = builder.apply("Switch", &[&x, &taken]);
+//! for index in 0..2 {
+//!     builder.op("_Retval").input(branches.output(index)).attr("index", index).finish();
+//! }
+//! let graph = Graph::resolve(builder.finish().nodes, &Vec::new())?;
+//!
+//! let client = Client::builder().build()?;
+//! let plan = Plan::new(&graph, client.devices()[0].clone(), |_| unreachable!("no node needs a kernel"))?;
+//! let executor = Executor::new(vec![plan], client.pool().clone())?;
+//! let fetched = executor.run(Step::builder(1).build(), &[2.5f32.into(), true.into()], RunOptions::default())?;
+//! assert_eq!(fetched, [None, Some(2.5f32.into())]); // The branch that was not taken is dead.
+//! # Ok::<(), rondel_status::Status>(())
+//! ```
+//!
+//! One thread at a time owns a partition's state, so its counters are plain integers. Threads meet in one place, the
+//! step's crew, and work is shared only when kernels have been measured to be worth it.
+#![forbid(unsafe_code)]
+
+mod collector;
+mod crew;
+mod drive;
+mod flow;
+#[cfg(all(test, rondel_loom))]
+mod loom_tests;
+mod plan;
+#[cfg(test)]
+mod test_ops;
+#[cfg(all(test, not(rondel_loom)))]
+mod tests;
+
+use std::sync::Arc;
+
+pub use collector::{Collector, NodeEvent};
+use crew::{Crew, Part};
+pub use plan::Plan;
+use rondel_device::{Client, Done, Pool};
+use rondel_kernel::Step;
+use rondel_status::{Result, ensure};
+use rondel_sync::Mutex;
+use rondel_tensor::Tensor;
+
+/// The values of a step's `_Retval` nodes, by index. `None` is dead, or belongs to another process.
+pub type Fetched = Vec<Option<Tensor>>;
+
+/// The options of one step.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct RunOptions {
+    /// Records the timing and memory use of every kernel.
+    pub collector: Option<Arc<Collector>>,
+}
+
+/// The partitions that one process runs for a graph. Any number of steps may run at once.
+#[derive(Clone)]
+pub struct Executor(Arc<Shared>);
+
+struct Shared {
+    plans: Vec<Plan>,
+    pool: Pool,
+    fetches: usize,
+    /// The states of finished steps, so that a warm step allocates none.
+    spare: Mutex<Vec<Vec<Part>>>,
+}
+
+impl Executor {
+    /// An executor for `plans`, which run behind one barrier.
+    pub fn new(plans: Vec<Plan>, pool: Pool) -> Result<Self> {
+        let limit = Client::MAX_DEVICES;
+        ensure!(plans.len() <= limit, InvalidArgument, "{} partitions exceed the limit of {limit}", plans.len());
+        let fetches = plans.iter().map(|plan| plan.fetches).max().unwrap_or(0);
+        Ok(Self(Arc::new(Shared { plans, pool, fetches, spare: Mutex::default() })))
+    }
+
+    /// Runs a step, with this thread taking part. `feeds` are the values of the `_Arg` nodes, by index.
+    ///
+    /// The first failure cancels the step, and is returned once every kernel has ended.
+    pub fn run(&self, step: Arc<Step>, feeds: &[Tensor], options: RunOptions) -> Result<Fetched> {
+        Crew::new(&self.0, step, feeds, options).run()
+    }
+
+    /// Like [`run`](Self::run), but returns at once. The step runs on the pool, where `done` is called.
+    pub fn start(&self, step: Arc<Step>, feeds: &[Tensor], options: RunOptions, done: Done<Fetched>) {
+        Crew::new(&self.0, step, feeds, options).start(done);
+    }
+}

@@ -1,0 +1,59 @@
+use std::sync::Arc;
+
+use rondel_graph::GraphBuilder;
+use rondel_kernel::Step;
+use rondel_rendezvous::{Exchange, Key, Message, Rendezvous};
+use rondel_status::status;
+use rondel_sync::{Deadline, model, oneshot, thread};
+
+use crate::RunOptions;
+use crate::test_ops::*;
+
+#[test]
+fn pending_counts_against_two_late_inputs() {
+    let ops = ops();
+    model(move || {
+        let mut builder = GraphBuilder::new();
+        let [x, y] = ["x", "y"].map(|key| get(&mut builder, key));
+        let sum = builder.apply("Add", &[&x, &y]);
+        fetch(&mut builder, 0, &sum);
+        let (executor, rendezvous) = (executor(&ops, 1, vec![builder]), Arc::new(Rendezvous::new()));
+        let step = Step::builder(1).rendezvous(rendezvous.clone()).build();
+        thread::spawn(move || {
+            for (key, value) in [("x", 1), ("y", 2)] {
+                rendezvous.send(&Key::new("a", 1, "b", key), Message::live(value.into())).unwrap();
+            }
+        });
+        assert_eq!(executor.run(step, &[], RunOptions::default()), Ok(vec![Some(3.into())]));
+    });
+}
+
+#[test]
+fn the_barrier_waits_for_a_partition_on_another_thread() {
+    let ops = ops();
+    model(move || {
+        let (mut sender, mut receiver) = (GraphBuilder::new(), GraphBuilder::new());
+        let (fed, received) = (arg(&mut sender, 0), get(&mut receiver, "x"));
+        put(&mut sender, "x", &fed);
+        fetch(&mut receiver, 0, &received);
+        let executor = executor(&ops, 2, vec![receiver, sender]);
+        assert_eq!(
+            executor.run(Step::builder(1).build(), &[5.into()], RunOptions::default()),
+            Ok(vec![Some(5.into())])
+        );
+    });
+}
+
+#[test]
+fn the_barrier_reports_the_first_error_once() {
+    let ops = ops();
+    model(move || {
+        let (mut waiting, mut failing) = (GraphBuilder::new(), GraphBuilder::new());
+        get(&mut waiting, "never");
+        failing.op("Fail").finish();
+        let (promise, mut outcome) = oneshot();
+        let executor = executor(&ops, 2, vec![waiting, failing]);
+        executor.start(Step::builder(1).build(), &[], RunOptions::default(), Box::new(|outcome| promise.set(outcome)));
+        assert_eq!(outcome.wait(Deadline::NEVER), Ok(Err(status!(DataLoss, "node 'Fail' (Fail): as asked"))));
+    });
+}

@@ -1,0 +1,180 @@
+use std::sync::{Arc, Barrier, mpsc};
+use std::time::Duration;
+
+use proptest::prelude::*;
+use rondel_graph::{GraphBuilder, Output};
+use rondel_kernel::{Step, kernel};
+use rondel_status::{Code, Result, status};
+use rondel_sync::CancelToken;
+
+use crate::test_ops::*;
+use crate::{Collector, Executor, Fetched, RunOptions};
+
+fn run(executor: &Executor, feeds: &[i32]) -> Result<Fetched> {
+    executor.run(
+        Step::builder(1).build(),
+        &Vec::from_iter(feeds.iter().map(|&feed| feed.into())),
+        RunOptions::default(),
+    )
+}
+
+/// Adds `while total < limit { total = body(total, step) }`, and returns the last total.
+fn add_loop(
+    builder: &mut GraphBuilder,
+    (frame, width): (&str, usize),
+    [start, step, limit]: [&str; 3],
+    body: impl FnOnce(&mut GraphBuilder, [&str; 3]) -> Output,
+) -> Output {
+    let [start, step, limit] = [(start, false), (step, true), (limit, true)].map(|(input, is_constant)| {
+        let enter = builder.op("Enter").input(input).attr("frame_name", frame);
+        enter.attr("is_constant", is_constant).attr("parallel_iterations", width).finish()
+    });
+    let total = builder.apply("Merge", &[&start, &format!("{frame}/next")]);
+    let less = builder.apply("Less", &[&total, &limit]);
+    let going = builder.apply("LoopCond", &[&less]);
+    let switch = builder.apply("Switch", &[&total, &going]);
+    let next = body(builder, [&switch.output(1), &step, &limit]);
+    builder.op("NextIteration").name(&format!("{frame}/next")).input(next).finish();
+    builder.apply("Exit", &[&switch])
+}
+
+fn counting_loop() -> GraphBuilder {
+    let mut builder = GraphBuilder::new();
+    let [start, step, limit] = [0, 1, 2].map(|index| arg(&mut builder, index));
+    let total = add_loop(&mut builder, ("loop", 4), [&start, &step, &limit], |b, [total, step, _]| {
+        b.apply("Add", &[total, step])
+    });
+    fetch(&mut builder, 0, &total);
+    builder
+}
+
+#[test]
+fn sixty_four_waiting_partitions_share_one_thread() {
+    let relay = |index: usize| {
+        let mut builder = GraphBuilder::new();
+        let one = arg(&mut builder, 0);
+        let received = if index == 63 { one.clone() } else { get(&mut builder, &(index + 1).to_string()) };
+        let sum = builder.apply("Add", &[&received, &one]);
+        if index == 0 {
+            fetch(&mut builder, 0, &sum)
+        } else {
+            put(&mut builder, &index.to_string(), &sum)
+        }
+        builder
+    };
+    let executor = executor(&ops(), 1, (0..64).map(relay).collect());
+    assert_eq!(run(&executor, &[1]), Ok(vec![Some(65.into())]));
+    let (sender, outcome) = mpsc::channel();
+    executor.start(
+        Step::builder(2).build(),
+        &[2.into()],
+        RunOptions::default(),
+        Box::new(move |o| sender.send(o).unwrap()),
+    );
+    assert_eq!(outcome.recv().unwrap(), Ok(vec![Some(130.into())]));
+}
+
+#[test]
+fn long_kernels_run_side_by_side_across_and_within_partitions() {
+    let (mut ops, meeting) = (ops(), Arc::new(Barrier::new(2)));
+    ops.define("Meet(armed: int32)", move |_| {
+        let meeting = meeting.clone();
+        kernel(move |context| {
+            std::thread::sleep(Duration::from_millis(1)); // Long enough to be offloaded.
+            if context.input(0).item::<i32>()? == 1 {
+                meeting.wait();
+            }
+            Ok(())
+        })
+    });
+    let meet = |count: usize| {
+        let mut builder = GraphBuilder::new();
+        let armed = arg(&mut builder, 0);
+        (0..count).for_each(|_| _ = builder.apply("Meet", &[&armed]));
+        builder
+    };
+    assert_eq!(run(&executor(&ops, 2, vec![meet(1), meet(1)]), &[1]), Ok(vec![]));
+    let alone = executor(&ops, 3, vec![meet(2)]);
+    assert_eq!((run(&alone, &[0]), run(&alone, &[1])), (Ok(vec![]), Ok(vec![])));
+}
+
+#[test]
+fn a_failure_ends_an_endless_loop_and_a_wait_and_the_next_step_is_clean() {
+    let (mut waiting, mut failing) = (GraphBuilder::new(), GraphBuilder::new());
+    get(&mut waiting, "never");
+    failing.op("Fail").name("culprit").finish();
+    let error = run(&executor(&ops(), 1, vec![counting_loop(), waiting, failing]), &[0, 0, 1]);
+    assert_eq!(error, Err(status!(DataLoss, "node 'culprit' (Fail): as asked")));
+
+    let (looping, token) = (executor(&ops(), 1, vec![counting_loop()]), CancelToken::new());
+    let (step, (sender, outcome)) = (Step::builder(1).cancelled_by(&token).build(), mpsc::channel());
+    looping.start(
+        step,
+        &[0.into(), 0.into(), 1.into()],
+        RunOptions::default(),
+        Box::new(move |o| sender.send(o).unwrap()),
+    );
+    token.cancel(status!(Cancelled, "enough"));
+    assert_eq!(outcome.recv().unwrap(), Err(status!(Cancelled, "enough")));
+    assert_eq!(run(&looping, &[0, 3, 10]), Ok(vec![Some(12.into())]));
+}
+
+#[test]
+fn a_deadline_names_what_waits_and_what_runs() {
+    let mut waiting = GraphBuilder::new();
+    get(&mut waiting, "never");
+    let step = || Step::builder(1).deadline(Duration::from_millis(200).into()).build();
+    let stuck = executor(&ops(), 1, vec![waiting]);
+    let (sender, outcome) = mpsc::channel();
+    stuck.start(step(), &[], RunOptions::default(), Box::new(move |o| sender.send(o).unwrap()));
+    let endless =
+        executor(&ops(), 1, vec![counting_loop()]).run(step(), &[0.into(), 0.into(), 1.into()], RunOptions::default());
+    for (outcome, words) in
+        [(stuck.run(step(), &[], RunOptions::default()), "node 'Get' (Get) on"), (endless, "still computing")]
+    {
+        let error = outcome.unwrap_err();
+        assert!(error.code() == Code::DeadlineExceeded && error.message().contains(words), "{error}");
+    }
+    assert_eq!(outcome.recv().unwrap().unwrap_err().code(), Code::DeadlineExceeded);
+}
+
+#[test]
+fn a_collector_sees_every_run_of_every_kernel() {
+    let collector = Arc::new(Collector::new());
+    let options = RunOptions { collector: Some(collector.clone()) };
+    executor(&ops(), 1, vec![counting_loop()])
+        .run(Step::builder(7).build(), &[0.into(), 1.into(), 5.into()], options)
+        .unwrap();
+    let events = collector.take();
+    assert_eq!(
+        ["Add", "Less"].map(|op| events.iter().filter(|event| &*event.op == op && event.step == 7).count()),
+        [5, 6]
+    );
+}
+
+proptest! {
+    #[test]
+    fn nested_loops_in_a_branch_equal_plain_rust(
+        cases in prop::collection::vec((-5..30i32, 1..5i32, 0..30i32), 3), widths: [u8; 2],
+    ) {
+        let mut builder = GraphBuilder::new();
+        let [start, step, limit] = [0, 1, 2].map(|index| arg(&mut builder, index));
+        let is_taken = builder.apply("Less", &[&step, &limit]);
+        let branch = builder.apply("Switch", &[&start, &is_taken]);
+        let width = |level: usize| usize::from(widths[level] % 4) + 1;
+        let total = add_loop(&mut builder, ("outer", width(0)), [&branch.output(1), &step, &limit], |b, [total, step, _]| {
+            let stop = b.apply("Add", &[total, step]);
+            let stop = b.apply("Add", &[&stop, step]);
+            add_loop(b, ("inner", width(1)), [total, step, &stop], |b, [total, step, _]| b.apply("Add", &[total, step]))
+        });
+        let merged = builder.apply("Merge", &[&branch, &total]);
+        [&total, &merged, &merged.output(1)].into_iter().enumerate().for_each(|(index, tensor)| fetch(&mut builder, index, tensor));
+
+        let executor = executor(&ops(), 1, vec![builder]);
+        for (start, step, limit) in cases {
+            let total = (step < limit).then(|| (start..).step_by(2 * step as usize).find(|&total| total >= limit).unwrap());
+            let expected = [total, total.or(Some(start)), Some(total.is_some().into())];
+            prop_assert_eq!(run(&executor, &[start, step, limit]).unwrap(), expected.map(|value| value.map(Into::into)));
+        }
+    }
+}
