@@ -73,6 +73,11 @@ impl Run {
     pub fn abort(&self, cause: Status) {
         self.0.clone().abort(cause);
     }
+
+    /// Whether the result has been decided.
+    pub fn is_finished(&self) -> bool {
+        self.0.is_finished()
+    }
 }
 
 impl fmt::Display for Run {
@@ -89,6 +94,7 @@ impl fmt::Debug for Run {
 
 trait Control: Send + Sync {
     fn abort(self: Arc<Self>, cause: Status);
+    fn is_finished(&self) -> bool;
     fn describe(&self) -> String;
 }
 
@@ -120,6 +126,10 @@ struct Shared<B: Buffer>(Mutex<Inbox<B>>);
 impl<B: Buffer> Control for Shared<B> {
     fn abort(self: Arc<Self>, cause: Status) {
         self.post(Event::Abort(cause));
+    }
+
+    fn is_finished(&self) -> bool {
+        self.0.lock().finished
     }
 
     fn describe(&self) -> String {

@@ -36,6 +36,8 @@ pub struct Transfer {
     pub to: usize,
     /// The sender's position in the field's subdivision.
     pub position: usize,
+    /// How many transfers the field has made before this one.
+    pub step: usize,
 }
 
 impl Transfer {
@@ -159,11 +161,6 @@ impl Machine {
         self.failure.as_ref()
     }
 
-    /// The transfer that `field` waits to receive, if it does.
-    pub fn awaited(&self, field: usize) -> Option<Transfer> {
-        self.fields.get(field).filter(|f| f.outstanding && f.state == State::Recv).map(|_| self.incoming(field))
-    }
-
     /// How the run ended; `None` until no action is outstanding and none will come.
     pub fn outcome(&self) -> Option<Result<()>> {
         match &self.failure {
@@ -178,8 +175,7 @@ impl Machine {
         let size = self.schedule.rings().size();
         loop {
             let Field { pass, state, .. } = self.fields[index];
-            // The second pass starts where the first ends, one position before the first's start.
-            let hops = (self.position(index) + size + pass as usize - index / self.positions.len()) % size;
+            let hops = self.hops(index, self.position(index));
             let (reducing, last) = (pass == Pass::Reduce, hops == size - 1);
             let (next, action) = match state {
                 State::Init if hops > 0 => (State::Recv, Some(Action::Recv(self.incoming(index)))),
@@ -201,6 +197,12 @@ impl Machine {
         }
     }
 
+    /// How far `position` is from the start of the field's current pass. The second starts where the first ends.
+    fn hops(&self, field: usize, position: usize) -> usize {
+        let size = self.schedule.rings().size();
+        (position + size + self.fields[field].pass as usize - field / self.positions.len()) % size
+    }
+
     fn position(&self, field: usize) -> usize {
         self.positions[field % self.positions.len()]
     }
@@ -212,7 +214,9 @@ impl Machine {
     fn hop(&self, field: usize, position: usize) -> Transfer {
         let order = self.schedule.rings().order(field % self.positions.len());
         let (from, to) = (order[position], order[(position + 1) % order.len()]);
-        Transfer { field, pass: self.fields[field].pass, range: self.schedule.range(field), from, to, position }
+        let pass = self.fields[field].pass;
+        let step = pass as usize * (order.len() - 1) + self.hops(field, position);
+        Transfer { field, pass, range: self.schedule.range(field), from, to, position, step }
     }
 }
 

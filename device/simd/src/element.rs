@@ -131,7 +131,7 @@ macro_rules! integers {
 
             #[inline(always)]
             fn over(self, count: u32) -> Self {
-                ($widest::from(self) / $widest::from(count)) as Self
+                (self as $widest / $widest::from(count)) as Self
             }
 
             #[inline(always)]
@@ -143,6 +143,13 @@ macro_rules! integers {
 }
 
 integers!(U8 u8 u64, U16 u16 u64, U32 u32 u64, U64 u64 u64, I8 i8 i64, I16 i16 i64, I32 i32 i64, I64 i64 i64,);
+
+#[cfg(target_pointer_width = "64")]
+integers!(U64 usize u64, I64 isize i64,);
+#[cfg(target_pointer_width = "32")]
+integers!(U32 usize u64, I32 isize i64,);
+impl sealed::Sealed for usize {}
+impl sealed::Sealed for isize {}
 
 macro_rules! floats {
     ($($variant:ident $ty:ident,)*) => {$(

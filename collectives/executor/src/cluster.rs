@@ -1,0 +1,71 @@
+//! The way to members in other processes.
+
+use std::sync::Arc;
+
+use rondel_device::{Device, DeviceName, Done, GlobalDeviceId};
+use rondel_status::Status;
+use rondel_tensor::{DType, Tensor};
+
+use crate::{Key, Meeting};
+
+/// A member of a group, in any process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Peer {
+    /// The device's name, which decides its rank.
+    pub name: DeviceName,
+    /// The device's id in the whole job.
+    pub global_id: GlobalDeviceId,
+    /// Any number that is equal for the devices of one process.
+    pub process: usize,
+}
+
+impl Peer {
+    /// A member.
+    pub fn new(name: DeviceName, global_id: GlobalDeviceId, process: usize) -> Self {
+        Self { name, global_id, process }
+    }
+}
+
+/// One transfer between processes. Its two ends get equal values.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Route {
+    /// The collective.
+    pub key: Key,
+    /// Tells the transfer from all others in its step. For the ring it is TensorFlow's buffer key.
+    pub buffer: String,
+    /// The sender.
+    pub from: Peer,
+    /// The receiver.
+    pub to: Peer,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The number of elements.
+    pub len: usize,
+}
+
+/// Finds a group's members and moves tensors between processes, for instance over a mailbox or TensorFlow's RecvBuf.
+///
+/// No method blocks, and each callback is called exactly once.
+pub trait Cluster: Send + Sync + 'static {
+    /// Gives all members, in any order, of the group that `device` belongs to. It is asked for every call.
+    fn resolve(&self, group: i64, size: usize, device: &Device, done: Done<Arc<[Peer]>>);
+
+    /// Checks that the other processes' calls match the meeting's, and gives the rank of a broadcast's sender.
+    fn agree(&self, meeting: &Meeting, done: Done<Option<usize>>);
+
+    /// Sends a host tensor. Transfers on equal routes arrive in order.
+    fn send(&self, route: &Route, tensor: Tensor, done: Done<()>);
+
+    /// Receives a host tensor, in any shape.
+    fn recv(&self, route: &Route, done: Done<Tensor>);
+
+    /// Fails the agreement and the transfers of a collective, waiting and later ones, in every process.
+    fn abort(&self, key: Key, cause: &Status);
+
+    /// Whether TensorFlow may be on the ring. Fields are then cut as it does, and halves travel unwidened.
+    fn includes_tensorflow(&self) -> bool {
+        false
+    }
+}

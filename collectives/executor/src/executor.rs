@@ -1,0 +1,183 @@
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rondel_device::{Device, Done};
+use rondel_refmap::RefMap;
+use rondel_status::{Result, Status, bail, ensure, status};
+use rondel_sync::{CancelToken, Mutex};
+use rondel_tensor::Tensor;
+
+use crate::instance::{self, Group, Instance};
+use crate::{Call, Cluster, Key, Meeting, Member, Peer};
+
+/// How all-reduces are computed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// The fastest way. Within a process that is one pass over the inputs, in rank order.
+    #[default]
+    Auto,
+    /// Always the ring.
+    Ring,
+}
+
+impl FromStr for Algorithm {
+    type Err = Status;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "ring" => Ok(Self::Ring),
+            _ => bail!(InvalidArgument, "{name:?} is not an algorithm; use auto or ring"),
+        }
+    }
+}
+
+/// Runs collectives on devices that have their own memory, by a library or by [`Meeting::run_ring`].
+pub trait Backend: Send + Sync + 'static {
+    /// Takes on the meeting without blocking, or gives it back. One that no backend takes runs in host memory.
+    fn take(&self, meeting: Meeting) -> Option<Meeting>;
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    pub algorithm: Algorithm,
+    pub backends: Vec<Arc<dyn Backend>>,
+    pub cluster: Option<Arc<dyn Cluster>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Tables {
+    pub groups: RefMap<i64, Group>,
+    pub instances: RefMap<Key, Instance>,
+}
+
+/// Matches and runs collectives. Clones share the calls that wait, and nothing is kept of those that have ended.
+#[derive(Clone, Default)]
+pub struct CollectiveExecutor {
+    pub(crate) options: Arc<Options>,
+    pub(crate) tables: Arc<Tables>,
+}
+
+impl CollectiveExecutor {
+    /// An executor for groups within this process.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the algorithm.
+    #[must_use]
+    pub fn with_algorithm(mut self, algorithm: Algorithm) -> Self {
+        Arc::make_mut(&mut self.options).algorithm = algorithm;
+        self
+    }
+
+    /// Adds a backend. They are asked in this order.
+    #[must_use]
+    pub fn with_backend(mut self, backend: Arc<dyn Backend>) -> Self {
+        Arc::make_mut(&mut self.options).backends.push(backend);
+        self
+    }
+
+    /// Lets groups have members in other processes.
+    #[must_use]
+    pub fn with_cluster(mut self, cluster: Arc<dyn Cluster>) -> Self {
+        Arc::make_mut(&mut self.options).cluster = Some(cluster);
+        self
+    }
+
+    /// Makes `device`'s call. `done` runs once, on any thread, perhaps before this returns.
+    ///
+    /// Calls that differ fail on all members, showing both. Cancelling `token` fails every member that has called.
+    pub fn start(
+        &self,
+        device: &Arc<Device>,
+        call: Call,
+        token: &CancelToken,
+        done: impl FnOnce(Result<Tensor>) + Send + 'static,
+    ) {
+        self.start_boxed(device, call, token, Box::new(done));
+    }
+
+    fn start_boxed(&self, device: &Arc<Device>, call: Call, token: &CancelToken, mut done: Done<Tensor>) {
+        if let Err(status) = token.check().and_then(|()| call.check_size()) {
+            return done(Err(status));
+        }
+        let mut token = token.clone();
+        if let Some((timeout, when)) =
+            call.timeout.and_then(|timeout| Some((timeout, Instant::now().checked_add(timeout)?)))
+        {
+            let own = CancelToken::new();
+            let (executor, key, expired) = (self.clone(), call.key, own.clone());
+            let expire = move || {
+                let awaited = executor.waits_for(key).unwrap_or_else(|| format!("the members of {key}"));
+                expired.cancel(status!(DeadlineExceeded, "timed out after {timeout:?} waiting for {awaited}"));
+            };
+            let guards = (token.forward_to(&own), device.pool().spawn_at(when, expire));
+            token = own;
+            done = Box::new(move |result| {
+                drop(guards);
+                done(result);
+            });
+        }
+        let member = Member::new(device.clone(), call, token, done);
+        match &self.options.cluster {
+            None => instance::arrive(self, member, None),
+            Some(cluster) => self.resolve(&**cluster, member),
+        }
+    }
+
+    fn resolve(&self, cluster: &dyn Cluster, member: Member) {
+        let (device, token, group, size) =
+            (member.device.clone(), member.token.clone(), member.call.key.group, member.call.size);
+        // The answer may never come, so it races with the token for the member.
+        let slot = Arc::new(Mutex::new(Some(member)));
+        let take = move || slot.lock().take();
+        let take_too = take.clone();
+        let registration =
+            token.on_cancel(move |cause| take_too().into_iter().for_each(|member| member.finish(Err(cause.clone()))));
+        let executor = self.clone();
+        let resolved = move |peers: Result<Arc<[Peer]>>| {
+            drop(registration);
+            let Some(member) = take() else { return };
+            match peers.and_then(|peers| rank_order(peers, &member)) {
+                Ok(peers) => instance::arrive(&executor, member, Some(peers)),
+                Err(status) => member.finish(Err(status.context(format_args!("group {group}")))),
+            }
+        };
+        cluster.resolve(group, size, &device, Box::new(resolved));
+    }
+
+    /// What the calls under `key` still wait for, if any do. It completes the words "waiting for".
+    pub fn waits_for(&self, key: Key) -> Option<String> {
+        self.tables.instances.get(&key)?.waits_for(key)
+    }
+
+    /// [`waits_for`](Self::waits_for) of every collective that `select` picks.
+    pub fn stuck(&self, select: impl Fn(&Key) -> bool) -> Vec<String> {
+        let mut stuck = Vec::new();
+        self.tables
+            .instances
+            .for_each(|key, instance| stuck.extend(select(key).then(|| instance.waits_for(*key)).flatten()));
+        stuck.sort();
+        stuck
+    }
+}
+
+fn rank_order(mut peers: Arc<[Peer]>, member: &Member) -> Result<Arc<[Peer]>> {
+    if !peers.is_sorted_by_key(|peer| &peer.name) {
+        Arc::make_mut(&mut peers).sort_by(|a, b| a.name.cmp(&b.name));
+    }
+    let (size, device) = (member.call.size, &member.device);
+    ensure!(peers.len() == size, InvalidArgument, "it has {} members, but {device} expects {size}", peers.len());
+    ensure!(peers.iter().any(|peer| peer.name == *device.name()), InvalidArgument, "{device} is not a member");
+    Ok(peers)
+}
+
+impl fmt::Debug for CollectiveExecutor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CollectiveExecutor").field("stuck", &self.stuck(|_| true)).finish_non_exhaustive()
+    }
+}

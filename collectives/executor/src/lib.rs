@@ -1,0 +1,44 @@
+//! Collectives on tensors among devices: many at once, matched by key, and holding no thread while they wait.
+//!
+//! ```
+//! use rondel_collective_executor::{Call, CollectiveExecutor, Key, Merge, Op, Reduction};
+//! use rondel_device::Client;
+//! use rondel_sync::CancelToken;
+//! use rondel_tensor::Tensor;
+//!
+//! let client = Client::builder().cpus(2).build()?;
+//! let executor = CollectiveExecutor::new();
+//! let (sender, results) = std::sync::mpsc::channel();
+//! for (device, values) in client.devices().iter().zip([[1.0f32, 2.0], [3.0, 6.0]]) {
+//!     let mean = Op::AllReduce(Reduction::new(Merge::Sum).divide(true));
+//!     let (call, sender) = (Call::new(Key::new(1, 7), 2, mean, values.into()), sender.clone());
+//!     executor.start(device, call, &CancelToken::new(), move |result| sender.send(result).unwrap());
+//! }
+//! assert_eq!(results.recv().unwrap()?, Tensor::from([2.0f32, 4.0]));
+//! # Ok::<(), rondel_status::Status>(())
+//! ```
+//!
+//! A call waits until all of its group's members in this process have made theirs. They then form a [`Meeting`], which
+//! a [`Backend`] such as NCCL may take. Otherwise it runs here: by one pass over the inputs if they are all at hand, or
+//! on the ring, which reaches other processes through a [`Cluster`]. Ranks follow the devices' names.
+#![forbid(unsafe_code)]
+
+mod call;
+mod cluster;
+mod direct;
+mod executor;
+mod instance;
+#[cfg(all(test, rondel_loom))]
+mod loom_tests;
+mod meeting;
+mod ring;
+mod routes;
+#[cfg(all(test, not(rondel_loom)))]
+mod tests;
+
+pub use call::{Call, Key, Op, Reduction, Subdivisions};
+pub use cluster::{Cluster, Peer, Route};
+pub use executor::{Algorithm, Backend, CollectiveExecutor};
+pub use meeting::{Meeting, Member};
+pub use ring::RingBuffer;
+pub use rondel_simd::Merge;

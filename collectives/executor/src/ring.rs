@@ -1,0 +1,168 @@
+//! Reductions on the ring.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rondel_device::Device;
+use rondel_ring::{Buffer, Cut, Machine, Rings, Schedule};
+use rondel_simd::{Reducer, Simd, bf16, f16};
+use rondel_status::{Result, bail, ensure, status};
+use rondel_tensor::{DType, Tensor};
+
+use crate::routes::{RingLink, Routes};
+use crate::{Meeting, Member, Op, Subdivisions, direct};
+
+/// One member's elements on the ring. Its chunks are tensors of one dimension, in host memory or on its own device.
+pub trait RingBuffer: Buffer<Chunk = Tensor> {
+    /// The type of the chunks, which may be wider than the call's.
+    fn chunk_dtype(&self) -> DType;
+
+    /// The member's result, once the whole buffer is reduced. For a reduce-scatter that is the member's part.
+    fn into_result(self) -> Result<Tensor>;
+}
+
+impl Meeting {
+    /// Runs an all-reduce or a reduce-scatter on the ring, with the buffer that `open` makes of each member's input.
+    pub fn run_ring<B: RingBuffer>(mut self, open: impl FnMut(&mut Member) -> Result<B>) {
+        let prepared = self
+            .schedule()
+            .and_then(|schedule| Ok((schedule, self.members.iter_mut().map(open).collect::<Result<Vec<_>>>()?)));
+        let (schedule, buffers) = match prepared {
+            Ok(prepared) => prepared,
+            Err(status) => return self.fail(&status),
+        };
+        let (routes, members) = Routes::open(self);
+        for (member, buffer) in members.into_iter().zip(buffers) {
+            let (machine, link) =
+                (Machine::new(schedule.clone(), member.rank), RingLink(routes.clone(), buffer.chunk_dtype()));
+            routes.turn.record(rondel_ring::run(machine, buffer, link, |buffer| {
+                member.finish(buffer.and_then(B::into_result))
+            }));
+        }
+    }
+
+    fn schedule(&self) -> Result<Schedule> {
+        let call = self.call();
+        let (Op::AllReduce(reduction) | Op::ReduceScatter(reduction)) = &call.op else {
+            bail!(InvalidArgument, "{call} does not run on the ring");
+        };
+        let hosts = match &self.peers {
+            Some(peers) => peers.chunk_by(|a, b| a.process == b.process).map(<[_]>::len).collect(),
+            None => vec![call.size],
+        };
+        let (len, element_size) = (call.shape.elements(), call.dtype.size().unwrap_or(1));
+        let rings = match &reduction.subdivisions {
+            Subdivisions::Offsets(offsets) if !offsets.is_empty() => Rings::new(&hosts, offsets),
+            Subdivisions::PerDevice(limit) => {
+                Rings::new(&hosts, &Rings::tensorflow_offsets(&hosts, len * element_size, *limit))
+            }
+            _ => Rings::new(&hosts, &[0]),
+        };
+        Ok(Schedule::new(
+            rings?,
+            len,
+            if self.includes_tensorflow() { Cut::TensorFlow { element_size } } else { Cut::Even },
+        ))
+    }
+}
+
+/// Elements in host memory.
+pub struct HostBuffer {
+    device: Arc<Device>,
+    values: Tensor,
+    reducer: Reducer,
+    divisor: u32,
+    /// The call's type, to which widened values go back.
+    dtype: DType,
+    /// For a reduce-scatter, the rank and the group's size.
+    part: Option<(usize, usize)>,
+}
+
+impl HostBuffer {
+    pub fn open(member: &mut Member, widen: bool) -> Result<Self> {
+        let mut values = member.take_input().ok_or_else(|| status!(InvalidArgument, "a reduction needs an input"))?;
+        let (call, device) = (&member.call, member.device.clone());
+        let (reduction, part) = match &call.op {
+            Op::AllReduce(reduction) => (reduction, None),
+            Op::ReduceScatter(reduction) => (reduction, Some((member.rank, call.size))),
+            _ => bail!(InvalidArgument, "{call} is no reduction"),
+        };
+        if widen && matches!(call.dtype, DType::F16 | DType::BF16) {
+            values = convert(&device, &values, DType::F32)?;
+        }
+        let (reducer, divisor) = (reduction.reducer(values.dtype())?, reduction.divisor(call.size));
+        Ok(Self { device, values, reducer, divisor, dtype: call.dtype, part })
+    }
+
+    fn bytes(&self, range: Range<usize>) -> Range<usize> {
+        let size = self.reducer.element().size();
+        range.start * size..range.end * size
+    }
+
+    /// The bytes in `range` and those of a chunk that came for it.
+    fn pair<'a>(&'a mut self, range: Range<usize>, chunk: &'a Tensor) -> Result<(&'a mut [u8], &'a [u8])> {
+        let (dtype, len) = (self.values.dtype(), range.len());
+        ensure!(
+            (chunk.dtype(), chunk.len()) == (dtype, len),
+            DataLoss,
+            "expected {dtype}[{len}] on the ring, not {}{}",
+            chunk.dtype(),
+            chunk.shape()
+        );
+        let range = self.bytes(range);
+        Ok((&mut self.values.as_bytes_mut()?[range], chunk.as_bytes()?))
+    }
+}
+
+fn convert(device: &Device, input: &Tensor, dtype: DType) -> Result<Tensor> {
+    let (mut output, simd) = (device.allocate(dtype, input.shape().clone())?, Simd::best());
+    match (input.dtype(), dtype) {
+        (DType::F16, _) => simd.widen::<f16>(input.as_slice()?, output.as_mut_slice()?),
+        (DType::BF16, _) => simd.widen::<bf16>(input.as_slice()?, output.as_mut_slice()?),
+        (_, DType::F16) => simd.narrow::<f16>(input.as_slice()?, output.as_mut_slice()?),
+        _ => simd.narrow::<bf16>(input.as_slice()?, output.as_mut_slice()?),
+    }
+    Ok(output)
+}
+
+impl Buffer for HostBuffer {
+    type Chunk = Tensor;
+
+    /// Copies, since a view would make the next write copy the whole tensor.
+    fn slice(&mut self, range: Range<usize>) -> Result<Tensor> {
+        let mut chunk = self.device.allocate(self.values.dtype(), [range.len()].into())?;
+        chunk.as_bytes_mut()?.copy_from_slice(&self.values.as_bytes()?[self.bytes(range)]);
+        Ok(chunk)
+    }
+
+    fn merge(&mut self, range: Range<usize>, chunk: Tensor) -> Result<()> {
+        let reducer = self.reducer;
+        self.pair(range, &chunk).map(|(mine, theirs)| reducer.merge(mine, theirs))
+    }
+
+    fn finalize(&mut self, range: Range<usize>) -> Result<()> {
+        let range = self.bytes(range);
+        if self.divisor > 1 {
+            self.reducer.divide_by(self.divisor).finalize(&mut self.values.as_bytes_mut()?[range]);
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, range: Range<usize>, chunk: Tensor) -> Result<()> {
+        self.pair(range, &chunk).map(|(mine, theirs)| mine.copy_from_slice(theirs))
+    }
+}
+
+impl RingBuffer for HostBuffer {
+    fn chunk_dtype(&self) -> DType {
+        self.values.dtype()
+    }
+
+    fn into_result(self) -> Result<Tensor> {
+        let values = match self.part {
+            Some((rank, size)) => direct::part(&self.values, rank, size)?,
+            None => self.values,
+        };
+        if values.dtype() == self.dtype { Ok(values) } else { convert(&self.device, &values, self.dtype) }
+    }
+}

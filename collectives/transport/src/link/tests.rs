@@ -1,0 +1,130 @@
+//! One suite for every kind of link.
+
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use rondel_sync::Deadline;
+use socket2::{Domain, Socket, Type};
+
+use super::*;
+use crate::sys;
+
+const MAX: usize = 20_000;
+
+type Ends = [Box<dyn Link>; 2];
+
+fn nonblocking(sockets: [Socket; 2]) -> [Arc<Socket>; 2] {
+    sockets.each_ref().map(|socket| socket.set_nonblocking(true).unwrap());
+    sockets.map(Arc::new)
+}
+
+fn local_sockets() -> [Arc<Socket>; 2] {
+    let sockets: [Socket; 2] = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap().into();
+    sockets.each_ref().map(|socket| socket.set_send_buffer_size(1).unwrap());
+    nonblocking(sockets)
+}
+
+fn every_kind() -> Vec<Ends> {
+    let streams = |sockets: [Arc<Socket>; 2], frugal| sockets.map(|s| Box::new(Stream::new(s, MAX, frugal)) as _);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let tcp = [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0];
+    tcp.each_ref().map(|socket| socket.set_nodelay(true).unwrap());
+    let mut kinds: Vec<Ends> = vec![
+        Pipe::pair(MAX).unwrap().map(|pipe| Box::new(pipe) as _),
+        streams(nonblocking(tcp.map(Socket::from)), false),
+        streams(local_sockets(), true),
+    ];
+    if cfg!(target_os = "linux") {
+        let [a, b] = local_sockets();
+        let (first, file) = Pipe::create(&a, MAX).unwrap();
+        kinds.push([Box::new(first), Box::new(Pipe::open(&b, &file, MAX).unwrap())]);
+    }
+    kinds
+}
+
+/// Sleeps as a mesh does, with no deadline, so that a lost wake-up shows.
+fn block<F>(link: &mut dyn Link, want: Want, waker: &Arc<Waker>, mut attempt: F) -> Result<(), Closed>
+where
+    F: FnMut(&mut dyn Link) -> Result<bool, Closed>,
+{
+    loop {
+        let mut watches: Vec<_> = [waker.watch()].into_iter().chain(link.arm(want, waker)).collect();
+        if attempt(link)? {
+            return Ok(());
+        }
+        sys::poll(&mut watches, Deadline::NEVER);
+        waker.reset();
+        link.disarm(watches.get(1).is_some_and(|watch| watch.signalled));
+    }
+}
+
+const MESSAGE: Want = Want { message: true, room: false };
+const ROOM: Want = Want { message: false, room: true };
+
+fn body(index: usize, len: usize) -> Vec<u8> {
+    (0..len).map(|i| (i + index) as u8).collect()
+}
+
+fn send(link: &mut dyn Link, waker: &Arc<Waker>, index: usize, len: usize) {
+    let body = body(index, len);
+    block(link, ROOM, waker, |link| link.try_send(&[index as u64, 7, u64::MAX], &body)).unwrap();
+}
+
+fn expect(link: &mut dyn Link, waker: &Arc<Waker>, index: usize, len: usize) {
+    block(link, MESSAGE, waker, |link| link.try_recv(100)).unwrap();
+    assert_eq!(link.message(), ([index as u64, 7, u64::MAX], &body(index, len)[..]));
+    assert!(link.message().1.as_ptr().cast::<u64>().is_aligned());
+    link.release();
+}
+
+#[test]
+fn both_ends_can_send_their_full_depth_before_receiving() {
+    for ends in every_kind() {
+        let run = |mut link: Box<dyn Link>| {
+            let waker = Waker::new().unwrap();
+            (0..DEPTH).for_each(|index| send(&mut *link, &waker, index, MAX));
+            (0..DEPTH).for_each(|index| expect(&mut *link, &waker, index, MAX));
+        };
+        ends.map(|link| std::thread::spawn(move || run(link))).map(|thread| thread.join().unwrap());
+    }
+}
+
+#[test]
+fn a_pipes_counters_wrap_around() {
+    let [mut a, mut b] = Pipe::pair(8).unwrap();
+    for index in 0..70_000 {
+        assert_eq!((a.try_send(&[index; 3], &[]), b.try_recv(0)), (Ok(true), Ok(true)));
+        assert_eq!(b.message().0, [index; 3]);
+        b.release();
+        assert_eq!(b.try_recv(0), Ok(false));
+    }
+}
+
+#[test]
+fn an_oversized_frame_closes_the_link() {
+    let [a, b] = local_sockets();
+    Stream::new(a.clone(), 100, false).try_send(&[0; 3], &[0; 100]).unwrap();
+    assert_eq!(Stream::new(b, 10, false).try_recv(0), Err(Closed));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(24))]
+
+    #[test]
+    fn messages_arrive_in_order_and_before_the_close(lens in vec(prop_oneof![0..70usize, 0..=MAX], 0..20)) {
+        for [mut sender, mut receiver] in every_kind() {
+            let lens = &lens;
+            std::thread::scope(|scope| {
+                scope.spawn(move || {
+                    let waker = Waker::new().unwrap();
+                    lens.iter().enumerate().for_each(|(index, &len)| send(&mut *sender, &waker, index, len));
+                });
+                let waker = Waker::new().unwrap();
+                lens.iter().enumerate().for_each(|(index, &len)| expect(&mut *receiver, &waker, index, len));
+                assert_eq!(block(&mut *receiver, MESSAGE, &waker, |link| link.try_recv(0)), Err(Closed));
+            });
+        }
+    }
+}

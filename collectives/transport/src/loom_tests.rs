@@ -1,0 +1,137 @@
+//! The shipped flag protocol, with loom's atomics for the words and loom's cells for the slots.
+
+use std::sync::Arc;
+
+use rondel_sync::atomic::{AtomicU64, Ordering};
+use rondel_sync::cell::UnsafeCell;
+use rondel_sync::{model, thread};
+
+use crate::link::flags::{Flags, Word, Words};
+use crate::link::{DEPTH, Want};
+
+#[derive(Default)]
+struct Memory {
+    words: [[AtomicU64; DEPTH + 3]; 2],
+    /// loom reports any two accesses to a cell that the protocol does not order.
+    slots: [[UnsafeCell<()>; DEPTH]; 2],
+    lent: AtomicU64,
+}
+
+#[derive(Clone, Default)]
+struct Shared(Arc<Memory>);
+
+impl Shared {
+    fn word(&self, side: usize, word: Word) -> &AtomicU64 {
+        &self.0.words[side][match word {
+            Word::Flag(slot) => slot,
+            Word::Consumed => DEPTH,
+            Word::Asleep => DEPTH + 1,
+            Word::Loan => DEPTH + 2,
+        }]
+    }
+}
+
+impl Words for Shared {
+    fn load(&self, side: usize, word: Word, order: Ordering) -> u64 {
+        self.word(side, word).load(order)
+    }
+
+    fn store(&self, side: usize, word: Word, value: u64, order: Ordering) {
+        self.word(side, word).store(value, order);
+    }
+
+    fn fetch_and(&self, side: usize, word: Word, mask: u64, order: Ordering) -> u64 {
+        self.word(side, word).fetch_and(mask, order)
+    }
+
+    fn fetch_or(&self, side: usize, word: Word, bits: u64, order: Ordering) -> u64 {
+        self.word(side, word).fetch_or(bits, order)
+    }
+}
+
+fn ends() -> [Flags<Shared>; 2] {
+    let shared = Shared::default();
+    [0, 1].map(|side| Flags::new(shared.clone(), side))
+}
+
+/// `None` if there was no room; otherwise whether the peer is woken.
+fn send(end: &mut Flags<Shared>) -> Option<bool> {
+    let slot = end.vacant_slot()?;
+    end.words.0.slots[end.side][slot].with_mut(|_| ());
+    Some(end.publish(0))
+}
+
+fn recv(end: &mut Flags<Shared>) -> Option<bool> {
+    let (slot, _) = end.arrived()?;
+    end.words.0.slots[end.peer()][slot].with(|_| ());
+    Some(end.consume())
+}
+
+#[test]
+fn a_sleeping_receiver_sees_the_message_or_is_woken() {
+    model(|| {
+        let [mut a, mut b] = ends();
+        let sender = thread::spawn(move || send(&mut a).unwrap());
+        b.doze(Want { message: true, room: false });
+        let seen = recv(&mut b).is_some();
+        assert!(sender.join().unwrap() || seen);
+    });
+}
+
+#[test]
+fn a_sleeping_sender_sees_the_room_or_is_woken() {
+    model(|| {
+        let [mut a, mut b] = ends();
+        while send(&mut a).is_some() {}
+        let receiver = thread::spawn(move || recv(&mut b).unwrap());
+        a.doze(Want { message: false, room: true });
+        let sent = send(&mut a).is_some();
+        assert!(receiver.join().unwrap() || sent);
+    });
+}
+
+#[test]
+fn an_acknowledgement_in_a_reply_frees_the_slot() {
+    model(|| {
+        let [mut a, mut b] = ends();
+        while send(&mut a).is_some() {}
+        let replier = thread::spawn(move || recv(&mut b).and_then(|_| send(&mut b)));
+        if recv(&mut a).is_some() {
+            assert!(send(&mut a).is_some());
+        }
+        replier.join().unwrap();
+    });
+}
+
+#[test]
+fn an_owner_does_not_leave_while_a_thread_reads() {
+    model(|| {
+        let [owner, reader] = ends();
+        owner.lend();
+        let reader = thread::spawn(move || {
+            if reader.pin() {
+                reader.words.0.slots[0][0].with(|_| ());
+            }
+            reader.unpin();
+        });
+        if owner.reclaim() {
+            owner.words.0.slots[0][0].with_mut(|_| ());
+        }
+        reader.join().unwrap();
+    });
+}
+
+#[test]
+fn a_process_notices_that_it_read_after_the_loan() {
+    model(|| {
+        let [owner, reader] = ends();
+        owner.lend();
+        let reader = thread::spawn(move || {
+            let overwritten = reader.words.0.lent.load(Ordering::Relaxed) == 1;
+            assert!(!(overwritten && reader.still_lent()));
+        });
+        owner.reclaim();
+        owner.words.0.lent.store(1, Ordering::Relaxed);
+        reader.join().unwrap();
+    });
+}

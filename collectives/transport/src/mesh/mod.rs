@@ -1,0 +1,289 @@
+//! One rank's data links in a group.
+
+#[allow(unsafe_code)]
+mod loan;
+#[cfg(all(test, not(rondel_loom)))]
+mod tests;
+mod topology;
+mod wait;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytemuck::Pod;
+use rondel_status::{Result, Status, bail, ensure, status};
+use rondel_sync::{CancelToken, Deadline};
+
+pub use self::loan::Loan;
+pub use self::topology::Topology;
+pub(crate) use self::topology::max_message;
+use crate::SharedBuffer;
+use crate::join::MAX_RANKS;
+use crate::join::handshake::encode;
+use crate::link::{Link, Want};
+use crate::node::{CONTROL, Mailbox, Membership, Node};
+use crate::sys::{self, Waker};
+
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// The id of the group of all ranks.
+const WORLD: u64 = CONTROL + 1;
+
+/// Asked about twenty times a second while a call sleeps. An error ends the wait and aborts the group.
+pub type Interrupt = Arc<dyn Fn() -> Result<()> + Send + Sync>;
+
+/// What a call is. Every message carries its call's words, and the receiver compares them with its own.
+#[derive(Clone, Copy, Debug)]
+pub struct Signature {
+    /// Equal on ranks whose calls match.
+    pub words: [u64; 2],
+    /// Puts any rank's words into an error message.
+    pub describe: fn([u64; 2]) -> String,
+}
+
+/// One rank's links to the other members of a group, for algorithms that all members run in the same order.
+///
+/// Within a [call](Self::begin), a rank sends and receives messages of up to [`Topology::max_message`] bytes, whose
+/// lengths both sides know. A link holds [`DEPTH`](Self::DEPTH) messages, so ranks can all send before they receive.
+/// Every wait ends: on data, on the group's failure, or at the call's deadline. Any error fails the group on all ranks.
+pub struct Mesh {
+    links: Vec<Option<Box<dyn Link>>>,
+    mailbox: Mailbox,
+    topology: Topology,
+    crowded: bool,
+    signature: Signature,
+    /// Set by the call's first slow wait, so that a fast call never reads the clock.
+    deadline: Option<Deadline>,
+    timeout: Duration,
+    interrupt: Option<Interrupt>,
+    pace: wait::Pace,
+    mappings: loan::Mappings,
+    /// How often each list of members has formed a subgroup.
+    subgroups: HashMap<u64, u64>,
+    node: Arc<Node>,
+}
+
+impl Mesh {
+    /// The messages that a link holds in each direction.
+    pub const DEPTH: usize = crate::link::DEPTH;
+
+    /// The meshes of `size` ranks in this process, one for each thread.
+    pub fn threads(size: usize) -> Result<Vec<Self>> {
+        ensure!((1..=MAX_RANKS).contains(&size), InvalidArgument, "a job has from 1 to {MAX_RANKS} ranks, not {size}");
+        Node::threads(size)?.into_iter().map(|node| Self::of_job(node, DEFAULT_TIMEOUT, None)).collect()
+    }
+
+    pub(crate) fn of_job(node: Node, timeout: Duration, interrupt: Option<Interrupt>) -> Result<Self> {
+        let (rank, members) = (node.shared.rank, (0..node.shared.members.len()).collect());
+        Self::new(Arc::new(node), WORLD, rank, members, timeout, interrupt)
+    }
+
+    fn new(
+        node: Arc<Node>,
+        id: u64,
+        rank: usize,
+        members: Vec<usize>,
+        timeout: Duration,
+        interrupt: Option<Interrupt>,
+    ) -> Result<Self> {
+        let (shared, size) = (node.shared.clone(), members.len());
+        let topology = Topology::new(members.iter().map(|&member| shared.members[member].island));
+        let (calls_entered, waiting_on) = (AtomicU64::new(0), AtomicUsize::new(usize::MAX));
+        let (failure, waker) = (CancelToken::new(), Waker::new()?);
+        let group = Arc::new(Membership { id, rank, members, failure, waker, calls_entered, waiting_on });
+        shared.register(&group);
+        let mut mesh = Self {
+            links: (0..size).map(|_| None).collect(),
+            crowded: shared.members[shared.rank].crowded,
+            mailbox: Mailbox { node: shared, group },
+            topology,
+            signature: Signature { words: [0; 2], describe: |_| "the forming of the group".into() },
+            deadline: None,
+            timeout,
+            interrupt,
+            pace: wait::Pace::default(),
+            mappings: loan::Mappings::default(),
+            subgroups: HashMap::new(),
+            node,
+        };
+        mesh.mailbox.check()?;
+        for peer in mesh.topology.watched_by(rank) {
+            mesh.dial(peer, |node, peer, patience| node.control_link(peer, patience))?;
+        }
+        Ok(mesh)
+    }
+
+    /// The mesh of some of this group's ranks, numbered as listed. Exactly those ranks call this, with the same list.
+    /// It needs no other rank, and works after this group has failed. The first call on it should be a barrier.
+    pub fn subgroup(&mut self, members: &[usize]) -> Result<Self> {
+        let mut listed = vec![false; self.size()];
+        for &member in members {
+            ensure!(member < self.size(), InvalidArgument, "there is no rank {member} in a group of {}", self.size());
+            ensure!(!std::mem::replace(&mut listed[member], true), InvalidArgument, "rank {member} is listed twice");
+        }
+        let Some(rank) = members.iter().position(|&member| member == self.rank()) else {
+            bail!(InvalidArgument, "rank {} is not among the members {members:?}", self.rank());
+        };
+        let list = sys::digest(&encode(&members.iter().map(|&member| member as u64).collect::<Vec<_>>()));
+        let count = self.subgroups.entry(list).and_modify(|count| *count += 1).or_default();
+        let id = sys::digest(&encode(&[self.mailbox.group.id, list, *count])).max(WORLD + 1);
+        let members = members.iter().map(|&member| self.mailbox.group.members[member]).collect();
+        Self::new(self.node.clone(), id, rank, members, self.timeout, self.interrupt.clone())
+    }
+
+    /// This rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.mailbox.group.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.links.len()
+    }
+
+    /// Which ranks share a host. It is the same on every rank.
+    #[inline]
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// The group's keyed transfers.
+    pub fn mailbox(&self) -> &Mailbox {
+        &self.mailbox
+    }
+
+    /// The limit on each call.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Limits each call, from its first wait.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
+    /// What can interrupt a call.
+    pub fn interrupt(&self) -> Option<&Interrupt> {
+        self.interrupt.as_ref()
+    }
+
+    /// Lets calls be interrupted, or not.
+    pub fn set_interrupt(&mut self, interrupt: Option<Interrupt>) {
+        self.interrupt = interrupt;
+    }
+
+    /// Starts the next call, unless the group has failed.
+    #[inline]
+    pub fn begin(&mut self, signature: Signature) -> Result<()> {
+        let calls = &self.mailbox.group.calls_entered;
+        calls.store(calls.load(Relaxed) + 1, Relaxed);
+        (self.signature, self.deadline) = (signature, None);
+        self.mailbox.check()
+    }
+
+    /// Sends a message, waiting for room if need be. The receiver gets `tag` back.
+    pub fn send(&mut self, to: usize, tag: u64, body: &[u8]) -> Result<()> {
+        let head = [self.signature.words[0], self.signature.words[1], tag];
+        self.wait(to, Want { message: false, room: true }, |link| link.try_send(&head, body))
+    }
+
+    /// Waits for the next message from a rank, checks that it belongs to a matching call, and returns its tag. It stays
+    /// in place for [`body`](Self::body) until [`release`](Self::release). `likely_len` only saves system calls.
+    pub fn peek(&mut self, from: usize, likely_len: usize) -> Result<u64> {
+        self.mailbox.check()?;
+        self.wait(from, Want { message: true, room: false }, |link| link.try_recv(likely_len))?;
+        let [first, second, tag] = self.link(from).message().0;
+        if [first, second] == self.signature.words { Ok(tag) } else { Err(self.mismatch(from, [first, second])) }
+    }
+
+    /// As [`peek`](Self::peek), and checks that the body has exactly `len` bytes.
+    pub fn recv(&mut self, from: usize, len: usize) -> Result<u64> {
+        let tag = self.peek(from, len)?;
+        self.expect_len(from, len).map(|()| tag)
+    }
+
+    /// Checks that the waiting message's body has exactly `len` bytes.
+    #[inline]
+    pub fn expect_len(&self, from: usize, len: usize) -> Result<()> {
+        match self.body(from).len() {
+            got if got == len => Ok(()),
+            got => Err(self.fail(status!(DataLoss, "{} sent {got} bytes in place of {len}", self.name(from)))),
+        }
+    }
+
+    /// The body of the message that was received, aligned for every element type.
+    ///
+    /// # Panics
+    /// If no message from that rank is waiting.
+    #[inline]
+    pub fn body(&self, from: usize) -> &[u8] {
+        self.link(from).message().1
+    }
+
+    /// Ends the use of the message that was received.
+    ///
+    /// # Panics
+    /// If no message from that rank is waiting.
+    #[inline]
+    pub fn release(&mut self, from: usize) {
+        self.links[from].as_mut().expect("a message is waiting").release();
+    }
+
+    /// Fails the group on every rank, naming the current call. Returns the group's first failure.
+    #[cold]
+    pub fn fail(&self, cause: Status) -> Status {
+        self.mailbox.node.abort(&self.mailbox.group, cause.context(self.call()))
+    }
+
+    /// How errors name a rank.
+    pub fn name(&self, rank: usize) -> String {
+        self.mailbox.group.name(rank)
+    }
+
+    #[inline]
+    fn link(&self, peer: usize) -> &dyn Link {
+        self.links[peer].as_deref().expect("a message is waiting")
+    }
+
+    fn call(&self) -> String {
+        (self.signature.describe)(self.signature.words)
+    }
+
+    #[cold]
+    fn mismatch(&self, peer: usize, theirs: [u64; 2]) -> Status {
+        let mut calls = [(self.rank(), self.call()), (peer, (self.signature.describe)(theirs))];
+        calls.sort();
+        let [first, second] = calls.map(|(rank, call)| format!("{} called {call}", self.name(rank)));
+        self.mailbox
+            .node
+            .abort(&self.mailbox.group, status!(InvalidArgument, "the ranks' calls differ: {first}, but {second}"))
+    }
+}
+
+impl Mailbox {
+    /// Allocates a zeroed buffer that the ranks on this host can read in place. Only this rank takes part.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        let island = self.node.members[self.node.rank].island;
+        let has_neighbour = self.node.members.iter().filter(|member| member.island == island).count() > 1;
+        SharedBuffer::new(len, (has_neighbour && !self.node.is_threads()).then_some(&self.node.buffers))
+    }
+}
+
+impl Drop for Mesh {
+    fn drop(&mut self) {
+        // Peers hear why before they see the links close.
+        self.mailbox.node.retire(&self.mailbox.group);
+        self.links.clear();
+    }
+}
+
+impl fmt::Debug for Mesh {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mesh").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}

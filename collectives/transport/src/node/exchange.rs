@@ -1,0 +1,338 @@
+//! The keyed transfers between this rank and one peer, with no I/O.
+//!
+//! A transfer is announced at once, so those under one key are matched in order. Its data is *pushed* right behind if
+//! the sender has credit, and otherwise stays with the sender until a receiver *accepts* it. So what waits unclaimed at
+//! a receiver is bounded, and holds up nothing else. Data goes in pieces, from all running transfers in turn.
+
+use std::collections::{HashMap, VecDeque};
+
+use rondel_status::{Result, Status, status};
+
+use super::control::{Later, kind};
+use crate::link::{Closed, DEPTH, Head};
+
+/// The bytes that all peers together may push to a rank before it receives them.
+const CREDIT_BUDGET: usize = 1 << 20;
+/// The least credit that a peer has.
+const MIN_CREDIT: usize = 4096;
+/// What a pushed transfer costs beyond its key and data.
+const OVERHEAD: usize = 128;
+
+pub type Payload = Box<dyn AsRef<[u8]> + Send>;
+pub type Callback<T> = Box<dyn FnOnce(Result<T>) + Send>;
+type Writer<'a> = dyn FnMut(&Head, &[u8]) -> Result<bool, Closed> + 'a;
+
+struct Outgoing {
+    id: u64,
+    key: Vec<u8>,
+    payload: Payload,
+    sent: usize,
+    /// Taken early if the transfer fails while a piece is half written.
+    done: Option<Callback<()>>,
+}
+
+impl Outgoing {
+    fn finish(self, result: Result<()>, later: &mut Later) {
+        later.push(move || {
+            drop(self.payload);
+            self.done.into_iter().for_each(|done| done(result.clone()));
+        });
+    }
+}
+
+struct Incoming {
+    key: Vec<u8>,
+    len: usize,
+    data: Vec<u8>,
+    /// The credit to give back.
+    cost: usize,
+    /// Whether the data has been pushed or asked for.
+    flowing: bool,
+    complete: bool,
+    receiver: Option<Receiver>,
+}
+
+pub struct Receiver {
+    pub id: u64,
+    pub done: Callback<Vec<u8>>,
+}
+
+impl Receiver {
+    fn finish(self, result: Result<Vec<u8>>, later: &mut Later) {
+        later.push(move || (self.done)(result));
+    }
+}
+
+/// One of the two is empty.
+#[derive(Default)]
+struct Queue {
+    unclaimed: VecDeque<u64>,
+    receivers: VecDeque<Receiver>,
+}
+
+pub struct Exchange {
+    piece: usize,
+    window: usize,
+    /// Messages that go before any data.
+    notices: VecDeque<(Head, Vec<u8>)>,
+    offered: HashMap<u64, Outgoing>,
+    flowing: VecDeque<Outgoing>,
+    /// Whether the link holds part of the first flowing transfer's next piece, which must then go next.
+    mid_piece: bool,
+    credit: usize,
+    next_id: u64,
+    incoming: HashMap<u64, Incoming>,
+    queues: HashMap<Vec<u8>, Queue>,
+    /// The peer's credit that is in use here, and the part of it that is free again.
+    held: usize,
+    owed: usize,
+}
+
+impl Exchange {
+    pub fn new(piece: usize, ranks: usize) -> Self {
+        let window = (CREDIT_BUDGET / ranks).max(MIN_CREDIT);
+        Self {
+            piece,
+            window,
+            notices: VecDeque::new(),
+            offered: HashMap::new(),
+            flowing: VecDeque::new(),
+            mid_piece: false,
+            credit: window,
+            next_id: 0,
+            incoming: HashMap::new(),
+            queues: HashMap::new(),
+            held: 0,
+            owed: 0,
+        }
+    }
+
+    pub fn post(&mut self, head: Head, body: &[u8]) {
+        self.notices.push_back((head, body.to_vec()));
+    }
+
+    pub fn has_output(&self) -> bool {
+        !self.notices.is_empty() || !self.flowing.is_empty()
+    }
+
+    /// Writes the notices, and a bounded amount of data. Returns whether anything went out.
+    pub fn flush(&mut self, write: &mut Writer<'_>, later: &mut Later) -> Result<bool, Closed> {
+        let (mut progress, mut pieces) = (false, 0);
+        while pieces < 2 * DEPTH {
+            if let Some((head, body)) = self.notices.front().filter(|_| !self.mid_piece) {
+                if !write(head, body)? {
+                    break;
+                }
+                self.notices.pop_front();
+            } else if let Some(transfer) = self.flowing.front_mut() {
+                let rest = (*transfer.payload).as_ref().get(transfer.sent..).unwrap_or_default();
+                let (piece, last) = (&rest[..rest.len().min(self.piece)], rest.len() <= self.piece);
+                self.mid_piece = !write(&[kind::DATA, transfer.id, 0], piece)?;
+                if self.mid_piece {
+                    break;
+                }
+                transfer.sent += piece.len();
+                pieces += 1;
+                match self.flowing.pop_front_if(|transfer| last || transfer.done.is_none()) {
+                    Some(transfer) => transfer.finish(Ok(()), later),
+                    None => self.flowing.rotate_left(1),
+                }
+            } else {
+                break;
+            }
+            progress = true;
+        }
+        Ok(progress)
+    }
+
+    /// Delivers the output to this same exchange, for a rank's transfers to itself.
+    pub fn loop_back(&mut self, later: &mut Later) {
+        while self.has_output() {
+            let mut messages = Vec::new();
+            let mut keep = |head: &Head, body: &[u8]| {
+                messages.push((*head, body.to_vec()));
+                Ok(true)
+            };
+            let _ = self.flush(&mut keep, later);
+            for (head, body) in messages {
+                let _ = self.handle(head, &body, later);
+            }
+        }
+    }
+
+    pub fn send(&mut self, key: Vec<u8>, payload: Payload, done: Callback<()>) {
+        self.next_id += 1;
+        let (id, len) = (self.next_id, (*payload).as_ref().len());
+        let rest = self.credit.checked_sub(len + key.len() + OVERHEAD);
+        self.post([if rest.is_some() { kind::PUSH } else { kind::OFFER }, id, len as u64], &key);
+        let transfer = Outgoing { id, key, payload, sent: 0, done: Some(done) };
+        if let Some(rest) = rest {
+            self.credit = rest;
+            self.flowing.push_back(transfer);
+        } else {
+            self.offered.insert(id, transfer);
+        }
+    }
+
+    pub fn has_unclaimed(&self, key: &[u8]) -> bool {
+        self.queues.get(key).is_some_and(|queue| !queue.unclaimed.is_empty())
+    }
+
+    pub fn recv(&mut self, key: Vec<u8>, receiver: Receiver, later: &mut Later) {
+        self.queues.entry(key.clone()).or_default().receivers.push_back(receiver);
+        self.pair_up(&key, later);
+    }
+
+    fn pair_up(&mut self, key: &[u8], later: &mut Later) {
+        while let Some(queue) = self.queues.get_mut(key) {
+            if queue.unclaimed.is_empty() || queue.receivers.is_empty() {
+                if queue.unclaimed.is_empty() && queue.receivers.is_empty() {
+                    self.queues.remove(key);
+                }
+                return;
+            }
+            let Some(id) = queue.unclaimed.pop_front() else { return };
+            let Some(transfer) = self.incoming.get_mut(&id) else { continue };
+            transfer.receiver = queue.receivers.pop_front();
+            if transfer.data.try_reserve_exact(transfer.len - transfer.data.len()).is_err() {
+                let status = status!(ResourceExhausted, "no memory for a transfer of {} bytes", transfer.len);
+                self.remove(id, Err(status), later);
+            } else if transfer.complete {
+                self.remove(id, Ok(()), later);
+            } else if !std::mem::replace(&mut transfer.flowing, true) {
+                self.post([kind::ACCEPT, id, 0], &[]);
+            }
+        }
+    }
+
+    fn remove(&mut self, id: u64, result: Result<()>, later: &mut Later) {
+        let Some(Incoming { data, cost, receiver, .. }) = self.incoming.remove(&id) else { return };
+        if let Some(receiver) = receiver {
+            receiver.finish(result.map(|()| data), later);
+        }
+        self.repay(cost);
+    }
+
+    fn repay(&mut self, cost: usize) {
+        self.owed += cost;
+        if self.owed >= self.window / 4 {
+            self.post([kind::CREDIT, self.owed as u64, 0], &[]);
+            self.held -= std::mem::take(&mut self.owed);
+        }
+    }
+
+    /// Handles `OFFER` and `PUSH`. A transfer for a group that has ended is not `wanted`.
+    pub fn offered(
+        &mut self,
+        [kind, id, len]: Head,
+        key: &[u8],
+        wanted: bool,
+        later: &mut Later,
+    ) -> Result<(), Closed> {
+        let (len, flowing) = (usize::try_from(len).map_err(|_| Closed)?, kind == kind::PUSH);
+        let cost = if flowing { len.saturating_add(key.len() + OVERHEAD) } else { 0 };
+        self.held = self.held.checked_add(cost).filter(|&held| held <= self.window).ok_or(Closed)?;
+        if !wanted {
+            self.repay(cost);
+            return Ok(());
+        }
+        let transfer =
+            Incoming { key: key.to_vec(), len, data: Vec::new(), cost, flowing, complete: false, receiver: None };
+        let std::collections::hash_map::Entry::Vacant(entry) = self.incoming.entry(id) else { return Err(Closed) };
+        entry.insert(transfer);
+        self.queues.entry(key.to_vec()).or_default().unclaimed.push_back(id);
+        self.pair_up(key, later);
+        Ok(())
+    }
+
+    /// Handles a message. Those about a transfer that has been given up are ignored.
+    pub fn handle(&mut self, head: Head, body: &[u8], later: &mut Later) -> Result<(), Closed> {
+        match head {
+            [kind::OFFER | kind::PUSH, ..] => self.offered(head, body, true, later)?,
+            [kind::ACCEPT, id, _] => self.flowing.extend(self.offered.remove(&id)),
+            [kind::DATA, id, _] => {
+                let Some(transfer) = self.incoming.get_mut(&id) else { return Ok(()) };
+                if !transfer.flowing || body.len() > transfer.len - transfer.data.len() {
+                    return Err(Closed);
+                }
+                transfer.data.extend_from_slice(body);
+                transfer.complete = transfer.data.len() == transfer.len;
+                if transfer.complete && transfer.receiver.is_some() {
+                    self.remove(id, Ok(()), later);
+                }
+            }
+            [kind::CREDIT, bytes, _] => self.credit = self.credit.saturating_add(bytes as usize),
+            [kind::WITHDRAW, ..] => {
+                let cause = status!(Aborted, "the sender withdrew the transfer");
+                self.drop_incoming(|transfer| transfer.key.starts_with(body), &cause, later);
+            }
+            _ => return Err(Closed),
+        }
+        Ok(())
+    }
+
+    /// Fails the receivers that `select` picks by key and id. What was on its way to them is unclaimed again.
+    pub fn cancel(&mut self, select: impl Fn(&[u8], u64) -> bool, cause: &Status, later: &mut Later) -> bool {
+        let mut cancelled = Vec::new();
+        self.queues.retain(|key, queue| {
+            let (picked, kept): (VecDeque<_>, _) =
+                queue.receivers.drain(..).partition(|receiver| select(key, receiver.id));
+            cancelled.extend(picked);
+            queue.receivers = kept;
+            !queue.receivers.is_empty() || !queue.unclaimed.is_empty()
+        });
+        let mut freed = Vec::new();
+        for (&id, transfer) in &mut self.incoming {
+            if let Some(receiver) = transfer.receiver.take_if(|receiver| select(&transfer.key, receiver.id)) {
+                cancelled.push(receiver);
+                let unclaimed = &mut self.queues.entry(transfer.key.clone()).or_default().unclaimed;
+                unclaimed.insert(unclaimed.partition_point(|&earlier| earlier < id), id);
+                freed.push(transfer.key.clone());
+            }
+        }
+        freed.iter().for_each(|key| self.pair_up(key, later));
+        let any = !cancelled.is_empty();
+        cancelled.into_iter().for_each(|receiver| receiver.finish(Err(cause.clone()), later));
+        any
+    }
+
+    /// Fails this side's sends and receives whose keys start with `prefix`.
+    pub fn give_up(&mut self, prefix: &[u8], cause: &Status, later: &mut Later) {
+        self.cancel(|key, _| key.starts_with(prefix), cause, later);
+        let mut failed: Vec<_> =
+            self.offered.extract_if(|_, transfer| transfer.key.starts_with(prefix)).map(|(_, t)| t).collect();
+        for (index, mut transfer) in std::mem::take(&mut self.flowing).into_iter().enumerate() {
+            if !transfer.key.starts_with(prefix) {
+                self.flowing.push_back(transfer);
+            } else if index == 0 && self.mid_piece {
+                let (done, cause) = (transfer.done.take(), cause.clone());
+                later.push(move || done.into_iter().for_each(|done| done(Err(cause.clone()))));
+                self.flowing.push_back(transfer);
+            } else {
+                failed.push(transfer);
+            }
+        }
+        failed.into_iter().for_each(|transfer| transfer.finish(Err(cause.clone()), later));
+    }
+
+    /// The peer is gone. What has arrived whole can still be received.
+    pub fn sever(&mut self, prefix: &[u8], cause: &Status, later: &mut Later) {
+        self.give_up(prefix, cause, later);
+        self.drop_incoming(|transfer| transfer.key.starts_with(prefix) && !transfer.complete, cause, later);
+    }
+
+    /// The group has ended.
+    pub fn forget(&mut self, prefix: &[u8], cause: &Status, later: &mut Later) {
+        self.give_up(prefix, cause, later);
+        self.drop_incoming(|transfer| transfer.key.starts_with(prefix), cause, later);
+    }
+
+    fn drop_incoming(&mut self, select: impl Fn(&Incoming) -> bool, cause: &Status, later: &mut Later) {
+        let ids: Vec<_> = self.incoming.iter().filter(|(_, transfer)| select(transfer)).map(|(&id, _)| id).collect();
+        ids.into_iter().for_each(|id| self.remove(id, Err(cause.clone()), later));
+        self.queues.retain(|_, queue| {
+            queue.unclaimed.retain(|id| self.incoming.contains_key(id));
+            !queue.receivers.is_empty() || !queue.unclaimed.is_empty()
+        });
+    }
+}

@@ -1,0 +1,159 @@
+use std::fmt;
+use std::sync::Arc;
+
+use rondel_status::{Result, Status, ensure};
+
+use super::control::{Later, kind, prefix};
+use super::exchange::{Callback, Payload, Receiver};
+use super::{Membership, Shared, State};
+
+/// The limit on a key's length.
+const MAX_KEY: usize = 4000;
+
+/// Names a receive, for [`Mailbox::cancel`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecvId {
+    from: usize,
+    id: u64,
+}
+
+/// A group's keyed transfers, and the means to abort it. Clones share it, on any thread.
+///
+/// No method blocks. Transfers under one key between two ranks are matched in order, each exactly once, and either side
+/// may come first. One that nobody has received yet holds up no other, and they are independent of collective calls.
+///
+/// Each callback runs exactly once, on the calling thread or on the rank's background thread, so it should be brief. It
+/// gets an error if the peer goes, or if the group fails or is dropped.
+#[derive(Clone)]
+pub struct Mailbox {
+    pub(crate) node: Arc<Shared>,
+    pub(crate) group: Arc<Membership>,
+}
+
+impl Mailbox {
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.group.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.group.members.len()
+    }
+
+    /// Sends `payload` under a key of up to 4,000 bytes. `done` runs once it has all left this rank: at once for a small
+    /// transfer, and after the receiver has asked for a large one.
+    pub fn send(
+        &self,
+        to: usize,
+        key: &[u8],
+        payload: impl AsRef<[u8]> + Send + 'static,
+        done: impl FnOnce(Result<()>) + Send + 'static,
+    ) {
+        self.send_boxed(to, key, Box::new(payload), Box::new(done));
+    }
+
+    fn send_boxed(&self, to: usize, key: &[u8], payload: Payload, done: Callback<()>) {
+        self.node.update(|state, later| match self.open(state, to, key, false, later) {
+            Ok((rank, key)) => {
+                let peer = self.node.peer(state, rank);
+                peer.exchange.send(key, payload, done);
+                self.node.flush(rank, peer, later);
+            }
+            Err(status) => later.push(move || {
+                drop(payload);
+                done(Err(status));
+            }),
+        });
+    }
+
+    /// Receives the next transfer under `key`.
+    pub fn recv(&self, from: usize, key: &[u8], done: impl FnOnce(Result<Vec<u8>>) + Send + 'static) -> RecvId {
+        self.recv_boxed(from, key, Box::new(done))
+    }
+
+    fn recv_boxed(&self, from: usize, key: &[u8], done: Callback<Vec<u8>>) -> RecvId {
+        self.node.update(|state, later| {
+            state.next_id += 1;
+            let id = state.next_id;
+            match self.open(state, from, key, true, later) {
+                Ok((rank, key)) => {
+                    let peer = self.node.peer(state, rank);
+                    peer.exchange.recv(key, Receiver { id, done }, later);
+                    self.node.flush(rank, peer, later);
+                }
+                Err(status) => later.push(move || done(Err(status))),
+            }
+            RecvId { from, id }
+        })
+    }
+
+    /// Checks a transfer, and returns the peer's rank in the job and the full key.
+    fn open(
+        &self,
+        state: &mut State,
+        member: usize,
+        key: &[u8],
+        receiving: bool,
+        later: &mut Later,
+    ) -> Result<(usize, Vec<u8>)> {
+        ensure!(member < self.size(), InvalidArgument, "there is no rank {member} in a group of {}", self.size());
+        ensure!(key.len() <= MAX_KEY, InvalidArgument, "a key of {} bytes is longer than {MAX_KEY}", key.len());
+        self.check()?;
+        let (rank, key) = (self.group.members[member], [&prefix(self.group.id), key].concat());
+        self.node.reach(state, rank, later);
+        let peer = self.node.peer(state, rank);
+        match peer.departure_from(self.group.id) {
+            Some(departure) if !(receiving && peer.exchange.has_unclaimed(&key)) => {
+                Err(self.group.gone(member, departure))
+            }
+            _ => Ok((rank, key)),
+        }
+    }
+
+    /// Fails one receive with `cause`, and returns whether it was still waiting. Its transfer goes to the next receive.
+    pub fn cancel(&self, receive: RecvId, cause: &Status) -> bool {
+        let Some(&rank) = self.group.members.get(receive.from) else { return false };
+        self.node.update(|state, later| {
+            let Some(peer) = state.peers.get_mut(&rank) else { return false };
+            let cancelled = peer.exchange.cancel(|_, id| id == receive.id, cause, later);
+            self.node.flush(rank, peer, later);
+            cancelled
+        })
+    }
+
+    /// Fails this rank's waiting sends and receives whose keys start with `start`, and takes back what it sent under
+    /// such keys and nobody has received. When every rank has done so, nothing of those keys is left.
+    pub fn withdraw(&self, start: &[u8], cause: &Status) {
+        if start.len() > MAX_KEY {
+            return;
+        }
+        let start = [&prefix(self.group.id), start].concat();
+        self.node.update(|state, later| {
+            for &rank in &self.group.members {
+                let Some(peer) = state.peers.get_mut(&rank).filter(|peer| peer.departure.is_none()) else { continue };
+                peer.exchange.give_up(&start, cause, later);
+                peer.exchange.post([kind::WITHDRAW, 0, 0], &start);
+                self.node.flush(rank, peer, later);
+            }
+        });
+    }
+
+    /// Fails the group's waiting and later calls and transfers, on every rank. Errors keep the code of `cause`, and name
+    /// this rank. Only a group's first failure counts, and that is returned.
+    pub fn abort(&self, cause: Status) -> Status {
+        self.node.abort(&self.group, cause.context(format_args!("{} aborted the group", self.group.name(self.rank()))))
+    }
+
+    /// Fails with the group's first failure, if it has one.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.group.failure.check()
+    }
+}
+
+impl fmt::Debug for Mailbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mailbox").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}

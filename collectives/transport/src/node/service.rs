@@ -1,0 +1,124 @@
+//! The thread that accepts links and serves the control links.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rondel_sync::Deadline;
+
+use super::control::{Departure, Later, kind};
+use super::{Shared, State};
+use crate::join::handshake::Door;
+use crate::link::{Closed, DEPTH, Link, Want};
+use crate::sys::{self, Watch};
+
+/// The longest that a goodbye waits for a peer that does not read.
+const LINGER: Duration = Duration::from_millis(100);
+
+impl Shared {
+    pub(super) fn serve(&self, mut door: Option<Door>) {
+        let (mut watches, mut watched) = (Vec::new(), Vec::new());
+        let mut leaving: Option<Deadline> = None;
+        loop {
+            self.waker.reset();
+            if leaving.is_none() && self.stopping.load(Relaxed) {
+                (leaving, door) = (Some(LINGER.into()), None);
+                self.state.lock().peers.values_mut().for_each(|peer| peer.exchange.post([kind::GOODBYE, 0, 0], &[]));
+            }
+            if let Some(door) = &mut door
+                && (watches.iter().skip(watched.len()).any(|watch: &Watch| watch.signalled)
+                    || door.next_visit().has_passed()
+                    || door.jammed.is_some())
+            {
+                self.answer(door);
+            }
+            let signalled: Vec<_> =
+                watched.drain(..).zip(watches.drain(..)).filter(|(_, watch)| watch.signalled).collect();
+            let mut wake_at = self.update(|state, later| {
+                let mut busy = false;
+                let linked: Vec<_> =
+                    state.peers.iter().filter(|(_, peer)| peer.link.is_some()).map(|(&rank, _)| rank).collect();
+                for rank in linked {
+                    let signalled = signalled.iter().any(|&(watched, _)| watched == rank);
+                    let watch = self.tend(state, rank, signalled, &mut busy, later);
+                    watched.extend(watch.as_ref().map(|_| rank));
+                    watches.extend(watch);
+                }
+                self.mourn(state, later);
+                if busy { Duration::ZERO.into() } else { state.doomed.front().map_or(Deadline::NEVER, |&(due, _)| due) }
+            });
+            drop(signalled);
+            if let Some(deadline) = leaving {
+                // Closing a socket with unread data may lose what we wrote, so there the peer closes first.
+                let mut state = self.state.lock();
+                let unsettled = |peer: &super::Peer| {
+                    peer.link.as_ref().is_some_and(|link| peer.exchange.has_output() || link.as_pipe().is_none())
+                };
+                if deadline.has_passed() || !state.peers.values().any(unsettled) {
+                    let peers = std::mem::take(&mut state.peers);
+                    state.channels.clear();
+                    drop(state);
+                    return drop(peers);
+                }
+                wake_at = wake_at.min(deadline);
+            }
+            if let Some(door) = &door {
+                watches.extend(door.watches());
+                wake_at = wake_at.min(door.next_visit());
+            }
+            watches.push(self.waker.watch());
+            sys::poll(&mut watches, wake_at);
+            watches.pop();
+        }
+    }
+
+    fn answer(&self, door: &mut Door) {
+        for guest in door.admit() {
+            let (channel, peer) = (guest.hello.channel, guest.hello.from as usize);
+            if let Err(verdict) = self.admit(channel, peer, || guest.link(&door.credentials)) {
+                guest.answer(&door.credentials, verdict);
+            }
+        }
+    }
+
+    /// Moves a bounded amount on one link, and leaves it armed. Sets `busy` if there may be more to do.
+    fn tend(
+        &self,
+        state: &mut State,
+        rank: usize,
+        signalled: bool,
+        busy: &mut bool,
+        later: &mut Later,
+    ) -> Option<Watch> {
+        let peer = self.peer(state, rank);
+        let mut link = peer.link.take()?;
+        link.disarm(signalled);
+        let watch = link.arm(Want { message: true, room: peer.exchange.has_output() }, &self.waker);
+        let received = self.receive(state, rank, &mut *link, later);
+        let peer = self.peer(state, rank);
+        if peer.departure.is_some() {
+            *busy = true;
+            return None;
+        }
+        // A failed write shows as the end of the input.
+        let sent = peer.exchange.flush(&mut |head, body| link.try_send(head, body), later).unwrap_or(false);
+        // A blocked write reads ahead, which a poll would not show.
+        *busy |= sent || received != Ok(false) || peer.exchange.has_output() && link.try_recv(0) != Ok(false);
+        peer.link = Some(link);
+        if received.is_err() {
+            self.depart(state, rank, Departure::Lost, later);
+        }
+        watch.filter(|_| received.is_ok())
+    }
+
+    fn receive(&self, state: &mut State, rank: usize, link: &mut dyn Link, later: &mut Later) -> Result<bool, Closed> {
+        for count in 0..2 * DEPTH {
+            if self.peer(state, rank).departure.is_some() || !link.try_recv(1024)? {
+                return Ok(count > 0);
+            }
+            let (head, body) = link.message();
+            self.handle(state, rank, head, body, later)?;
+            link.release();
+        }
+        Ok(true)
+    }
+}
