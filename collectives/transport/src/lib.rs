@@ -36,4 +36,4 @@ mod sys;
 pub use join::{Join, Transport};
 pub use memory::SharedBuffer;
 pub use mesh::{Interrupt, Loan, Mesh, Signature, Topology};
-pub use node::{Mailbox, RecvId};
+pub use node::{Alarm, Mailbox, RecvId};

@@ -120,7 +120,9 @@ impl Reducer {
 
     /// Only divides.
     pub fn finalize(self, values: &mut [u8]) {
-        self.fold_in_place(values, 0, &[]);
+        if self.divisor != 1 {
+            self.fold_in_place(values, 0, &[]);
+        }
     }
 
     /// Writes the fold of one or more `inputs` to `output`.

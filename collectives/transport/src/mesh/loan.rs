@@ -8,16 +8,19 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
-use rondel_status::Result;
+use rondel_status::{Result, status};
 use smallvec::SmallVec;
 
-use super::Mesh;
-use crate::link::Pipe;
+use super::{Mesh, OFFER};
+use crate::link::{Pipe, Want};
 use crate::memory::Location;
 use crate::sys;
 
 /// The most buffers of other processes that stay mapped. Their owners free the pages, so a stale one costs little.
 const MAX_MAPPINGS: usize = 512;
+
+/// A [`Location`], or a thread's address, and then the length.
+type Offer = [u64; 5];
 
 /// Other processes' buffers by process and inode, most recently used first. `None` remembers a refusal.
 #[derive(Default)]
@@ -43,54 +46,57 @@ pub struct Loan<'a> {
     len: usize,
     /// Each rank's buffer, and what keeps it mapped.
     buffers: SmallVec<[(*mut u8, Option<Arc<MmapRaw>>); 8]>,
+    /// Whether it ended in good order. Otherwise the group fails, so that a late reader cannot meet a later loan.
+    settled: bool,
 }
 
 impl Mesh {
-    /// Runs `work` if every rank can read every other's `buffer` in place; all ranks agree on whether they can. It
-    /// starts by exchanging a message with every rank, and the buffers must be equally long.
+    /// Runs `work` if every rank can read every other's `buffer` in place; all ranks agree on whether they can. The
+    /// buffers must be equally long, and `work` must learn that no peer reads any more before it succeeds.
     ///
-    /// `work` may fail at any point. If it succeeds, it must have learnt that no peer will read any more.
+    /// If they cannot, the caller must next send a message to every rank and receive one from each. A rank with
+    /// nothing to lend says so by those messages alone, so trying costs it nothing.
     pub fn lend(&mut self, buffer: &mut [u8], work: impl FnOnce(&mut Loan<'_>) -> Result<()>) -> Result<bool> {
+        self.mailbox.check()?;
         let (rank, size, len, threads) = (self.rank(), self.size(), buffer.len(), self.mailbox.node.is_threads());
-        let peers = || (1..size).map(move |distance| (rank + distance) % size);
+        let peers = || (rank + 1..size).chain(0..rank);
         let located = (!threads).then(|| self.mailbox.node.buffers.locate(buffer)).flatten();
         let start = buffer.as_mut_ptr();
-        let location = if threads { Some([start.expose_provenance() as u64, 0, 0, 0]) } else { located };
-        let offer = location.map(|location| location.map(u64::to_le));
+        let address = [start.expose_provenance() as u64, 0, 0, 0];
+        let Some([a, b, c, d]) = located.or(threads.then_some(address)) else { return Ok(false) };
 
         // From here on, dropping the loan takes the buffer back.
-        let mut loan = Loan { mesh: self, len, buffers: SmallVec::from_elem((start, None), size) };
+        let mut loan = Loan { mesh: self, len, buffers: SmallVec::from_elem((start, None), size), settled: false };
         for peer in peers() {
-            loan.mesh.connect(peer)?;
+            loan.mesh.wait(peer, Want::default(), |_| Ok(true))?;
             loan.pipe(peer).inspect(|pipe| pipe.flags().lend());
-            loan.mesh.send(peer, len as u64, bytemuck::cast_slice(offer.as_slice()))?;
+            loan.mesh.send_tagged(peer, OFFER, bytemuck::bytes_of(&[a, b, c, d, len as u64]))?;
         }
-        let (mut all_offer, mut readable) = (offer.is_some(), true);
+        let mut readable = true;
         for peer in peers() {
-            let same_len = loan.mesh.peek(peer, size_of::<Location>())? == len as u64;
-            let theirs = bytemuck::try_pod_read_unaligned::<Location>(loan.mesh.body(peer)).ok().filter(|_| same_len);
+            if loan.mesh.peek(peer, size_of::<Offer>())?.0 != OFFER {
+                loan.settled = true;
+                return Ok(false);
+            }
+            let offer = bytemuck::try_pod_read_unaligned(loan.mesh.body(peer));
             loan.mesh.release(peer);
-            all_offer &= theirs.is_some();
-            readable = readable
-                && all_offer
-                && theirs.and_then(|theirs| loan.attach(peer, theirs.map(u64::from_le))).is_some();
+            readable = readable && offer.ok().and_then(|offer| loan.attach(peer, offer)).is_some();
         }
-        if all_offer && !threads {
-            let vote = readable.into();
-            peers().try_for_each(|peer| loan.mesh.send(peer, vote, &[]))?;
+        // A process may be denied a mapping that the others get.
+        if !threads {
+            let vote = [readable.into()];
+            peers().try_for_each(|peer| loan.mesh.send(peer, &vote))?;
             for peer in peers() {
-                readable &= loan.mesh.recv(peer, 0)? == 1;
+                loan.mesh.recv(peer, 1)?;
+                readable &= loan.mesh.body(peer) == [1];
                 loan.mesh.release(peer);
             }
         }
         if readable {
             work(&mut loan)?;
         }
+        loan.settled = true;
         Ok(readable)
-    }
-
-    fn connect(&mut self, peer: usize) -> Result<()> {
-        self.wait(peer, crate::link::Want::default(), |_| Ok(true))
     }
 }
 
@@ -99,8 +105,8 @@ impl Loan<'_> {
         self.mesh.links[peer].as_ref()?.as_pipe()
     }
 
-    fn attach(&mut self, peer: usize, location: Location) -> Option<()> {
-        self.pipe(peer)?;
+    fn attach(&mut self, peer: usize, [location @ .., len]: Offer) -> Option<()> {
+        self.pipe(peer).filter(|_| len == self.len as u64)?;
         self.buffers[peer] = if self.mesh.mailbox.node.is_threads() {
             (std::ptr::with_exposed_provenance_mut(location[0] as usize), None)
         } else {
@@ -115,12 +121,12 @@ impl Loan<'_> {
 
     /// Tells a peer that this rank has reached its next step. What it wrote before is then visible.
     pub fn signal(&mut self, peer: usize) -> Result<()> {
-        self.mesh.send(peer, 0, &[])
+        self.mesh.send(peer, &[])
     }
 
     /// Waits for a peer's next [`signal`](Self::signal).
     pub fn wait(&mut self, peer: usize) -> Result<()> {
-        self.mesh.recv(peer, 0).map(|_| self.mesh.release(peer))
+        self.mesh.recv(peer, 0).map(|()| self.mesh.release(peer))
     }
 
     /// Calls `access` with `range` of this rank's buffer and of each of the `peers`'. Keep the range to a fraction of
@@ -169,6 +175,9 @@ impl Drop for Pins<'_> {
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
+        if !self.settled {
+            self.mesh.fail(status!(Internal, "{} gave up", self.mesh.name(self.mesh.rank())));
+        }
         let threads = self.mesh.mailbox.node.is_threads();
         for pipe in (0..self.buffers.len()).filter_map(|peer| self.pipe(peer)) {
             while !pipe.flags().reclaim() && threads {

@@ -32,6 +32,10 @@ pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// The id of the group of all ranks.
 const WORLD: u64 = CONTROL + 1;
 
+/// The last word of a message's head.
+const PLAIN: u64 = 0;
+const OFFER: u64 = 1;
+
 /// Asked about twenty times a second while a call sleeps. An error ends the wait and aborts the group.
 pub type Interrupt = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
@@ -186,33 +190,40 @@ impl Mesh {
         self.mailbox.check()
     }
 
-    /// Sends a message, waiting for room if need be. The receiver gets `tag` back.
-    pub fn send(&mut self, to: usize, tag: u64, body: &[u8]) -> Result<()> {
+    /// Sends a message, waiting for room if need be.
+    #[inline]
+    pub fn send(&mut self, to: usize, body: &[u8]) -> Result<()> {
+        self.send_tagged(to, PLAIN, body)
+    }
+
+    fn send_tagged(&mut self, to: usize, tag: u64, body: &[u8]) -> Result<()> {
         let head = [self.signature.words[0], self.signature.words[1], tag];
         self.wait(to, Want { message: false, room: true }, |link| link.try_send(&head, body))
     }
 
-    /// Waits for the next message from a rank, checks that it belongs to a matching call, and returns its tag. It stays
-    /// in place for [`body`](Self::body) until [`release`](Self::release). `likely_len` only saves system calls.
-    pub fn peek(&mut self, from: usize, likely_len: usize) -> Result<u64> {
+    /// Waits for the next message from a rank, and checks that it belongs to a matching call and has `len` bytes. It
+    /// stays in place for [`body`](Self::body) until [`release`](Self::release).
+    pub fn recv(&mut self, from: usize, len: usize) -> Result<()> {
+        loop {
+            match self.peek(from, len)? {
+                (PLAIN, got) if got == len => return Ok(()),
+                (PLAIN, got) => {
+                    return Err(self.fail(status!(DataLoss, "{} sent {got} bytes, not {len}", self.name(from))));
+                }
+                // An offer to lend, which a rank with nothing to lend has not waited for.
+                _ => self.release(from),
+            }
+        }
+    }
+
+    /// Returns the next message's tag and length.
+    #[inline]
+    fn peek(&mut self, from: usize, likely_len: usize) -> Result<(u64, usize)> {
         self.mailbox.check()?;
         self.wait(from, Want { message: true, room: false }, |link| link.try_recv(likely_len))?;
-        let [first, second, tag] = self.link(from).message().0;
-        if [first, second] == self.signature.words { Ok(tag) } else { Err(self.mismatch(from, [first, second])) }
-    }
-
-    /// As [`peek`](Self::peek), and checks that the body has exactly `len` bytes.
-    pub fn recv(&mut self, from: usize, len: usize) -> Result<u64> {
-        let tag = self.peek(from, len)?;
-        self.expect_len(from, len).map(|()| tag)
-    }
-
-    /// Checks that the waiting message's body has exactly `len` bytes.
-    #[inline]
-    pub fn expect_len(&self, from: usize, len: usize) -> Result<()> {
-        match self.body(from).len() {
-            got if got == len => Ok(()),
-            got => Err(self.fail(status!(DataLoss, "{} sent {got} bytes in place of {len}", self.name(from)))),
+        match self.link(from).message() {
+            ([first, second, tag], body) if [first, second] == self.signature.words => Ok((tag, body.len())),
+            ([first, second, _], _) => Err(self.mismatch(from, [first, second])),
         }
     }
 
@@ -241,7 +252,7 @@ impl Mesh {
     }
 
     /// How errors name a rank.
-    pub fn name(&self, rank: usize) -> String {
+    fn name(&self, rank: usize) -> String {
         self.mailbox.group.name(rank)
     }
 

@@ -8,10 +8,10 @@ use std::collections::{HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rondel_status::{Code, Status, status};
-use rondel_sync::{Pending, Promise, oneshot};
+use rondel_sync::{Deadline, Pending, Promise, oneshot};
 
 use super::exchange::Exchange;
 use super::{Membership, Shared, State, remember};
@@ -230,8 +230,14 @@ impl Shared {
         }
     }
 
-    /// Fails the groups of lost ranks whose grace is over.
-    pub(super) fn mourn(&self, state: &mut State, later: &mut Later) {
+    /// Fails the groups of lost ranks whose grace is over, and those whose alarm is due. Returns when to look again.
+    pub(super) fn expire(&self, state: &mut State, later: &mut Later) -> Deadline {
+        while let Some(alarm) = state.alarms.first_entry().filter(|alarm| alarm.key().0 <= Instant::now()) {
+            let (id, cause) = alarm.remove();
+            if let Some(group) = state.groups.get(&id).cloned() {
+                self.abort_locked(state, &group, &cause, later);
+            }
+        }
         while let Some((_, rank)) = state.doomed.pop_front_if(|(due, _)| due.has_passed()) {
             for group in state.groups.values().cloned().collect::<Vec<_>>() {
                 let left = self.peer(state, rank).left.contains(&group.id);
@@ -240,6 +246,10 @@ impl Shared {
                 }
             }
         }
+        // The time of a dropped alarm stands, so that a series of alarms need not wake the thread for each.
+        let standing = if state.alarms_due.has_passed() { Deadline::NEVER } else { state.alarms_due };
+        state.alarms_due = state.alarms.keys().next().map_or(standing, |&(due, _)| standing.min(Deadline::at(due)));
+        state.doomed.front().map_or(state.alarms_due, |&(due, _)| due.min(state.alarms_due))
     }
 
     /// Acts on one message from `rank`.

@@ -1,7 +1,9 @@
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rondel_status::{Result, Status, ensure};
+use rondel_sync::Deadline;
 
 use super::control::{Later, kind, prefix};
 use super::exchange::{Callback, Payload, Receiver};
@@ -15,6 +17,21 @@ const MAX_KEY: usize = 4000;
 pub struct RecvId {
     from: usize,
     id: u64,
+}
+
+/// Keeps an alarm of [`Mailbox::fail_at`] set.
+#[must_use = "dropping an alarm withdraws it"]
+pub struct Alarm {
+    node: Arc<Shared>,
+    key: Option<(Instant, u64)>,
+}
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        // The cause may hold a caller's error, which is dropped outside the lock.
+        let alarm = self.key.and_then(|key| self.node.state.lock().alarms.remove(&key));
+        drop(alarm);
+    }
 }
 
 /// A group's keyed transfers, and the means to abort it. Clones share it, on any thread.
@@ -143,6 +160,21 @@ impl Mailbox {
     /// this rank. Only a group's first failure counts, and that is returned.
     pub fn abort(&self, cause: Status) -> Status {
         self.node.abort(&self.group, cause.context(format_args!("{} aborted the group", self.group.name(self.rank()))))
+    }
+
+    /// Fails the group with `cause` at the deadline, unless the alarm is dropped first. That bounds a transfer's wait.
+    pub fn fail_at(&self, deadline: Deadline, cause: Status) -> Result<Alarm> {
+        let mut state = self.node.state.lock();
+        self.check()?;
+        self.node.spawn_service(&mut state, None)?;
+        state.next_id += 1;
+        let key = deadline.instant().map(|instant| (instant, state.next_id));
+        state.alarms.extend(key.map(|key| (key, (self.group.id, cause))));
+        if deadline.min(state.alarms_due) != state.alarms_due {
+            state.alarms_due = deadline;
+            self.node.waker.wake();
+        }
+        Ok(Alarm { node: self.node.clone(), key })
     }
 
     /// Fails with the group's first failure, if it has one.

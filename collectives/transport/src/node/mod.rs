@@ -12,13 +12,14 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use rondel_status::{Result, Status, status};
 use rondel_sync::{CancelToken, Condvar, Deadline, Mutex};
 
 pub use self::control::{Departure, Whereabouts};
 use self::control::{Later, Peer};
-pub use self::mailbox::{Mailbox, RecvId};
+pub use self::mailbox::{Alarm, Mailbox, RecvId};
 use crate::join::Member;
 use crate::join::handshake::{self, CHECK_INTERVAL, Credentials, Door, Failure, Hello, Patience, Verdict};
 use crate::link::{Link, Pipe};
@@ -84,7 +85,12 @@ struct State {
     aborted: VecDeque<(u64, Status)>,
     /// Lost peers, and when their groups fail.
     doomed: VecDeque<(Deadline, usize)>,
+    /// When groups fail, and why, unless the alarm is dropped first.
+    alarms: BTreeMap<(Instant, u64), (u64, Status)>,
+    /// When the service thread will next look at the alarms without being woken.
+    alarms_due: Deadline,
     diallers: Vec<JoinHandle<()>>,
+    service: Option<JoinHandle<()>>,
     next_id: u64,
 }
 
@@ -111,7 +117,6 @@ pub struct Shared {
 /// Owns the service thread. The last group's drop says goodbye to the peers and ends it.
 pub struct Node {
     pub shared: Arc<Shared>,
-    service: Option<JoinHandle<()>>,
 }
 
 impl Node {
@@ -143,11 +148,11 @@ impl Node {
             waker: Waker::new()?,
             stopping: AtomicBool::new(false),
         });
-        let spawn = |shared: Arc<Shared>| {
-            std::thread::Builder::new().name("rondel-control".into()).spawn(move || shared.serve(door))
-        };
-        let service = (shared.members.len() > 1).then(|| spawn(shared.clone())).transpose()?;
-        Ok(Self { shared, service })
+        // A lone rank needs the thread only once it sets an alarm.
+        if shared.members.len() > 1 {
+            shared.spawn_service(&mut shared.state.lock(), door)?;
+        }
+        Ok(Self { shared })
     }
 }
 
@@ -155,9 +160,11 @@ impl Drop for Node {
     fn drop(&mut self) {
         self.shared.stopping.store(true, Ordering::Relaxed);
         self.shared.waker.wake();
-        let diallers = std::mem::take(&mut self.shared.state.lock().diallers);
+        let mut state = self.shared.state.lock();
+        let (diallers, service) = (std::mem::take(&mut state.diallers), state.service.take());
+        drop(state);
         // A callback may drop the last group on one of these threads, which then ends by itself.
-        let others = diallers.into_iter().chain(self.service.take());
+        let others = diallers.into_iter().chain(service);
         others
             .filter(|thread| thread.thread().id() != std::thread::current().id())
             .for_each(|thread| drop(thread.join()));
@@ -165,6 +172,14 @@ impl Drop for Node {
 }
 
 impl Shared {
+    fn spawn_service(self: &Arc<Self>, state: &mut State, door: Option<Door>) -> Result<()> {
+        if state.service.is_none() {
+            let (shared, builder) = (self.clone(), std::thread::Builder::new().name("rondel-control".into()));
+            state.service = Some(builder.spawn(move || shared.serve(door))?);
+        }
+        Ok(())
+    }
+
     pub fn is_threads(&self) -> bool {
         matches!(self.network, Network::Threads(_))
     }

@@ -43,8 +43,8 @@ impl Shared {
                     watched.extend(watch.as_ref().map(|_| rank));
                     watches.extend(watch);
                 }
-                self.mourn(state, later);
-                if busy { Duration::ZERO.into() } else { state.doomed.front().map_or(Deadline::NEVER, |&(due, _)| due) }
+                let due = self.expire(state, later);
+                if busy { Duration::ZERO.into() } else { due }
             });
             drop(signalled);
             if let Some(deadline) = leaving {

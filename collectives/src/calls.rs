@@ -1,0 +1,152 @@
+//! The blocking collectives. Each checks its arguments, and hands bytes to an algorithm.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use rondel_simd::{Element, ElementType};
+use rondel_status::{Result, status};
+
+use crate::algorithms;
+use crate::call::{Arithmetic, Call, Kind};
+use crate::{Group, ReduceOp};
+
+impl Group {
+    /// Replaces `values` on every rank by the elementwise reduction of all ranks' values.
+    pub fn all_reduce<T: Element>(&mut self, values: &mut [T], op: ReduceOp) -> Result<()> {
+        self.all_reduce_bytes(Call::of::<T>(Kind::AllReduce, values.len()), T::TYPE, cast_slice_mut(values), op)
+    }
+
+    fn all_reduce_bytes(&mut self, call: Call, element: ElementType, values: &mut [u8], op: ReduceOp) -> Result<()> {
+        let (arithmetic, algorithm) = (Arithmetic::new(element, op, self.size()), self.settings.algorithm);
+        self.run(call.op(op, algorithm), |engine| {
+            algorithms::all_reduce(&mut engine.mesh, &mut engine.scratch, algorithm, arithmetic, values)
+        })
+    }
+
+    /// As [`all_reduce`](Self::all_reduce), but only the `values` of `root` change.
+    pub fn reduce<T: Element>(&mut self, values: &mut [T], op: ReduceOp, root: usize) -> Result<()> {
+        let (arithmetic, algorithm) = (Arithmetic::new(T::TYPE, op, self.size()), self.settings.algorithm);
+        let call = Call::of::<T>(Kind::Reduce, values.len()).op(op, algorithm).root(root);
+        self.check_root(call, root)?;
+        self.run(call, |engine| {
+            algorithms::reduce(
+                &mut engine.mesh,
+                &mut engine.scratch,
+                algorithm,
+                arithmetic,
+                cast_slice_mut(values),
+                root,
+            )
+        })
+    }
+
+    /// Copies the `values` of `root` to every other rank's.
+    pub fn broadcast<T: Element>(&mut self, values: &mut [T], root: usize) -> Result<()> {
+        let call = Call::of::<T>(Kind::Broadcast, values.len()).root(root);
+        self.check_root(call, root)?;
+        self.run(call, |engine| algorithms::broadcast(&mut engine.mesh, cast_slice_mut(values), root))
+    }
+
+    /// Fills `all` with every rank's `mine`, in rank order. All are equally long.
+    pub fn all_gather<T: Element>(&mut self, mine: &[T], all: &mut [T]) -> Result<()> {
+        let (call, part) = (Call::of::<T>(Kind::AllGather, mine.len()), size_of_val(mine));
+        self.check_parts(call, all.len(), mine.len())?;
+        self.run(call, |engine| {
+            algorithms::all_gather(&mut engine.mesh, cast_slice(mine), cast_slice_mut(all), &|rank| rank * part)
+        })
+    }
+
+    /// Returns every rank's `mine`, of any lengths, joined in rank order; and those lengths.
+    pub fn all_gather_uneven<T: Element>(&mut self, mine: &[T]) -> Result<(Vec<T>, Vec<usize>)> {
+        let (mut all, mut counts) = (Vec::new(), vec![0u64; self.size()]);
+        self.run(Call::of::<T>(Kind::AllGatherUneven, 0), |engine| {
+            let mesh = &mut engine.mesh;
+            algorithms::all_gather(mesh, &(mine.len() as u64).to_ne_bytes(), cast_slice_mut(&mut counts), &|rank| {
+                8 * rank
+            })?;
+            let mut starts = vec![0usize];
+            for &count in &counts {
+                starts.push(starts[starts.len() - 1].saturating_add(count.try_into().unwrap_or(usize::MAX)));
+            }
+            let total = starts[counts.len()];
+            all.try_reserve_exact(total)
+                .map_err(|_| mesh.fail(status!(ResourceExhausted, "no memory for {total} elements")))?;
+            all.resize(total, T::zeroed());
+            algorithms::all_gather(mesh, cast_slice(mine), cast_slice_mut(&mut all), &|rank| {
+                starts[rank] * size_of::<T>()
+            })
+        })?;
+        Ok((all, counts.into_iter().map(|count| count as usize).collect()))
+    }
+
+    /// Reduces the ranks' `all` in rank order, and leaves each rank its own part of the result in `mine`.
+    pub fn reduce_scatter<T: Element>(&mut self, all: &[T], mine: &mut [T], op: ReduceOp) -> Result<()> {
+        let call = Call::of::<T>(Kind::ReduceScatter, mine.len()).op(op, crate::Algorithm::Auto);
+        self.check_parts(call, all.len(), mine.len())?;
+        let arithmetic = Arithmetic::new(T::TYPE, op, self.size());
+        self.run(call, |engine| {
+            algorithms::reduce_scatter(&mut engine.mesh, arithmetic, cast_slice(all), cast_slice_mut(mine))
+        })
+    }
+
+    /// Sends the `r`th part of `input` to rank `r`, and fills the `r`th part of `output` from it.
+    pub fn all_to_all<T: Element>(&mut self, input: &[T], output: &mut [T]) -> Result<()> {
+        let (call, count) = (Call::of::<T>(Kind::AllToAll, input.len()), input.len() / self.size());
+        self.check_parts(call, input.len(), count)?;
+        self.check_parts(call, output.len(), count)?;
+        let part = |rank: usize| rank * count * size_of::<T>()..(rank + 1) * count * size_of::<T>();
+        self.run(call, |engine| {
+            algorithms::deal(&mut engine.mesh, cast_slice(input), &part, cast_slice_mut(output), &part)
+        })
+    }
+
+    /// Fills the `all` of `root` with every rank's `mine`, in rank order. The other ranks' `all` is ignored.
+    pub fn gather<T: Element>(&mut self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
+        let (call, part, is_root) =
+            (Call::of::<T>(Kind::Gather, mine.len()).root(root), size_of_val(mine), self.rank() == root);
+        self.check_root(call, root)?;
+        if is_root {
+            self.check_parts(call, all.len(), mine.len())?;
+        }
+        let outgoing = |to: usize| if to == root { 0..part } else { 0..0 };
+        let incoming = |from: usize| if is_root { from * part..(from + 1) * part } else { 0..0 };
+        self.run(call, |engine| {
+            algorithms::deal(&mut engine.mesh, cast_slice(mine), &outgoing, cast_slice_mut(all), &incoming)
+        })
+    }
+
+    /// Fills each rank's `mine` with its part of the `all` of `root`. The other ranks' `all` is ignored.
+    pub fn scatter<T: Element>(&mut self, all: &[T], mine: &mut [T], root: usize) -> Result<()> {
+        let (call, part, is_root) =
+            (Call::of::<T>(Kind::Scatter, mine.len()).root(root), size_of_val(mine), self.rank() == root);
+        self.check_root(call, root)?;
+        if is_root {
+            self.check_parts(call, all.len(), mine.len())?;
+        }
+        let outgoing = |to: usize| if is_root { to * part..(to + 1) * part } else { 0..0 };
+        let incoming = |from: usize| if from == root { 0..part } else { 0..0 };
+        self.run(call, |engine| {
+            algorithms::deal(&mut engine.mesh, cast_slice(all), &outgoing, cast_slice_mut(mine), &incoming)
+        })
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.run(Call::new(Kind::Barrier), |engine| algorithms::barrier(&mut engine.mesh))
+    }
+
+    fn check_root(&mut self, call: Call, root: usize) -> Result<()> {
+        let size = self.size();
+        if root < size {
+            Ok(())
+        } else {
+            self.reject(call, format_args!("the root {root} is not in a group of {size}"))
+        }
+    }
+
+    fn check_parts(&mut self, call: Call, whole: usize, part: usize) -> Result<()> {
+        let size = self.size();
+        if part.checked_mul(size) == Some(whole) {
+            return Ok(());
+        }
+        self.reject(call, format_args!("a slice of {whole} elements is not {size} parts of {part}"))
+    }
+}

@@ -1,0 +1,38 @@
+//! Collectives on slices, among threads, processes and hosts. They need no C library, and never hang.
+//!
+//! ```
+//! use rondel_collectives::{Group, ReduceOp};
+//!
+//! // Under `rondel launch`, mpirun, torchrun or srun this joins the job. Alone, it is a group of one.
+//! let mut group = Group::from_env()?;
+//! let mut gradients = vec![group.rank() as f32; 1000];
+//! group.all_reduce(&mut gradients, ReduceOp::Mean)?;
+//! assert_eq!(gradients[0], (group.size() - 1) as f32 / 2.0);
+//! # Ok::<(), rondel_collectives::Status>(())
+//! ```
+//!
+//! # What a [`Group`] promises
+//! - **Equal bits.** All ranks get the same result. `f16` and `bf16` accumulate in `f32`.
+//! - **Checked calls.** Ranks that differ in call, count, type, op or root get an error that shows both calls. No rank
+//!   returns `Ok` before all are known to match.
+//! - **No hang.** When a rank dies, aborts or stays away, every other rank gets an error that names it.
+//! - **A way on.** A failed group stays failed, but its survivors can form a [`subgroup`](Group::subgroup). After a
+//!   failed call, the contents of its output are unspecified.
+
+mod algorithms;
+mod call;
+mod calls;
+mod group;
+mod pairs;
+mod record;
+mod request;
+mod simulation;
+
+pub use call::{Algorithm, ReduceOp};
+pub use group::{Group, GroupHandle};
+pub use record::{CallRecord, Outcome};
+pub use request::Request;
+pub use rondel_simd::{Element, bf16, f16};
+pub use rondel_status::{Code, Result, Status};
+pub use rondel_transport::{Interrupt, Join, Mailbox, RecvId, SharedBuffer, Transport};
+pub use simulation::{Cost, simulate_all_reduce};
