@@ -45,6 +45,7 @@ pub struct GroupHandle {
     pub(crate) mailbox: Mailbox,
     pub(crate) record: Arc<Record>,
     pub(crate) sequences: Arc<Sequences>,
+    hosts: usize,
 }
 
 impl GroupHandle {
@@ -98,7 +99,12 @@ impl Group {
 
     fn new(mesh: Mesh, algorithm: Algorithm) -> Self {
         let settings = Settings { algorithm, timeout: mesh.timeout(), interrupt: mesh.interrupt().cloned() };
-        let handle = GroupHandle { mailbox: mesh.mailbox().clone(), record: Arc::default(), sequences: Arc::default() };
+        let handle = GroupHandle {
+            mailbox: mesh.mailbox().clone(),
+            record: Arc::default(),
+            sequences: Arc::default(),
+            hosts: mesh.topology().host_sizes().len(),
+        };
         Self { worker: None, engine: Some(Box::new(Engine { mesh, scratch: Scratch::default() })), handle, settings }
     }
 
@@ -106,6 +112,7 @@ impl Group {
     fn form(mut mesh: Mesh, algorithm: Algorithm) -> Result<Self> {
         mesh.begin(Call::new(Kind::Form).signature())?;
         algorithms::barrier(&mut mesh)?;
+        mesh.end();
         Ok(Self::new(mesh, algorithm))
     }
 
@@ -141,6 +148,11 @@ impl Group {
     #[inline]
     pub fn size(&self) -> usize {
         self.handle.mailbox.size()
+    }
+
+    /// The number of hosts. Ranks that share memory are on one, and a rank that insists on TCP counts as its own.
+    pub fn hosts(&self) -> usize {
+        self.handle.hosts
     }
 
     /// Limits each later call. The default is ten minutes, or `RONDEL_TIMEOUT` seconds.
@@ -203,7 +215,7 @@ impl Group {
             unreachable!("it was just fetched")
         };
         let number = record.begin(call);
-        let result = engine.mesh.begin(call.signature()).and_then(|()| work(engine));
+        let result = engine.mesh.begin(call.signature()).and_then(|()| work(engine)).map(|()| engine.mesh.end());
         record.end(number, result.as_ref().copied());
         result
     }
@@ -214,7 +226,7 @@ impl Group {
     pub(crate) fn reject(&mut self, call: Call, problem: impl fmt::Display) -> Result<()> {
         self.run(call.invalid(), |engine| {
             let what = crate::call::describe(call.0);
-            Err(match algorithms::barrier(&mut engine.mesh) {
+            Err(match algorithms::barrier(&mut engine.mesh).map(|()| engine.mesh.end()) {
                 Ok(()) => status!(InvalidArgument, "{what}: {problem}"),
                 Err(failure) => {
                     status!(InvalidArgument, "{what}: {problem}; then {}", failure.message()).with_cause(failure)

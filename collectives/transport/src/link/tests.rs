@@ -16,13 +16,13 @@ const MAX: usize = 20_000;
 type Ends = [Box<dyn Link>; 2];
 
 fn nonblocking(sockets: [Socket; 2]) -> [Arc<Socket>; 2] {
-    sockets.each_ref().map(|socket| socket.set_nonblocking(true).unwrap());
+    sockets.iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
     sockets.map(Arc::new)
 }
 
 fn local_sockets() -> [Arc<Socket>; 2] {
     let sockets: [Socket; 2] = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap().into();
-    sockets.each_ref().map(|socket| socket.set_send_buffer_size(1).unwrap());
+    sockets.iter().for_each(|socket| socket.set_send_buffer_size(1).unwrap());
     nonblocking(sockets)
 }
 
@@ -30,7 +30,7 @@ fn every_kind() -> Vec<Ends> {
     let streams = |sockets: [Arc<Socket>; 2], frugal| sockets.map(|s| Box::new(Stream::new(s, MAX, frugal)) as _);
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let tcp = [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0];
-    tcp.each_ref().map(|socket| socket.set_nodelay(true).unwrap());
+    tcp.iter().for_each(|socket| socket.set_nodelay(true).unwrap());
     let mut kinds: Vec<Ends> = vec![
         Pipe::pair(MAX).unwrap().map(|pipe| Box::new(pipe) as _),
         streams(nonblocking(tcp.map(Socket::from)), false),
@@ -87,7 +87,7 @@ fn both_ends_can_send_their_full_depth_before_receiving() {
             (0..DEPTH).for_each(|index| send(&mut *link, &waker, index, MAX));
             (0..DEPTH).for_each(|index| expect(&mut *link, &waker, index, MAX));
         };
-        ends.map(|link| std::thread::spawn(move || run(link))).map(|thread| thread.join().unwrap());
+        ends.map(|link| std::thread::spawn(move || run(link))).into_iter().for_each(|thread| thread.join().unwrap());
     }
 }
 

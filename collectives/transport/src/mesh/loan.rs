@@ -57,7 +57,7 @@ impl Mesh {
     /// If they cannot, the caller must next send a message to every rank and receive one from each. A rank with
     /// nothing to lend says so by those messages alone, so trying costs it nothing.
     pub fn lend(&mut self, buffer: &mut [u8], work: impl FnOnce(&mut Loan<'_>) -> Result<()>) -> Result<bool> {
-        self.mailbox.check()?;
+        self.check()?;
         let (rank, size, len, threads) = (self.rank(), self.size(), buffer.len(), self.mailbox.node.is_threads());
         let peers = || (rank + 1..size).chain(0..rank);
         let located = (!threads).then(|| self.mailbox.node.buffers.locate(buffer)).flatten();

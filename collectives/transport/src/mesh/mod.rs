@@ -9,8 +9,8 @@ mod wait;
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -61,6 +61,8 @@ pub struct Mesh {
     signature: Signature,
     /// Set by the call's first slow wait, so that a fast call never reads the clock.
     deadline: Option<Deadline>,
+    /// When a spared call gives up, from its first sight of the failure.
+    reprieve: OnceLock<Deadline>,
     timeout: Duration,
     interrupt: Option<Interrupt>,
     pace: wait::Pace,
@@ -95,9 +97,17 @@ impl Mesh {
     ) -> Result<Self> {
         let (shared, size) = (node.shared.clone(), members.len());
         let topology = Topology::new(members.iter().map(|&member| shared.members[member].island));
-        let (calls_entered, waiting_on) = (AtomicU64::new(0), AtomicUsize::new(usize::MAX));
-        let (failure, waker) = (CancelToken::new(), Waker::new()?);
-        let group = Arc::new(Membership { id, rank, members, failure, waker, calls_entered, waiting_on });
+        let group = Arc::new(Membership {
+            id,
+            rank,
+            members,
+            failure: CancelToken::new(),
+            waker: Waker::new()?,
+            calls_entered: AtomicU64::new(0),
+            calls_completed: AtomicU64::new(0),
+            calls_spared: AtomicU64::new(0),
+            waiting_on: AtomicUsize::new(usize::MAX),
+        });
         shared.register(&group);
         let mut mesh = Self {
             links: (0..size).map(|_| None).collect(),
@@ -106,6 +116,7 @@ impl Mesh {
             topology,
             signature: Signature { words: [0; 2], describe: |_| "the forming of the group".into() },
             deadline: None,
+            reprieve: OnceLock::new(),
             timeout,
             interrupt,
             pace: wait::Pace::default(),
@@ -190,6 +201,13 @@ impl Mesh {
         self.mailbox.check()
     }
 
+    /// Notes that the call has completed here. A later failure on this rank then lets slower ranks complete it too.
+    #[inline]
+    pub fn end(&mut self) {
+        let group = &self.mailbox.group;
+        group.calls_completed.store(group.calls_entered.load(Relaxed), Relaxed);
+    }
+
     /// Sends a message, waiting for room if need be.
     #[inline]
     pub fn send(&mut self, to: usize, body: &[u8]) -> Result<()> {
@@ -219,7 +237,7 @@ impl Mesh {
     /// Returns the next message's tag and length.
     #[inline]
     fn peek(&mut self, from: usize, likely_len: usize) -> Result<(u64, usize)> {
-        self.mailbox.check()?;
+        self.check()?;
         self.wait(from, Want { message: true, room: false }, |link| link.try_recv(likely_len))?;
         match self.link(from).message() {
             ([first, second, tag], body) if [first, second] == self.signature.words => Ok((tag, body.len())),
@@ -248,7 +266,9 @@ impl Mesh {
     /// Fails the group on every rank, naming the current call. Returns the group's first failure.
     #[cold]
     pub fn fail(&self, cause: Status) -> Status {
-        self.mailbox.node.abort(&self.mailbox.group, cause.context(self.call()))
+        let first = self.mailbox.node.abort(&self.mailbox.group, cause.context(self.call()));
+        self.mailbox.group.calls_spared.store(0, Relaxed);
+        first
     }
 
     /// How errors name a rank.

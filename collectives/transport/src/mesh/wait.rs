@@ -22,6 +22,8 @@ const LOST_SLICE: Duration = Duration::from_millis(2);
 const MAX_PENALTY: u32 = 256;
 /// How long a closed link waits for the control link to say why.
 const EXPLANATION: Duration = Duration::from_millis(400);
+/// How long a call may go on after a failure that began in a later call.
+const REPRIEVE: Duration = Duration::from_millis(500);
 /// How long the search for an absent rank may take.
 const INQUIRY: Duration = Duration::from_millis(250);
 
@@ -35,6 +37,16 @@ pub struct Pace {
 type Attempt<'a> = &'a mut dyn FnMut(&mut dyn Link) -> Result<bool, Closed>;
 
 impl Mesh {
+    /// Fails if the group has, unless the failure began after some rank had completed this call. The other ranks then
+    /// have all that they need to complete it too, and may try until the returned deadline.
+    #[inline]
+    pub(super) fn check(&self) -> Result<Deadline> {
+        let Err(failure) = self.mailbox.check() else { return Ok(Deadline::NEVER) };
+        let (group, reprieve) = (&self.mailbox.group, *self.reprieve.get_or_init(|| REPRIEVE.into()));
+        let spared = (1..=group.calls_spared.load(Relaxed)).contains(&group.calls_entered.load(Relaxed));
+        if spared && !reprieve.has_passed() { Ok(reprieve) } else { Err(failure) }
+    }
+
     /// Repeats `attempt` on the link to `peer` until it succeeds.
     #[inline]
     pub(super) fn wait(
@@ -118,12 +130,12 @@ impl Mesh {
             let (ranks, mut watches): (Vec<_>, Vec<_>) = self.links.iter_mut().enumerate().filter_map(arm).unzip();
             let done = self.try_once(peer, attempt)?;
             if !done {
-                self.mailbox.check()?;
+                let reprieve = self.check()?;
                 if deadline.has_passed() {
                     return Err(self.timed_out(peer));
                 }
                 watches.push(waker.watch());
-                sys::poll(&mut watches, deadline.min(next_check));
+                sys::poll(&mut watches, deadline.min(next_check).min(reprieve));
                 if watches.pop().is_some_and(|watch| watch.signalled) {
                     waker.reset();
                 }
@@ -157,7 +169,7 @@ impl Mesh {
             return Err(self.fail(status!(InvalidArgument, "a rank has no link to itself")));
         }
         let deadline = *self.deadline.get_or_insert_with(|| self.timeout.into());
-        let check = || self.mailbox.check().and_then(|()| self.check_interrupt());
+        let check = || self.check().and_then(|_| self.check_interrupt());
         let (node, group) = (&self.mailbox.node, &self.mailbox.group);
         group.waiting_on.store(peer, Relaxed);
         let result =

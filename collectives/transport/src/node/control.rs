@@ -27,7 +27,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The first word of a head. Each comment gives the other two words, and the body.
 pub mod kind {
-    /// Group, code; the message.
+    /// Group, the code in the low byte and the calls spared above it; the message.
     pub const ABORT: u64 = 1;
     /// Group.
     pub const LEAVE: u64 = 2;
@@ -154,20 +154,31 @@ impl Shared {
 
     /// Fails a group everywhere. Returns its first failure, which may be an earlier one.
     pub fn abort(&self, group: &Membership, cause: Status) -> Status {
-        self.update(|state, later| self.abort_locked(state, group, &cause, later));
+        self.update(|state, later| self.abort_locked(state, group, &cause, None, later));
         group.failure.check().err().unwrap_or(cause)
     }
 
-    pub(super) fn abort_locked(&self, state: &mut State, group: &Membership, cause: &Status, later: &mut Later) {
+    /// `spared` comes with another rank's notice.
+    fn abort_locked(
+        &self,
+        state: &mut State,
+        group: &Membership,
+        cause: &Status,
+        spared: Option<u64>,
+        later: &mut Later,
+    ) {
         if group.failure.is_cancelled() {
             return;
         }
+        let spared = spared.unwrap_or_else(|| group.calls_completed.load(Relaxed));
+        group.calls_spared.store(spared, Relaxed);
         let message = &cause.message()[..cause.message().floor_char_boundary(self.control_message)];
         for &rank in &group.members {
             let Some(peer) = state.peers.get_mut(&rank) else { continue };
             peer.exchange.forget(&prefix(group.id), cause, later);
             if rank != self.rank && peer.departure.is_none() {
-                peer.exchange.post([kind::ABORT, group.id, cause.code().number() as u64], message.as_bytes());
+                peer.exchange
+                    .post([kind::ABORT, group.id, spared << 8 | cause.code().number() as u64], message.as_bytes());
                 self.flush(rank, peer, later);
             }
         }
@@ -235,14 +246,14 @@ impl Shared {
         while let Some(alarm) = state.alarms.first_entry().filter(|alarm| alarm.key().0 <= Instant::now()) {
             let (id, cause) = alarm.remove();
             if let Some(group) = state.groups.get(&id).cloned() {
-                self.abort_locked(state, &group, &cause, later);
+                self.abort_locked(state, &group, &cause, None, later);
             }
         }
         while let Some((_, rank)) = state.doomed.pop_front_if(|(due, _)| due.has_passed()) {
             for group in state.groups.values().cloned().collect::<Vec<_>>() {
                 let left = self.peer(state, rank).left.contains(&group.id);
                 if let Some(member) = group.members.iter().position(|&member| member == rank && !left) {
-                    self.abort_locked(state, &group, &group.gone(member, Departure::Lost), later);
+                    self.abort_locked(state, &group, &group.gone(member, Departure::Lost), None, later);
                 }
             }
         }
@@ -264,10 +275,12 @@ impl Shared {
         let live = |state: &State, id| state.groups.get(&id).filter(|group| !group.failure.is_cancelled()).cloned();
         match head {
             [kind::ABORT, id, code] => {
-                let cause =
-                    Status::new(Code::from_number(code as i32).unwrap_or(Code::Unknown), String::from_utf8_lossy(body));
+                let cause = Status::new(
+                    Code::from_number((code as u8).into()).unwrap_or(Code::Unknown),
+                    String::from_utf8_lossy(body),
+                );
                 match state.groups.get(&id).cloned() {
-                    Some(group) => self.abort_locked(state, &group, &cause, later),
+                    Some(group) => self.abort_locked(state, &group, &cause, Some(code >> 8), later),
                     None if state.aborted.iter().any(|(known, _)| *known == id) => {}
                     None => remember(&mut state.aborted, (id, cause)),
                 }

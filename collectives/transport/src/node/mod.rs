@@ -42,6 +42,9 @@ pub struct Membership {
     /// Ends the sleep of the thread that is in a call.
     pub waker: Arc<Waker>,
     pub calls_entered: AtomicU64,
+    pub calls_completed: AtomicU64,
+    /// The calls that the rank where the failure began had completed. Set before `failure`, whose lock orders it.
+    pub calls_spared: AtomicU64,
     /// The member that the current call sleeps on, or `usize::MAX`.
     pub waiting_on: AtomicUsize,
 }

@@ -1,0 +1,195 @@
+//! What happens when something goes wrong, with a real process for each rank.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rondel_collectives::{Algorithm, Code, Group, Join, Outcome, ReduceOp, Result};
+
+use crate::harness::{BOTH, PATIENCE, await_failure, die, expect_error, in_processes};
+
+/// The record shows the failure, and the other ranks can go on without `lost`.
+fn recover(mut group: Group, lost: usize, failed_call: &str) {
+    let last = group.recent_calls().pop().unwrap();
+    assert!(last.call.starts_with(failed_call) && matches!(last.outcome, Outcome::Failed(_)), "{last}");
+    assert!(group.barrier().is_err());
+    let survivors: Vec<_> = (0..group.size()).filter(|&rank| rank != lost).collect();
+    group.set_timeout(PATIENCE);
+    if group.rank() != lost {
+        let mut smaller = group.subgroup(&survivors).unwrap();
+        assert_eq!(smaller.all_gather_uneven(&[group.rank()]).unwrap().0, survivors);
+    }
+}
+
+fn kill_mid_call(victim: usize, shared: bool) {
+    let mut group = Group::from_env().unwrap();
+    let (mut plain, mut buffer) = (vec![0f32; 1 << 20], group.alloc::<f32>(1 << 20).unwrap());
+    if group.rank() == victim {
+        std::thread::spawn(|| {
+            std::thread::sleep(Duration::from_millis(50));
+            die();
+        });
+    }
+    loop {
+        let start = Instant::now();
+        let result = group.all_reduce(if shared { &mut buffer } else { &mut plain }, ReduceOp::Sum);
+        if result.is_err() {
+            assert!(start.elapsed() < Duration::from_secs(1), "it took {:?}", start.elapsed());
+            expect_error(result, Code::Unavailable, &[&format!("rank {victim} is gone")]);
+            return recover(group, victim, "all_reduce(f32[1048576], Sum)");
+        }
+    }
+}
+
+#[test]
+fn a_killed_rank_is_named() {
+    in_processes(BOTH, &[3, 10], || kill_mid_call(2, false));
+}
+
+#[test]
+fn survivors_go_on_without_rank_0() {
+    in_processes(BOTH, &[2, 4], || kill_mid_call(0, true));
+}
+
+#[test]
+fn a_death_is_noticed_while_waiting_for_another_rank() {
+    in_processes(BOTH, &[10], || {
+        let mut group = Group::from_env().unwrap();
+        match group.rank() {
+            2 => die(),
+            1 | 3 | 6 => await_failure(&group),
+            _ => expect_error(group.barrier(), Code::Unavailable, &["rank 2 is gone"]),
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_never_calls_is_named() {
+    in_processes(BOTH, &[3, 10], || {
+        let (mut group, timeout) = (Group::from_env().unwrap(), Duration::from_millis(700));
+        group.set_timeout(timeout);
+        if group.rank() == 2 {
+            await_failure(&group);
+        }
+        let result = group.all_reduce(&mut [1.0f64; 3], ReduceOp::Max);
+        expect_error(
+            result,
+            Code::DeadlineExceeded,
+            &["rank 2, which is alive but has not made this call", "all_reduce(f64[3], Max)"],
+        );
+        recover(group, 2, "all_reduce");
+    });
+}
+
+#[test]
+fn calls_that_differ_fail_on_every_rank_and_show_both() {
+    type Case = (fn(&mut Group, bool) -> Result<()>, [&'static str; 2]);
+    const CASES: [Case; 9] = [
+        (|g, odd| if odd { g.barrier() } else { g.broadcast(&mut [0u8], 0) }, ["barrier", "broadcast(u8[1], root 0)"]),
+        (|g, odd| g.all_reduce(&mut vec![0f32; 4 + usize::from(odd)], ReduceOp::Sum), ["f32[4]", "f32[5]"]),
+        (
+            |g, odd| g.all_reduce(&mut vec![0f32; if odd { 0 } else { 1 << 20 }], ReduceOp::Sum),
+            ["f32[0]", "f32[1048576]"],
+        ),
+        (
+            |g, odd| g.all_reduce(&mut g.alloc::<u8>(if odd { 1 << 20 } else { 1 << 16 })?, ReduceOp::Sum),
+            ["u8[65536]", "u8[1048576]"],
+        ),
+        (
+            |g, odd| {
+                if odd { g.all_reduce(&mut [0i32], ReduceOp::Sum) } else { g.all_reduce(&mut [0f32], ReduceOp::Sum) }
+            },
+            ["i32", "f32"],
+        ),
+        (|g, odd| g.all_reduce(&mut [0f32], if odd { ReduceOp::Mean } else { ReduceOp::Sum }), ["Mean", "Sum"]),
+        (|g, odd| g.broadcast(&mut vec![0u8; 1 << 20], odd.into()), ["root 0", "root 1"]),
+        (
+            |g, odd| g.all_gather(&[0u8], &mut vec![0; g.size() + usize::from(odd)]),
+            ["all_gather(u8[1])", "bad argument"],
+        ),
+        (
+            |g, odd| {
+                g.set_algorithm(if odd { Algorithm::Ring } else { Algorithm::Auto });
+                g.all_reduce(&mut [0u8], ReduceOp::Min)
+            },
+            ["Min)", "Min, on the ring)"],
+        ),
+    ];
+    in_processes(BOTH, &[2, 9], || {
+        let mut world = Group::from_env().unwrap();
+        let (everyone, odd): (Vec<_>, _) = ((0..world.size()).collect(), world.rank() == world.size() - 1);
+        for (call, both) in CASES {
+            expect_error(call(&mut world.subgroup(&everyone).unwrap(), odd), Code::InvalidArgument, &both);
+        }
+        world.barrier().unwrap();
+    });
+}
+
+#[test]
+fn an_abort_carries_its_cause() {
+    in_processes(BOTH, &[3, 10], || {
+        let mut group = Group::from_env().unwrap();
+        if group.rank() == 1 {
+            let handle = group.handle();
+            std::thread::spawn(move || ["the loss is NaN", "again"].map(|cause| handle.abort(cause))).join().unwrap();
+        }
+        expect_error(group.barrier(), Code::Aborted, &["rank 1 aborted the group: the loss is NaN"]);
+        recover(group, 1, "barrier");
+    });
+}
+
+#[test]
+fn a_cause_survives_an_exit_without_a_drop() {
+    in_processes(BOTH, &[4], || {
+        let mut group = Group::from_env().unwrap();
+        if group.rank() == 3 {
+            group.abort("out of data");
+            die();
+        }
+        expect_error(group.barrier(), Code::Aborted, &["out of data"]);
+    });
+}
+
+#[test]
+fn signals_fail_nothing_and_leave_deadlines_their_length() {
+    static SIGNALS: AtomicUsize = AtomicUsize::new(0);
+    static DONE: AtomicBool = AtomicBool::new(false);
+    extern "C" fn count(_: i32) {
+        SIGNALS.fetch_add(1, Relaxed);
+    }
+    in_processes(BOTH, &[2], || {
+        // SAFETY: zeros are a valid action with no flags, so calls are not restarted. The handler only counts.
+        unsafe {
+            let action = libc::sigaction { sa_sigaction: count as *const () as usize, ..std::mem::zeroed() };
+            assert_eq!(libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut()), 0);
+        }
+        std::thread::spawn(|| {
+            while !DONE.load(Relaxed) {
+                for task in std::fs::read_dir("/proc/self/task").unwrap().flatten() {
+                    let thread: i32 = task.file_name().to_str().unwrap().parse().unwrap();
+                    // SAFETY: it signals a thread of this process, which has a handler.
+                    unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread, libc::SIGUSR1) };
+                }
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        });
+        if Join::from_env().unwrap().rank() == 0 {
+            std::thread::sleep(Duration::from_millis(30));
+        }
+        let mut group = Group::from_env().unwrap();
+        let mut values = group.alloc::<u8>(32 << 20).unwrap();
+        assert!(values.is_shared() || group.hosts() == 2);
+        values[..251].fill(1);
+        (0..5).for_each(|_| group.all_reduce(&mut values, ReduceOp::Sum).unwrap());
+        assert_eq!(values[250..252], [32, 0]);
+
+        let (timeout, start) = (Duration::from_millis(400), Instant::now());
+        group.set_timeout(timeout);
+        if group.rank() == 0 {
+            expect_error(group.barrier(), Code::DeadlineExceeded, &["rank 1"]);
+            assert!((timeout..4 * timeout).contains(&start.elapsed()), "it took {:?}", start.elapsed());
+        }
+        await_failure(&group);
+        DONE.store(true, Relaxed);
+        assert!(SIGNALS.load(Relaxed) > 50);
+    });
+}
