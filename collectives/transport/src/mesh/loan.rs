@@ -40,12 +40,14 @@ impl Mappings {
     }
 }
 
+/// A rank's buffer, and what keeps it mapped.
+type Lent = (*mut u8, Option<Arc<MmapRaw>>);
+
 /// Every rank's buffer for one call, all of one length: this rank's to write, and the others' to read.
 pub struct Loan<'a> {
     mesh: &'a mut Mesh,
     len: usize,
-    /// Each rank's buffer, and what keeps it mapped.
-    buffers: SmallVec<[(*mut u8, Option<Arc<MmapRaw>>); 8]>,
+    buffers: SmallVec<[Lent; 8]>,
     /// Whether it ended in good order. Otherwise the group fails, so that a late reader cannot meet a later loan.
     settled: bool,
 }
@@ -144,7 +146,7 @@ impl Loan<'_> {
         assert!(range.start <= range.end && range.end <= self.len && !peers.contains(&self.mesh.rank()));
         let pins = Pins { loan: self, peers: if self.mesh.mailbox.node.is_threads() { peers } else { &[] } };
         let flags = |peer| self.pipe(peer).expect("every lender has a pipe").flags();
-        let mut absent = pins.peers.iter().filter(|&&peer| !flags(peer).pin()).last();
+        let mut absent = pins.peers.iter().find(|&&peer| !flags(peer).pin());
         if absent.is_none() {
             let at = |rank: usize| self.buffers[rank].0.wrapping_add(range.start);
             // SAFETY: the range is inside each buffer. A thread's is pinned, and a process's stays mapped by us. The
