@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rondel_pool::Pool;
 use rondel_status::{Result, status};
-use rondel_sync::{Deadline, oneshot};
+use rondel_sync::Deadline;
 use rondel_tensor::{Allocator, AllocatorStats, DType, Shape, Tensor};
 
 use crate::{DeviceName, Done, GlobalDeviceId, OutfeedQueue, Resources, Streams};
@@ -102,24 +102,30 @@ impl Device {
 
     /// Gives `tensor`, which is this device's, in host memory. A host tensor is passed on at once, uncopied.
     pub fn to_host(&self, tensor: Tensor, done: Done<Tensor>) {
-        match (tensor.device_buffer(), &self.streams) {
-            (None, _) => done(Ok(tensor)),
-            (Some(buffer), Some(streams)) if buffer.device() == self.full_name => streams.download(&tensor, done),
-            (Some(buffer), _) => {
-                done(Err(status!(InvalidArgument, "the tensor is on {}, not {self}", buffer.device())))
-            }
+        match self.holder_of(&tensor) {
+            Ok(None) => done(Ok(tensor)),
+            Ok(Some(streams)) => streams.download(&tensor, done),
+            Err(error) => done(Err(error)),
         }
     }
 
     /// Like [`to_host`](Self::to_host), but blocks until the copy is made.
     #[inline]
     pub fn read(&self, tensor: Tensor, deadline: Deadline) -> Result<Tensor> {
-        if tensor.device_buffer().is_none() {
-            return Ok(tensor);
+        match self.holder_of(&tensor)? {
+            None => Ok(tensor),
+            Some(streams) => streams.read(&tensor, deadline),
         }
-        let (promise, mut copy) = oneshot();
-        self.to_host(tensor, Box::new(move |outcome| promise.set(outcome)));
-        copy.wait(deadline).unwrap_or_else(|_| Err(status!(DeadlineExceeded, "a copy from {self} did not finish")))
+    }
+
+    /// The streams that can copy `tensor` to the host, unless it is there already.
+    #[inline]
+    fn holder_of(&self, tensor: &Tensor) -> Result<Option<&Arc<dyn Streams>>> {
+        match (tensor.device_buffer(), &self.streams) {
+            (None, _) => Ok(None),
+            (Some(buffer), Some(streams)) if buffer.device() == self.full_name => Ok(Some(streams)),
+            (Some(buffer), _) => Err(status!(InvalidArgument, "the tensor is on {}, not {self}", buffer.device())),
+        }
     }
 
     /// Gives `tensor`, which is this device's, to `destination`.

@@ -49,14 +49,17 @@ impl Streams for DisguisingStreams {
         Tensor::on_device(tensor.dtype(), tensor.shape().clone(), Arc::new(Disguised(self.0.clone(), tensor.clone())))
     }
     fn download(&self, tensor: &Tensor, done: Done<Tensor>) {
+        done(self.read(tensor, rondel_sync::Deadline::NEVER));
+    }
+    fn read(&self, tensor: &Tensor, _: rondel_sync::Deadline) -> Result<Tensor> {
         let buffer: &dyn std::any::Any = &**tensor.device_buffer().unwrap();
-        done(Ok(buffer.downcast_ref::<Disguised>().unwrap().1.clone()));
+        Ok(buffer.downcast_ref::<Disguised>().unwrap().1.clone())
     }
     fn import(&self, _: &Tensor) -> Result<Option<Tensor>> {
         Ok(None)
     }
-    fn flush(&self, done: Done<()>) {
-        done(Ok(()));
+    fn synchronize(&self, _: rondel_sync::Deadline) -> Result<()> {
+        Ok(())
     }
     fn stats(&self) -> AllocatorStats {
         AllocatorStats::default()

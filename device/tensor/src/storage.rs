@@ -20,7 +20,7 @@ pub(crate) enum Storage {
     Host { buffer: Arc<HostBuffer>, offset: usize },
     Strings(Arc<Vec<ByteString>>),
     Object(Arc<dyn Any + Send + Sync>),
-    Device(Arc<dyn DeviceBuffer>),
+    Device { buffer: Arc<dyn DeviceBuffer>, offset: usize },
 }
 
 pub(crate) struct HostBuffer {

@@ -104,7 +104,7 @@ impl Tensor {
     /// A tensor of numbers or booleans in a device's own memory.
     pub fn on_device(dtype: DType, shape: Shape, buffer: Arc<dyn DeviceBuffer>) -> Result<Self> {
         byte_len(dtype, &shape)?;
-        Ok(Self { shape, storage: Storage::Device(buffer), dtype })
+        Ok(Self { shape, storage: Storage::Device { buffer, offset: 0 }, dtype })
     }
 }
 
@@ -186,6 +186,10 @@ impl Tensor {
                 let storage = Storage::Host { buffer: buffer.clone(), offset: offset + start * size };
                 Ok(Self { shape, storage, dtype: self.dtype })
             }
+            Storage::Device { buffer, offset } => {
+                let storage = Storage::Device { buffer: buffer.clone(), offset: offset + start * size };
+                Ok(Self { shape, storage, dtype: self.dtype })
+            }
             _ => Self::from_bytes(self.dtype, shape, &self.as_bytes()?[start * size..end * size]),
         }
     }
@@ -201,7 +205,7 @@ impl Tensor {
             Storage::Host { buffer, .. } => Arc::strong_count(buffer),
             Storage::Strings(strings) => Arc::strong_count(strings),
             Storage::Object(object) => Arc::strong_count(object),
-            Storage::Device(buffer) => Arc::strong_count(buffer),
+            Storage::Device { buffer, .. } => Arc::strong_count(buffer),
         }
     }
 
@@ -291,9 +295,15 @@ impl Tensor {
     #[inline]
     pub fn device_buffer(&self) -> Option<&Arc<dyn DeviceBuffer>> {
         match &self.storage {
-            Storage::Device(buffer) => Some(buffer),
+            Storage::Device { buffer, .. } => Some(buffer),
             _ => None,
         }
+    }
+
+    /// The bytes between the start of the [device's buffer](Self::device_buffer) and the first element.
+    #[inline]
+    pub fn device_offset(&self) -> usize {
+        if let Storage::Device { offset, .. } = self.storage { offset } else { 0 }
     }
 
     #[inline]
@@ -382,7 +392,9 @@ impl PartialEq for Tensor {
             && match (&self.storage, &other.storage) {
                 (Storage::Strings(a), Storage::Strings(b)) => a == b,
                 (Storage::Object(a), Storage::Object(b)) => Arc::ptr_eq(a, b),
-                (Storage::Device(a), Storage::Device(b)) => Arc::ptr_eq(a, b),
+                (Storage::Device { buffer: a, offset: i }, Storage::Device { buffer: b, offset: j }) => {
+                    Arc::ptr_eq(a, b) && i == j
+                }
                 _ => matches!((self.as_bytes(), other.as_bytes()), (Ok(a), Ok(b)) if a == b),
             }
     }

@@ -1,0 +1,287 @@
+//! The real driver, through cudarc.
+//!
+//! Every unsafe call here relies on the contract of [`Driver`] for its handles and addresses, and on [`open`], which
+//! has checked that cudarc will find the library and each symbol, where it would otherwise panic.
+#![allow(unsafe_code)]
+
+mod blas;
+mod compiler;
+
+use std::ffi::{CStr, c_void};
+use std::path::Path;
+use std::ptr::{self, null_mut};
+use std::sync::{Arc, OnceLock};
+
+pub use compiler::Compiler;
+use cudarc::driver::sys;
+use rondel_status::{Code, Result, Status, ensure, status};
+use rondel_tensor::DType;
+
+use crate::command::{BATCH, Command, KERNEL_TYPES, Kind};
+use crate::driver::{Address, Driver, EventId, StreamId};
+use crate::{Library, MatMul};
+
+/// Every function of the driver that is called below.
+pub(crate) const SYMBOLS: &str = "cuInit cuDriverGetVersion cuDeviceGetCount cuDeviceGet cuDeviceGetName \
+    cuDeviceGetAttribute cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent cuCtxEnablePeerAccess \
+    cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuStreamCreate cuStreamDestroy_v2 cuEventCreate \
+    cuEventDestroy_v2 cuEventRecord cuStreamWaitEvent cuEventQuery cuMemcpyAsync cuModuleLoadData cuModuleUnload \
+    cuModuleGetFunction cuLaunchKernel cuDeviceGetUuid_v2";
+
+/// Calls the driver, and names the function in the error.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: see the module's documentation. Pointers to results are to live locals.
+        check(stringify!($function), unsafe { sys::$function($($argument),*) })
+    };
+}
+
+fn check(function: &str, result: sys::CUresult) -> Result<()> {
+    let code = match result {
+        sys::CUresult::CUDA_SUCCESS => return Ok(()),
+        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Code::ResourceExhausted,
+        _ if function == "cuInit" => Code::FailedPrecondition,
+        _ => Code::Internal,
+    };
+    Err(Status::new(code, format!("{function} failed with {result:?}")))
+}
+
+/// The number of cards, and the means to open one.
+pub(crate) fn open() -> Result<(usize, impl Fn(usize) -> Result<Arc<dyn Driver>>)> {
+    let library = Library::load(Path::new("libcuda.so.1"))
+        .map_err(|error| status!(FailedPrecondition, "no NVIDIA driver is installed ({})", error.message()))?;
+    for symbol in SYMBOLS.split_whitespace() {
+        // SAFETY: the pointer is never called.
+        unsafe { library.function::<unsafe extern "C" fn()>(symbol) }?;
+    }
+    let (mut count, mut version) = (0, 0);
+    call!(cuInit(0)).map_err(|error| error.context("the NVIDIA driver offers no GPU"))?;
+    call!(cuDeviceGetCount(&mut count))?;
+    ensure!(count > 0, FailedPrecondition, "the NVIDIA driver offers no GPU");
+    call!(cuDriverGetVersion(&mut version))?;
+    let major = version / 1000;
+    ensure!(major >= 12, FailedPrecondition, "the NVIDIA driver is for CUDA {major}, and 12 or later is needed");
+    let (compiler, opened) = (Arc::new(Compiler::for_driver(major)?), rondel_sync::Mutex::new(Vec::new()));
+    Ok((count as usize, move |ordinal| {
+        let card = Arc::new(Cuda::open(ordinal, major, compiler.clone())?);
+        let mut opened = opened.lock();
+        opened.iter().for_each(|other: &Arc<Cuda>| card.befriend(other));
+        opened.push(card.clone());
+        Ok(card as Arc<dyn Driver>)
+    }))
+}
+
+/// One card's primary context, which other libraries in the process share. Handles are kept as numbers.
+struct Cuda {
+    device: sys::CUdevice,
+    context: usize,
+    name: String,
+    uuid: [u8; 16],
+    architecture: u32,
+    compiler: Arc<Compiler>,
+    modules: [OnceLock<Result<Module>>; KERNEL_TYPES.len()],
+    blas: blas::Blas,
+}
+
+struct Module {
+    handle: usize,
+    one: usize,
+    vectors: usize,
+    batch: usize,
+}
+
+#[repr(C)]
+struct Batch {
+    commands: [Command; BATCH],
+    count: u32,
+}
+
+impl Cuda {
+    fn open(ordinal: usize, driver_major: i32, compiler: Arc<Compiler>) -> Result<Self> {
+        use sys::CUdevice_attribute::*;
+        let (mut device, mut context, mut name, mut major, mut minor) = (0, null_mut(), [0u8; 256], 0, 0);
+        call!(cuDeviceGet(&mut device, ordinal as i32))?;
+        call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        call!(cuDeviceGetAttribute(&mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))?;
+        call!(cuDeviceGetAttribute(&mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))?;
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        ensure!(major >= 7, FailedPrecondition, "the {name} has compute capability {major}.{minor}; 7.0 is needed");
+        let mut uuid = [0u8; 16];
+        call!(cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast(), device))?;
+        call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        let (architecture, blas) = ((major * 10 + minor) as u32, blas::Blas::new(driver_major));
+        Ok(Self {
+            device,
+            context: context as usize,
+            name,
+            uuid,
+            architecture,
+            compiler,
+            modules: Default::default(),
+            blas,
+        })
+    }
+
+    /// Lets two cards copy to each other directly. Where they cannot, the driver goes through the host.
+    fn befriend(&self, other: &Self) {
+        for (from, to) in [(self, other), (other, self)] {
+            let _optional = from.bind().and_then(|()| call!(cuCtxEnablePeerAccess(to.context as _, 0)));
+        }
+    }
+
+    fn module(&self, dtype: DType) -> Result<&Module> {
+        let index = KERNEL_TYPES.iter().position(|&known| known == dtype).expect("one of the kernel types");
+        let load = || {
+            let (image, mut module) = (self.compiler.image(dtype, self.architecture)?, null_mut());
+            self.bind()?;
+            call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
+            let find = |name: &CStr| {
+                let mut function = null_mut();
+                call!(cuModuleGetFunction(&mut function, module, name.as_ptr())).map(|()| function as usize)
+            };
+            let (one, vectors, batch) = (find(c"run_one")?, find(c"run_vectors")?, find(c"run_batch")?);
+            Ok(Module { handle: module as usize, one, vectors, batch })
+        };
+        self.modules[index].get_or_init(load).as_ref().map_err(Status::clone)
+    }
+
+    /// `parameter` must be of the type that `function` takes.
+    fn start<P>(&self, stream: StreamId, function: usize, blocks: u32, threads: u32, parameter: &P) -> Result<()> {
+        let mut parameters = [ptr::from_ref(parameter).cast_mut().cast::<c_void>()];
+        let (function, stream) = (function as sys::CUfunction, stream.0 as sys::CUstream);
+        self.bind()?;
+        call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters.as_mut_ptr(), null_mut()))
+    }
+
+    /// Releases something. It fails only once the context is broken, which frees it anyway.
+    fn release(&self, release: impl FnOnce() -> Result<()>) {
+        let _ = self.bind().and_then(|()| release());
+    }
+}
+
+impl Driver for Cuda {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn uuid(&self) -> [u8; 16] {
+        self.uuid
+    }
+
+    fn bind(&self) -> Result<()> {
+        call!(cuCtxSetCurrent(self.context as _))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        let mut address = 0;
+        self.bind()?;
+        call!(cuMemAlloc_v2(&mut address, bytes)).map(|()| address)
+    }
+
+    fn free(&self, address: Address) {
+        self.release(|| call!(cuMemFree_v2(address)));
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
+        let mut pointer = null_mut();
+        self.bind()?;
+        call!(cuMemHostAlloc(&mut pointer, bytes, sys::CU_MEMHOSTALLOC_PORTABLE)).map(|()| pointer as Address)
+    }
+
+    fn free_pinned(&self, address: Address) {
+        self.release(|| call!(cuMemFreeHost(address as _)));
+    }
+
+    fn write_pinned(&self, address: Address, bytes: &[u8]) {
+        // SAFETY: `Pinned` owns at least this many bytes there, and no copy is using them.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), address as *mut u8, bytes.len()) }
+    }
+
+    fn read_pinned(&self, address: Address, bytes: &mut [u8]) {
+        // SAFETY: `Pinned` owns at least this many bytes there, which a finished copy has written.
+        unsafe { ptr::copy_nonoverlapping(address as *const u8, bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    fn create_stream(&self) -> Result<StreamId> {
+        let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        self.bind()?;
+        call!(cuStreamCreate(&mut stream, flags)).map(|()| StreamId(stream as usize))
+    }
+
+    fn destroy_stream(&self, stream: StreamId) {
+        self.release(|| {
+            self.blas.forget(stream);
+            call!(cuStreamDestroy_v2(stream.0 as _))
+        });
+    }
+
+    fn create_event(&self) -> Result<EventId> {
+        let (mut event, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        self.bind()?;
+        call!(cuEventCreate(&mut event, flags)).map(|()| EventId(event as usize))
+    }
+
+    fn destroy_event(&self, event: EventId) {
+        self.release(|| call!(cuEventDestroy_v2(event.0 as _)));
+    }
+
+    fn record(&self, event: EventId, stream: StreamId) -> Result<()> {
+        self.bind()?;
+        call!(cuEventRecord(event.0 as _, stream.0 as _))
+    }
+
+    fn wait(&self, stream: StreamId, event: EventId) -> Result<()> {
+        self.bind()?;
+        call!(cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
+    fn is_done(&self, event: EventId) -> Result<bool> {
+        self.bind()?;
+        // SAFETY: see the module's documentation.
+        match unsafe { sys::cuEventQuery(event.0 as _) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("work on the GPU", result).map(|()| true),
+        }
+    }
+
+    fn copy(&self, stream: StreamId, to: Address, from: Address, bytes: usize) -> Result<()> {
+        self.bind()?;
+        if bytes == 0 { Ok(()) } else { call!(cuMemcpyAsync(to, from, bytes, stream.0 as _)) }
+    }
+
+    fn prepare(&self, dtype: DType) -> Result<()> {
+        self.module(dtype).map(drop)
+    }
+
+    fn launch(&self, stream: StreamId, dtype: DType, commands: &[Command]) -> Result<()> {
+        let module = self.module(dtype)?;
+        if let [command] = commands {
+            let function = if command.kind() == Kind::Vector { module.vectors } else { module.one };
+            return self.start(
+                stream,
+                function,
+                command.threads().div_ceil(256).clamp(1, 1 << 20) as u32,
+                256,
+                command,
+            );
+        }
+        let mut batch = Batch { commands: [Command::default(); BATCH], count: commands.len() as u32 };
+        batch.commands[..commands.len()].copy_from_slice(commands);
+        let threads = commands.iter().map(Command::threads).max().unwrap_or(0).next_multiple_of(32).clamp(32, 1024);
+        self.start(stream, module.batch, 1, threads as u32, &batch)
+    }
+
+    fn gemm(&self, stream: StreamId, dtype: DType, product: &MatMul, operands: [Address; 3]) -> Result<()> {
+        self.bind()?;
+        self.blas.gemm(stream, dtype, product, operands)
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        for module in self.modules.iter().filter_map(|module| module.get()?.as_ref().ok()) {
+            self.release(|| call!(cuModuleUnload(module.handle as _)));
+        }
+        self.release(|| call!(cuDevicePrimaryCtxRelease_v2(self.device)));
+    }
+}
