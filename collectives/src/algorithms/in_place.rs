@@ -12,7 +12,7 @@ use super::others;
 use crate::call::Arithmetic;
 
 /// A segment is copied while it is still in the folding rank's cache (`rondel bench all-reduce --group-buffers`).
-const SEGMENT_BYTES: usize = 512 << 10;
+const SEGMENT_BYTES: usize = 256 << 10;
 const MIN_PART_BYTES: usize = 16 << 10;
 
 pub fn all_reduce(mesh: &mut Mesh, arithmetic: Arithmetic, values: &mut [u8]) -> Result<bool> {

@@ -33,9 +33,9 @@ use crate::call::Arithmetic;
 /// The size of the largest small group.
 const SMALL_GROUP: usize = 8;
 /// Up to this many bytes sent by each rank, one exchange of whole buffers beats two of parts.
-const EXCHANGE_BYTES: usize = 32 << 10;
+const EXCHANGE_BYTES: usize = 64 << 10;
 /// From this size, reading peers in place pays for the extra signals.
-const IN_PLACE_BYTES: usize = 16 << 10;
+const IN_PLACE_BYTES: usize = 128 << 10;
 /// Up to this size, doubling beats halving.
 const DOUBLING_BYTES: usize = 8 << 10;
 /// From this many bytes for each rank, the ring's or the direct algorithm's many messages are worth it.

@@ -91,8 +91,8 @@ fn calls_that_differ_fail_on_every_rank_and_show_both() {
             ["f32[0]", "f32[1048576]"],
         ),
         (
-            |g, odd| g.all_reduce(&mut g.alloc::<u8>(if odd { 1 << 20 } else { 1 << 16 })?, ReduceOp::Sum),
-            ["u8[65536]", "u8[1048576]"],
+            |g, odd| g.all_reduce(&mut g.alloc::<u8>(if odd { 1 << 20 } else { 1 << 18 })?, ReduceOp::Sum),
+            ["u8[262144]", "u8[1048576]"],
         ),
         (
             |g, odd| {
