@@ -60,6 +60,12 @@ impl GroupHandle {
         self.mailbox.check().err()
     }
 
+    /// The rank whose death, departure or silence failed the group, if one did. After several faults at once, or a
+    /// cut link, ranks may name different ones.
+    pub fn culprit(&self) -> Option<usize> {
+        self.mailbox.culprit()
+    }
+
     /// This rank's last 64 calls, oldest first.
     pub fn recent_calls(&self) -> Vec<CallRecord> {
         self.record.read()

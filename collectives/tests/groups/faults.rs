@@ -35,6 +35,7 @@ fn kill_mid_call(victim: usize, shared: bool) {
         if result.is_err() {
             assert!(start.elapsed() < Duration::from_secs(1), "it took {:?}", start.elapsed());
             expect_error(result, Code::Unavailable, &[&format!("rank {victim} is gone")]);
+            assert_eq!(group.handle().culprit(), Some(victim));
             return recover(group, victim, "all_reduce(f32[1048576], Sum)");
         }
     }
@@ -76,6 +77,7 @@ fn a_rank_that_never_calls_is_named() {
             Code::DeadlineExceeded,
             &["rank 2, which is alive but has not made this call", "all_reduce(f64[3], Max)"],
         );
+        assert_eq!(group.handle().culprit(), Some(2));
         recover(group, 2, "all_reduce");
     });
 }

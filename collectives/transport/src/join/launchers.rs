@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rondel_status::{Result, ResultExt, bail, status};
 
-use super::{Join, Meeting};
+use super::{Join, Meeting, pmi};
 use crate::sys;
 
 /// PyTorch's default `MASTER_PORT`.
@@ -77,13 +77,10 @@ fn launch(vars: &Variables<'_>) -> Result<Option<Launch>> {
     }
     let under_srun = vars.text("SLURM_STEP_NUM_TASKS").is_some() && vars.text("MPI_LOCALNRANKS").is_none();
     if !under_srun && let Some(place) = vars.place("PMI_RANK", "PMI_SIZE")? {
-        let otherwise = vars.number("PMI_FD")?.map(Meeting::Pmi).ok_or(SET_MASTER_ADDR);
-        return Ok(Some(Launch {
-            place,
-            job: String::new(),
-            one_host: all_local("MPI_LOCALNRANKS", place)?,
-            otherwise,
-        }));
+        let (fd, one_host) = (vars.number("PMI_FD")?, all_local("MPI_LOCALNRANKS", place)?);
+        let job = fd.filter(|_| one_host).and_then(pmi::local_job).unwrap_or_default();
+        let otherwise = if job.is_empty() { fd.map(Meeting::Pmi).ok_or(SET_MASTER_ADDR) } else { Ok(Meeting::Local) };
+        return Ok(Some(Launch { place, job, one_host, otherwise }));
     }
     // A batch script has SLURM_PROCID and SLURM_NTASKS too, but is a single process.
     let tasks = if under_srun { "SLURM_STEP_NUM_TASKS" } else { "SLURM_NTASKS" };

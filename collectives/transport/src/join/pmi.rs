@@ -40,22 +40,23 @@ impl Manager<'_> {
     }
 }
 
-/// Replaces [`Meeting::Pmi`] by a real place.
-pub fn arrange(join: &mut Join, fd: i32, patience: Patience<'_>) -> Result<()> {
+fn open(fd: i32) -> Result<Socket> {
     ensure!(fd >= 0, InvalidArgument, "PMI_FD={fd} is not a descriptor");
     // SAFETY: the launcher leaves this descriptor open for the life of the process. It is only duplicated, which fails
     // cleanly if it is closed.
     let socket = Socket::from(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?);
     ensure!(socket.local_addr().is_ok(), InvalidArgument, "PMI_FD={fd} is not a socket");
-    // On one host, the manager's process id names the job. That leaves PMI unused, for later joins or for MPI itself.
-    if join.one_host
-        && let Some(manager @ 1..) = sys::peer_process(&socket)
-    {
-        join.job += &format!("pmi-{manager}");
-        join.meeting = Meeting::Local;
-        return Ok(());
-    }
-    let manager = Manager { socket: Arc::new(socket), patience };
+    Ok(socket)
+}
+
+/// A name for a job on one host: its manager's process id. That leaves PMI unused, for later joins or for MPI itself.
+pub fn local_job(fd: i32) -> Option<String> {
+    sys::peer_process(open(fd).ok()?).filter(|&manager| manager > 0).map(|manager| format!("pmi-{manager}"))
+}
+
+/// Replaces [`Meeting::Pmi`] by a real place.
+pub fn arrange(join: &mut Join, fd: i32, patience: Patience<'_>) -> Result<()> {
+    let manager = Manager { socket: Arc::new(open(fd)?), patience };
     let once = "the manager serves one join; set MASTER_ADDR for more";
     manager.ask("init pmi_version=1 pmi_subversion=1", "cmd").map_err(|status| status.context(once))?;
     let space = manager.ask("get_my_kvsname", "kvsname")?;

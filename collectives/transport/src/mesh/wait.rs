@@ -9,7 +9,7 @@ use rondel_sync::Deadline;
 use super::Mesh;
 use crate::join::handshake::{CHECK_INTERVAL, Failure, Patience};
 use crate::link::{Closed, Link, Want};
-use crate::node::{Departure, Shared, Whereabouts};
+use crate::node::{Culprit, Departure, Shared, Whereabouts};
 use crate::sys;
 
 /// Polls before the first yield: a few microseconds, which covers a peer that is running (`rondel bench all-reduce`).
@@ -232,11 +232,12 @@ impl Mesh {
                 Ok(Whereabouts { waiting_on, .. }) => suspect = waiting_on as usize,
             }
         };
-        self.fail(status!(
+        let status = status!(
             DeadlineExceeded,
             "timed out after {:?} waiting for {}, {finding}",
             self.timeout,
             self.name(suspect)
-        ))
+        );
+        self.fail(status.with_cause(Culprit(suspect)))
     }
 }

@@ -14,7 +14,7 @@ use rondel_status::{Code, Status, status};
 use rondel_sync::{Deadline, Pending, Promise, oneshot};
 
 use super::exchange::Exchange;
-use super::{Membership, Shared, State, remember};
+use super::{Culprit, Membership, Shared, State, remember};
 use crate::join::handshake::Patience;
 use crate::link::{Closed, Head, Link};
 
@@ -27,7 +27,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The first word of a head. Each comment gives the other two words, and the body.
 pub mod kind {
-    /// Group, the code in the low byte and the calls spared above it; the message.
+    /// Group, the code in the low byte and the calls spared above it; the culprit, then the message.
     pub const ABORT: u64 = 1;
     /// Group.
     pub const LEAVE: u64 = 2;
@@ -172,13 +172,14 @@ impl Shared {
         }
         let spared = spared.unwrap_or_else(|| group.calls_completed.load(Relaxed));
         group.calls_spared.store(spared, Relaxed);
-        let message = &cause.message()[..cause.message().floor_char_boundary(self.control_message)];
+        let message = &cause.message()[..cause.message().floor_char_boundary(self.control_message - 8)];
+        let body =
+            [&Culprit::of(cause).map_or(u64::MAX, |rank| rank as u64).to_le_bytes(), message.as_bytes()].concat();
         for &rank in &group.members {
             let Some(peer) = state.peers.get_mut(&rank) else { continue };
             peer.exchange.forget(&prefix(group.id), cause, later);
             if rank != self.rank && peer.departure.is_none() {
-                peer.exchange
-                    .post([kind::ABORT, group.id, spared << 8 | cause.code().number() as u64], message.as_bytes());
+                peer.exchange.post([kind::ABORT, group.id, spared << 8 | cause.code().number() as u64], &body);
                 self.flush(rank, peer, later);
             }
         }
@@ -275,10 +276,14 @@ impl Shared {
         let live = |state: &State, id| state.groups.get(&id).filter(|group| !group.failure.is_cancelled()).cloned();
         match head {
             [kind::ABORT, id, code] => {
-                let cause = Status::new(
+                let (&culprit, message) = body.split_first_chunk().ok_or(Closed)?;
+                let mut cause = Status::new(
                     Code::from_number((code as u8).into()).unwrap_or(Code::Unknown),
-                    String::from_utf8_lossy(body),
+                    String::from_utf8_lossy(message),
                 );
+                if let culprit @ ..u64::MAX = u64::from_le_bytes(culprit) {
+                    cause = cause.with_cause(Culprit(culprit as usize));
+                }
                 match state.groups.get(&id).cloned() {
                     Some(group) => self.abort_locked(state, &group, &cause, Some(code >> 8), later),
                     None if state.aborted.iter().any(|(known, _)| *known == id) => {}

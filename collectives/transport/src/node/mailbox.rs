@@ -7,7 +7,7 @@ use rondel_sync::Deadline;
 
 use super::control::{Later, kind, prefix};
 use super::exchange::{Callback, Payload, Receiver};
-use super::{Membership, Shared, State};
+use super::{Culprit, Membership, Shared, State};
 
 /// The limit on a key's length.
 const MAX_KEY: usize = 4000;
@@ -175,6 +175,11 @@ impl Mailbox {
             self.node.waker.wake();
         }
         Ok(Alarm { node: self.node.clone(), key })
+    }
+
+    /// The rank whose death, departure or silence failed the group, if one did.
+    pub fn culprit(&self) -> Option<usize> {
+        Culprit::of(&self.check().err()?).filter(|&rank| rank < self.size())
     }
 
     /// Fails with the group's first failure, if it has one.

@@ -63,7 +63,18 @@ impl Membership {
             Departure::Left => "has left the group",
             Departure::Lost => "is gone: its process ended, or its connection broke",
         };
-        status!(Unavailable, "{} {how}", self.name(rank))
+        status!(Unavailable, "{} {how}", self.name(rank)).with_cause(Culprit(rank))
+    }
+}
+
+/// The cause of a failure that one member's absence brought about.
+#[derive(Debug, thiserror::Error)]
+#[error("rank {0} was absent")]
+pub struct Culprit(pub usize);
+
+impl Culprit {
+    pub fn of(failure: &Status) -> Option<usize> {
+        std::error::Error::source(failure)?.downcast_ref().map(|Self(rank)| *rank)
     }
 }
 
