@@ -87,6 +87,11 @@ impl<'a> Context<'a> {
         self.inputs[index].take_if(|input| input.dtype() == dtype && input.shape() == shape && input.is_unique())
     }
 
+    /// Puts back an input, for a kernel that hands over to another.
+    pub fn set_input(&mut self, index: usize, tensor: Tensor) {
+        self.inputs[index] = Some(tensor);
+    }
+
     /// Sets an output.
     #[inline]
     pub fn set_output(&mut self, index: usize, tensor: Tensor) {
@@ -118,6 +123,17 @@ impl<'a> Context<'a> {
 
     /// Locks the distinct variables behind several inputs, with their values in host memory.
     pub fn lock_variables<const N: usize>(&self, indices: [usize; N]) -> Result<[VariableGuard<'_>; N]> {
+        let mut guards = self.lock_variables_in_place(indices)?;
+        for guard in &mut guards {
+            if let Some(value) = guard.value().ok().filter(|value| value.device_buffer().is_some()) {
+                guard.set(self.to_host(value.clone())?);
+            }
+        }
+        Ok(guards)
+    }
+
+    /// Like [`lock_variables`](Self::lock_variables), but leaves each value in the memory that it is in.
+    pub fn lock_variables_in_place<const N: usize>(&self, indices: [usize; N]) -> Result<[VariableGuard<'_>; N]> {
         let mut variables = [None; N];
         for (position, index) in indices.into_iter().enumerate() {
             variables[position] = Some((self.variable(index)?, position));
@@ -134,10 +150,7 @@ impl<'a> Context<'a> {
         }
         let mut guards = [const { None }; N];
         for (variable, position) in variables {
-            let guard = guards[position].insert(variable.lock());
-            if let Some(value) = guard.value().ok().filter(|value| value.device_buffer().is_some()) {
-                guard.set(self.to_host(value.clone())?);
-            }
+            guards[position] = Some(variable.lock());
         }
         Ok(guards.map(|guard| guard.expect("filled above")))
     }

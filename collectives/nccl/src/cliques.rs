@@ -1,0 +1,159 @@
+//! Finding a clique, or setting it up.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use rondel_cuda::Gpu;
+use rondel_device::{DeviceAssignment, GlobalDeviceId};
+use rondel_refmap::RefMap;
+use rondel_status::{Result, Status, ensure, status};
+use rondel_sync::{CancelToken, Deadline, Mutex};
+
+use crate::clique::Shared;
+use crate::{Clique, Nccl, UniqueId};
+
+/// A clique's global device ids, by rank.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct CliqueKey(Arc<[GlobalDeviceId]>);
+
+impl CliqueKey {
+    /// A key of one or more distinct ids.
+    pub fn new(ids: impl IntoIterator<Item = GlobalDeviceId>) -> Result<Self> {
+        let ids: Vec<_> = ids.into_iter().collect();
+        Ok(Self(DeviceAssignment::new(ids.len(), 1, ids)?.ids().into()))
+    }
+
+    /// The ids, by rank.
+    pub fn ids(&self) -> &[GlobalDeviceId] {
+        &self.0
+    }
+
+    /// The rank of a device.
+    pub fn rank(&self, id: GlobalDeviceId) -> Option<usize> {
+        self.0.iter().position(|&member| member == id)
+    }
+}
+
+impl fmt::Display for CliqueKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the NCCL clique of devices {:?}", self.0.iter().map(|id| id.0).collect::<Vec<_>>())
+    }
+}
+
+/// Asks each process of a clique for the same [`UniqueId`]: the leader makes one, and shares it by any means.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct IdRequest<'a> {
+    /// The clique.
+    pub key: &'a CliqueKey,
+    /// Whether this process holds rank 0.
+    pub is_leader: bool,
+    /// Makes the id.
+    pub nccl: &'a Nccl,
+    /// When to give up.
+    pub deadline: Deadline,
+}
+
+type IdCallback = Arc<dyn Fn(&IdRequest<'_>) -> Result<UniqueId> + Send + Sync>;
+
+/// The cliques of a process. It keeps none alive. Clones share them.
+#[derive(Clone)]
+pub struct Cliques {
+    nccl: Nccl,
+    callback: Option<IdCallback>,
+    live: Arc<RefMap<CliqueKey, Shared>>,
+    /// Held while a collective is queued: cliques that share a card must not be called at once, and every card must
+    /// see their collectives in one order.
+    turn: Arc<Mutex<()>>,
+}
+
+impl Cliques {
+    /// For cliques within this process.
+    pub fn new(nccl: Nccl) -> Self {
+        Self { nccl, callback: None, live: Arc::default(), turn: Arc::default() }
+    }
+
+    /// Lets cliques have devices in other processes. `callback` runs once in each process for each set-up of those.
+    #[must_use]
+    pub fn with_id_callback(
+        self,
+        callback: impl Fn(&IdRequest<'_>) -> Result<UniqueId> + Send + Sync + 'static,
+    ) -> Self {
+        Self { callback: Some(Arc::new(callback)), ..self }
+    }
+
+    /// Whether there is such a callback.
+    pub fn has_id_callback(&self) -> bool {
+        self.callback.is_some()
+    }
+
+    /// The number of cliques in use.
+    pub fn live(&self) -> usize {
+        self.live.len()
+    }
+
+    /// The clique of `key`, of which `local` are this process's devices. Racing callers share one set-up, and its
+    /// failure. Once all who hold a failed clique have dropped it, the next call sets up another.
+    pub fn acquire(
+        &self,
+        key: CliqueKey,
+        local: impl IntoIterator<Item = (GlobalDeviceId, Arc<Gpu>)>,
+        deadline: Deadline,
+    ) -> Result<Clique> {
+        self.acquire_with(key, local, deadline, &CancelToken::new(), |request| self.request_id(request))
+    }
+
+    /// Like [`acquire`](Self::acquire), with a token that can abort the set-up, and a callback for this call alone.
+    pub fn acquire_with(
+        &self,
+        key: CliqueKey,
+        local: impl IntoIterator<Item = (GlobalDeviceId, Arc<Gpu>)>,
+        deadline: Deadline,
+        cancel: &CancelToken,
+        callback: impl FnOnce(&IdRequest<'_>) -> Result<UniqueId>,
+    ) -> Result<Clique> {
+        let rank = |(id, gpu)| Ok((key.rank(id).ok_or_else(|| status!(InvalidArgument, "{id} is not in {key}"))?, gpu));
+        let mut ranks = local.into_iter().map(rank).collect::<Result<Vec<_>>>()?;
+        ranks.sort_by_key(|(rank, _)| *rank);
+        let is_distinct = !ranks.is_empty() && ranks.windows(2).all(|pair| pair[0].0 != pair[1].0);
+        ensure!(is_distinct, InvalidArgument, "{key} needs one or more distinct devices in this process");
+
+        let clique = self.entry(key.clone(), &ranks)?;
+        let is_same = clique.local_ranks().eq(ranks.iter().map(|(rank, _)| *rank));
+        ensure!(is_same, InvalidArgument, "{key} is in use with other local devices");
+        clique.set_up(deadline, cancel, || {
+            let request = IdRequest { key: &key, is_leader: ranks[0].0 == 0, nccl: &self.nccl, deadline };
+            let id = if ranks.len() == key.ids().len() {
+                self.nccl.unique_id()
+            } else {
+                catch_unwind(AssertUnwindSafe(|| callback(&request)))
+                    .unwrap_or_else(|panic| Err(Status::from_panic("the id callback", &*panic)))
+            };
+            self.nccl.0.clone().connect(&id?, key.ids().len(), &ranks)
+        })
+    }
+
+    /// Asks the callback for an id, for a caller of [`acquire_with`](Self::acquire_with) that has none of its own.
+    pub fn request_id(&self, request: &IdRequest<'_>) -> Result<UniqueId> {
+        match &self.callback {
+            Some(callback) => callback(request),
+            None => Err(status!(FailedPrecondition, "it has devices in other processes, but no callback gives its id")),
+        }
+    }
+
+    pub(crate) fn entry(&self, key: CliqueKey, ranks: &[(usize, Arc<Gpu>)]) -> Result<Clique> {
+        self.live.get_or_create(key, |_| Shared::new(ranks.to_vec(), self.turn.clone())).map(Clique)
+    }
+
+    /// Aborts every clique in use.
+    pub fn abort_all(&self, cause: &Status) {
+        self.live.for_each(|_, shared| drop(Clique(shared.clone()).abort(cause.clone())));
+    }
+}
+
+impl fmt::Debug for Cliques {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cliques").field("nccl", &self.nccl).field("live", &self.live()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,174 @@
+//! A stand-in for NCCL. Ranks meet through a folder named after the unique id: each posts a file when it joins, one
+//! for each collective, and one when it is aborted.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use std::{fs, io, thread};
+
+use rondel_cuda::{Fake, Gpu, RawStream};
+use rondel_status::{Result, Status, ensure, status};
+use rondel_tensor::{DType, bf16, f16};
+
+use crate::api::{Api, Communicators};
+use crate::{Collective, ReduceOp, UniqueId};
+
+pub(crate) struct Double {
+    pub fake: Fake,
+    pub folder: PathBuf,
+}
+
+impl Api for Double {
+    fn describe(&self) -> String {
+        "a double of NCCL".into()
+    }
+
+    fn unique_id(&self) -> Result<UniqueId> {
+        let mut id = [0; 128];
+        id[..8].copy_from_slice(&RandomState::new().hash_one(std::process::id()).to_le_bytes());
+        Ok(UniqueId(id))
+    }
+
+    fn connect(
+        self: Arc<Self>,
+        id: &UniqueId,
+        size: usize,
+        ranks: &[(usize, Arc<Gpu>)],
+    ) -> Result<Box<dyn Communicators>> {
+        let folder = self.folder.join(id.0[..8].iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+        fs::create_dir_all(&folder).map_err(unavailable)?;
+        let board = Arc::new(Board { folder, size, failure: OnceLock::new() });
+        ranks.iter().try_for_each(|(rank, gpu)| board.post("joined", *rank, &gpu.uuid()))?;
+        let ranks = ranks.iter().map(|(rank, _)| *rank).collect();
+        Ok(Box::new(Ranks { fake: self.fake.clone(), board, ranks, launches: 0, is_connected: false }))
+    }
+}
+
+fn unavailable(error: io::Error) -> Status {
+    status!(Unavailable, "NCCL failed: {error}")
+}
+
+struct Board {
+    folder: PathBuf,
+    size: usize,
+    failure: OnceLock<Status>,
+}
+
+impl Board {
+    fn post(&self, topic: &str, rank: usize, bytes: &[u8]) -> Result<()> {
+        let path = self.folder.join(format!("{topic}-{rank}"));
+        let draft = path.with_extension("draft");
+        fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, &path)).map_err(unavailable)
+    }
+
+    /// Every rank's post, once all are there. It fails if one never will be.
+    fn posts(&self, topic: &str) -> Result<Option<Vec<Vec<u8>>>> {
+        self.failure.get().cloned().map_or(Ok(()), Err)?;
+        let read = |topic: &str, rank: usize| fs::read(Path::join(&self.folder, format!("{topic}-{rank}"))).ok();
+        let gone = (0..self.size).find(|&rank| read("aborted", rank).is_some());
+        match ((0..self.size).map(|rank| read(topic, rank)).collect(), gone) {
+            (None, Some(rank)) => Err(status!(Unavailable, "NCCL failed: rank {rank} has gone")),
+            (posts, _) => Ok(posts),
+        }
+    }
+
+    /// What a kernel does: it holds up its stream until all ranks have come, or the communicator fails.
+    fn exchange(&self, topic: &str, rank: usize, call: &str, input: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.post(topic, rank, &[call.as_bytes(), input].concat())?;
+        loop {
+            if let Some(posts) = self.posts(topic)? {
+                let inputs = posts.iter().map(|post| post.strip_prefix(call.as_bytes()).map(<[u8]>::to_vec));
+                return inputs
+                    .collect::<Option<_>>()
+                    .ok_or_else(|| status!(InvalidArgument, "NCCL failed: the calls differ"));
+            }
+            thread::sleep(Duration::from_micros(200));
+        }
+    }
+}
+
+struct Ranks {
+    fake: Fake,
+    board: Arc<Board>,
+    ranks: Vec<usize>,
+    launches: usize,
+    is_connected: bool,
+}
+
+impl Communicators for Ranks {
+    fn poll(&mut self) -> Result<bool> {
+        if !self.is_connected
+            && let Some(mut cards) = self.board.posts("joined")?
+        {
+            cards.sort();
+            cards.dedup();
+            ensure!(cards.len() == self.board.size, InvalidArgument, "NCCL failed: duplicate GPU detected");
+            self.is_connected = true;
+        }
+        self.board.failure.get().cloned().map_or(Ok(self.is_connected), Err)
+    }
+
+    fn launch(&mut self, collective: Collective, dtype: DType, count: usize, streams: &[RawStream]) -> Result<()> {
+        ensure!(self.is_connected, InvalidArgument, "NCCL failed: the communicator is not ready");
+        self.launches += 1;
+        let bytes = count * dtype.size().unwrap_or(0);
+        for (&rank, &stream) in self.ranks.iter().zip(streams) {
+            let (board, topic) = (self.board.clone(), self.launches.to_string());
+            let parts = if matches!(collective, Collective::ReduceScatter(_)) { board.size } else { 1 };
+            self.fake.enqueue(stream, bytes * parts, move |input| {
+                let exchanged = board.exchange(&topic, rank, &format!("{collective:?} {dtype} {count};"), &input);
+                let output = exchanged.map(|mut inputs| match collective {
+                    Collective::AllReduce(op) => reduce(op, dtype, &inputs),
+                    Collective::ReduceScatter(op) => reduce(op, dtype, &inputs)[rank * bytes..][..bytes].to_vec(),
+                    Collective::AllGather => inputs.concat(),
+                    Collective::Broadcast(root) => inputs.swap_remove(root),
+                });
+                output.map_err(|error| board.failure.set(error)).unwrap_or_default()
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        let _first_wins = self.board.failure.set(status!(Aborted, "NCCL was aborted"));
+        let _the_folder_may_be_gone = self.ranks.iter().try_for_each(|&rank| self.board.post("aborted", rank, &[]));
+    }
+}
+
+fn reduce(op: ReduceOp, dtype: DType, inputs: &[Vec<u8>]) -> Vec<u8> {
+    macro_rules! reduce_as {
+        ($type:ty, $wide:ty, $narrow:expr) => {{
+            let element = |at: usize| {
+                let read = |input: &Vec<u8>| <$type>::from_ne_bytes(*input[at..].first_chunk().expect("an element"));
+                let values = inputs.iter().map(read).map(<$wide>::from);
+                let value = match op {
+                    ReduceOp::Sum => values.sum(),
+                    ReduceOp::Mean => values.sum::<$wide>() / inputs.len() as $wide,
+                    ReduceOp::Product => values.product(),
+                    ReduceOp::Min => values.reduce(<$wide>::min).unwrap_or_default(),
+                    ReduceOp::Max => values.reduce(<$wide>::max).unwrap_or_default(),
+                };
+                <$type>::to_ne_bytes($narrow(value))
+            };
+            (0..inputs[0].len()).step_by(size_of::<$type>()).flat_map(element).collect()
+        }};
+        ($type:ty, $wide:ty) => {
+            reduce_as!($type, $wide, |value| value as $type)
+        };
+    }
+    match dtype {
+        DType::F16 => reduce_as!(f16, f64, f16::from_f64),
+        DType::BF16 => reduce_as!(bf16, f64, bf16::from_f64),
+        DType::F32 => reduce_as!(f32, f64),
+        DType::F64 => reduce_as!(f64, f64, std::convert::identity),
+        DType::I8 => reduce_as!(i8, i128),
+        DType::I32 => reduce_as!(i32, i128),
+        DType::U32 => reduce_as!(u32, i128),
+        DType::I64 => reduce_as!(i64, i128),
+        DType::U64 => reduce_as!(u64, i128),
+        _ => reduce_as!(u8, i128),
+    }
+}
