@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use rondel_tensor::{DType, PartialShape, Tensor};
 
-use crate::{Attr, FunctionDef, GraphDef, NodeDef, TensorName};
+use crate::{Attr, FunctionDef, GraphDef, NodeDef, Signature, TensorName};
 
 /// The name of a tensor in a graph that is being built. It dereferences to text, for feeds and fetches.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -95,6 +95,24 @@ impl GraphBuilder {
     /// The graph.
     pub fn finish(self) -> GraphDef {
         self.graph
+    }
+
+    /// The nodes as the body of a function. They name its arguments as inputs, `results` are its outputs in order,
+    /// and every node that nothing else uses runs in each call.
+    pub fn into_function(
+        self,
+        signature: Signature,
+        results: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> FunctionDef {
+        let mut function = FunctionDef::new(signature);
+        let names = function.signature.outputs.iter().map(|output| output.name.clone());
+        function.returns = names.zip(results.into_iter().map(|result| result.as_ref().into())).collect();
+        let inputs = self.graph.nodes.iter().flat_map(|node| &node.inputs).chain(function.returns.values());
+        let used: HashSet<&str> = inputs.map(|input| TensorName::parse(input.trim_start_matches('^')).node).collect();
+        let unused = self.graph.nodes.iter().filter(|node| !used.contains(&*node.name));
+        function.control_returns = unused.map(|node| node.name.clone()).collect();
+        function.nodes = self.graph.nodes;
+        function
     }
 
     fn unique(&mut self, base: String) -> String {

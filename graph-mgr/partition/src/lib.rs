@@ -38,7 +38,7 @@ mod tests;
 
 pub use delay::delay_recvs;
 pub use extract::{Request, Source, is_root};
-pub use inline::{MAX_CALL_DEPTH, MAX_INLINED_NODES};
+pub use inline::{MAX_CALL_DEPTH, MAX_INLINED_NODES, is_inlined};
 pub use optimize::{Evaluate, optimize};
 pub use place::{Placement, Target, place};
 pub use split::{Partition, split};

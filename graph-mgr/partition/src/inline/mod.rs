@@ -26,6 +26,23 @@ enum Use {
     While,
 }
 
+impl Use {
+    fn of(op: &str, library: &Library) -> Option<Self> {
+        match op {
+            "PartitionedCall" | "StatefulPartitionedCall" => Some(Self::Call),
+            "If" | "StatelessIf" => Some(Self::If),
+            "Case" | "StatelessCase" => Some(Self::Case),
+            "While" | "StatelessWhile" => Some(Self::While),
+            _ => library.contains_key(op).then_some(Self::Direct),
+        }
+    }
+}
+
+/// Whether a node with this op is a call, a conditional or a loop, which inlining replaces. It then needs no kernel.
+pub fn is_inlined(op: &str, library: &Library) -> bool {
+    Use::of(op, library).is_some()
+}
+
 struct Inliner<'a> {
     library: &'a Library,
     ops: &'a dyn Signatures,
@@ -67,13 +84,7 @@ fn output_name(caller: &str, index: usize) -> String {
 
 impl Inliner<'_> {
     fn use_of(&self, node: &NodeDef) -> Option<Use> {
-        match node.op.trim_start_matches("Stateless") {
-            "PartitionedCall" | "StatefulPartitionedCall" => Some(Use::Call),
-            "If" => Some(Use::If),
-            "Case" => Some(Use::Case),
-            "While" => Some(Use::While),
-            _ => self.library.contains_key(&node.op).then_some(Use::Direct),
-        }
+        Use::of(&node.op, self.library)
     }
 
     /// The functions that a node uses: the callee, the branches by index, or the condition and the body.

@@ -1,0 +1,155 @@
+//! From nodes to executors.
+
+use std::sync::Arc;
+
+use rondel_device::{Client, Device, Resources};
+use rondel_executor::{Executor, Plan};
+use rondel_graph::{Graph, Node, NodeDef, Role};
+use rondel_kernel::{Kernel, KernelSpec, Services, SharedKernel, Step, call_kernel};
+use rondel_partition::{Partition, Placement, delay_recvs, optimize, place, split};
+use rondel_status::{Result, ResultExt};
+use rondel_tensor::{DType, Tensor};
+
+use crate::Runtime;
+
+/// The memory that folding one constant may take. What needs more is left for run time.
+const FOLDING_MEMORY: usize = 256 << 20;
+
+/// The options of [`Runtime::compile`].
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct CompileOptions {
+    /// Programs with the same session share their stateful kernels, by node name.
+    pub session: String,
+    /// How nodes find their devices.
+    pub placement: Placement,
+    /// Whether to fold constants, merge twins and let devices rewrite their partitions. The default is yes.
+    pub optimize: bool,
+    /// Whether each Recv starts only near its use. That saves the receiver's memory, and may cost time.
+    pub delay_recvs: bool,
+    /// Replaces the runtime's services.
+    pub services: Option<Services>,
+    /// By ordinal: where variables are found, in place of the devices' own resources.
+    pub resources: Vec<Arc<Resources>>,
+}
+
+impl Default for CompileOptions {
+    fn default() -> Self {
+        let (session, placement, services, resources) = Default::default();
+        Self { session, placement, optimize: true, delay_recvs: false, services, resources }
+    }
+}
+
+/// A value that a program returns.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Fetch {
+    /// Its type.
+    pub dtype: DType,
+    /// The device that returns it, unless that is in another process.
+    pub device: Option<Arc<Device>>,
+}
+
+/// This process's partitions of a graph, ready to run.
+pub struct Program {
+    executor: Executor,
+    devices: Vec<Arc<Device>>,
+    fetches: Vec<Fetch>,
+    _stateful: Vec<SharedKernel>,
+}
+
+impl Program {
+    /// Runs its steps.
+    #[inline]
+    pub fn executor(&self) -> &Executor {
+        &self.executor
+    }
+
+    /// The devices of this process that have a partition.
+    pub fn devices(&self) -> &[Arc<Device>] {
+        &self.devices
+    }
+
+    /// Its `_Retval` nodes, in the order of their indices.
+    #[inline]
+    pub fn fetches(&self) -> &[Fetch] {
+        &self.fetches
+    }
+}
+
+impl Runtime {
+    /// The partitions that `nodes` become, those of other processes included. Functions must be inlined already.
+    pub fn partition(&self, nodes: Vec<NodeDef>, options: &CompileOptions) -> Result<Vec<Partition>> {
+        let mut graph = Graph::resolve(nodes, self.ops())?;
+        place(&mut graph, self.targets(), &options.placement)?;
+        if options.optimize {
+            let scratch = Client::builder().pool(self.client().pool().clone()).memory_limit(FOLDING_MEMORY).build()?;
+            optimize(&mut graph, &mut |node, inputs| self.fold(node, inputs, &scratch.devices()[0]).ok())?;
+        }
+        let mut partitions = split(graph, self.targets())?;
+        for Partition { target, graph, .. } in &mut partitions {
+            if let Some(device) = self.local(&self.targets()[*target]).filter(|_| options.optimize) {
+                self.ops().rewrite(device, graph).context(|| format!("rewriting the partition of {device}"))?;
+            }
+            if options.delay_recvs {
+                delay_recvs(graph)?;
+            }
+        }
+        Ok(partitions)
+    }
+
+    /// Partitions `nodes`, and plans this process's part. A failure leaves no kernel behind.
+    pub fn compile(&self, nodes: Vec<NodeDef>, options: &CompileOptions) -> Result<Program> {
+        let (mut plans, mut devices, mut fetches, mut stateful) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for Partition { target, graph, .. } in self.partition(nodes, options)? {
+            let device = self.local(&self.targets()[target]);
+            for node in graph.nodes().iter().filter(|node| node.role() == Role::Retval) {
+                fetches.push((
+                    node.attrs.get::<usize>("index")?,
+                    Fetch { dtype: node.input_types()[0], device: device.cloned() },
+                ));
+            }
+            let Some(device) = device else { continue };
+            let kernel = |id| self.kernel(&graph[id], device, options, &mut stateful);
+            plans.push(Plan::new(&graph, device.clone(), kernel)?);
+            devices.push(device.clone());
+        }
+        fetches.sort_by_key(|(index, _)| *index);
+        let executor = Executor::new(plans, self.client().pool().clone())?;
+        Ok(Program {
+            executor,
+            devices,
+            fetches: fetches.into_iter().map(|(_, fetch)| fetch).collect(),
+            _stateful: stateful,
+        })
+    }
+
+    fn kernel(
+        &self,
+        node: &Node,
+        device: &Arc<Device>,
+        options: &CompileOptions,
+        holds: &mut Vec<SharedKernel>,
+    ) -> Result<Arc<dyn Kernel>> {
+        let mut spec = KernelSpec::new(node, device, options.services.as_ref().unwrap_or(self.services()));
+        if let Some((_, resources)) =
+            self.client().devices().iter().zip(&options.resources).find(|(own, _)| Arc::ptr_eq(own, device))
+        {
+            spec = spec.with_resources(resources);
+        }
+        // A transfer keeps no state, and its name may mean another edge in the session's next graph.
+        if !node.signature().stateful || node.role() != Role::Compute {
+            return self.ops().create(&spec).map(Arc::from);
+        }
+        holds.push(self.kernel_cache().hold(&options.session, self.ops(), &spec)?);
+        Ok(holds[holds.len() - 1].kernel().clone())
+    }
+
+    fn fold(&self, node: &Node, inputs: Vec<Tensor>, device: &Arc<Device>) -> Result<Vec<Tensor>> {
+        let kernel = self.ops().create(&KernelSpec::new(node, device, &Services::default()))?;
+        let (mut inputs, mut outputs) =
+            (Vec::from_iter(inputs.into_iter().map(Some)), vec![None; node.output_types().len()]);
+        call_kernel(&*kernel, device, &Step::builder(0).build(), &mut inputs, &mut outputs)?;
+        Ok(outputs.into_iter().flatten().collect())
+    }
+}

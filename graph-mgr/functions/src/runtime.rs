@@ -1,0 +1,159 @@
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use rondel_collective_executor::{Algorithm, CollectiveExecutor};
+use rondel_device::{Client, Device};
+use rondel_kernel::{KernelCache, Registry, Services};
+use rondel_partition::Target;
+use rondel_rendezvous::Exchange;
+use rondel_status::{Result, ensure};
+use rondel_tensor::Tensor;
+
+use crate::builtin;
+
+/// Gives each step a rendezvous that reaches the devices of other processes.
+pub trait RemoteRendezvous: Send + Sync + 'static {
+    /// The rendezvous of a step. Equal ids give the same one, until it is cleaned up.
+    fn find(&self, step: i64) -> Arc<dyn Exchange<Tensor>>;
+
+    /// Drops what is left of a step in this process.
+    fn clean_up(&self, step: i64);
+}
+
+/// Devices, and the ops that run on them. Clones share everything, variables included.
+#[derive(Clone)]
+pub struct Runtime(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub client: Client,
+    pub targets: Vec<Target>,
+    pub ops: Registry,
+    pub services: Services,
+    pub kernels: KernelCache,
+    remote: Option<Arc<dyn RemoteRendezvous>>,
+    steps: AtomicI64,
+}
+
+impl Runtime {
+    /// A runtime on `count` CPU devices, with the standard ops.
+    pub fn with_cpus(count: usize) -> Result<Self> {
+        Self::builder(Client::builder().cpus(count).build()?).build()
+    }
+
+    /// Starts from the devices of `client` and the standard ops.
+    pub fn builder(client: Client) -> RuntimeBuilder {
+        let mut ops = Registry::new();
+        builtin::define(&mut ops);
+        let (services, collectives) = Default::default();
+        RuntimeBuilder { client, ops, services, collectives, remote_devices: Vec::new(), remote: None }
+    }
+
+    /// The devices of this process.
+    pub fn client(&self) -> &Client {
+        &self.0.client
+    }
+
+    /// The ops.
+    pub fn ops(&self) -> &Registry {
+        &self.0.ops
+    }
+
+    /// What kernels may use, the collective executor among them.
+    pub fn services(&self) -> &Services {
+        &self.0.services
+    }
+
+    /// Every device that graphs may name, local or remote, in the order of their names.
+    pub fn targets(&self) -> &[Target] {
+        &self.0.targets
+    }
+
+    /// The device behind a target, if it is in this process.
+    pub fn local(&self, target: &Target) -> Option<&Arc<Device>> {
+        self.client().devices().iter().find(|device| device.name() == target.name())
+    }
+
+    /// The source of rendezvous that cross processes, if there is one.
+    pub fn remote(&self) -> Option<&Arc<dyn RemoteRendezvous>> {
+        self.0.remote.as_ref()
+    }
+
+    /// The stateful kernels that programs hold.
+    pub fn kernel_cache(&self) -> &KernelCache {
+        &self.0.kernels
+    }
+
+    /// An id for a step. They count up from 1, so processes that run the same steps in the same order agree on them.
+    #[inline]
+    pub fn next_step_id(&self) -> i64 {
+        self.0.steps.fetch_add(1, Relaxed)
+    }
+}
+
+/// The options of a [`Runtime`].
+#[must_use]
+pub struct RuntimeBuilder {
+    client: Client,
+    ops: Registry,
+    services: Services,
+    collectives: CollectiveExecutor,
+    remote_devices: Vec<Target>,
+    remote: Option<Arc<dyn RemoteRendezvous>>,
+}
+
+impl RuntimeBuilder {
+    /// Adds ops of one's own, or replaces standard ones.
+    pub fn ops(mut self, define: impl FnOnce(&mut Registry)) -> Self {
+        define(&mut self.ops);
+        self
+    }
+
+    /// Offers an object to kernels.
+    pub fn service<T: Any + Send + Sync>(mut self, service: Arc<T>) -> Self {
+        self.services.insert(service);
+        self
+    }
+
+    /// Sets the algorithm of collectives.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        self.collectives(|collectives| collectives.with_algorithm(algorithm))
+    }
+
+    /// Configures the collective executor.
+    pub fn collectives(mut self, configure: impl FnOnce(CollectiveExecutor) -> CollectiveExecutor) -> Self {
+        self.collectives = configure(self.collectives);
+        self
+    }
+
+    /// Adds devices of other processes. Their partitions are left to those processes.
+    pub fn remote_devices(mut self, devices: impl IntoIterator<Item = Target>) -> Self {
+        self.remote_devices.extend(devices);
+        self
+    }
+
+    /// Sets the way in which tensors reach other processes.
+    pub fn remote_rendezvous(mut self, remote: Arc<dyn RemoteRendezvous>) -> Self {
+        self.remote = Some(remote);
+        self
+    }
+
+    /// The runtime.
+    pub fn build(self) -> Result<Runtime> {
+        let Self { client, ops, mut services, collectives, remote_devices: mut targets, remote } = self;
+        ensure!(
+            targets.is_empty() || remote.is_some(),
+            InvalidArgument,
+            "remote devices need a remote rendezvous manager"
+        );
+        targets.extend(client.devices().iter().map(|device| Target::from(&**device)));
+        targets.sort_by(|a, b| a.name().cmp(b.name()));
+        for pair in targets.windows(2) {
+            ensure!(pair[0].name() != pair[1].name(), InvalidArgument, "the device {} is given twice", pair[0].name());
+        }
+        services.insert(Arc::new(collectives));
+        services.insert(Arc::new(builtin::LocalDevices(client.devices().to_vec())));
+        let (kernels, steps) = (KernelCache::default(), AtomicI64::new(1));
+        Ok(Runtime(Arc::new(Shared { client, targets, ops, services, kernels, remote, steps })))
+    }
+}
