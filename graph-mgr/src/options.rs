@@ -1,0 +1,61 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use rondel_executor::{Collector, RunOptions};
+use rondel_kernel::{Step, StepBuilder};
+use rondel_sync::{CancelToken, Deadline};
+
+/// The options of a step. By default it has no deadline, since a step may rightly take hours.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct StepOptions {
+    timeout: Option<Duration>,
+    cancel: Option<CancelToken>,
+    collector: Option<Arc<Collector>>,
+}
+
+impl StepOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Fails a step that takes longer, with an error that says which nodes were waiting for what.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Lets `token` end the step.
+    pub fn cancelled_by(mut self, token: CancelToken) -> Self {
+        self.cancel = Some(token);
+        self
+    }
+
+    /// Records the timing and memory use of every kernel.
+    pub fn collector(mut self, collector: Arc<Collector>) -> Self {
+        self.collector = Some(collector);
+        self
+    }
+
+    #[inline]
+    pub(crate) fn deadline(&self) -> Deadline {
+        self.timeout.map_or(Deadline::NEVER, Deadline::after)
+    }
+
+    #[inline]
+    pub(crate) fn step(&self, id: i64) -> StepBuilder {
+        let mut step = Step::builder(id).deadline(self.deadline());
+        if let Some(token) = &self.cancel {
+            step = step.cancelled_by(token);
+        }
+        step
+    }
+
+    #[inline]
+    pub(crate) fn run(&self) -> RunOptions {
+        let mut options = RunOptions::default();
+        options.collector.clone_from(&self.collector);
+        options
+    }
+}

@@ -1,0 +1,121 @@
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rondel_formats::Model;
+use rondel_functions::{CompileOptions, Runtime};
+use rondel_graph::GraphDef;
+use rondel_kernel::{FileAccess, Permit};
+use rondel_partition::Source;
+use rondel_status::{Result, ResultExt};
+use rondel_tensor::Tensor;
+
+use super::Session;
+
+/// The options of a [`Session`].
+#[derive(Default)]
+#[must_use]
+pub struct SessionBuilder {
+    runtime: Option<Runtime>,
+    cpus: Option<usize>,
+    options: CompileOptions,
+    tags: Vec<String>,
+    folders: Vec<PathBuf>,
+}
+
+impl SessionBuilder {
+    /// The number of CPU devices.
+    pub fn cpus(mut self, count: usize) -> Self {
+        self.cpus = Some(count);
+        self
+    }
+
+    /// Runs on a runtime of one's own, for other devices or more ops. It replaces [`cpus`](Self::cpus). Sessions on
+    /// one runtime share the variables that have equal names.
+    pub fn runtime(mut self, runtime: Runtime) -> Self {
+        self.runtime = Some(runtime);
+        self
+    }
+
+    /// Whether to fold constants and merge common subexpressions.
+    pub fn optimize(mut self, enable: bool) -> Self {
+        self.options.optimize = enable;
+        self
+    }
+
+    /// Whether a node that asks for an absent device goes to the nearest one. Otherwise that is an error.
+    pub fn soft_placement(mut self, enable: bool) -> Self {
+        self.options.placement.soft = enable;
+        self
+    }
+
+    /// Whether each Recv starts only near its use, which saves the receiver's memory.
+    pub fn delay_recvs(mut self, enable: bool) -> Self {
+        self.options.delay_recvs = enable;
+        self
+    }
+
+    /// Which of a SavedModel's MetaGraphs to [`load`](Self::load). The default is the only one, or else `serve`.
+    pub fn tags(mut self, tags: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.tags = tags.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Lets the graph's own ops read and write files in `folder`. Otherwise they can only read the SavedModel's.
+    pub fn allow_files(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.folders.push(folder.into());
+        self
+    }
+
+    /// A session on a binary or text GraphDef, or on a SavedModel, whose variables are restored.
+    pub fn load(self, path: impl AsRef<Path>) -> Result<Session> {
+        let model = Model::load_with_tags(path, &self.tags)?;
+        self.open(model)
+    }
+
+    /// Like [`load`](Self::load), for a model that is already in memory.
+    pub fn open(self, model: Model) -> Result<Session> {
+        let mut session = self.build(model.graph)?;
+        (session.signatures, session.saver) = (model.signatures, model.saver);
+        session.assets = model.assets.into_iter().map(|asset| (asset.tensor, path_tensor(&asset.path))).collect();
+        if let Some(folder) = &model.folder {
+            session.files.permit_reading(folder)?.keep();
+        }
+        if let (Some(saver), Some(prefix)) = (&session.saver, &model.variables) {
+            session
+                .run_saver(saver, prefix, &saver.restore_op)
+                .context(|| format!("restoring {}", prefix.display()))?;
+        }
+        if let Some(init) = &model.init_op {
+            session.run_once(session.asset_feeds(), init).context(|| "initialising the model")?;
+        }
+        Ok(session)
+    }
+
+    /// A session on a graph. No node runs.
+    pub fn build(self, graph: GraphDef) -> Result<Session> {
+        let runtime = self.runtime.map_or_else(|| Runtime::with_cpus(self.cpus.unwrap_or(1)), Ok)?;
+        let (mut options, mut services) = (self.options, runtime.services().clone());
+        let (files, random) = (Arc::<FileAccess>::default(), Arc::default());
+        self.folders.iter().try_for_each(|folder| files.permit_writing(folder).map(Permit::keep))?;
+        services.insert(files.clone());
+        services.insert(Arc::clone(&random));
+        (options.session, options.services) = (format!("session {}", runtime.next_step_id()), Some(services));
+        let (signatures, saver, assets, callables, kept) = Default::default();
+        Ok(Session {
+            runtime,
+            source: Source::new(graph)?,
+            options,
+            files,
+            random,
+            signatures,
+            saver,
+            assets,
+            callables,
+            kept,
+        })
+    }
+}
+
+pub(super) fn path_tensor(path: &Path) -> Tensor {
+    Tensor::string(path.as_os_str().as_encoded_bytes())
+}
