@@ -1,0 +1,141 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rondel_device::Device;
+use rondel_status::{Result, ensure, status};
+use rondel_sync::{Condvar, Deadline, Mutex};
+use rondel_tensor::{DType, Element, Shape, Tensor};
+
+/// A tensor on a device, or the promise of one. It is cheap to clone, and may outlive its context.
+///
+/// In async mode, the methods that need the value wait for it, and return the error of the op that should have made
+/// it or of any op that this depended on.
+#[derive(Clone)]
+pub struct Handle {
+    device: Arc<Device>,
+    value: Value,
+}
+
+#[derive(Clone)]
+enum Value {
+    Ready(Tensor),
+    Pending(Arc<Slot>),
+}
+
+struct Slot {
+    dtype: DType,
+    timeout: Option<Duration>,
+    outcome: Mutex<Option<Result<Tensor>>>,
+    filled: Condvar,
+}
+
+/// The duty to fill a pending handle. Dropping it unfilled poisons the handle.
+pub(crate) struct Filler(Arc<Slot>);
+
+impl Filler {
+    pub fn fill(&self, outcome: Result<Tensor>) {
+        let mut slot = self.0.outcome.lock();
+        if slot.is_none() {
+            *slot = Some(outcome);
+            drop(slot);
+            self.0.filled.notify_all();
+        }
+    }
+}
+
+impl Drop for Filler {
+    fn drop(&mut self) {
+        if self.0.outcome.lock().is_none() {
+            self.fill(Err(status!(Cancelled, "the op never ran")));
+        }
+    }
+}
+
+impl Handle {
+    #[inline]
+    pub(crate) fn ready(tensor: Tensor, device: &Arc<Device>) -> Self {
+        Self { device: device.clone(), value: Value::Ready(tensor) }
+    }
+
+    pub(crate) fn pending(dtype: DType, device: &Arc<Device>, timeout: Option<Duration>) -> (Self, Filler) {
+        let slot = Arc::new(Slot { dtype, timeout, outcome: Mutex::new(None), filled: Condvar::new() });
+        (Self { device: device.clone(), value: Value::Pending(slot.clone()) }, Filler(slot))
+    }
+
+    /// The type of the elements. It is known at once.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        match &self.value {
+            Value::Ready(tensor) => tensor.dtype(),
+            Value::Pending(slot) => slot.dtype,
+        }
+    }
+
+    /// The device. It is known at once.
+    #[inline]
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    /// Whether the value, or an error, is there.
+    pub fn is_ready(&self) -> bool {
+        match &self.value {
+            Value::Ready(_) => true,
+            Value::Pending(slot) => slot.outcome.lock().is_some(),
+        }
+    }
+
+    /// The shape.
+    pub fn shape(&self) -> Result<Shape> {
+        Ok(self.wait()?.shape().clone())
+    }
+
+    /// The value, in host memory.
+    pub fn tensor(&self) -> Result<Tensor> {
+        self.device.read(self.wait()?, Deadline::NEVER)
+    }
+
+    /// A copy of the elements.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        Ok(self.tensor()?.as_slice()?.to_vec())
+    }
+
+    /// The only element.
+    pub fn item<T: Element>(&self) -> Result<T> {
+        self.tensor()?.item()
+    }
+
+    /// The value, wherever it is.
+    #[inline]
+    pub(crate) fn wait(&self) -> Result<Tensor> {
+        match &self.value {
+            Value::Ready(tensor) => Ok(tensor.clone()),
+            Value::Pending(slot) => slot.wait(&self.device),
+        }
+    }
+}
+
+impl Slot {
+    fn wait(&self, device: &Device) -> Result<Tensor> {
+        let deadline = self.timeout.map_or(Deadline::NEVER, Deadline::after);
+        let (mut outcome, mut timed_out) = (self.outcome.lock(), false);
+        loop {
+            if let Some(outcome) = &*outcome {
+                return outcome.clone();
+            }
+            ensure!(!timed_out, DeadlineExceeded, "an op on {device} has not produced its {} result", self.dtype);
+            (outcome, timed_out) = self.filled.wait(outcome, deadline);
+        }
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.is_ready().then(|| self.wait()) {
+            Some(Ok(tensor)) => write!(f, "{tensor} on {}", self.device),
+            Some(Err(error)) => write!(f, "<{error}>"),
+            None => write!(f, "<pending {} on {}>", self.dtype(), self.device),
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! Runs ops one at a time, and registered functions, on the kernels and executors that graphs use.
+//!
+//! ```
+//! use rondel_eager_ctx::Context;
+//!
+//! let ctx = Context::new()?;
+//! let x = ctx.tensor([2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
+//! let y = ctx.add(&ctx.matmul(&x, &x)?, &ctx.constant(0.5f32))?;
+//! assert_eq!(y.to_vec::<f32>()?, [7.5, 10.5, 15.5, 22.5]);
+//!
+//! // Any op, with attributes. Those for types and counts follow from the inputs.
+//! let gram = ctx.op("MatMul").inputs([&x, &x]).attr("transpose_b", true).output()?;
+//! assert_eq!(ctx.sum(&gram)?.item::<f32>()?, 52.0);
+//! # Ok::<(), rondel_status::Status>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod builder;
+mod context;
+mod dispatch;
+mod handle;
+#[cfg(all(test, rondel_loom))]
+mod loom_tests;
+mod op;
+mod queues;
+mod shorthands;
+mod steps;
+#[cfg(all(test, not(rondel_loom)))]
+mod tests;
+
+pub use builder::{ContextBuilder, Mode, PlacementPolicy};
+pub use context::Context;
+pub use handle::Handle;
+pub use op::Op;
+pub use rondel_functions::Runtime;
+pub use rondel_status::{Code, Result, Status};
+pub use rondel_tensor::{DType, Tensor};
