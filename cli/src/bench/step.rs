@@ -1,0 +1,79 @@
+//! `rondel bench step`.
+
+use std::time::{Duration, Instant};
+
+use rondel_outfeed::Receiver;
+use rondel_status::Result;
+use serde_json::json;
+
+use crate::failure::{Outcome, print};
+use crate::run::{self, Job};
+
+/// Without `--steps`, it measures for this long, and at least [`MIN_STEPS`] steps.
+const DURATION: Duration = Duration::from_millis(500);
+const MIN_STEPS: u64 = 10;
+
+/// Untimed steps, in which kernels are measured and caches fill.
+const WARM_UP_STEPS: usize = 3;
+
+#[derive(clap::Args)]
+#[group(id = "bench")]
+pub struct Args {
+    #[command(flatten)]
+    run: run::Args,
+    /// The number of threads that run steps at once.
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    callers: u16,
+    /// Print a line of JSON.
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(args: &Args) -> Outcome {
+    let options = run::step_options(&args.run);
+    let mut job = Job::open(&args.run, &options)?;
+    let clients = (!args.run.watch.is_empty()).then(|| job.session.runtime().client());
+    let mut receiver = Receiver::new(|_, _, _| Ok(()), clients, run::WATCH_QUEUE_BYTES)?;
+    receiver.start()?;
+    let (feeds, _) = job.data.at(0)?;
+    let step = || job.step.call_with(feeds, &options).map(drop);
+    (0..WARM_UP_STEPS).try_for_each(|_| step())?;
+
+    let start = Instant::now();
+    let measure = || {
+        let (mut times, mut before) = (Vec::new(), Instant::now());
+        while (times.len() as u64) < args.run.steps.unwrap_or(MIN_STEPS).max(1)
+            || args.run.steps.is_none() && before < start + DURATION
+        {
+            step()?;
+            let after = Instant::now();
+            times.push(after - std::mem::replace(&mut before, after));
+        }
+        Ok(times)
+    };
+    let times = std::thread::scope(|scope| {
+        let others: Vec<_> = (1..args.callers).map(|_| scope.spawn(measure)).collect();
+        let ours = measure();
+        others
+            .into_iter()
+            .map(|other| other.join().expect("steps return their failures"))
+            .chain([ours])
+            .collect::<Result<Vec<_>>>()
+    });
+    let (elapsed, mut times) = (start.elapsed(), times?.concat());
+    times.sort_unstable();
+
+    let micros = |fraction: f64| times[(times.len() as f64 * fraction) as usize].as_nanos() as f64 / 1e3;
+    let (median, low, high, steps) = (micros(0.5), micros(0.1), micros(0.9), times.len());
+    let rate = (steps as f64 / elapsed.as_secs_f64() * 10.0).round() / 10.0;
+    let workload = args.run.graph.path.display().to_string();
+    if args.json {
+        print(
+            json!({"workload": workload, "median_us": median, "p10_us": low, "p90_us": high, "steps": steps, "steps_per_second": rate}),
+        )
+    } else {
+        print(format_args!(
+            "{workload}: {median} µs a step (median of {steps}; 80% within {low} to {high}), {rate} steps a second"
+        ))
+    }
+}

@@ -1,0 +1,68 @@
+//! The options that say which graph runs on what.
+
+use std::path::PathBuf;
+
+use rondel_graph_mgr::{Algorithm, Client, Model, Runtime, Session, SessionBuilder};
+use rondel_status::Result;
+
+#[derive(clap::Args)]
+pub struct GraphArgs {
+    /// A binary or text GraphDef, or a SavedModel's folder.
+    #[arg(value_name = "GRAPH")]
+    pub path: PathBuf,
+    /// The tags of the SavedModel's MetaGraph [default: the only one, or else `serve`].
+    #[arg(long, value_name = "TAG,...", value_delimiter = ',')]
+    tags: Vec<String>,
+    /// The number of CPU devices [default: as many as the graph names].
+    #[arg(long, value_name = "N", help_heading = "Devices", value_parser = clap::value_parser!(u32).range(1..))]
+    cpus: Option<u32>,
+    /// The number of threads that the devices share [default: one for each core].
+    #[arg(long, value_name = "N", help_heading = "Devices", value_parser = clap::value_parser!(u16).range(1..))]
+    threads: Option<u16>,
+    /// Put nodes that ask for an absent device on the nearest one.
+    #[arg(long, help_heading = "Devices")]
+    soft_placement: bool,
+    /// The algorithm of collectives: `auto` or `ring`.
+    #[arg(long, value_name = "NAME", default_value = "auto", help_heading = "Devices")]
+    algorithm: Algorithm,
+    /// Run the graph as it is written: fold no constants and merge no nodes.
+    #[arg(long)]
+    no_optimize: bool,
+    /// Start each Recv only near its use, to save the receiver's memory.
+    #[arg(long)]
+    delay_recvs: bool,
+    /// A folder in which the graph's own ops may read and write files.
+    #[arg(long, value_name = "FOLDER")]
+    files: Vec<PathBuf>,
+}
+
+impl GraphArgs {
+    pub fn load(&self) -> Result<Model> {
+        Model::load_with_tags(&self.path, &self.tags)
+    }
+
+    pub fn runtime(&self, model: &Model) -> Result<Runtime> {
+        let mut client = Client::builder().cpus(self.cpus(model));
+        if let Some(threads) = self.threads {
+            client = client.threads(threads.into());
+        }
+        Runtime::builder(client.build()?).algorithm(self.algorithm).build()
+    }
+
+    pub fn session(&self, runtime: Runtime) -> SessionBuilder {
+        let session = Session::builder().runtime(runtime).optimize(!self.no_optimize).delay_recvs(self.delay_recvs);
+        self.files.iter().fold(session.soft_placement(self.soft_placement), SessionBuilder::allow_files)
+    }
+
+    /// The number of CPU devices of the whole job.
+    fn cpus(&self, model: &Model) -> usize {
+        let highest = || {
+            let nodes =
+                model.graph.nodes.iter().chain(model.graph.library.values().flat_map(|function| &function.nodes));
+            let requests: std::collections::HashSet<&str> = nodes.map(|node| &*node.device).collect();
+            let names = requests.into_iter().filter_map(|request| request.parse::<rondel_device::DeviceName>().ok());
+            names.filter(|name| name.kind.as_deref() == Some("CPU")).filter_map(|name| name.index).max().unwrap_or(0)
+        };
+        self.cpus.map_or_else(|| (highest() as usize + 1).min(Client::MAX_DEVICES), |count| count as usize)
+    }
+}

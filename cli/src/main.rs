@@ -1,0 +1,44 @@
+//! The `rondel` command.
+#![forbid(unsafe_code)]
+
+mod bench;
+mod devices;
+mod failure;
+mod inspect;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+/// A distributed runtime for ML: runs TensorFlow graphs across devices, and collectives across processes.
+#[derive(Parser)]
+#[command(name = "rondel", version)]
+enum Command {
+    /// Run a graph or a SavedModel.
+    Run(run::Args),
+    /// Describe a graph: inputs, outputs, signatures, partitions and unsupported ops.
+    Inspect(inspect::Args),
+    /// Measure speed.
+    #[command(subcommand)]
+    Bench(bench::Command),
+    /// Print a script that completes commands in a shell.
+    Completions {
+        /// The shell.
+        shell: clap_complete::Shell,
+    },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run(args) => run::main(&args),
+        Command::Inspect(args) => inspect::main(&args),
+        Command::Bench(command) => bench::main(&command),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "rondel", &mut script);
+            failure::print(String::from_utf8_lossy(&script).trim_end())
+        }
+    };
+    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,75 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::devices::GraphArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    pub graph: GraphArgs,
+
+    /// A SavedModel's signature. Feeds and fetches then use its keys, and all its outputs are fetched by default.
+    #[arg(long, value_name = "NAME", help_heading = "Steps")]
+    pub signature: Option<String>,
+    /// A node to run once, before the first step.
+    #[arg(long, value_name = "NODE", help_heading = "Steps")]
+    pub init: Vec<String>,
+    /// The number of steps [default: 1, or all the batches].
+    #[arg(long, value_name = "N", help_heading = "Steps")]
+    pub steps: Option<u64>,
+    /// A tensor's value, from a `.npy` or `.npz` file.
+    #[arg(long, value_name = "TENSOR=FILE", value_parser = parse_feed, help_heading = "Steps")]
+    pub feed: Vec<(String, PathBuf)>,
+    /// A node to run in each step.
+    #[arg(long, value_name = "NODE", help_heading = "Steps")]
+    pub target: Vec<String>,
+    /// A tensor to compute in each step. The last step's value is printed.
+    #[arg(long, value_name = "TENSOR", help_heading = "Steps")]
+    pub fetch: Vec<String>,
+    /// Fail a step that takes longer, and say what it was waiting for.
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, help_heading = "Steps")]
+    pub timeout: Option<Duration>,
+
+    /// Slice the feeds along their first axis, this many rows to a step. Scalars are fed whole.
+    #[arg(long, value_name = "N", requires = "feed", value_parser = clap::value_parser!(u32).range(1..), help_heading = "Data")]
+    pub batch: Option<u32>,
+    /// The number of passes over the rows.
+    #[arg(long, value_name = "N", requires = "feed", help_heading = "Data")]
+    pub epochs: Option<u64>,
+    /// Visit the rows in a new random order in each epoch.
+    #[arg(long, value_name = "SEED", requires = "batch", help_heading = "Data")]
+    pub shuffle: Option<u64>,
+    /// Skip the last batch of an epoch if it is short.
+    #[arg(long, requires = "batch", help_heading = "Data")]
+    pub drop_remainder: bool,
+
+    /// Write the fetches to this file, and do not print them.
+    #[arg(long, value_name = "RESULT.npz", help_heading = "Output")]
+    pub out: Option<PathBuf>,
+    /// A tensor to show from every step, while the run goes on.
+    #[arg(long, value_name = "TENSOR", help_heading = "Output")]
+    pub watch: Vec<String>,
+    /// Write a timeline that Perfetto opens.
+    #[arg(long, value_name = "FILE.json", help_heading = "Output")]
+    pub trace: Option<PathBuf>,
+
+    /// Write the variables to a checkpoint after the last step.
+    #[arg(long, value_name = "PREFIX", help_heading = "Checkpoints")]
+    pub save: Option<PathBuf>,
+    /// Also write it after every N steps.
+    #[arg(long, value_name = "N", requires = "save", value_parser = clap::value_parser!(u64).range(1..), help_heading = "Checkpoints")]
+    pub save_every: Option<u64>,
+    /// Read the variables from a checkpoint after `--init`, and go on from the batch at which it was written.
+    #[arg(long, value_name = "PREFIX", help_heading = "Checkpoints")]
+    pub restore: Option<PathBuf>,
+}
+
+fn parse_feed(text: &str) -> Result<(String, PathBuf), &'static str> {
+    let parts = text.split_once('=').filter(|(tensor, file)| !tensor.is_empty() && !file.is_empty());
+    parts.map(|(tensor, file)| (tensor.into(), file.into())).ok_or("expected TENSOR=FILE.npy")
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or("expected a positive number of seconds")
+}
