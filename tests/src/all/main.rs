@@ -1,0 +1,3 @@
+//! One test program, since each costs a link.
+
+mod conformance;

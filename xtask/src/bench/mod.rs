@@ -1,0 +1,46 @@
+//! Benchmarks. Only ratios count, so rondel and its peer take turns, and each figure is the median round's.
+
+mod runtime;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to measure [default: everything].
+    suites: Vec<Suite>,
+    /// How often rondel and the peer take turns.
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// Measure rondel alone, and install nothing.
+    #[arg(long)]
+    no_peers: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Suite {
+    /// The cost of steps, nodes, transfers, eager ops and outfeeds, beside TensorFlow, PyTorch and JAX.
+    Runtime,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let suites = if args.suites.is_empty() { <Suite as clap::ValueEnum>::value_variants() } else { &args.suites };
+    suites.iter().try_for_each(|suite| match suite {
+        Suite::Runtime => runtime::main(args),
+    })
+}
+
+/// The lines of JSON in a program's output.
+fn records(output: &str) -> Vec<Value> {
+    output.lines().filter_map(|line| serde_json::from_str(line).ok()).filter(Value::is_object).collect()
+}
+
+fn number(record: &Value, key: &str) -> Result<f64> {
+    record[key].as_f64().with_context(|| format!("{record} lacks {key}"))
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied()
+}

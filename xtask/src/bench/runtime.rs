@@ -1,0 +1,96 @@
+//! The runtime's own cost.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::{Args, median, number, records};
+use crate::shell::{Run, cargo, command, release_binary, target};
+use crate::tools::{TENSORFLOW, Venv};
+
+const DIGITS: &str = "tests/conformance/cases/models/train-digits";
+
+/// The graphs that `tf_runtime.py` writes, each with the ratio that rondel aims for.
+const GRAPHS: [(&str, f64); 7] = [
+    ("trivial", 10.0),
+    ("chain-10k", 10.0),
+    ("fan-out-1k", 10.0),
+    ("ping-pong-1k", 10.0),
+    ("loop-10k", 20.0),
+    ("all-reduce-1KiB", 20.0),
+    ("all-reduce-16MiB", 2.0),
+];
+
+/// Our workload, the peer's, and the aim.
+const OTHERS: [(&str, &str, f64); 4] = [
+    ("train-digits", "train-digits", 5.0),
+    ("eager-add-16", "torch-eager-add-16", 10.0),
+    ("outfeed-64B", "jax-callback-64B", 100.0),
+    ("outfeed-1MiB", "jax-callback-1MiB", 4.0),
+];
+
+/// Workloads that rondel is compared with itself on: the slower setting, the faster, and the aim.
+const SCALING: [(&str, &str, f64); 2] =
+    [("matmuls-2-threads", "matmuls-1-thread", 1.7), ("session-2-callers", "session-1-caller", 1.7)];
+
+/// One round's times in microseconds, by workload.
+type Times = BTreeMap<String, f64>;
+
+fn add(times: &mut Times, command: &mut Command, name: Option<&str>) -> Result<()> {
+    for record in records(&command.read()?) {
+        let name = name.or(record["workload"].as_str()).context("a measurement without a name")?;
+        times.insert(name.into(), number(&record, "median_us")?);
+    }
+    Ok(())
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let (rondel, graphs) = (release_binary()?, target().join("bench/graphs"));
+    cargo(["build", "--release", "--package", "rondel", "--example", "runtime-bench"]).run()?;
+    let peers = match args.no_peers {
+        true => None,
+        false => Some((Venv::new("tensorflow", TENSORFLOW)?, Venv::new("torch", &["torch", "jax", "numpy"])?)),
+    };
+
+    let mut rounds = Vec::new();
+    for _ in 0..args.rounds {
+        let (mut ours, mut theirs) = (Times::new(), Times::new());
+        if let Some((tensorflow, torch)) = &peers {
+            add(&mut theirs, tensorflow.python().arg("tests/peers/tf_runtime.py").arg(&graphs), None)?;
+            for (name, _) in GRAPHS {
+                let options = ["--cpus", "2", "--init", "init", "--target", "out", "--no-optimize", "--json"];
+                add(
+                    &mut ours,
+                    command(&rondel).args(["bench", "step"]).arg(graphs.join(format!("{name}.pb"))).args(options),
+                    Some(name),
+                )?;
+            }
+            add(&mut theirs, tensorflow.python().args(["tests/peers/tf_case.py", DIGITS]), None)?;
+            add(&mut theirs, torch.python().arg("tests/peers/eager_and_callbacks.py"), None)?;
+        }
+        let options =
+            ["--cpus", "2", "--init", "init", "--target", "train", "--fetch", "loss", "--fetch", "accuracy", "--json"];
+        add(
+            &mut ours,
+            command(&rondel).args(["bench", "step", &format!("{DIGITS}/graph.pb")]).args(options),
+            Some("train-digits"),
+        )?;
+        add(&mut ours, &mut command(target().join("release/examples/runtime-bench")), None)?;
+        theirs.extend(SCALING.iter().filter_map(|(_, base, _)| Some((base.to_string(), *ours.get(*base)?))));
+        rounds.push((ours, theirs));
+    }
+
+    println!("| Workload | rondel, µs | Compared with | µs | Ratio | Aim |\n|---|--:|---|--:|--:|--:|");
+    for (name, peer, aim) in GRAPHS.map(|(name, aim)| (name, name, aim)).into_iter().chain(OTHERS).chain(SCALING) {
+        let Some(ours) = median(rounds.iter().filter_map(|round| round.0.get(name).copied())) else { continue };
+        let theirs = median(rounds.iter().filter_map(|round| round.1.get(peer).copied()));
+        let ratio = median(rounds.iter().filter_map(|round| Some(round.1.get(peer)? / round.0.get(name)?)));
+        let [theirs, ratio] = [theirs, ratio].map(|value| value.map_or("-".into(), |value| format!("{value:.2}")));
+        println!(
+            "| {name} | {ours:.3} | {} | {theirs} | {ratio} | {aim} |",
+            if peer == name { "TensorFlow" } else { peer }
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! Every development task: `cargo xtask --help`.
+#![forbid(unsafe_code)]
+
+mod bench;
+mod layers;
+mod lint;
+mod loom;
+mod mutants;
+mod shell;
+mod tools;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
+use shell::{Run, cargo};
+
+/// rondel's development tasks.
+#[derive(Parser)]
+#[command(name = "cargo xtask")]
+enum Task {
+    /// Run the unit, property, doc, conformance and loom tests. It needs nothing but cargo.
+    Test,
+    /// Run only the loom models.
+    Loom,
+    /// Run the conformance cases of another folder.
+    Conformance {
+        /// A folder with `case.json` files anywhere below it.
+        folder: PathBuf,
+    },
+    /// Check formatting, clippy, rustdoc, the layering and the Python scripts.
+    Lint,
+    /// Show that the loom models catch each seeded bug.
+    Mutants,
+    /// Measure rondel beside its peers, which this installs.
+    Bench(bench::Args),
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Test => cargo(["test", "--workspace"]).run().and_then(|()| loom::all()),
+        Task::Loom => loom::all(),
+        Task::Conformance { folder } => cargo(["test", "--workspace", "--test", "all", "conformance::"])
+            .env("RONDEL_CASES", folder.canonicalize()?)
+            .run(),
+        Task::Lint => lint::all(),
+        Task::Mutants => mutants::all(),
+        Task::Bench(args) => bench::main(&args),
+    }
+}

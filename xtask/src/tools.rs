@@ -1,0 +1,44 @@
+//! Programs from elsewhere, installed on first use into `target/tools`, or into `RONDEL_TOOLS` if that is set.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::{Run, command, target};
+
+/// What the scripts that use TensorFlow need.
+pub const TENSORFLOW: &[&str] = &["tensorflow-cpu==2.22.*", "keras>=3,<4", "scikit-learn"];
+
+pub fn folder() -> PathBuf {
+    std::env::var_os("RONDEL_TOOLS").map_or_else(|| target().join("tools"), PathBuf::from)
+}
+
+/// A Python environment.
+pub struct Venv(PathBuf);
+
+impl Venv {
+    /// The environment `name`, with `packages` in it.
+    pub fn new(name: &str, packages: &[&str]) -> Result<Self> {
+        let venv = Self(folder().join(name));
+        let (stamp, wanted) = (venv.0.join("packages.txt"), packages.join("\n"));
+        if std::fs::read_to_string(&stamp).ok().as_ref() != Some(&wanted) {
+            command("python3").args(["-m", "venv"]).arg(&venv.0).run()?;
+            venv.python().args(["-m", "pip", "install", "--quiet", "--no-compile"]).args(packages).run()?;
+            std::fs::write(stamp, wanted)?;
+        }
+        Ok(venv)
+    }
+
+    /// One of its programs.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = command(self.0.join("bin").join(program));
+        // TensorFlow would otherwise look for a cloud's metadata server, and talk about it.
+        command.envs([("NO_GCE_CHECK", "true"), ("TF_CPP_MIN_LOG_LEVEL", "3")]);
+        command
+    }
+
+    pub fn python(&self) -> Command {
+        self.command("python")
+    }
+}
