@@ -218,18 +218,17 @@ impl Mesh {
         let mut asked = vec![self.rank()];
         let finding = loop {
             asked.push(suspect);
-            match node.ask(group, suspect).wait(inquiry) {
-                Err(_) => break "which does not answer: it is stopped, or its link is cut",
-                Ok(Whereabouts { calls_entered, .. }) if calls_entered < group.calls_entered.load(Relaxed) => {
+            let Ok(Whereabouts { calls_entered, waiting_on }) = node.ask(group, suspect).wait(inquiry) else {
+                break "which does not answer: it is stopped, or its link is cut";
+            };
+            // A rank that waits is not to blame, even if it is still in the call before.
+            match usize::try_from(waiting_on).ok().filter(|&rank| rank < self.size()) {
+                Some(next) if asked.contains(&next) => break "which is waiting too: a link between the ranks is cut",
+                Some(next) => suspect = next,
+                None if calls_entered < group.calls_entered.load(Relaxed) => {
                     break "which is alive but has not made this call";
                 }
-                Ok(Whereabouts { waiting_on, .. }) if waiting_on >= self.size() as u64 => {
-                    break "which is slow in this call";
-                }
-                Ok(Whereabouts { waiting_on, .. }) if asked.contains(&(waiting_on as usize)) => {
-                    break "which is waiting too: a link between the ranks is cut";
-                }
-                Ok(Whereabouts { waiting_on, .. }) => suspect = waiting_on as usize,
+                None => break "which is slow in this call",
             }
         };
         let status = status!(

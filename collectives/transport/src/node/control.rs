@@ -281,8 +281,8 @@ impl Shared {
                     Code::from_number((code as u8).into()).unwrap_or(Code::Unknown),
                     String::from_utf8_lossy(message),
                 );
-                if let culprit @ ..u64::MAX = u64::from_le_bytes(culprit) {
-                    cause = cause.with_cause(Culprit(culprit as usize));
+                if culprit != u64::MAX.to_le_bytes() {
+                    cause = cause.with_cause(Culprit(u64::from_le_bytes(culprit) as usize));
                 }
                 match state.groups.get(&id).cloned() {
                     Some(group) => self.abort_locked(state, &group, &cause, Some(code >> 8), later),
