@@ -15,6 +15,8 @@ pub enum Failure {
     Usage(String),
     /// The user interrupted it: status 130, as shells expect.
     Interrupted(String),
+    /// A launched job failed: its own status.
+    Job(String, u8),
     /// Whoever read the output has had enough, as `head` does: status 0.
     OutputClosed,
 }
@@ -33,6 +35,7 @@ impl Failure {
             Self::Status(status) => (format!("error: {status}"), 1),
             Self::Usage(text) => (format!("error: {text}\n\nFor more information, try '--help'."), 2),
             Self::Interrupted(text) => (text, 130),
+            Self::Job(text, code) => (format!("error: {text}"), code),
             Self::OutputClosed => return ExitCode::SUCCESS,
         };
         note(text);

@@ -1,10 +1,10 @@
 //! The `rondel` command.
-#![forbid(unsafe_code)]
 
 mod bench;
 mod devices;
 mod failure;
 mod inspect;
+mod launch;
 mod run;
 
 use std::process::ExitCode;
@@ -19,6 +19,8 @@ enum Command {
     Run(run::Args),
     /// Describe a graph: inputs, outputs, signatures, partitions and unsupported ops.
     Inspect(inspect::Args),
+    /// Start a job's ranks on this machine.
+    Launch(launch::Args),
     /// Measure speed.
     #[command(subcommand)]
     Bench(bench::Command),
@@ -33,6 +35,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(&args),
         Command::Inspect(args) => inspect::main(&args),
+        Command::Launch(args) => launch::main(&args),
         Command::Bench(command) => bench::main(&command),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -2,6 +2,8 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod conda;
+mod jobs;
 mod layers;
 mod lint;
 mod loom;
@@ -32,6 +34,11 @@ enum Task {
     Lint,
     /// Show that the loom models catch each seeded bug.
     Mutants,
+    /// Check collectives under real launchers, across network namespaces and at large sizes.
+    Jobs {
+        /// What to check [default: everything].
+        checks: Vec<jobs::Check>,
+    },
     /// Measure rondel beside its peers, which this installs.
     Bench(bench::Args),
 }
@@ -45,6 +52,7 @@ fn main() -> Result<()> {
             .run(),
         Task::Lint => lint::all(),
         Task::Mutants => mutants::all(),
+        Task::Jobs { checks } => jobs::main(&checks),
         Task::Bench(args) => bench::main(&args),
     }
 }

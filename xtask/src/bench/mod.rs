@@ -1,5 +1,7 @@
 //! Benchmarks. Only ratios count, so rondel and its peer take turns, and each figure is the median round's.
 
+mod all_reduce;
+mod plot;
 mod runtime;
 
 use anyhow::{Context, Result};
@@ -15,18 +17,24 @@ pub struct Args {
     /// Measure rondel alone, and install nothing.
     #[arg(long)]
     no_peers: bool,
+    /// Leave Gloo out of the all-reduce suite, which saves installing PyTorch.
+    #[arg(long)]
+    no_gloo: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Suite {
     /// The cost of steps, nodes, transfers, eager ops and outfeeds, beside TensorFlow, PyTorch and JAX.
     Runtime,
+    /// All-reduce, beside Open MPI, MPICH and Gloo.
+    AllReduce,
 }
 
 pub fn main(args: &Args) -> Result<()> {
     let suites = if args.suites.is_empty() { <Suite as clap::ValueEnum>::value_variants() } else { &args.suites };
     suites.iter().try_for_each(|suite| match suite {
         Suite::Runtime => runtime::main(args),
+        Suite::AllReduce => all_reduce::main(args),
     })
 }
 

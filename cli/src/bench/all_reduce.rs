@@ -1,0 +1,131 @@
+//! `rondel bench all-reduce`: times an in-place `f32` sum.
+//!
+//! Each call gets freshly written input, between two untimed barriers. A call's time is its slowest rank's, the figure
+//! is the median call, and the result is checked.
+
+use std::time::Instant;
+
+use rondel_collectives::{Algorithm, Group, Join, ReduceOp, Transport};
+use rondel_status::{Result, Status, ensure, status};
+
+use crate::failure::{Outcome, print};
+use crate::launch;
+
+/// Each size is run until it has moved this much, within these numbers of calls.
+const BYTES_PER_SIZE: usize = 256 << 20;
+const MIN_CALLS: usize = 9;
+const MAX_CALLS: usize = 501;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Links {
+    Thread,
+    Shm,
+    Tcp,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// How the ranks are linked [default: processes, which share memory where they can]
+    #[arg(long)]
+    transport: Option<Links>,
+    /// The number of ranks
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..=256))]
+    ranks: u16,
+    /// Use buffers from Group::alloc, which peers read in place
+    #[arg(long)]
+    group_buffers: bool,
+    /// auto, ring or reproducible
+    #[arg(long, default_value = "auto")]
+    algorithm: Algorithm,
+    /// The sizes, each a multiple of 4, with an optional KiB, MiB or GiB
+    #[arg(long, required = true, value_name = "N[,N]...", value_delimiter = ',', value_parser = parse_bytes)]
+    bytes: Vec<usize>,
+    /// Print a line of JSON for each size
+    #[arg(long)]
+    json: bool,
+}
+
+fn parse_bytes(text: &str) -> Result<usize, String> {
+    let unit = [("KiB", 10), ("MiB", 20), ("GiB", 30)]
+        .into_iter()
+        .find_map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)));
+    let (digits, shift) = unit.unwrap_or((text, 0));
+    let bytes = digits.trim().parse::<usize>().ok().and_then(|number| number.checked_mul(1 << shift));
+    bytes
+        .filter(|bytes| bytes % size_of::<f32>() == 0)
+        .ok_or_else(|| "expected a multiple of 4, such as 8 or 64KiB".into())
+}
+
+/// Runs the benchmark, as the whole job or as one of its ranks.
+pub fn main(args: &Args) -> Outcome {
+    let join = Join::from_env()?;
+    match args.transport {
+        Some(Links::Thread) => std::thread::scope(|scope| {
+            let groups = Group::threads(args.ranks.into())?;
+            let threads: Vec<_> = groups.into_iter().map(|group| scope.spawn(|| measure(group, args))).collect();
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })?,
+        _ if join.size() == 1 && args.ranks > 1 => {
+            let command = [std::env::current_exe().map_err(Status::from)?.into()]
+                .into_iter()
+                .chain(std::env::args_os().skip(1))
+                .collect();
+            return launch::main(&launch::Args::unlabelled(args.ranks, command));
+        }
+        Some(Links::Shm) => measure(Group::join(join.transport(Transport::Shm))?, args)?,
+        Some(Links::Tcp) => measure(Group::join(join.transport(Transport::Tcp))?, args)?,
+        None => measure(Group::join(join)?, args)?,
+    }
+    Ok(())
+}
+
+fn measure(mut group: Group, args: &Args) -> Outcome {
+    group.set_algorithm(args.algorithm);
+    for &bytes in &args.bytes {
+        let len = bytes / size_of::<f32>();
+        let median_us = if args.group_buffers {
+            group.alloc(len).and_then(|mut values| median_us(&mut group, &mut values))
+        } else {
+            plain(len).and_then(|mut values| median_us(&mut group, &mut values))
+        };
+        let median_us = median_us.inspect_err(|error| group.abort(error.message()))?;
+        let line = match args.json {
+            true => serde_json::json!({ "bytes": bytes, "ranks": group.size(), "median_us": (median_us * 1e3).round() / 1e3 }).to_string(),
+            false => format!("{bytes:>12} B {median_us:>12.3} µs {:>8.2} GB/s", bytes as f64 / median_us / 1e3),
+        };
+        if group.rank() == 0 {
+            print(line)?;
+        }
+    }
+    Ok(())
+}
+
+fn plain(len: usize) -> Result<Vec<f32>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(len).map_err(|_| status!(ResourceExhausted, "no memory for {len} elements"))?;
+    values.resize(len, 0.0);
+    Ok(values)
+}
+
+fn median_us(group: &mut Group, values: &mut [f32]) -> Result<f64> {
+    let (rank, size) = (group.rank(), group.size());
+    let calls = (BYTES_PER_SIZE / size_of_val(values).max(1)).clamp(MIN_CALLS, MAX_CALLS);
+    let mut times = Vec::with_capacity(calls);
+    for call in 0..calls {
+        for run in values.chunks_mut(256) {
+            run.iter_mut().zip((rank + call) as i32..).for_each(|(value, number)| *value = number as f32);
+        }
+        group.barrier()?;
+        let start = Instant::now();
+        group.all_reduce(values, ReduceOp::Sum)?;
+        times.push(start.elapsed().as_secs_f64() * 1e6);
+        group.barrier()?;
+    }
+    let expected = |i: usize| ((i % 256 + calls - 1) * size + size * (size - 1) / 2) as f32;
+    ensure!(values.iter().enumerate().all(|(i, &value)| value == expected(i)), Internal, "rank {rank} got a wrong sum");
+    group.all_reduce(&mut times, ReduceOp::Max)?;
+    times.sort_by(f64::total_cmp);
+    Ok(times[calls / 2])
+}
