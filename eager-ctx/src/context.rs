@@ -126,12 +126,8 @@ impl Context {
     pub fn sync(&self) -> Result<()> {
         let deadline = self.core.steps.deadline();
         let mut outcome = self.queues.as_ref().map_or(Ok(()), |queues| queues.sync(deadline));
-        for (device, streams) in self.devices().iter().filter_map(|device| Some((device, device.streams()?))) {
-            let (promise, mut flushed) = oneshot();
-            streams.flush(Box::new(|outcome| promise.set(outcome)));
-            outcome = outcome.and(
-                flushed.wait(deadline).unwrap_or_else(|_| Err(status!(DeadlineExceeded, "{device} is still busy"))),
-            );
+        for streams in self.devices().iter().filter_map(|device| device.streams()) {
+            outcome = outcome.and(streams.synchronize(deadline));
         }
         self.reset_global_rendezvous();
         outcome
