@@ -1,12 +1,13 @@
 //! Send and receive between two ranks, over the mailbox.
 //!
-//! A message is a header with its type and count, and then pieces. Each is one keyed transfer, whose key holds the
+//! A message is a header with its type and count, and then pieces; a small one's values ride with the header. Each is one keyed transfer, whose key holds the
 //! message's number among those between the two ranks. The receiver asks for one piece at a time, which bounds its memory.
 
 use std::collections::HashMap;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use rondel_simd::Element;
@@ -17,7 +18,12 @@ use rondel_transport::Alarm;
 use crate::call::{Call, Kind, describe};
 use crate::{Group, GroupHandle, Request};
 
+const HEADER_BYTES: usize = 16;
+/// The most values that ride with the header.
+const INLINE_BYTES: usize = 16 << 10;
 const PIECE_BYTES: usize = 2 << 20;
+/// How long a blocking call serves the link itself before it sleeps.
+const POLLING: Duration = Duration::from_micros(100);
 
 /// The next message's number, by peer and direction.
 #[derive(Default)]
@@ -67,20 +73,27 @@ impl Message {
     }
 
     fn pieces(&self) -> Range<usize> {
-        0..1 + self.len.div_ceil(PIECE_BYTES)
+        0..1 + (self.len - self.inline()).div_ceil(PIECE_BYTES)
+    }
+
+    fn inline(&self) -> usize {
+        if self.len <= INLINE_BYTES { self.len } else { 0 }
     }
 
     fn range(&self, piece: usize) -> Range<usize> {
-        (piece - 1) * PIECE_BYTES..self.len.min(piece * PIECE_BYTES)
+        if piece == 0 { 0..self.inline() } else { (piece - 1) * PIECE_BYTES..self.len.min(piece * PIECE_BYTES) }
     }
 
-    fn header(&self) -> Vec<u8> {
-        cast_slice(&self.sent.0.map(u64::to_le)).to_vec()
+    fn encode(&self, piece: usize, values: &[u8]) -> Vec<u8> {
+        let header = self.sent.0.map(u64::to_le);
+        [if piece == 0 { cast_slice(&header) } else { &[] }, &values[self.range(piece)]].concat()
     }
 
     fn accept(&self, piece: usize, data: &[u8], values: &mut [u8]) -> Result<()> {
-        if piece == 0 && data != self.header() {
-            let theirs = describe(bytemuck::try_pod_read_unaligned(data).unwrap_or([u64::MAX; 2]).map(u64::from_le));
+        let (header, data) = data.split_at(if piece == 0 { HEADER_BYTES.min(data.len()) } else { 0 });
+        let theirs = bytemuck::try_pod_read_unaligned(header).unwrap_or([u64::MAX; 2]).map(u64::from_le);
+        if piece == 0 && theirs != self.sent.0 {
+            let theirs = describe(theirs);
             let (peer, rank, mine) = (self.peer, self.group.mailbox.rank(), describe(self.call.0));
             let cause = status!(
                 InvalidArgument,
@@ -88,12 +101,10 @@ impl Message {
             );
             return Err(self.group.mailbox.abort(cause));
         }
-        if piece > 0 {
-            let Some(target) = values.get_mut(self.range(piece)).filter(|target| target.len() == data.len()) else {
-                bail!(DataLoss, "rank {} sent a piece of {} bytes, which does not fit", self.peer, data.len());
-            };
-            target.copy_from_slice(data);
-        }
+        let Some(target) = values.get_mut(self.range(piece)).filter(|target| target.len() == data.len()) else {
+            bail!(DataLoss, "rank {} sent a piece of {} bytes, which does not fit", self.peer, data.len());
+        };
+        target.copy_from_slice(data);
         Ok(())
     }
 
@@ -158,10 +169,10 @@ impl Group {
     pub fn send<T: Element>(&mut self, values: &[T], to: usize) -> Result<()> {
         let message = Message::open::<T>(self, Kind::Send, to, values.len())?;
         message.note(message.pieces().try_for_each(|piece| {
-            let data = if piece == 0 { message.header() } else { cast_slice(values)[message.range(piece)].to_vec() };
+            let data = message.encode(piece, cast_slice(values));
             let (promise, request) = Request::new();
             self.mailbox().send(to, &message.key(piece), data, |result| promise.set(result));
-            self.block_on(request)
+            self.await_transfer(to, request)
         }))
     }
 
@@ -171,7 +182,7 @@ impl Group {
         message.note(message.pieces().try_for_each(|piece| {
             let (promise, request) = Request::new();
             self.mailbox().recv(from, &message.key(piece), |result| promise.set(result));
-            message.accept(piece, &self.block_on(request)?, cast_slice_mut(values))
+            message.accept(piece, &self.await_transfer(from, request)?, cast_slice_mut(values))
         }))
     }
 
@@ -183,14 +194,14 @@ impl Group {
     ) -> Request<B> {
         let (flight, request) = self.take_off(Kind::Send, to, values.as_ref().len(), values);
         let flight = Arc::new(flight);
-        let Some((message, ..)) = &flight.parts else { return request };
+        let Some((message, values, _)) = &flight.parts else { return request };
         for piece in message.pieces() {
             let (key, shared) = (message.key(piece), flight.clone());
             let done = move |result: Result<()>| {
                 shared.parts.iter().for_each(|(message, ..)| drop(message.note(result.clone())))
             };
             match piece {
-                0 => self.mailbox().send(to, &key, message.header(), done),
+                0 => self.mailbox().send(to, &key, message.encode(0, cast_slice(values.as_ref())), done),
                 _ => self.mailbox().send(to, &key, Piece::<T, B>(flight.clone(), message.range(piece)), done),
             }
         }
@@ -202,6 +213,15 @@ impl Group {
         let (flight, request) = self.take_off::<T, B>(Kind::Recv, from, values.as_mut().len(), values);
         receive_from(0, flight);
         request
+    }
+
+    fn await_transfer<B>(&self, peer: usize, request: Request<B>) -> Result<B> {
+        let start = Instant::now();
+        while !request.is_finished() && start.elapsed() < POLLING {
+            self.mailbox().poll(peer);
+            std::thread::yield_now();
+        }
+        self.block_on(request)
     }
 
     fn take_off<T: Element, B>(&self, kind: Kind, peer: usize, count: usize, values: B) -> (Flight<T, B>, Request<B>) {

@@ -261,7 +261,7 @@ impl Simd {
         assert_eq!(input.len(), output.len());
         self.run(
             #[inline(always)]
-            || {
+            move || {
                 for (y, &x) in output.iter_mut().zip(input) {
                     *y = f(x);
                 }
@@ -273,7 +273,7 @@ impl Simd {
     pub(crate) fn each_in_place<T: Copy>(self, values: &mut [T], f: impl Fn(T) -> T) {
         self.run(
             #[inline(always)]
-            || {
+            move || {
                 for x in values {
                     *x = f(*x);
                 }

@@ -11,13 +11,7 @@ const PAIRWISE_ABOVE: usize = 8192;
 
 /// Folds `term(a[i], b[i])` in an order that depends on the length alone.
 #[inline(always)]
-pub(crate) fn fold<T: Copy, W: Copy>(
-    a: &[T],
-    b: &[T],
-    start: W,
-    term: impl Fn(T, T) -> W,
-    op: impl Fn(W, W) -> W,
-) -> W {
+fn fold<T: Copy, W: Copy>(a: &[T], b: &[T], start: W, term: impl Fn(T, T) -> W, op: impl Fn(W, W) -> W) -> W {
     let ((a_rows, a_tail), (b_rows, b_tail)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
     let mut total = start;
     if !a_rows.is_empty() {

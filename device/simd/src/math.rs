@@ -6,7 +6,6 @@
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 use crate::Simd;
-use crate::horizontal::fold;
 
 /// ln 2 in two parts. The first has few enough bits that its multiples by an exponent are exact.
 const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -123,6 +122,8 @@ pub enum Function {
 
 /// Softmax takes whole rows up to this many elements at a time, so short rows share vectors and stay in cache.
 const SOFTMAX_BLOCK: usize = 2048;
+/// Shorter rows fill no vector, and are not worth a dispatch.
+const SHORT_ROW: usize = 16;
 
 #[expect(clippy::redundant_closure, reason = "the closures carry the attribute that forces inlining")]
 impl Simd {
@@ -206,22 +207,25 @@ impl Simd {
     /// As [`softmax`](Self::softmax), in place.
     pub fn softmax_in_place(self, values: &mut [f32], row_len: usize) {
         for block in values.chunks_mut(softmax_block(values.len(), row_len)) {
-            self.run(
-                #[inline(always)]
-                || {
-                    for row in block.chunks_exact_mut(row_len) {
-                        // This maximum skips a NaN, which still reaches the row's sum.
-                        let max = fold(row, row, f32::NEG_INFINITY, |x, _| x, |max, x| if x > max { x } else { max });
-                        for x in row {
-                            *x -= max;
-                        }
-                    }
-                },
-            );
+            for row in block.chunks_exact_mut(row_len) {
+                if row_len < SHORT_ROW {
+                    // This maximum skips a NaN, which still reaches the row's sum.
+                    let max = row.iter().fold(f32::NEG_INFINITY, |max, &x| if x > max { x } else { max });
+                    row.iter_mut().for_each(|x| *x -= max);
+                } else {
+                    let max = self.max(row);
+                    self.each_in_place(row, move |x| x - max);
+                }
+            }
             self.map_in_place(Function::Exp, block);
             for row in block.chunks_exact_mut(row_len) {
-                let scale = 1.0 / self.sum(row);
-                self.each_in_place(row, |x| x * scale);
+                if row_len < SHORT_ROW {
+                    let scale = 1.0 / row.iter().sum::<f32>();
+                    row.iter_mut().for_each(|x| *x *= scale);
+                } else {
+                    let scale = 1.0 / self.sum(row);
+                    self.each_in_place(row, move |x| x * scale);
+                }
             }
         }
     }

@@ -39,7 +39,7 @@ impl Drop for Alarm {
 /// No method blocks. Transfers under one key between two ranks are matched in order, each exactly once, and either side
 /// may come first. One that nobody has received yet holds up no other, and they are independent of collective calls.
 ///
-/// Each callback runs exactly once, on the calling thread or on the rank's background thread, so it should be brief. It
+/// Each callback runs exactly once, on a thread that uses a mailbox or on the rank's background thread, so it should be brief. It
 /// gets an error if the peer goes, or if the group fails or is dropped.
 #[derive(Clone)]
 pub struct Mailbox {
@@ -126,6 +126,12 @@ impl Mailbox {
             }
             _ => Ok((rank, key)),
         }
+    }
+
+    /// Handles what has come from one rank, running the callbacks on this thread. That is never needed, but a thread
+    /// that waits for a transfer gets it tens of microseconds sooner this way.
+    pub fn poll(&self, from: usize) {
+        self.group.members.get(from).inspect(|&&rank| self.node.assist(rank));
     }
 
     /// Fails one receive with `cause`, and returns whether it was still waiting. Its transfer goes to the next receive.

@@ -110,6 +110,21 @@ impl Shared {
         watch.filter(|_| received.is_ok())
     }
 
+    /// Does the service thread's work on one link, from a thread that would otherwise wait for it to wake.
+    pub(super) fn assist(&self, rank: usize) {
+        self.update(|state, later| {
+            let Some(mut link) = state.peers.get_mut(&rank).and_then(|peer| peer.link.take()) else { return };
+            let received = self.receive(state, rank, &mut *link, later);
+            let peer = self.peer(state, rank);
+            // That thread deals with the end of a link, and with messages that were read ahead.
+            if peer.departure.is_some() || link.try_recv(0) != Ok(false) || received.is_err() {
+                self.waker.wake();
+            }
+            peer.link = peer.departure.is_none().then_some(link);
+            self.flush(rank, peer, later);
+        });
+    }
+
     fn receive(&self, state: &mut State, rank: usize, link: &mut dyn Link, later: &mut Later) -> Result<bool, Closed> {
         for count in 0..2 * DEPTH {
             if self.peer(state, rank).departure.is_some() || !link.try_recv(1024)? {
