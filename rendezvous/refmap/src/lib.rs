@@ -25,12 +25,12 @@ mod loom_tests;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
 
-use std::collections::HashMap;
 use std::fmt;
 use std::hash::Hash;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use rondel_status::{Result, ensure};
 use rondel_sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rondel_sync::thread::{self, ThreadId};
@@ -64,7 +64,7 @@ struct Entry<K, V> {
 
 impl<K: Hash + Eq, V> Default for RefMap<K, V> {
     fn default() -> Self {
-        let table = Mutex::new(Table { slots: HashMap::new(), waiting: HashMap::new() });
+        let table = Mutex::new(Table { slots: HashMap::default(), waiting: HashMap::default() });
         Self(Arc::new(Shared { table, factory_ended: Condvar::new() }))
     }
 }

@@ -115,7 +115,7 @@ fn remember<T>(queue: &mut VecDeque<T>, item: T) {
 
 pub struct Shared {
     pub rank: usize,
-    pub members: Vec<Member>,
+    pub members: Arc<[Member]>,
     pub buffers: Arc<Registry>,
     /// The largest message on a control link.
     control_message: usize,
@@ -137,7 +137,7 @@ impl Node {
     /// The ranks of a job that lives in this process.
     pub fn threads(size: usize) -> Result<Vec<Self>> {
         let crowded = size > 1 && size > std::thread::available_parallelism().map_or(1, usize::from);
-        let members = vec![Member { island: 0, crowded, local: None, tcp: None }; size];
+        let members: Arc<[_]> = vec![Member { island: 0, crowded, local: None, tcp: None }; size].into();
         let directory = Arc::new(OnceLock::new());
         let start = |rank| Self::start(rank, members.clone(), Network::Threads(directory.clone()), None);
         let nodes = (0..size).map(start).collect::<Result<Vec<_>>>()?;
@@ -147,10 +147,10 @@ impl Node {
 
     /// One rank of a job of processes.
     pub fn process(rank: usize, members: Vec<Member>, door: Door) -> Result<Self> {
-        Self::start(rank, members, Network::Sockets(door.credentials.clone()), Some(door))
+        Self::start(rank, members.into(), Network::Sockets(door.credentials.clone()), Some(door))
     }
 
-    fn start(rank: usize, members: Vec<Member>, network: Network, door: Option<Door>) -> Result<Self> {
+    fn start(rank: usize, members: Arc<[Member]>, network: Network, door: Option<Door>) -> Result<Self> {
         let shared = Arc::new(Shared {
             rank,
             control_message: (crate::mesh::max_message(members.iter().map(|member| member.island)) / 4).max(4096),
