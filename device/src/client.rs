@@ -5,7 +5,7 @@ use rondel_status::{Result, ensure, status};
 use rondel_tensor::HostAllocator;
 
 use crate::assignment::ensure_distinct;
-use crate::{Device, DeviceName, GlobalDeviceId, Streams};
+use crate::{Device, DeviceAssignment, DeviceName, GlobalDeviceId, Streams};
 
 /// The devices of one process. Dropping it closes their outfeed queues.
 #[derive(Debug)]
@@ -23,6 +23,7 @@ impl Client {
         ClientBuilder {
             task: DeviceName::task("localhost", 0),
             cpus: 0..1,
+            assignment: None,
             accelerators: Vec::new(),
             global_ids: None,
             pool: None,
@@ -67,6 +68,7 @@ type OpenStreams = Box<dyn FnOnce(&DeviceName) -> Result<Arc<dyn Streams>>>;
 pub struct ClientBuilder {
     task: DeviceName,
     cpus: std::ops::Range<usize>,
+    assignment: Option<DeviceAssignment>,
     accelerators: Vec<(String, OpenStreams)>,
     global_ids: Option<Vec<GlobalDeviceId>>,
     pool: Option<Pool>,
@@ -107,6 +109,14 @@ impl ClientBuilder {
         self
     }
 
+    /// Makes a CPU device for each of the global ids `own`, named after its place in `assignment`: partition `p` of
+    /// replica `r` is `CPU:{r × partitions + p}`. So a graph's names say what a device does, and the ids where it is.
+    pub fn assigned(mut self, assignment: &DeviceAssignment, own: impl IntoIterator<Item = GlobalDeviceId>) -> Self {
+        let own = Vec::from_iter(own);
+        self.assignment = Some(assignment.clone());
+        self.cpus(own.len()).global_ids(own)
+    }
+
     /// How many threads work at once.
     pub fn threads(self, count: usize) -> Self {
         self.pool(Pool::new(count))
@@ -139,7 +149,14 @@ impl ClientBuilder {
         ensure!(ids.len() == count, InvalidArgument, "{} global ids were given for {count} devices", ids.len());
         ensure_distinct(&ids)?;
 
-        let mut parts: Vec<_> = self.cpus.map(|index| (self.task.with_device("CPU", index as u32), None)).collect();
+        let cpu = |(index, id): (usize, &GlobalDeviceId)| {
+            let index =
+                self.assignment.as_ref().map_or(Some(index), |all| all.ids().iter().position(|other| other == id));
+            let index =
+                index.ok_or_else(|| status!(InvalidArgument, "the assignment lacks the global device id {id}"))?;
+            Ok((self.task.with_device("CPU", index as u32), None))
+        };
+        let mut parts = self.cpus.zip(&ids).map(cpu).collect::<Result<Vec<_>>>()?;
         for (kind, open) in self.accelerators {
             let index = parts.iter().filter(|(name, _)| name.kind.as_ref() == Some(&kind)).count();
             let name = self.task.with_device(&kind, index as u32);

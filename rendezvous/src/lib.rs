@@ -64,4 +64,10 @@ pub trait Exchange<T>: Send + Sync + 'static {
 
     /// Fails all waiting and later calls with `cause`, and drops the messages. The first cause stays.
     fn abort(&self, cause: Status);
+
+    /// Stays awake until `ready` holds or `budget` is spent, and returns whether it held. An exchange that reaches other
+    /// processes uses the time to move messages.
+    fn spin_until(&self, budget: std::time::Duration, ready: &mut dyn FnMut() -> bool) -> bool {
+        rondel_sync::spin_until(budget, ready)
+    }
 }

@@ -55,6 +55,16 @@ pub trait Cluster: Send + Sync + 'static {
     /// Checks that the other processes' calls match the meeting's, and gives the rank of a broadcast's sender.
     fn agree(&self, meeting: &Meeting, done: Done<Option<usize>>);
 
+    /// Whether the cluster can [`share`](Self::share).
+    fn can_share(&self) -> bool {
+        false
+    }
+
+    /// Agrees on a small collective, and in the same exchange gives every member's input, in rank order.
+    fn share(&self, _meeting: &Meeting, done: Done<Vec<Tensor>>) {
+        done(Err(rondel_status::status!(Unimplemented, "this cluster cannot share inputs")));
+    }
+
     /// Sends a host tensor. Transfers on equal routes arrive in order.
     fn send(&self, route: &Route, tensor: Tensor, done: Done<()>);
 

@@ -13,8 +13,14 @@ const PIECE_BYTES: usize = 256 << 10;
 type Tensors = SmallVec<[Tensor; 4]>;
 
 pub fn run(mut members: Vec<Member>) {
-    let mut inputs: Tensors = members.iter_mut().filter_map(Member::take_input).collect();
-    let (device, op, size) = (&members[0].device, members[0].call.op.clone(), members.len());
+    let inputs = members.iter_mut().filter_map(Member::take_input).collect();
+    run_on(members, inputs);
+}
+
+/// Finishes `members`, which may be only some of the group, from the inputs of all.
+pub fn run_on(members: Vec<Member>, mut inputs: Tensors) {
+    let (device, op, size) = (&members[0].device, members[0].call.op.clone(), members[0].call.size);
+    let here = members.len();
     let whole = match &op {
         Op::AllReduce(reduction) | Op::ReduceScatter(reduction) => {
             reduce(device, reduction, std::mem::take(&mut inputs))
@@ -23,7 +29,7 @@ pub fn run(mut members: Vec<Member>) {
         Op::Broadcast | Op::AllToAll => Ok(inputs[0].clone()),
     };
     // The last member gets the original, so that whoever drops its result last may have reused it.
-    for (member, whole) in members.into_iter().zip(std::iter::repeat_n(whole, size)) {
+    for (member, whole) in members.into_iter().zip(std::iter::repeat_n(whole, here)) {
         let result = whole.and_then(|whole| match op {
             Op::ReduceScatter(_) => part(&whole, member.rank, size),
             Op::AllToAll => join(

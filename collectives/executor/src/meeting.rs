@@ -72,8 +72,16 @@ impl Drop for Member {
     }
 }
 
-/// What [`Cluster::agree`](crate::Cluster::agree) gives.
-type Answer = Result<Option<usize>>;
+/// Up to this many bytes of inputs in all, one exchange among the processes beats the ring's many (`train-digits`).
+const SHARED_BYTES: usize = 256 << 10;
+
+/// What the cluster gives once the processes have agreed.
+enum Agreed {
+    Source(Option<usize>),
+    Inputs(Vec<Tensor>),
+}
+
+type Answer = Result<Agreed>;
 
 /// This process's calls of one collective, known to match each other and those of any other process.
 pub struct Meeting {
@@ -188,22 +196,34 @@ impl Meeting {
             let (Some(mut meeting), Some(answer)) = std::mem::take(&mut *parts) else { return };
             drop(parts);
             match answer {
-                Ok(source) => {
+                Ok(Agreed::Source(source)) => {
                     meeting.source = source;
                     meeting.dispatch();
                 }
+                Ok(Agreed::Inputs(inputs)) => direct::run_on(meeting.into_members(), inputs.into()),
                 Err(status) => meeting.fail(&status),
             }
         };
         let shared = parts.clone();
-        let answered = move |answer| {
+        let answered = move |answer: Answer| {
             drop(registrations);
             shared.lock().1 = Some(answer);
             proceed(&shared);
         };
-        cluster.agree(&self, Box::new(answered));
+        if cluster.can_share() && self.is_small() {
+            cluster.share(&self, Box::new(|inputs| answered(inputs.map(Agreed::Inputs))));
+        } else {
+            cluster.agree(&self, Box::new(|source| answered(source.map(Agreed::Source))));
+        }
         parts.lock().0 = Some(self);
         proceed(&parts);
+    }
+
+    fn is_small(&self) -> bool {
+        let call = self.call();
+        let on_cpus = self.peers.iter().flat_map(|peers| &**peers).all(|peer| peer.name.kind.as_deref() == Some("CPU"));
+        let bytes = call.input().map_or(usize::MAX, Tensor::byte_len).saturating_mul(call.size);
+        self.algorithm() == Algorithm::Auto && call.op != Op::Broadcast && on_cpus && bytes <= SHARED_BYTES
     }
 
     fn dispatch(self) {

@@ -15,7 +15,7 @@ use rondel_device::{Done, Guest, Timer};
 use rondel_kernel::{Completion, Outputs, Sink, Step};
 use rondel_status::{Result, status};
 use rondel_sync::atomic::{AtomicBool, Ordering::Relaxed};
-use rondel_sync::{Condvar, Deadline, Mutex, MutexGuard, spin_until};
+use rondel_sync::{Condvar, Deadline, Mutex, MutexGuard};
 use rondel_tensor::Tensor;
 
 use crate::drive::{Offload, Partition, Pause};
@@ -126,7 +126,7 @@ impl Crew {
             board.caller_is_idle = true;
             self.caller_is_idle.store(true, Relaxed);
             drop(board);
-            spin_until(SPIN, || !self.caller_is_idle.load(Relaxed));
+            self.step.spin_until(SPIN, || !self.caller_is_idle.load(Relaxed));
             board = self.board.lock();
             while board.caller_is_idle {
                 let timed_out;

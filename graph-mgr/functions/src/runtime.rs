@@ -4,10 +4,11 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use rondel_collective_executor::{Algorithm, CollectiveExecutor};
 use rondel_device::{Client, Device};
-use rondel_kernel::{KernelCache, Registry, Services};
+use rondel_kernel::{KernelCache, Registry, Services, Step, StepBuilder};
 use rondel_partition::Target;
 use rondel_rendezvous::Exchange;
 use rondel_status::{Result, ensure};
+use rondel_sync::{CancelToken, Deadline, Registration};
 use rondel_tensor::Tensor;
 
 use crate::builtin;
@@ -19,6 +20,16 @@ pub trait RemoteRendezvous: Send + Sync + 'static {
 
     /// Drops what is left of a step in this process.
     fn clean_up(&self, step: i64);
+
+    /// Lets another process's failure in the step cancel `token`, while the registration lives.
+    fn watch(&self, _step: i64, _token: &CancelToken) -> Registration {
+        Registration::default()
+    }
+
+    /// Waits until every process has done its part of the step, or any has failed.
+    fn conclude(&self, _step: i64, _deadline: Deadline) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Devices, and the ops that run on them. Clones share everything, variables included.
@@ -77,6 +88,28 @@ impl Runtime {
     /// The source of rendezvous that cross processes, if there is one.
     pub fn remote(&self) -> Option<&Arc<dyn RemoteRendezvous>> {
         self.0.remote.as_ref()
+    }
+
+    /// Does this process's `work` in the step `id`, which every process runs. If it fails in one, it fails in all.
+    #[inline]
+    pub fn run_step<T>(&self, id: i64, step: StepBuilder, work: impl FnOnce(Arc<Step>) -> Result<T>) -> Result<T> {
+        let Some(remote) = self.remote() else { return work(step.build()) };
+        let step = step.rendezvous(remote.find(id)).build();
+        let _watch = remote.watch(id, step.cancel_token());
+        let outcome = work(step.clone())
+            .inspect_err(|error| _ = step.cancel_token().cancel(error.clone()))
+            .and_then(|value| remote.conclude(id, step.deadline()).map(|()| value));
+        remote.clean_up(id);
+        outcome
+    }
+
+    /// Does `work` in every process. If it fails in one, it fails in all.
+    pub fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.remote().is_none() {
+            return work();
+        }
+        let id = self.next_step_id();
+        self.run_step(id, Step::builder(id), |_| work())
     }
 
     /// The stateful kernels that programs hold.

@@ -51,6 +51,14 @@ impl Step {
         &self.rendezvous.get_or_init(|| self.tie(Arc::new(Rendezvous::new()))).0
     }
 
+    /// [`Exchange::spin_until`], without making a rendezvous for it.
+    pub fn spin_until(&self, budget: std::time::Duration, mut ready: impl FnMut() -> bool) -> bool {
+        match self.rendezvous.get() {
+            Some((rendezvous, _)) => rendezvous.spin_until(budget, &mut ready),
+            None => rondel_sync::spin_until(budget, ready),
+        }
+    }
+
     /// Resources that end with the step.
     pub fn resources(&self) -> &Resources {
         &self.resources

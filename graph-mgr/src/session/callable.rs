@@ -37,13 +37,14 @@ impl Callable {
         fetches: &[&str],
         targets: &[&str],
     ) -> Result<Self> {
-        let declared =
-            feeds.iter().map(|&(name, dtype)| Feed::new(runtime, source, name, dtype)).collect::<Result<_>>()?;
         let mut request = request(feeds, fetches, targets);
         if runtime.remote().is_some() {
             request = request.fetch_on(runtime.targets()[0].full_name());
         }
-        let program = runtime.compile(source.extract(&request, runtime.ops())?, options)?;
+        let (declared, program) = runtime.together(|| {
+            let declared = feeds.iter().map(|&(name, dtype)| Feed::new(runtime, source, name, dtype));
+            Ok((declared.collect::<Result<_>>()?, runtime.compile(source.extract(&request, runtime.ops())?, options)?))
+        })?;
         let fetches = fetches.iter().map(|name| name.to_string()).collect();
         Ok(Self(Arc::new(Planned { runtime: runtime.clone(), program, feeds: declared, fetches })))
     }
@@ -58,35 +59,33 @@ impl Callable {
 
     /// Like [`call`](Self::call), with a time-out, a cancellation token or a collector.
     pub fn call_with(&self, feeds: &[Tensor], options: &StepOptions) -> Result<Vec<Tensor>> {
-        let Planned { runtime, program, feeds: declared, fetches } = &*self.0;
-        ensure!(
-            feeds.len() == declared.len(),
-            InvalidArgument,
-            "{} values were given for {} feeds",
-            feeds.len(),
-            declared.len()
-        );
-        declared.iter().zip(feeds).try_for_each(|(declared, value)| declared.check(value))?;
+        let open = |(index, value): (usize, Option<Tensor>)| value.ok_or_else(|| dead_fetch(&self.0.fetches[index]));
+        self.step(feeds, options, |fetched| fetched.into_iter().enumerate().map(open).collect())
+    }
 
+    /// Runs one step. `open` gets the fetches in host memory, with `None` for a dead one.
+    #[inline]
+    pub(super) fn step<T>(
+        &self,
+        feeds: &[Tensor],
+        options: &StepOptions,
+        open: impl FnOnce(Vec<Option<Tensor>>) -> Result<T>,
+    ) -> Result<T> {
+        let Planned { runtime, program, feeds: declared, .. } = &*self.0;
         // Nobody else can know of a step in one process, so its rendezvous is its own and ends with it.
         let id = runtime.next_step_id();
-        let mut step = options.step(id);
-        if let Some(remote) = runtime.remote() {
-            step = step.rendezvous(remote.find(id));
-        }
-        let fetched = program.executor().run(step.build(), feeds, options.run());
-        if let Some(remote) = runtime.remote() {
-            remote.clean_up(id);
-        }
-
-        let open = |(index, value): (usize, Option<Tensor>)| {
-            let value = value.ok_or_else(|| dead_fetch(&fetches[index]))?;
-            match &program.fetches()[index].device {
-                Some(device) => device.read(value, options.deadline()),
-                None => Ok(value),
+        runtime.run_step(id, options.step(id), |step| {
+            let (given, wanted) = (feeds.len(), declared.len());
+            ensure!(given == wanted, InvalidArgument, "{given} values were given for {wanted} feeds");
+            declared.iter().zip(feeds).try_for_each(|(declared, value)| declared.check(value))?;
+            let mut fetched = program.executor().run(step, feeds, options.run())?;
+            for (slot, fetch) in fetched.iter_mut().zip(program.fetches()) {
+                if let Some(device) = &fetch.device {
+                    *slot = slot.take().map(|value| device.read(value, options.deadline())).transpose()?;
+                }
             }
-        };
-        fetched?.into_iter().enumerate().map(open).collect()
+            open(fetched)
+        })
     }
 }
 

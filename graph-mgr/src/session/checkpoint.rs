@@ -8,12 +8,16 @@ use std::path::Path;
 
 use rondel_formats::{Checkpoint, CheckpointWriter, Saver};
 use rondel_graph::{GraphBuilder, GraphDef, NodeDef, did_you_mean};
-use rondel_partition::Source;
+use rondel_kernel::Step;
+use rondel_partition::{Source, Target};
+use rondel_rendezvous::{Key, Message};
 use rondel_status::{Result, ResultExt, ensure};
+use rondel_sync::{Deadline, oneshot};
 use rondel_tensor::{DType, PartialShape, Tensor};
 
 use super::builder::path_tensor;
 use super::{Callable, Session};
+use crate::StepOptions;
 
 /// `int64[]`: the version of the entries below.
 const VERSION: (&str, i64) = ("_rondel/version", 1);
@@ -42,12 +46,12 @@ impl Session {
                 None => self.add_by_name(&mut writer).map(|()| None)?,
             };
             writer.add(VERSION.0, VERSION.1.into())?;
-            self.random
-                .positions()
-                .into_iter()
-                .try_for_each(|(node, drawn)| writer.add(&format!("{RANDOM}{node}"), drawn.into()))?;
+            for (node, drawn) in self.random_positions()? {
+                writer.add(&format!("{RANDOM}{node}"), drawn.into())?;
+            }
             notes.iter().try_for_each(|(name, value)| writer.add(&format!("{NOTES}{name}"), value.clone()))?;
-            if self.runtime.local(&self.runtime.targets()[0]).is_some() { writer.write(prefix) } else { Ok(()) }
+            let writes = self.runtime.local(&self.runtime.targets()[0]).is_some();
+            self.runtime.together(|| if writes { writer.write(prefix) } else { Ok(()) })
         };
         save().context(|| format!("saving {}", prefix.display()))
     }
@@ -57,7 +61,7 @@ impl Session {
     /// `prefix` may also be one of the checkpoint's files, or a folder that names its latest checkpoint.
     pub fn restore(&self, prefix: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
         let prefix = Checkpoint::locate(prefix);
-        let checkpoint = Checkpoint::open(&prefix)?;
+        let checkpoint = self.runtime.together(|| Checkpoint::open(&prefix))?;
         let restore = || {
             let version = if checkpoint.contains(VERSION.0) { checkpoint.read(VERSION.0)?.item()? } else { VERSION.1 };
             ensure!(
@@ -82,6 +86,40 @@ impl Session {
             under(NOTES)
         };
         restore().context(|| format!("restoring {}", prefix.display()))
+    }
+
+    /// How far each random node has drawn. The process with the first device learns that of the others' nodes too.
+    fn random_positions(&self) -> Result<BTreeMap<String, u64>> {
+        let (runtime, mut positions) = (&self.runtime, self.random.positions());
+        if runtime.remote().is_none() {
+            return Ok(positions);
+        }
+        let (id, first) = (runtime.next_step_id(), &runtime.targets()[0]);
+        let key = |from: &Target| Key::new(from.full_name(), from.incarnation(), first.full_name(), RANDOM);
+        runtime.run_step(id, Step::builder(id), |step| {
+            let (here, elsewhere): (Vec<_>, Vec<_>) =
+                runtime.targets().iter().partition(|to| runtime.local(to).is_some());
+            if runtime.local(first).is_none() {
+                let lines =
+                    Vec::from_iter(positions.iter().map(|(node, drawn)| format!("{drawn} {node}").as_bytes().into()));
+                let lines = Message::live(Tensor::from_strings([lines.len()], lines)?);
+                return here.into_iter().try_for_each(|device| step.rendezvous().send(&key(device), lines.clone()));
+            }
+            for device in elsewhere {
+                let (promise, mut lines) = oneshot();
+                step.rendezvous().recv_then(&key(device), Box::new(|lines| promise.set(lines)));
+                let lines = lines.wait(Deadline::NEVER).expect("a rendezvous runs each callback")?.value;
+                for (drawn, node) in
+                    lines.as_strings()?.iter().filter_map(|line| str::from_utf8(line).ok()?.split_once(' '))
+                {
+                    // After a restore every process has every counter, but only a node's own advances it.
+                    let known = positions.entry(node.into()).or_default();
+                    *known = drawn.parse().unwrap_or(0).max(*known);
+                }
+            }
+            Ok(())
+        })?;
+        Ok(positions)
     }
 
     /// Has the saver write into a scratch folder beside `prefix`, which must live until `writer` has copied from it.
@@ -142,29 +180,31 @@ impl Session {
 
     fn add_by_name(&self, writer: &mut CheckpointWriter) -> Result<()> {
         let (variables, mut builder) = (self.variables(), self.variable_graph());
-        let mut nodes = |node: &&NodeDef| {
-            let ops = if node.op == "VarHandleOp" {
+        // The read of a variable that has no value is dead.
+        let mut read = |node: &&NodeDef| {
+            let [check, read] = if node.op == "VarHandleOp" {
                 ["VarIsInitializedOp", "ReadVariableOp"]
             } else {
                 ["IsVariableInitialized", "Identity"]
             };
             let dtype = node.attrs.get::<DType>("dtype")?;
-            Ok(ops.map(|op| builder.op(op).input(&node.name).attr("dtype", dtype).finish()))
+            let is_set = builder.op(check).input(&node.name).attr("dtype", dtype).finish();
+            let branches = builder.apply("Switch", &[&is_set, &is_set]);
+            let if_set = builder.op("Identity").input(branches.output(1)).finish();
+            Ok(builder.op(read).input(&node.name).input(format!("^{if_set}")).attr("dtype", dtype).finish())
         };
-        let nodes = variables.iter().map(&mut nodes).collect::<Result<Vec<_>>>()?;
-        let source = Source::new(builder.finish())?;
+        let reads = variables.iter().map(&mut read).collect::<Result<Vec<_>>>()?;
+        let (source, reads) = (Source::new(builder.finish())?, Vec::from_iter(reads.iter().map(|read| &**read)));
+        let step = Callable::new(&self.runtime, &source, &self.options, &[], &reads, &[])?;
 
-        // The processes of a job must ask for the same steps, and only the first learns which variables are set.
-        let has_value = match self.runtime.remote() {
-            None => self.run_in(&source, vec![], &Vec::from_iter(nodes.iter().map(|[check, _]| &**check)), &[])?,
-            Some(_) => vec![true.into(); nodes.len()],
-        };
-        let (set, unset): (Vec<usize>, Vec<usize>) =
-            (0..nodes.len()).partition(|&index| has_value[index] == true.into());
-        let values = self.run_in(&source, vec![], &Vec::from_iter(set.iter().map(|&index| &*nodes[index][1])), &[])?;
-        set.into_iter().zip(values).try_for_each(|(index, value)| writer.add(&variables[index].name, value))?;
-        let names = unset.iter().map(|&index| variables[index].name.as_bytes().into()).collect();
-        writer.add(UNINITIALISED, Tensor::from_strings([unset.len()], names)?)
+        let mut names = Vec::new();
+        for (variable, value) in variables.iter().zip(step.step(&[], &StepOptions::default(), Ok)?) {
+            match value {
+                Some(value) => writer.add(&variable.name, value)?,
+                None => names.push(variable.name.as_bytes().into()),
+            }
+        }
+        writer.add(UNINITIALISED, Tensor::from_strings([names.len()], names)?)
     }
 
     /// Reads and checks every value before it sets any.

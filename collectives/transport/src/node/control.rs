@@ -121,7 +121,7 @@ impl Shared {
         } else if let Some(link) = &mut peer.link {
             // The service thread notices a closed link, after reading its last messages.
             let _ = peer.exchange.flush(&mut |head, body| link.try_send(head, body), later);
-            if peer.exchange.has_output() {
+            if peer.exchange.has_output() && !self.relieved.load(Relaxed) {
                 self.waker.wake();
             }
         }

@@ -1,9 +1,9 @@
 use std::fmt;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rondel_status::{Result, Status, ensure};
-use rondel_sync::Deadline;
+use rondel_sync::{Deadline, spin_until};
 
 use super::control::{Later, kind, prefix};
 use super::exchange::{Callback, Payload, Receiver};
@@ -132,6 +132,24 @@ impl Mailbox {
     /// that waits for a transfer gets it tens of microseconds sooner this way.
     pub fn poll(&self, from: usize) {
         self.group.members.get(from).inspect(|&&rank| self.node.assist(rank));
+    }
+
+    /// Moves transfers and runs their callbacks on this thread, until `ready` holds or `budget` is spent. Returns whether
+    /// it held. That spares each message the wake-up of the background thread, which takes over again within moments.
+    pub fn spin_until(&self, budget: Duration, ready: &mut dyn FnMut() -> bool) -> bool {
+        let mut looks = 0u32;
+        let held = spin_until(budget, || {
+            // Other threads need the lock too.
+            if looks.is_multiple_of(8) {
+                self.node.poll_links();
+            }
+            looks = looks.wrapping_add(1);
+            ready()
+        });
+        if !held {
+            self.node.stop_polling();
+        }
+        held
     }
 
     /// Fails one receive with `cause`, and returns whether it was still waiting. Its transfer goes to the next receive.

@@ -126,6 +126,11 @@ pub struct Shared {
     /// Ends the service thread's sleep.
     waker: Arc<Waker>,
     stopping: AtomicBool,
+    /// Whether a caller has polled the control links since the service thread last looked.
+    polled: AtomicBool,
+    /// Whether the service thread leaves those links to callers, and so will look again soon without being woken. Both
+    /// flags change under the lock.
+    relieved: AtomicBool,
 }
 
 /// Owns the service thread. The last group's drop says goodbye to the peers and ends it.
@@ -161,6 +166,8 @@ impl Node {
             dialled: Condvar::new(),
             waker: Waker::new()?,
             stopping: AtomicBool::new(false),
+            polled: AtomicBool::new(false),
+            relieved: AtomicBool::new(false),
         });
         // A lone rank needs the thread only once it sets an alarm.
         if shared.members.len() > 1 {

@@ -14,7 +14,41 @@ use crate::sys::{self, Watch};
 /// The longest that a goodbye waits for a peer that does not read.
 const LINGER: Duration = Duration::from_millis(100);
 
+/// How long the links are left to a caller that polls them. Meanwhile no message costs its sender a wake-up.
+const RELIEF: Duration = Duration::from_millis(2);
+
 impl Shared {
+    /// Moves a bounded amount on every control link, on a caller's thread.
+    pub(super) fn poll_links(&self) {
+        self.update(|state, later| {
+            self.polled.store(true, Relaxed);
+            if !self.relieved.swap(true, Relaxed) {
+                self.waker.wake();
+            }
+            let mut next = 0;
+            while let Some((&rank, peer)) = state.peers.range_mut(next..).next() {
+                next = rank + 1;
+                let Some(mut link) = peer.link.take() else { continue };
+                let received = self.receive(state, rank, &mut *link, later);
+                let peer = self.peer(state, rank);
+                if peer.departure.is_none() {
+                    peer.link = Some(link);
+                    match received {
+                        Ok(_) => self.flush(rank, peer, later),
+                        Err(Closed) => self.depart(state, rank, Departure::Lost, later),
+                    }
+                }
+            }
+        });
+    }
+
+    /// Hands the links back to the service thread at once.
+    pub(super) fn stop_polling(&self) {
+        let _state = self.state.lock();
+        self.polled.store(false, Relaxed);
+        self.waker.wake();
+    }
+
     pub(super) fn serve(&self, mut door: Option<Door>) {
         let (mut watches, mut watched) = (Vec::new(), Vec::new());
         let mut leaving: Option<Deadline> = None;
@@ -34,7 +68,8 @@ impl Shared {
             let signalled: Vec<_> =
                 watched.drain(..).zip(watches.drain(..)).filter(|(_, watch)| watch.signalled).collect();
             let mut wake_at = self.update(|state, later| {
-                let mut busy = false;
+                let (mut busy, relieved) = (false, self.polled.swap(false, Relaxed) && leaving.is_none());
+                self.relieved.store(relieved, Relaxed);
                 let linked: Vec<_> =
                     state.peers.iter().filter(|(_, peer)| peer.link.is_some()).map(|(&rank, _)| rank).collect();
                 for rank in linked {
@@ -44,7 +79,11 @@ impl Shared {
                     watches.extend(watch);
                 }
                 let due = self.expire(state, later);
-                if busy { Duration::ZERO.into() } else { due }
+                match (relieved, busy) {
+                    (true, _) => due.min(RELIEF.into()),
+                    (false, true) => Duration::ZERO.into(),
+                    (false, false) => due,
+                }
             });
             drop(signalled);
             if let Some(deadline) = leaving {
@@ -92,7 +131,12 @@ impl Shared {
         let peer = self.peer(state, rank);
         let mut link = peer.link.take()?;
         link.disarm(signalled);
-        let watch = link.arm(Want { message: true, room: peer.exchange.has_output() }, &self.waker);
+        let mut watch = link.arm(Want { message: true, room: peer.exchange.has_output() }, &self.waker);
+        if self.relieved.load(Relaxed) {
+            // A pipe's socket is then silent, unless the peer dies.
+            link.disarm(false);
+            watch = watch.filter(|_| link.as_pipe().is_some());
+        }
         let received = self.receive(state, rank, &mut *link, later);
         let peer = self.peer(state, rank);
         if peer.departure.is_some() {
