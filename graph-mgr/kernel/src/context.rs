@@ -98,6 +98,11 @@ impl<'a> Context<'a> {
         self.outputs[index] = Some(tensor);
     }
 
+    /// Takes back an output, for a kernel that finishes what another began.
+    pub fn take_output(&mut self, index: usize) -> Option<Tensor> {
+        self.outputs[index].take()
+    }
+
     /// A host tensor with any contents, from the device's allocator. The kernel writes every element.
     #[inline]
     pub fn allocate(&self, dtype: DType, shape: impl Into<Shape>) -> Result<Tensor> {

@@ -1,0 +1,69 @@
+//! TensorFlow's ops, each with its signature, its defaults and its CPU kernel in one place.
+//!
+//! ```
+//! use rondel_device::Client;
+//! use rondel_graph::Attrs;
+//! use rondel_tensor::Tensor;
+//!
+//! let (ops, client) = (rondel_ops::registry(), Client::builder().build()?);
+//! let a = Tensor::from_slice([1, 2], &[3.0f32, 4.0])?;
+//! let attrs = Attrs::new().with("transpose_b", true);
+//! let product = ops.evaluate(&client.devices()[0], "MatMul", attrs, vec![a.clone(), a])?;
+//! assert_eq!(product[0].item::<f32>()?, 25.0);
+//! # Ok::<(), rondel_status::Status>(())
+//! ```
+//!
+//! Add your own with [`Registry::define`]. Every kernel here keeps these rules:
+//!
+//! - Any shapes and attributes give a result or an error, never a panic.
+//! - Work is cut into pieces by shape alone, so the bits of a result do not depend on the number of threads.
+//! - Data moves by element size. Arithmetic is compiled for `f32`, `f64`, `i32`, `i64` and `u64`; narrower types
+//!   compute in the next of these and round or wrap at the end.
+
+mod array;
+mod collective;
+mod debug;
+mod files;
+mod math;
+mod nn;
+mod random;
+mod state;
+mod support;
+mod text;
+
+pub use debug::Printer;
+use rondel_kernel::Registry;
+
+/// Every op of this crate. Control flow, function calls and transfers belong to the runtime, which adds them.
+pub fn registry() -> Registry {
+    let mut ops = Registry::new();
+    array::define(&mut ops);
+    math::define(&mut ops);
+    nn::define(&mut ops);
+    state::define(&mut ops);
+    random::define(&mut ops);
+    text::define(&mut ops);
+    files::define(&mut ops);
+    debug::define(&mut ops);
+    collective::register(&mut ops);
+    advise(&mut ops);
+    ops
+}
+
+/// Says why whole families are missing, and what to do instead.
+fn advise(ops: &mut Registry) {
+    ops.add_advice(
+        |op| ["Dataset", "Iterator", "Queue", "Reader"].iter().any(|word| op.contains(word)),
+        "tf.data and input queues are out of scope for now; feed the batches as tensors",
+    );
+    ops.add_advice(
+        |op| op.contains("Table"),
+        "lookup tables are out of scope for now; map the keys to ids before feeding them",
+    );
+    ops.add_advice(
+        |op| op.starts_with("Parse") && op.contains("Example"),
+        "ParseExample is out of scope for now; use a signature that takes tensors, or feed this op's outputs",
+    );
+    ops.add_advice(|op| op.contains("PyFunc"), "it calls Python code, which the graph does not hold");
+    ops.add_advice(|op| op.starts_with("Xla"), "XLA's ops are not supported; export without jit_compile or jax2tf");
+}

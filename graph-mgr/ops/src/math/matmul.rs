@@ -1,0 +1,98 @@
+//! Products of matrices and of batches of them.
+
+use super::gemm::{Matrix, multiply_on};
+use crate::nn::fused::Fusion;
+use crate::support::cast::cast;
+use crate::support::copy::Layout;
+use crate::support::number::{Number, floats, numbers, typed, wide};
+use crate::support::prelude::*;
+use crate::support::{pieces, rows_piece};
+
+pub(super) fn define(ops: &mut Registry) {
+    let attrs = "transpose_a: bool = false, transpose_b: bool = false, T: type";
+    let hints = "grad_a: bool = false, grad_b: bool = false";
+    ops.define(&format!("MatMul(a: T, b: T) -> (product: T) {{ {attrs}, {hints} }}"), |spec| {
+        let transposes = [spec.attr("transpose_a")?, spec.attr("transpose_b")?];
+        numbers!(spec, T => single(move |context| {
+            let (a, b, mut product) = matrices::<T>(context, transposes)?;
+            multiply_on(context.pool(), product.as_mut_slice()?, a, b, &|_, _| {});
+            Ok(product)
+        }))
+    });
+    let signature =
+        format!("_FusedMatMul(a: T, b: T, args: num_args*T) -> (product: T) {{ {attrs}, {} }}", Fusion::ATTRS);
+    ops.define(&signature, |spec| {
+        let (transposes, fusion) = ([spec.attr("transpose_a")?, spec.attr("transpose_b")?], Fusion::new(spec)?);
+        floats!(spec, T => single(move |context| {
+            let (a, b, mut product) = matrices::<T>(context, transposes)?;
+            let epilogue = fusion.bind::<T>(context, product.shape())?;
+            multiply_on(context.pool(), product.as_mut_slice()?, a, b, &|start, tile| epilogue.apply(start, tile));
+            Ok(product)
+        }))
+    });
+
+    let attrs = "adj_x: bool = false, adj_y: bool = false, grad_x: bool = false, grad_y: bool = false";
+    for head in [
+        "BatchMatMul(x: T, y: T) -> (output: T) { T: type",
+        "BatchMatMulV2(x: T, y: T) -> (output: T) { T: type",
+        "BatchMatMulV3(x: Ta, y: Tb) -> (output: Tout) { Ta: type, Tb: type, Tout: type",
+    ] {
+        ops.define(&format!("{head}, {attrs} }}"), |spec| {
+            let (adjoints, dtype) = ([spec.attr("adj_x")?, spec.attr("adj_y")?], spec.node().output_types()[0]);
+            typed!(spec, dtype, T: f32 | f64 | i32 | i64 | u64 => single(move |context| {
+                let (x, y) = (context.take_input(0), context.take_input(1));
+                batched::<T>(context, &cast(context, x, wide(dtype))?, &cast(context, y, wide(dtype))?, adjoints)
+            }))
+        });
+    }
+}
+
+/// The first matrices of two tensors with two or more axes.
+fn operands<'a, T: Number>(x: &'a Tensor, y: &'a Tensor, transposes: [bool; 2]) -> Result<[Matrix<'a, T>; 2]> {
+    let matrix =
+        |x: &'a Tensor| x.as_slice().map(|data| Matrix::new(data, x.dims()[x.rank() - 2], x.dims()[x.rank() - 1]));
+    let (a, b) = (matrix(x)?.transposed_if(transposes[0]), matrix(y)?.transposed_if(transposes[1]));
+    let ([x_note, y_note], x, y) = (transposes.map(|it| if it { " transposed" } else { "" }), x.shape(), y.shape());
+    ensure!(a.columns == b.rows, InvalidArgument, "cannot multiply the matrices {x}{x_note} and {y}{y_note}");
+    Ok([a, b])
+}
+
+/// The two inputs, and room for their product.
+fn matrices<'a, T: Number>(
+    context: &'a Context,
+    transposes: [bool; 2],
+) -> Result<(Matrix<'a, T>, Matrix<'a, T>, Tensor)> {
+    args::dims::<2>(context.input(0), "the first operand")?;
+    args::dims::<2>(context.input(1), "the second operand")?;
+    let [a, b] = operands(context.input(0), context.input(1), transposes)?;
+    Ok((a, b, context.allocate(T::DTYPE, [a.rows, b.columns])?))
+}
+
+/// Multiplies the last two axes and broadcasts the others.
+pub(super) fn batched<T: Number>(context: &Context, x: &Tensor, y: &Tensor, transposes: [bool; 2]) -> Result<Tensor> {
+    args::expect_rank(x, "the first operand", 2)?;
+    args::expect_rank(y, "the second operand", 2)?;
+    let [a, b] = operands::<T>(x, y, transposes)?;
+    let (x_batch, y_batch) = (&x.dims()[..x.rank() - 2], &y.dims()[..y.rank() - 2]);
+    let (batch, pool) = (args::broadcast(x_batch, y_batch)?, context.pool());
+    let mut output = context.allocate(T::DTYPE, args::joined(&[&batch, &[a.rows, b.columns]])?)?;
+    if !transposes[0] && y_batch.iter().all(|&size| size == 1) {
+        // One right operand serves all, so the batch is just more rows.
+        multiply_on(pool, output.as_mut_slice()?, Matrix { rows: batch.elements() * a.rows, ..a }, b, &|_, _| {});
+        return Ok(output);
+    }
+    let layouts = [x_batch, y_batch].map(|dims| Layout::broadcast(dims, batch.rank()));
+    let size = a.rows * b.columns;
+    pieces(pool, output.as_mut_slice()?, rows_piece(size, a.columns / 16), &|start, products| {
+        for (index, product) in (start / size..).zip(products.chunks_exact_mut(size)) {
+            let at = |side: usize| {
+                let axes = batch.iter().zip(&layouts[side].strides).rev();
+                axes.fold((index, 0), |(rest, at), (size, &stride)| (rest / size, at + rest % size * stride as usize)).1
+            };
+            let a = Matrix { data: &a.data[at(0) * a.rows * a.columns..], ..a };
+            let b = Matrix { data: &b.data[at(1) * b.rows * b.columns..], ..b };
+            multiply_on(pool, product, a, b, &|_, _| {});
+        }
+    });
+    Ok(output)
+}

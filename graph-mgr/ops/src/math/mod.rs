@@ -1,0 +1,23 @@
+//! Arithmetic.
+
+mod binary;
+mod einsum;
+pub(crate) mod elementwise;
+pub(crate) mod gemm;
+mod logic;
+mod matmul;
+pub(crate) mod reduce;
+mod search;
+mod segment;
+mod unary;
+
+pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
+    unary::define(ops);
+    binary::define(ops);
+    logic::define(ops);
+    reduce::define(ops);
+    segment::define(ops);
+    search::define(ops);
+    matmul::define(ops);
+    einsum::define(ops);
+}

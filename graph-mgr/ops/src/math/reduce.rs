@@ -1,0 +1,207 @@
+//! Reductions and running totals along axes.
+
+use rondel_simd::{Accumulator, Simd};
+use rondel_tensor::Element;
+
+use crate::support::args::{Ints, List};
+use crate::support::number::{Number, floats, numbers, typed, vectorize};
+use crate::support::prelude::*;
+use crate::support::{pieces, rows_piece};
+
+/// Sums of more rows than this are taken in halves, so that rounding errors grow with the logarithm of the count.
+const PAIRWISE_ROWS: usize = 256;
+
+/// The loops of one reduction.
+#[derive(Clone, Copy)]
+pub(crate) struct Fold<T> {
+    start: T,
+    /// Reduces a run.
+    along: fn(&[T]) -> T,
+    /// Combines each of several rows into one.
+    across: fn(&mut [T], &[T]),
+}
+
+#[inline(always)]
+fn across<T: Element>(totals: &mut [T], rows: &[T], combine: impl Fn(T, T) -> T) {
+    vectorize::<T>(
+        #[inline(always)]
+        || {
+            for row in rows.chunks_exact(totals.len()) {
+                for at in 0..totals.len().min(row.len()) {
+                    totals[at] = combine(totals[at], row[at]);
+                }
+            }
+        },
+    );
+}
+
+impl<T: Number> Fold<T> {
+    pub fn sum() -> Self {
+        Self { start: T::ZERO, along: |run| Simd::best().sum(run), across: |a, b| across(a, b, T::plus) }
+    }
+
+    fn product() -> Self {
+        let along = |run: &[T]| run.iter().copied().fold(T::ONE, T::times);
+        Self { start: T::ONE, along, across: |a, b| across(a, b, T::times) }
+    }
+
+    fn max(dtype: DType) -> Self {
+        Self { start: extremes(dtype).0, along: |run| Simd::best().max(run), across: |a, b| across(a, b, T::greater) }
+    }
+
+    fn min(dtype: DType) -> Self {
+        Self { start: extremes(dtype).1, along: |run| Simd::best().min(run), across: |a, b| across(a, b, T::lesser) }
+    }
+}
+
+impl<T: Element> Fold<T> {
+    /// Overwrites `totals` by the reduction of rows of its length, which is not zero.
+    fn rows(&self, totals: &mut [T], rows: &[T]) {
+        let count = rows.len() / totals.len();
+        if count <= PAIRWISE_ROWS {
+            totals.fill(self.start);
+            return (self.across)(totals, rows);
+        }
+        let (first, second) = rows.split_at(count / 2 * totals.len());
+        let mut rest = smallvec::SmallVec::<[T; 64]>::from_elem(self.start, totals.len());
+        self.rows(totals, first);
+        self.rows(&mut rest, second);
+        (self.across)(totals, &rest);
+    }
+
+    /// Reduces the marked axes of `x`, giving a tensor of `shape`.
+    pub fn apply(&self, context: &Context, mut x: Tensor, reduced: &[bool], shape: Shape) -> Result<Tensor> {
+        if x.is_empty() {
+            let mut output = context.allocate(T::DTYPE, shape)?;
+            output.as_mut_slice()?.fill(self.start);
+            return Ok(output);
+        }
+        // One pass for each run of reduced axes, from the innermost.
+        let (dims, mut inner, mut len) = (x.shape().clone(), 1, 1);
+        for (size, reduced) in dims.iter().zip(reduced).rev().filter(|(size, _)| **size > 1).chain([(&1, &false)]) {
+            if *reduced {
+                len *= size;
+                continue;
+            }
+            if len > 1 {
+                x = self.pass(context, x.as_slice()?, len, inner)?;
+            }
+            (inner, len) = (inner * size, 1);
+        }
+        x.reshape(shape)
+    }
+
+    fn pass(&self, context: &Context, x: &[T], len: usize, inner: usize) -> Result<Tensor> {
+        let mut output = context.allocate(T::DTYPE, [x.len() / len])?;
+        pieces(context.pool(), output.as_mut_slice()?, rows_piece(inner, len), &|start, totals| {
+            for (totals, x) in totals.chunks_exact_mut(inner).zip(x[start * len..].chunks_exact(len * inner)) {
+                if inner == 1 { totals[0] = (self.along)(x) } else { self.rows(totals, x) }
+            }
+        });
+        Ok(output)
+    }
+
+    /// `finish` gets the results and how many elements went into each.
+    fn kernel_with(self, spec: &KernelSpec, finish: Option<fn(&mut [T], usize)>) -> Made {
+        let keep_dims = spec.attr("keep_dims")?;
+        single(move |context| {
+            let x = context.take_input(0);
+            let (reduced, shape, count) = plan(x.dims(), context.input(1), keep_dims)?;
+            let mut output = self.apply(context, x, &reduced, shape)?;
+            if let Some(finish) = finish.filter(|_| count != 1) {
+                finish(output.as_mut_slice()?, count);
+            }
+            Ok(output)
+        })
+    }
+
+    fn kernel(self, spec: &KernelSpec) -> Made {
+        self.kernel_with(spec, None)
+    }
+}
+
+/// Which axes are reduced, the result's shape, and how many elements go into each result.
+fn plan(dims: &[usize], axes: &Tensor, keep_dims: bool) -> Result<(List<bool>, Shape, usize)> {
+    let (mut reduced, mut shape, mut count) = (List::from_elem(false, dims.len()), Shape::SCALAR, 1);
+    for axis in Ints::of(axes)?.iter() {
+        reduced[args::axis(axis, dims.len())?] = true;
+    }
+    for (&size, &reduced) in dims.iter().zip(&reduced) {
+        count *= if reduced { size } else { 1 };
+        if keep_dims || !reduced {
+            shape.push(if reduced { 1 } else { size });
+        }
+    }
+    Ok((reduced, shape, count))
+}
+
+pub(super) fn define(ops: &mut Registry) {
+    let attrs = "keep_dims: bool = false, Tidx: type = int32";
+    let numeric = |name| format!("{name}(input: T, reduction_indices: Tidx) -> (output: T) {{ T: type, {attrs} }}");
+    ops.define(&numeric("Sum"), |spec| numbers!(spec, T => Fold::<T>::sum().kernel(spec)));
+    ops.define(&numeric("Prod"), |spec| numbers!(spec, T => Fold::<T>::product().kernel(spec)));
+    ops.define(&numeric("Max"), |spec| numbers!(spec, T => Fold::<T>::max(spec.attr("T")?).kernel(spec)));
+    ops.define(&numeric("Min"), |spec| numbers!(spec, T => Fold::<T>::min(spec.attr("T")?).kernel(spec)));
+    ops.define(&numeric("Mean"), |spec| {
+        typed!(spec, spec.attr("T")?, T:
+            f32 | f64 => Fold::<T>::sum().kernel_with(spec, Some(|sums, count| {
+                sums.iter_mut().for_each(|sum| *sum /= count as T);
+            })),
+            i32 | i64 | u64 => Fold::<T>::sum().kernel_with(spec, Some(|sums, count| {
+                sums.iter_mut().for_each(|sum| *sum = (i128::from(*sum) / count.max(1) as i128) as T);
+            })),
+        )
+    });
+    let logical = |name| format!("{name}(input: bool, reduction_indices: Tidx) -> (output: bool) {{ {attrs} }}");
+    ops.define(&logical("All"), |spec| {
+        Fold { start: true, along: |run| !run.contains(&false), across: |a, b| across(a, b, |a, b| a & b) }.kernel(spec)
+    });
+    ops.define(&logical("Any"), |spec| {
+        Fold { start: false, along: |run| run.contains(&true), across: |a, b| across(a, b, |a, b| a | b) }.kernel(spec)
+    });
+    ops.define("L2Loss(t: T) -> (output: T) { T: type }", |spec| {
+        floats!(spec, T => single(|context| {
+            let values: &[T] = context.input(0).as_slice()?;
+            Ok(Tensor::scalar(Simd::best().dot(values, values) / 2.0))
+        }))
+    });
+
+    let attrs = "exclusive: bool = false, reverse: bool = false, T: type, Tidx: type = int32";
+    let running = |name| format!("{name}(x: T, axis: Tidx) -> (out: T) {{ {attrs} }}");
+    ops.define(&running("Cumsum"), |spec| numbers!(spec, T => scan(spec, T::ZERO, T::plus)));
+    ops.define(&running("Cumprod"), |spec| numbers!(spec, T => scan(spec, T::ONE, T::times)));
+}
+
+/// The least and the greatest value of `dtype`, which may be narrower than `T`.
+pub(super) fn extremes<T: Number>(dtype: DType) -> (T, T) {
+    let (least, greatest) = match dtype {
+        DType::I8 => (i8::MIN.into(), i8::MAX.into()),
+        DType::I16 => (i16::MIN.into(), i16::MAX.into()),
+        DType::I32 => (i32::MIN.into(), i32::MAX.into()),
+        DType::U8 => (0.0, u8::MAX.into()),
+        DType::U16 => (0.0, u16::MAX.into()),
+        DType::U32 => (0.0, u32::MAX.into()),
+        _ => return (T::LEAST, T::GREATEST),
+    };
+    (T::from_f64(least), T::from_f64(greatest))
+}
+
+fn scan<T: Number>(spec: &KernelSpec, start: T, combine: fn(T, T) -> T) -> Made {
+    let (exclusive, reverse): (bool, bool) = (spec.attr("exclusive")?, spec.attr("reverse")?);
+    single(move |context| {
+        let mut x = context.take_input(0);
+        let axis = args::axis(args::int(context.input(1), "the axis")?, x.rank())?;
+        let [_, len, inner] = args::around(x.dims(), axis);
+        for block in x.as_mut_slice::<T>()?.chunks_mut((len * inner).max(1)) {
+            for column in 0..inner {
+                let mut total = start;
+                for step in 0..len {
+                    let slot = &mut block[if reverse { len - 1 - step } else { step } * inner + column];
+                    let next = combine(total, *slot);
+                    (*slot, total) = (if exclusive { total } else { next }, next);
+                }
+            }
+        }
+        Ok(x)
+    })
+}

@@ -1,0 +1,131 @@
+//! Softmax and the losses that are built on it.
+
+use rondel_simd::Simd;
+
+use crate::support::args::Ints;
+use crate::support::copy::expand;
+use crate::support::number::{Real, floats};
+use crate::support::prelude::*;
+use crate::support::{pieces, rows_piece};
+
+/// An exponential costs about this many additions.
+const EXP_COST: usize = 8;
+
+pub(super) fn define(ops: &mut Registry) {
+    ops.define("Softmax(logits: T) -> (softmax: T) { T: type }", |spec| floats!(spec, T => single(softmax::<T>)));
+    ops.define(
+        "LogSoftmax(logits: T) -> (logsoftmax: T) { T: type }",
+        |spec| floats!(spec, T => single(log_softmax::<T>)),
+    );
+    let outputs = "-> (loss: T, backprop: T) { T: type";
+    ops.define(
+        &format!("SoftmaxCrossEntropyWithLogits(features: T, labels: T) {outputs} }}"),
+        |spec| floats!(spec, T => kernel(cross_entropy::<T>)),
+    );
+    let head = "SparseSoftmaxCrossEntropyWithLogits(features: T, labels: Tlabels)";
+    ops.define(
+        &format!("{head} {outputs}, Tlabels: type = int64 }}"),
+        |spec| floats!(spec, T => kernel(sparse_cross_entropy::<T>)),
+    );
+}
+
+/// The logits in input 0, and the length of a row, or 1 if they are empty.
+fn logits(context: &mut Context) -> Result<(Tensor, usize)> {
+    let x = context.take_input(0);
+    args::expect_rank(&x, "the logits", 1)?;
+    let classes = x.dims()[x.rank() - 1].max(1);
+    Ok((x, classes))
+}
+
+/// Rows up to this long are faster in plain loops than in the vector library's.
+const SHORT: usize = 24;
+
+#[inline]
+fn sum<T: Real>(row: &[T]) -> T {
+    if row.len() <= SHORT { row.iter().fold(T::ZERO, |sum, &x| sum + x) } else { Simd::best().sum(row) }
+}
+
+/// Subtracts its maximum from each row. A NaN may be skipped, since it reaches the row's sum anyway.
+fn shift<T: Real>(values: &mut [T], classes: usize) {
+    for row in values.chunks_exact_mut(classes) {
+        let short = || row.iter().fold(T::LEAST, |max, &x| if x > max { x } else { max });
+        let max = if classes <= SHORT { short() } else { Simd::best().max(row) };
+        row.iter_mut().for_each(|x| *x -= max);
+    }
+}
+
+/// Divides a row by its sum, and returns that.
+#[inline]
+fn normalise<T: Real>(row: &mut [T]) -> T {
+    let total = sum(row);
+    let scale = total.recip();
+    row.iter_mut().for_each(|x| *x *= scale);
+    total
+}
+
+fn softmax<T: Real>(context: &mut Context) -> Result<Tensor> {
+    let (mut x, classes) = logits(context)?;
+    pieces(context.pool(), x.as_mut_slice::<T>()?, rows_piece(classes, EXP_COST), &|_, rows| {
+        shift(rows, classes);
+        T::exp_in_place(rows);
+        rows.chunks_exact_mut(classes).for_each(|row| _ = normalise(row));
+    });
+    Ok(x)
+}
+
+/// Turns logits into logarithms of probabilities, and returns the probabilities.
+fn both<T: Real>(context: &Context, x: &mut Tensor, classes: usize) -> Result<Tensor> {
+    let mut output = context.allocate(T::DTYPE, x.shape())?;
+    let (logs, probabilities) = (x.as_mut_slice::<T>()?, output.as_mut_slice::<T>()?);
+    shift(logs, classes);
+    probabilities.copy_from_slice(logs);
+    T::exp_in_place(probabilities);
+    for (logs, probabilities) in logs.chunks_exact_mut(classes).zip(probabilities.chunks_exact_mut(classes)) {
+        let log_total = normalise(probabilities).ln();
+        logs.iter_mut().for_each(|x| *x -= log_total);
+    }
+    Ok(output)
+}
+
+fn log_softmax<T: Real>(context: &mut Context) -> Result<Tensor> {
+    let (mut x, classes) = logits(context)?;
+    both::<T>(context, &mut x, classes).map(|_| x)
+}
+
+fn cross_entropy<T: Real>(context: &mut Context) -> Result<()> {
+    let (x, labels) = (context.take_input(0), context.take_input(1));
+    let shape = args::broadcast(x.dims(), labels.dims())?;
+    let full = |x: Tensor| expand(context, &x, &shape);
+    let (mut logs, labels) = (full(x)?, full(labels)?);
+    let [batch, classes] = args::dims(&logs, "the logits")?;
+    let (mut backprop, mut loss) = (both::<T>(context, &mut logs, classes.max(1))?, context.zeros(T::DTYPE, [batch])?);
+    let (logs, labels) = (logs.as_slice::<T>()?, labels.as_slice::<T>()?);
+    for (row, loss) in loss.as_mut_slice::<T>()?.iter_mut().enumerate() {
+        *loss = -Simd::best().dot(&logs[row * classes..][..classes], &labels[row * classes..][..classes]);
+    }
+    backprop.as_mut_slice::<T>()?.iter_mut().zip(labels).for_each(|(probability, &label)| *probability -= label);
+    context.set_output(0, loss);
+    context.set_output(1, backprop);
+    Ok(())
+}
+
+fn sparse_cross_entropy<T: Real>(context: &mut Context) -> Result<()> {
+    let (mut x, labels) = (context.take_input(0), context.take_input(1));
+    let [batch, classes] = args::dims(&x, "the logits")?;
+    args::expect_shape(&labels, "the labels", &[batch])?;
+    let (labels, mut loss) = (Ints::of(&labels)?, context.allocate(T::DTYPE, [batch])?);
+    let (values, losses) = (x.as_mut_slice::<T>()?, loss.as_mut_slice::<T>()?);
+    shift(values, classes.max(1));
+    for (row, (loss, label)) in losses.iter_mut().zip(labels.iter()).enumerate() {
+        ensure!((label as u64) < classes as u64, InvalidArgument, "the label {label} is not in [0, {classes})");
+        *loss = -values[row * classes + label as usize];
+    }
+    T::exp_in_place(values);
+    for ((row, loss), label) in values.chunks_exact_mut(classes.max(1)).zip(losses).zip(labels.iter()) {
+        *loss += normalise(row).ln();
+        row[label as usize] -= T::ONE;
+    }
+    context.set_output(0, loss);
+    context.set_output(1, x);
+    Ok(())
+}

@@ -1,0 +1,47 @@
+//! What the families of ops share.
+
+pub(crate) mod args;
+pub(crate) mod cast;
+pub(crate) mod combine;
+pub(crate) mod copy;
+pub(crate) mod number;
+
+use rondel_device::Pool;
+use rondel_kernel::{Context, Kernel, kernel};
+use rondel_status::Result;
+use rondel_tensor::Tensor;
+
+/// What nearly every module needs.
+pub(crate) mod prelude {
+    pub(crate) use rondel_kernel::{Context, KernelSpec, Registry, kernel};
+    pub(crate) use rondel_status::{Result, bail, ensure, status};
+    pub(crate) use rondel_tensor::{DType, Shape, Tensor};
+
+    pub(crate) use super::{Made, args, single};
+}
+
+/// What a factory returns.
+pub(crate) type Made = Result<Box<dyn Kernel>>;
+
+/// A kernel with one output.
+pub(crate) fn single(compute: impl Fn(&mut Context<'_>) -> Result<Tensor> + Send + Sync + 'static) -> Made {
+    kernel(move |context| compute(context).map(|output| context.set_output(0, output)))
+}
+
+/// The elements of a simple loop that are worth a task of their own: ten microseconds or so, from the second cache.
+pub(crate) const GRAIN: usize = 1 << 16;
+
+/// Runs `body` over pieces of `data` of `piece` elements, with each one's first index, in parallel if there are several.
+#[inline]
+pub(crate) fn pieces<T: Send>(pool: &Pool, data: &mut [T], piece: usize, body: &(dyn Fn(usize, &mut [T]) + Sync)) {
+    match data.len() {
+        0 => {}
+        len if len <= piece => body(0, data),
+        _ => pool.for_each_chunk(data, piece, body),
+    }
+}
+
+/// The length of a piece of whole rows, where an element costs `cost` simple operations.
+pub(crate) fn rows_piece(row: usize, cost: usize) -> usize {
+    (GRAIN / cost.max(1)).max(1).next_multiple_of(row.max(1))
+}

@@ -1,0 +1,123 @@
+//! The types that arithmetic is compiled for, and the choice among them when a kernel is made.
+
+use std::ops::{AddAssign, MulAssign, SubAssign};
+
+use rondel_kernel::{Kernel, KernelSpec, kernel};
+use rondel_simd::Accumulator;
+use rondel_tensor::{DType, Element};
+
+use super::Made;
+use super::cast::cast;
+
+/// Runs a loop with the widest vectors if it is on `f32`. Other types are not worth three copies of the code.
+#[inline(always)]
+pub(crate) fn vectorize<T: Element>(work: impl FnOnce()) {
+    if const { matches!(T::DTYPE, DType::F32) } { rondel_simd::vectorize(work) } else { work() }
+}
+
+/// A type that kernels compute in. Integers wrap around.
+pub(crate) trait Number: Element + Accumulator {
+    const ONE: Self;
+
+    fn from_f64(value: f64) -> Self;
+}
+
+macro_rules! number {
+    ($($type:ty),*) => {$(
+        impl Number for $type {
+            const ONE: Self = 1 as Self;
+
+            #[inline(always)]
+            fn from_f64(value: f64) -> Self {
+                value as Self
+            }
+        }
+    )*};
+}
+
+number!(f32, f64, i32, i64, u64);
+
+/// A floating-point [`Number`].
+pub(crate) trait Real: Number + num_traits::Float + AddAssign + SubAssign + MulAssign {
+    fn exp_in_place(values: &mut [Self]);
+
+    fn from_count(count: usize) -> Self {
+        Self::from_f64(count as f64)
+    }
+}
+
+impl Real for f32 {
+    fn exp_in_place(values: &mut [Self]) {
+        rondel_simd::Simd::best().map_in_place(rondel_simd::Function::Exp, values);
+    }
+}
+
+impl Real for f64 {
+    fn exp_in_place(values: &mut [Self]) {
+        values.iter_mut().for_each(|value| *value = value.exp());
+    }
+}
+
+/// The [`Number`] that holds every value of a type.
+pub(crate) fn wide(dtype: DType) -> DType {
+    match dtype {
+        DType::F16 | DType::BF16 => DType::F32,
+        DType::I8 | DType::I16 | DType::U8 | DType::U16 => DType::I32,
+        DType::U32 => DType::I64,
+        _ => dtype,
+    }
+}
+
+/// Adapts a kernel for `wide(dtype)` to a node of `dtype`.
+pub(crate) fn widened(spec: &KernelSpec, dtype: DType, inner: Made) -> Made {
+    if wide(dtype) == dtype {
+        return inner;
+    }
+    let (inner, outputs): (Box<dyn Kernel>, _) = (inner?, spec.node().output_types().to_vec());
+    kernel(move |context| {
+        for index in 0..context.input_count() {
+            if context.input(index).dtype() == dtype {
+                let narrow = context.take_input(index);
+                context.set_input(index, cast(context, narrow, wide(dtype))?);
+            }
+        }
+        inner.compute(context)?;
+        for (index, &declared) in outputs.iter().enumerate() {
+            if let Some(output) = context.take_output(index) {
+                context.set_output(index, cast(context, output, declared)?);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Makes a kernel with `$T` bound to the one of the listed types that computes `$dtype`. Each group has its own body.
+macro_rules! typed {
+    ($spec:expr, $dtype:expr, $T:ident: $($($type:ty)|+ => $body:expr),+ $(,)?) => {{
+        let dtype: rondel_tensor::DType = $dtype;
+        let made: $crate::support::Made = match $crate::support::number::wide(dtype) {
+            $($(<$type as rondel_tensor::Element>::DTYPE => {
+                type $T = $type;
+                $body
+            })+)+
+            _ => Err($spec.unsupported(dtype)),
+        };
+        $crate::support::number::widened($spec, dtype, made)
+    }};
+}
+
+/// [`typed`] by the attribute `T`, for floating-point types.
+macro_rules! floats {
+    ($spec:expr, $T:ident => $body:expr) => {
+        $crate::support::number::typed!($spec, $spec.attr("T")?, $T: f32 | f64 => $body)
+    };
+}
+
+/// [`typed`] by the attribute `T`, for all numbers.
+macro_rules! numbers {
+    ($spec:expr, $T:ident => $body:expr) => {
+        $crate::support::number::typed!($spec, $spec.attr("T")?, $T: f32 | f64 | i32 | i64 | u64 => $body)
+    };
+}
+
+pub(crate) use {floats, numbers, typed};
