@@ -53,7 +53,7 @@ pub trait Allocator: Send + Sync + 'static {
     fn stats(&self) -> AllocatorStats;
 }
 
-/// An allocator's counts. Tensors of up to 16 bytes are stored inline and never appear in them.
+/// An allocator's counts. Tensors of up to 64 bytes are stored inline and never appear in them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AllocatorStats {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use bytemuck::checked;
 use rondel_status::{Result, Status, ensure, status};
 
-use crate::storage::{INLINE_BYTES, Storage};
+use crate::storage::{Body, INLINE_BYTES, Parts, Repr, Storage};
 use crate::{Allocator, DType, DeviceBuffer, Element, Shape};
 
 /// An element of a string tensor.
@@ -13,22 +13,20 @@ pub type ByteString = Arc<[u8]>;
 /// A typed, shaped, row-major array, with value semantics.
 ///
 /// Clones share their buffer, and writing to a shared buffer copies it first. So the only owner of a tensor updates
-/// it in place, and nobody sees another's write. Up to 16 bytes are stored inline, with no buffer at all.
+/// it in place, and nobody sees another's write. A tensor is two words wide, and a scalar needs no allocation.
 #[derive(Clone)]
-pub struct Tensor {
-    shape: Shape,
-    storage: Storage,
-    dtype: DType,
-}
+pub struct Tensor(Repr);
+
+static SCALAR: Shape = Shape::SCALAR;
 
 /// Making tensors.
 impl Tensor {
     /// A scalar.
     #[inline]
     pub fn scalar<T: Element>(value: T) -> Self {
-        let mut words = [0; INLINE_BYTES / 8];
-        bytemuck::bytes_of_mut(&mut words)[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
-        Self { shape: Shape::SCALAR, storage: Storage::Inline(words), dtype: T::DTYPE }
+        let mut word = [0; 8];
+        word[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+        Self(Repr::scalar(T::DTYPE, u64::from_ne_bytes(word)).expect("elements are plain"))
     }
 
     /// A tensor of one dimension that holds a copy of `values`. Like a `Vec`, it panics if memory runs out.
@@ -64,13 +62,13 @@ impl Tensor {
             strings.resize(count, ByteString::default());
             return Self::from_strings(shape, strings);
         }
-        Ok(Self { storage: Storage::allocate(byte_len(dtype, &shape)?, None)?, shape, dtype })
+        Self::plain(dtype, shape, None)
     }
 
     /// A tensor of numbers or booleans from `allocator`, with any contents: the caller writes every element.
     #[inline]
     pub fn allocate(allocator: &Arc<dyn Allocator>, dtype: DType, shape: Shape) -> Result<Self> {
-        let mut tensor = Self { storage: Storage::allocate(byte_len(dtype, &shape)?, Some(allocator))?, shape, dtype };
+        let mut tensor = Self::plain(dtype, shape, Some(allocator))?;
         if dtype == DType::Bool {
             tensor.as_bytes_mut()?.fill(0); // Not every byte is a boolean.
         }
@@ -79,32 +77,61 @@ impl Tensor {
 
     /// A scalar string.
     pub fn string(text: impl AsRef<[u8]>) -> Self {
-        let storage = Storage::Strings(Arc::new(vec![text.as_ref().into()]));
-        Self { shape: Shape::SCALAR, storage, dtype: DType::String }
+        Self::with_body(DType::String, Shape::SCALAR, Storage::Strings(Arc::new(vec![text.as_ref().into()])))
     }
 
     /// A tensor of `strings`, which must fill `shape`.
     pub fn from_strings(shape: impl Into<Shape>, strings: Vec<ByteString>) -> Result<Self> {
         let (shape, given) = (shape.into(), strings.len());
         ensure!(shape.checked_elements()? == given, InvalidArgument, "{given} strings do not fill the shape {shape}");
-        Ok(Self { shape, storage: Storage::Strings(Arc::new(strings)), dtype: DType::String })
+        Ok(Self::with_body(DType::String, shape, Storage::Strings(Arc::new(strings))))
     }
 
     /// A scalar [`DType::Resource`] that refers to `resource`.
     #[inline]
     pub fn resource(resource: Arc<dyn Any + Send + Sync>) -> Self {
-        Self { shape: Shape::SCALAR, storage: Storage::Object(resource), dtype: DType::Resource }
+        Self::with_body(DType::Resource, Shape::SCALAR, Storage::Object(resource))
     }
 
     /// A scalar [`DType::Variant`] that holds `value`.
     pub fn variant(value: impl Any + Send + Sync) -> Self {
-        Self { shape: Shape::SCALAR, storage: Storage::Object(Arc::new(value)), dtype: DType::Variant }
+        Self::with_body(DType::Variant, Shape::SCALAR, Storage::Object(Arc::new(value)))
     }
 
     /// A tensor of numbers or booleans in a device's own memory.
     pub fn on_device(dtype: DType, shape: Shape, buffer: Arc<dyn DeviceBuffer>) -> Result<Self> {
         byte_len(dtype, &shape)?;
-        Ok(Self { shape, storage: Storage::Device { buffer, offset: 0 }, dtype })
+        Ok(Self::with_body(dtype, shape, Storage::Device { buffer, offset: 0 }))
+    }
+
+    #[inline]
+    fn plain(dtype: DType, shape: Shape, allocator: Option<&Arc<dyn Allocator>>) -> Result<Self> {
+        if shape.is_empty() {
+            return Repr::scalar(dtype, 0).map(Self).ok_or_else(|| not_plain(dtype));
+        }
+        let storage = Storage::allocate(byte_len(dtype, &shape)?, allocator)?;
+        Ok(Self::with_body(dtype, shape, storage))
+    }
+
+    #[inline]
+    fn with_body(dtype: DType, shape: Shape, storage: Storage) -> Self {
+        Self(Repr::Body(Arc::new(Body { dtype, len: shape.elements(), shape, storage })))
+    }
+
+    #[inline]
+    fn body(&self) -> Option<&Body> {
+        if let Repr::Body(body) = &self.0 { Some(body) } else { None }
+    }
+
+    #[inline]
+    fn storage(&self) -> Option<&Storage> {
+        self.body().map(|body| &body.storage)
+    }
+
+    /// The body, for changing. A shared one is cloned, which copies no buffer.
+    #[inline]
+    fn body_mut(&mut self) -> Option<&mut Body> {
+        if let Repr::Body(body) = &mut self.0 { Some(Arc::make_mut(body)) } else { None }
     }
 }
 
@@ -113,31 +140,31 @@ impl Tensor {
     /// The type of the elements.
     #[inline]
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.0.dtype()
     }
 
     /// The shape.
     #[inline]
     pub fn shape(&self) -> &Shape {
-        &self.shape
+        self.body().map_or(&SCALAR, |body| &body.shape)
     }
 
     /// The shape as a slice.
     #[inline]
     pub fn dims(&self) -> &[usize] {
-        &self.shape
+        self.body().map_or(&[], |body| &body.shape)
     }
 
     /// The number of dimensions.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.shape.rank()
+        self.dims().len()
     }
 
     /// The number of elements.
     #[inline]
     pub fn len(&self) -> usize {
-        self.shape.iter().product()
+        self.body().map_or(1, |body| body.len)
     }
 
     /// Whether there are no elements.
@@ -149,9 +176,9 @@ impl Tensor {
     /// The bytes in the elements: for strings their text, and none for resources and variants.
     #[inline]
     pub fn byte_len(&self) -> usize {
-        match &self.storage {
-            Storage::Strings(strings) => strings.iter().map(|string| string.len()).sum(),
-            _ => self.len() * self.dtype.size().unwrap_or(0),
+        match self.storage() {
+            Some(Storage::Strings(strings)) => strings.iter().map(|string| string.len()).sum(),
+            _ => self.len() * self.dtype().size().unwrap_or(0),
         }
     }
 
@@ -159,38 +186,49 @@ impl Tensor {
     #[inline]
     pub fn reshape(mut self, shape: impl Into<Shape>) -> Result<Self> {
         let shape = shape.into();
+        if shape == *self.shape() {
+            return Ok(self);
+        }
         let fits = shape.checked_elements()? == self.len();
-        ensure!(fits, InvalidArgument, "cannot reshape {} ({} elements) to {shape}", self.shape, self.len());
-        self.shape = shape;
+        ensure!(fits, InvalidArgument, "cannot reshape {} ({} elements) to {shape}", self.shape(), self.len());
+        if self.body().is_none() || shape.is_empty() && self.storage().and_then(Storage::bytes).is_some() {
+            return Self::from_bytes(self.dtype(), shape, self.as_bytes()?); // To or from a scalar.
+        }
+        self.body_mut().expect("checked above").shape = shape;
         Ok(self)
     }
 
     /// The same bytes as another type of the same size. Nothing is copied.
     #[inline]
     pub fn bitcast(mut self, dtype: DType) -> Result<Self> {
-        let fits = dtype.size().is_some() && dtype.size() == self.dtype.size();
-        ensure!(fits, InvalidArgument, "cannot read {} as {dtype}", self.dtype);
-        self.dtype = dtype;
+        let fits = dtype.size().is_some() && dtype.size() == self.dtype().size();
+        ensure!(fits, InvalidArgument, "cannot read {} as {dtype}", self.dtype());
+        match self.0.parts_mut() {
+            Parts::Scalar(word) => self.0 = Repr::scalar(dtype, *word).expect("it has a size"),
+            Parts::Body(body) => Arc::make_mut(body).dtype = dtype,
+        }
         Ok(self)
     }
 
     /// The run of elements that starts at flat index `start` and fills `shape`. It shares this tensor's buffer.
     pub fn view(&self, start: usize, shape: impl Into<Shape>) -> Result<Self> {
-        let shape = shape.into();
+        let (shape, dtype) = (shape.into(), self.dtype());
         let end = start.saturating_add(shape.checked_elements()?);
-        ensure!(end <= self.len(), OutOfRange, "elements {start}..{end} lie outside the shape {}", self.shape);
-        let size = self.dtype.size().unwrap_or(0);
-        match &self.storage {
-            Storage::Strings(strings) => Self::from_strings(shape, strings[start..end].to_vec()),
-            Storage::Host { buffer, offset } if (end - start) * size > INLINE_BYTES => {
-                let storage = Storage::Host { buffer: buffer.clone(), offset: offset + start * size };
-                Ok(Self { shape, storage, dtype: self.dtype })
-            }
-            Storage::Device { buffer, offset } => {
-                let storage = Storage::Device { buffer: buffer.clone(), offset: offset + start * size };
-                Ok(Self { shape, storage, dtype: self.dtype })
-            }
-            _ => Self::from_bytes(self.dtype, shape, &self.as_bytes()?[start * size..end * size]),
+        ensure!(end <= self.len(), OutOfRange, "elements {start}..{end} lie outside the shape {}", self.shape());
+        let size = dtype.size().unwrap_or(0);
+        match self.storage() {
+            Some(Storage::Strings(strings)) => Self::from_strings(shape, strings[start..end].to_vec()),
+            Some(Storage::Host { buffer, offset }) if (end - start) * size > INLINE_BYTES => Ok(Self::with_body(
+                dtype,
+                shape,
+                Storage::Host { buffer: buffer.clone(), offset: offset + start * size },
+            )),
+            Some(Storage::Device { buffer, offset }) => Ok(Self::with_body(
+                dtype,
+                shape,
+                Storage::Device { buffer: buffer.clone(), offset: offset + start * size },
+            )),
+            _ => Self::from_bytes(dtype, shape, &self.as_bytes()?[start * size..end * size]),
         }
     }
 }
@@ -200,24 +238,16 @@ impl Tensor {
     /// Whether no other tensor shares the elements, so that writing copies nothing.
     #[inline]
     pub fn is_unique(&self) -> bool {
-        1 == match &self.storage {
-            Storage::Inline(_) => 1,
-            Storage::Host { buffer, .. } => Arc::strong_count(buffer),
-            Storage::Strings(strings) => Arc::strong_count(strings),
-            Storage::Object(object) => Arc::strong_count(object),
-            Storage::Device { buffer, .. } => Arc::strong_count(buffer),
+        match self.0.parts() {
+            Parts::Scalar(_) => true,
+            Parts::Body(body) => Arc::strong_count(body) == 1 && body.storage.is_unique(),
         }
     }
 
     /// The value of a host scalar of type `T`, and otherwise `None`. It is the fast path of scalar kernels.
     #[inline]
     pub fn as_scalar<T: Element>(&self) -> Option<T> {
-        match &self.storage {
-            Storage::Inline(words) if self.dtype == T::DTYPE && self.shape.is_empty() => {
-                checked::try_pod_read_unaligned(&bytemuck::bytes_of(words)[..size_of::<T>()]).ok()
-            }
-            _ => None,
-        }
+        checked::try_pod_read_unaligned(&self.0.word_of(T::DTYPE)?.to_ne_bytes()[..size_of::<T>()]).ok()
     }
 
     /// The only element, whatever the rank.
@@ -225,7 +255,7 @@ impl Tensor {
     pub fn item<T: Element>(&self) -> Result<T> {
         match self.as_slice()? {
             [value] => Ok(*value),
-            _ => Err(status!(InvalidArgument, "expected one element, but the shape is {}", self.shape)),
+            _ => Err(status!(InvalidArgument, "expected one element, but the shape is {}", self.shape())),
         }
     }
 
@@ -257,8 +287,8 @@ impl Tensor {
 
     /// The elements of a string tensor.
     pub fn as_strings(&self) -> Result<&[ByteString]> {
-        match &self.storage {
-            Storage::Strings(strings) => Ok(strings),
+        match self.storage() {
+            Some(Storage::Strings(strings)) => Ok(strings),
             _ => Err(self.wrong_type(DType::String)),
         }
     }
@@ -266,15 +296,17 @@ impl Tensor {
     /// The elements of a string tensor, for writing. Shared ones are copied first.
     pub fn as_mut_strings(&mut self) -> Result<&mut [ByteString]> {
         self.expect(DType::String)?;
-        let Storage::Strings(strings) = &mut self.storage else { unreachable!("string tensors hold strings") };
+        let Some(Body { storage: Storage::Strings(strings), .. }) = self.body_mut() else {
+            unreachable!("string tensors hold strings")
+        };
         Ok(&mut Arc::make_mut(strings)[..])
     }
 
     /// What a resource refers to, or what a variant holds.
     #[inline]
     pub fn as_object<T: Any>(&self) -> Result<&T> {
-        match &self.storage {
-            Storage::Object(object) => object.downcast_ref(),
+        match self.storage() {
+            Some(Storage::Object(object)) => object.downcast_ref(),
             _ => None,
         }
         .ok_or_else(|| self.wrong_object(std::any::type_name::<T>()))
@@ -285,17 +317,19 @@ impl Tensor {
         self.expect(DType::Variant)?;
         let value: &T = self.as_object()?;
         if !self.is_unique() {
-            self.storage = Storage::Object(Arc::new(value.clone()));
+            *self = Self::with_body(DType::Variant, self.shape().clone(), Storage::Object(Arc::new(value.clone())));
         }
-        let Storage::Object(object) = &mut self.storage else { unreachable!("variants hold objects") };
+        let Some(Body { storage: Storage::Object(object), .. }) = self.body_mut() else {
+            unreachable!("variants hold objects")
+        };
         Ok(Arc::get_mut(object).and_then(|object| object.downcast_mut()).expect("checked above"))
     }
 
     /// The buffer, if it lies in a device's own memory.
     #[inline]
     pub fn device_buffer(&self) -> Option<&Arc<dyn DeviceBuffer>> {
-        match &self.storage {
-            Storage::Device { buffer, .. } => Some(buffer),
+        match self.storage() {
+            Some(Storage::Device { buffer, .. }) => Some(buffer),
             _ => None,
         }
     }
@@ -303,65 +337,49 @@ impl Tensor {
     /// The bytes between the start of the [device's buffer](Self::device_buffer) and the first element.
     #[inline]
     pub fn device_offset(&self) -> usize {
-        if let Storage::Device { offset, .. } = self.storage { offset } else { 0 }
+        if let Some(Storage::Device { offset, .. }) = self.storage() { *offset } else { 0 }
     }
 
     #[inline]
     fn bytes(&self, len: usize) -> Result<&[u8]> {
-        match &self.storage {
-            Storage::Inline(words) => Ok(&bytemuck::bytes_of(words)[..len]),
-            Storage::Host { buffer, offset } => Ok(&buffer.block[*offset..][..len]),
-            _ => Err(self.no_bytes()),
+        match self.0.parts() {
+            Parts::Scalar(word) => Ok(&bytemuck::bytes_of(word)[..len]),
+            Parts::Body(body) => body.storage.bytes().map(|bytes| &bytes[..len]).ok_or_else(|| self.no_bytes()),
         }
     }
 
     #[inline]
     fn bytes_mut(&mut self, len: usize) -> Result<&mut [u8]> {
-        match &self.storage {
-            Storage::Inline(_) => {}
-            Storage::Host { buffer, .. } if Arc::strong_count(buffer) == 1 => {}
-            _ => self.unshare(len)?,
+        if !matches!(self.storage(), None | Some(Storage::Inline(_) | Storage::Host { .. })) {
+            return Err(self.no_bytes());
         }
-        Ok(match &mut self.storage {
-            Storage::Inline(words) => &mut bytemuck::bytes_of_mut(words)[..len],
-            Storage::Host { buffer, offset } => {
-                &mut Arc::get_mut(buffer).expect("the buffer has no other owner").block[*offset..][..len]
-            }
-            _ => unreachable!("`unshare` fails on other storage"),
-        })
-    }
-
-    #[cold]
-    fn unshare(&mut self, len: usize) -> Result<()> {
-        let Storage::Host { buffer, .. } = &self.storage else { return Err(self.no_bytes()) };
-        let storage = Storage::allocate(len, buffer.allocator.as_ref())?;
-        let mut copy = Self { shape: self.shape.clone(), storage, dtype: self.dtype };
-        copy.bytes_mut(len)?.copy_from_slice(self.bytes(len)?);
-        *self = copy;
-        Ok(())
+        match self.0.parts_mut() {
+            Parts::Scalar(word) => Ok(&mut bytemuck::bytes_of_mut(word)[..len]),
+            Parts::Body(body) => Arc::make_mut(body).storage.bytes_mut(len),
+        }
     }
 
     #[inline]
     fn expect(&self, dtype: DType) -> Result<()> {
-        if self.dtype == dtype { Ok(()) } else { Err(self.wrong_type(dtype)) }
+        if self.dtype() == dtype { Ok(()) } else { Err(self.wrong_type(dtype)) }
     }
 
     #[cold]
     fn wrong_type(&self, wanted: DType) -> Status {
-        status!(InvalidArgument, "expected a tensor of {wanted}, but got {}{}", self.dtype, self.shape)
+        status!(InvalidArgument, "expected a tensor of {wanted}, but got {}{}", self.dtype(), self.shape())
     }
 
     #[cold]
     fn wrong_object(&self, wanted: &str) -> Status {
         let wanted = wanted.rsplit("::").next().unwrap_or(wanted);
-        status!(InvalidArgument, "expected a {wanted}, but got another kind of {}{}", self.dtype, self.shape)
+        status!(InvalidArgument, "expected a {wanted}, but got another kind of {}{}", self.dtype(), self.shape())
     }
 
     #[cold]
     fn no_bytes(&self) -> Status {
         match self.device_buffer() {
             Some(buffer) => status!(FailedPrecondition, "the tensor is in the memory of {}", buffer.device()),
-            None => not_plain(self.dtype),
+            None => not_plain(self.dtype()),
         }
     }
 }
@@ -388,11 +406,11 @@ fn not_booleans(_: checked::CheckedCastError) -> Status {
 /// Tensors are equal when type, shape and bits are, so a NaN equals itself. Others' memory compares by identity.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
-        (self.dtype, &self.shape) == (other.dtype, &other.shape)
-            && match (&self.storage, &other.storage) {
-                (Storage::Strings(a), Storage::Strings(b)) => a == b,
-                (Storage::Object(a), Storage::Object(b)) => Arc::ptr_eq(a, b),
-                (Storage::Device { buffer: a, offset: i }, Storage::Device { buffer: b, offset: j }) => {
+        (self.dtype(), self.shape()) == (other.dtype(), other.shape())
+            && match (self.storage(), other.storage()) {
+                (Some(Storage::Strings(a)), Some(Storage::Strings(b))) => a == b,
+                (Some(Storage::Object(a)), Some(Storage::Object(b))) => Arc::ptr_eq(a, b),
+                (Some(Storage::Device { buffer: a, offset: i }), Some(Storage::Device { buffer: b, offset: j })) => {
                     Arc::ptr_eq(a, b) && i == j
                 }
                 _ => matches!((self.as_bytes(), other.as_bytes()), (Ok(a), Ok(b)) if a == b),
