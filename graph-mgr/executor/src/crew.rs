@@ -18,7 +18,8 @@ use rondel_sync::atomic::{AtomicBool, Ordering::Relaxed};
 use rondel_sync::{Condvar, Deadline, Mutex, MutexGuard};
 use rondel_tensor::Tensor;
 
-use crate::drive::{Offload, Partition, Pause};
+use crate::call::Offload;
+use crate::drive::{Partition, Pause};
 use crate::flow::Task;
 use crate::plan::{Action, ITEM_BITS, Plan};
 use crate::{Collector, Fetched, RunOptions, Shared};
@@ -103,7 +104,11 @@ impl Crew {
         let spare = executor.spare.lock().pop();
         let mut parts = spare.unwrap_or_else(|| executor.plans.iter().map(new_part).collect());
         for (part, plan) in parts.iter_mut().zip(&executor.plans) {
-            part.state.as_mut().expect("a finished step owns no partition").begin(plan, feeds);
+            part.state.as_mut().expect("a finished step owns no partition").begin(
+                plan,
+                feeds,
+                options.collector.is_some(),
+            );
         }
         Arc::new(Self {
             step,

@@ -5,27 +5,25 @@
 //! the step's other work to other threads.
 
 use std::collections::HashMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use rondel_graph::Role;
-use rondel_kernel::{Completion, Context, Kernel, Outputs, Site, Step, Variable};
-use rondel_rendezvous::FrameIter;
-use rondel_status::{Result, Status, ensure};
+use rondel_status::{Result, Status};
 use rondel_tensor::Tensor;
 
-use crate::NodeEvent;
+use crate::call::{Call, Offload, check_outputs, read_references, record};
 use crate::crew::{Crew, Mail, Member};
 use crate::flow::{Flow, Task, clear};
-use crate::plan::{Action, Count, Item, Plan, UNMEASURED};
+use crate::plan::{Action, Count, Plan, UNMEASURED};
+use crate::straight::{self, Stop};
 
 /// Nanoseconds of work that are worth a hand-over to a spinning thread; tuned on `train-digits` and `ping-pong-1k`.
-const LONG: u32 = 3_000;
+pub(crate) const LONG: u32 = 3_000;
 
 /// Nanoseconds from which a single kernel is worth running away from its partition, whose cache it leaves behind.
-const OFFLOAD: u32 = 40_000;
+pub(crate) const OFFLOAD: u32 = 40_000;
 
 /// What a node counts for on top of its kernel, in nanoseconds.
 const NODE_COST: u32 = 10;
@@ -53,6 +51,8 @@ pub(crate) struct Partition {
     pub awaited: usize,
     /// Whether it has dropped work because the step was cancelled.
     pub gave_up: bool,
+    /// While it runs [straight](crate::straight): the next item.
+    cursor: Option<usize>,
     long: Vec<Task>,
     outputs: Vec<Option<Tensor>>,
     steps: u32,
@@ -60,33 +60,30 @@ pub(crate) struct Partition {
     deferred_at: HashMap<(u32, u32), Instant>,
 }
 
-/// A kernel with its inputs, to run on another thread.
-pub(crate) struct Offload {
-    part: usize,
-    task: Task,
-    position: FrameIter,
-    inputs: Vec<Option<Tensor>>,
-}
-
-/// One call of a kernel.
-struct Call<'a> {
-    crew: &'a Arc<Crew>,
-    part: usize,
-    task: Task,
-    position: FrameIter,
-    deferred: bool,
-}
-
 impl Partition {
     pub fn new(plan: &Plan) -> Self {
         let (mail, long, deferred_at) = Default::default();
         let outputs = vec![None; plan.max_outputs];
-        Self { flow: Flow::new(plan), mail, awaited: 0, gave_up: false, long, outputs, steps: 0, deferred_at }
+        Self {
+            flow: Flow::new(plan),
+            mail,
+            awaited: 0,
+            gave_up: false,
+            cursor: None,
+            long,
+            outputs,
+            steps: 0,
+            deferred_at,
+        }
     }
 
-    pub fn begin(&mut self, plan: &Plan, feeds: &[Tensor]) {
+    pub fn begin(&mut self, plan: &Plan, feeds: &[Tensor], is_traced: bool) {
         (self.steps, self.gave_up) = (self.steps.wrapping_add(1), false);
+        self.cursor = (plan.is_straight && !is_traced && !self.steps.is_multiple_of(SAMPLE_EVERY)).then_some(0);
         self.flow.begin(plan, feeds);
+        if self.cursor.is_none() {
+            self.flow.start_counting(plan, 0);
+        }
     }
 
     /// Runs ready tasks until there are none, or until others should have a turn.
@@ -94,9 +91,9 @@ impl Partition {
         let (crew, plan) = (member.crew, member.crew.plan(part));
         for _ in 0..TURN {
             self.read_mail(crew, part);
-            let more_short = self.run_short(crew, part);
+            let more_short = self.run_straight(crew, part) || self.run_short(crew, part);
             if crew.step.cancel_token().is_cancelled() {
-                self.gave_up |= !self.flow.ready.is_empty() || !self.long.is_empty();
+                self.gave_up |= self.cursor.take().is_some() || !self.flow.ready.is_empty() || !self.long.is_empty();
                 self.flow.ready.clear();
                 self.long.clear();
                 return Pause::Idle;
@@ -119,7 +116,28 @@ impl Partition {
         Pause::GaveWay
     }
 
+    /// Runs items in order for about [`LONG`], if it still can. Returns whether it stopped early.
+    #[inline]
+    fn run_straight(&mut self, crew: &Arc<Crew>, part: usize) -> bool {
+        let Some(first) = self.cursor else { return false };
+        let plan = crew.plan(part);
+        let (call, stop) = straight::run(crew, part, first, &mut self.flow, &mut self.outputs);
+        self.cursor = None;
+        match stop {
+            Stop::End => self.flow.finish_straight(),
+            Stop::Checkpoint => self.cursor = Some(call.task.item as usize),
+            Stop::Long => self.flow.start_counting(plan, call.task.item as usize),
+            Stop::Kernel(outcome) => {
+                self.flow.start_counting(plan, call.task.item as usize);
+                self.flow.ready.retain(|task| task.item != call.task.item);
+                self.conclude(crew, plan, call.task, call.deferred, outcome);
+            }
+        }
+        self.cursor.is_some()
+    }
+
     /// Runs short tasks for about [`LONG`]. Returns whether it stopped early.
+    #[inline(never)]
     fn run_short(&mut self, crew: &Arc<Crew>, part: usize) -> bool {
         let (plan, cancel) = (crew.plan(part), crew.step.cancel_token());
         let is_sampled = self.steps.is_multiple_of(SAMPLE_EVERY) || crew.collector.is_some();
@@ -227,129 +245,4 @@ impl Partition {
         }
         offloads
     }
-}
-
-impl Offload {
-    /// Runs the kernel. Unless it defers, this returns the mail for its partition.
-    pub fn run(mut self, crew: &Arc<Crew>) -> Option<(usize, Mail)> {
-        let Self { part, task, position, .. } = self;
-        let mut call = Call { crew, part, task, position, deferred: false };
-        let mut outputs = Outputs::from_elem(None, crew.plan(part).items[task.item as usize].outputs as usize);
-        match call.timed(&mut self.inputs, &mut outputs, &mut HashMap::new()) {
-            outcome if !call.deferred => return Some((part, Mail { task, outcome: outcome.map(|()| outputs) })),
-            Err(error) => {
-                _ = crew.step.cancel_token().cancel(error.context(&crew.plan(part).labels[task.item as usize]))
-            }
-            Ok(()) => {}
-        }
-        None
-    }
-}
-
-impl Call<'_> {
-    #[inline(always)]
-    fn run(
-        &mut self,
-        plan: &Plan,
-        item: &Item,
-        kernel: &dyn Kernel,
-        inputs: &mut [Option<Tensor>],
-        outputs: &mut [Option<Tensor>],
-    ) -> Result<()> {
-        read_references(plan, self.task, inputs)?;
-        let outputs = &mut outputs[..item.outputs as usize];
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| kernel.compute(&mut Context::new(inputs, outputs, &plan.device, self))));
-        clear(inputs);
-        outcome.unwrap_or_else(|payload| Err(Status::from_panic("the kernel", &*payload)))?;
-        if self.deferred { Ok(()) } else { check_outputs(item, outputs) }
-    }
-
-    #[inline(never)]
-    fn timed(
-        &mut self,
-        inputs: &mut [Option<Tensor>],
-        outputs: &mut [Option<Tensor>],
-        deferred_at: &mut HashMap<(u32, u32), Instant>,
-    ) -> Result<()> {
-        let plan = self.crew.plan(self.part);
-        let item = &plan.items[self.task.item as usize];
-        let Action::Kernel(kernel) = &item.action else { unreachable!("only kernels are timed") };
-        let start = Instant::now();
-        let outcome = self.run(plan, item, &**kernel, inputs, outputs);
-        let end = Instant::now();
-
-        // Steps on other threads read this cache line, so only news is written. loom needs a repeatable schedule.
-        let cost =
-            if cfg!(rondel_loom) { OFFLOAD } else { (end - start).as_nanos().min(u128::from(UNMEASURED - 1)) as u32 };
-        if item.role == Role::Compute && item.cost.load(Relaxed).abs_diff(cost) > cost / 4 + 100 {
-            item.cost.store(cost, Relaxed);
-        }
-        if self.crew.collector.is_some() && self.deferred {
-            deferred_at.insert((self.task.item, self.task.iteration), start);
-        } else {
-            record(self.crew, plan, self.task, (start, end), false, outputs);
-        }
-        outcome
-    }
-}
-
-impl Site for Call<'_> {
-    fn step(&self) -> &Arc<Step> {
-        &self.crew.step
-    }
-
-    fn frame(&self) -> FrameIter {
-        self.position
-    }
-
-    fn defer(&mut self) -> Completion {
-        assert!(!std::mem::replace(&mut self.deferred, true), "a kernel may defer only once");
-        self.crew.completion(self.part, self.task)
-    }
-}
-
-#[inline(always)]
-fn read_references(plan: &Plan, task: Task, inputs: &mut [Option<Tensor>]) -> Result<()> {
-    if plan.items[task.item as usize].reads_references {
-        for &index in &plan.labels[task.item as usize].references {
-            if let Some(input) = &mut inputs[index as usize] {
-                *input = input.as_object::<Variable>()?.read()?;
-            }
-        }
-    }
-    Ok(())
-}
-
-#[inline(always)]
-fn check_outputs(item: &Item, outputs: &[Option<Tensor>]) -> Result<()> {
-    ensure!(
-        outputs.iter().all(Option::is_some) || item.role == Role::Recv,
-        Internal,
-        "the kernel left an output unset"
-    );
-    Ok(())
-}
-
-fn record(
-    crew: &Crew,
-    plan: &Plan,
-    task: Task,
-    (start, end): (Instant, Instant),
-    deferred: bool,
-    outputs: &[Option<Tensor>],
-) {
-    let Some(collector) = &crew.collector else { return };
-    let label = &plan.labels[task.item as usize];
-    collector.record(NodeEvent {
-        step: crew.step.id(),
-        device: plan.device.clone(),
-        node: label.name.clone(),
-        op: label.op.clone(),
-        start,
-        end,
-        deferred,
-        output_bytes: outputs.iter().flatten().map(Tensor::byte_len).sum(),
-        bytes_in_use: plan.device.memory_stats().bytes_in_use,
-    });
 }

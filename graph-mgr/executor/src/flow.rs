@@ -19,7 +19,7 @@ use crate::plan::{Action, Carries, Count, Edge, Item, Plan};
 const NONE: u32 = u32::MAX;
 
 /// The iteration outside all loops.
-const ROOT: u32 = 0;
+pub(crate) const ROOT: u32 = 0;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Task {
@@ -83,11 +83,28 @@ impl Flow {
     }
 
     pub fn begin(&mut self, plan: &Plan, feeds: &[Tensor]) {
-        let items = plan.frames[Frames::ROOT].items.clone();
-        self.root_items_left = items.len();
-        self.counts[items.clone()].copy_from_slice(&plan.counts[items]);
+        self.root_items_left = plan.frames[Frames::ROOT].items.len();
         self.feeds.extend(plan.feeds.iter().map(|&index| feeds.get(index).cloned()));
-        self.ready.extend(plan.roots.iter().map(|&item| Task { item, iteration: ROOT }));
+    }
+
+    /// Sets the counters, and finds what is ready, given that the first `done` items have run without them.
+    pub fn start_counting(&mut self, plan: &Plan, done: usize) {
+        let items = plan.frames[Frames::ROOT].items.clone();
+        self.root_items_left = items.len() - done;
+        self.counts[items.clone()].copy_from_slice(&plan.counts[items.clone()]);
+        if done == 0 {
+            return self.ready.extend(plan.roots.iter().map(|&item| Task { item, iteration: ROOT }));
+        }
+        for edge in &plan.edges[..plan.items[..done].iter().map(|item| item.edges.end as usize).max().unwrap_or(0)] {
+            self.counts[edge.item as usize].pending -= 1;
+        }
+        let ready = (done..items.end).rev().filter(|&item| self.counts[item].pending == 0);
+        self.ready.extend(ready.map(|item| Task { item: item as u32, iteration: ROOT }));
+    }
+
+    /// Notes that every item has run without the counters.
+    pub fn finish_straight(&mut self) {
+        self.root_items_left = 0;
     }
 
     /// Drops whatever a step has left.
@@ -404,7 +421,12 @@ fn arrive(
 
 #[inline(always)]
 pub(crate) fn clear(slots: &mut [Option<Tensor>]) {
-    slots.iter_mut().filter(|slot| slot.is_some()).for_each(|slot| *slot = None);
+    match slots {
+        [] => {}
+        [only] => *only = None,
+        [first, second] => (*first, *second) = (None, None),
+        _ => slots.iter_mut().for_each(|slot| *slot = None),
+    }
 }
 
 /// The output of a Switch that its second input picks. An index out of range picks the last.

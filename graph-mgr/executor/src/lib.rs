@@ -30,6 +30,7 @@
 //! step's crew, and work is shared only when kernels have been measured to be worth it.
 #![forbid(unsafe_code)]
 
+mod call;
 mod collector;
 mod crew;
 mod drive;
@@ -37,6 +38,7 @@ mod flow;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
 mod plan;
+mod straight;
 #[cfg(test)]
 mod test_ops;
 #[cfg(all(test, not(rondel_loom)))]

@@ -28,6 +28,8 @@ pub struct Plan {
     pub(crate) feeds: Vec<usize>,
     pub(crate) fetches: usize,
     pub(crate) max_outputs: usize,
+    /// Whether it has no control flow, transfers or references, so that its items can run in order.
+    pub(crate) is_straight: bool,
 }
 
 pub(crate) struct Item {
@@ -36,6 +38,8 @@ pub(crate) struct Item {
     pub inputs: u32,
     pub outputs: u32,
     pub edges: Range<u32>,
+    /// If it has one output and one edge, which carries that output: the edge's slot. Otherwise zero.
+    pub only_slot: u32,
     /// The kernel's last measured time in nanoseconds. It only steers scheduling, so loom need not see it.
     pub cost: AtomicU32,
     pub role: Role,
@@ -167,6 +171,7 @@ impl Plan {
             feeds: Vec::new(),
             fetches: 0,
             max_outputs: 2,
+            is_straight: false,
         };
         for &id in &order {
             let kernel = Self::needs_kernel(&graph[id]).then(|| kernel(id)).transpose()?;
@@ -174,6 +179,9 @@ impl Plan {
         }
         plan.add_edges(graph, &order);
         plan.roots.reverse();
+        let is_plain =
+            |item: &Item| matches!(item.role, Role::Compute | Role::Arg | Role::Retval) && !item.reads_references;
+        plan.is_straight = plan.items.iter().all(is_plain);
         Ok(plan)
     }
 
@@ -230,6 +238,7 @@ impl Plan {
             inputs,
             outputs: node.output_types().len() as u32,
             edges: 0..0,
+            only_slot: 0,
             cost: AtomicU32::new(if node.role() == Role::Compute { UNMEASURED } else { TRANSFER_COST }),
             role: node.role(),
             reads_references: !references.is_empty(),
@@ -278,6 +287,9 @@ impl Plan {
                 }
             }
             item.has_unused_outputs = seen.contains(&false);
+            if let (1, [(_, Edge { carries: Carries::Last, slot, .. })]) = (item.outputs, &*run) {
+                item.only_slot = *slot;
+            }
             item.edges = self.edges.len() as u32..(self.edges.len() + run.len()) as u32;
             self.edges.extend(run.iter().map(|(_, edge)| *edge));
         }

@@ -95,7 +95,7 @@ impl<'a> Context<'a> {
     /// Sets an output.
     #[inline]
     pub fn set_output(&mut self, index: usize, tensor: Tensor) {
-        self.outputs[index] = Some(tensor);
+        drop(self.outputs[index].replace(tensor)); // Storing first lets the tensor go there straight from registers.
     }
 
     /// Takes back an output, for a kernel that finishes what another began.
