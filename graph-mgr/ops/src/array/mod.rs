@@ -1,5 +1,7 @@
 //! Making, reshaping and moving tensors of any type.
 
+mod band;
+mod blocks;
 mod fill;
 pub(crate) mod gather;
 pub(crate) mod join;
@@ -20,4 +22,6 @@ pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     pad::define(ops);
     gather::define(ops);
     scatter::define(ops);
+    blocks::define(ops);
+    band::define(ops);
 }

@@ -1,10 +1,20 @@
 //! The layers of neural networks, with their gradients.
 
 mod bias;
+mod conv;
+mod depthwise;
 pub(crate) mod fused;
+mod norm;
+mod pool;
+mod resize;
 mod softmax;
+pub(crate) mod window;
 
 pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     bias::define(ops);
     softmax::define(ops);
+    conv::define(ops);
+    pool::define(ops);
+    norm::define(ops);
+    resize::define(ops);
 }

@@ -1,0 +1,80 @@
+//! Convolutions in which each channel has filters of its own. They have too little to sum for a matrix product.
+
+use rondel_device::Pool;
+
+use super::conv::Conv;
+use super::fused::Epilogue;
+use crate::support::number::{Real, vectorize};
+use crate::support::{pieces, rows_piece};
+
+/// Adds the products of `a` and `b` to `sums`. The shortest of the three repeats each element `times`.
+#[inline(always)]
+fn add_products<T: Real>(sums: &mut [T], a: &[T], b: &[T], times: usize) {
+    if times == 1 {
+        for at in 0..sums.len().min(a.len()).min(b.len()) {
+            sums[at] += a[at] * b[at];
+        }
+    } else if sums.len() < b.len() {
+        (0..b.len()).for_each(|at| sums[at / times] += a[at] * b[at]);
+    } else {
+        (0..b.len()).for_each(|at| sums[at] += a[at / times] * b[at]);
+    }
+}
+
+pub(super) fn forward<T: Real>(pool: &Pool, conv: &Conv, x: &[T], filter: &[T], y: &mut [T], epilogue: &Epilogue<T>) {
+    let (window, channels, filters) = (&conv.window, conv.groups, conv.filters);
+    let times = filters / channels;
+    pieces(pool, y, rows_piece(filters, window.taps() / 4), &|start, y| {
+        vectorize::<T>(
+            #[inline(always)]
+            || {
+                for (y, position) in y.chunks_exact_mut(filters).zip(window.positions(start / filters)) {
+                    y.fill(T::ZERO);
+                    window.each_tap(
+                        position,
+                        #[inline(always)]
+                        |tap, pixel| {
+                            add_products(
+                                y,
+                                &x[pixel * channels..][..channels],
+                                &filter[tap * filters..][..filters],
+                                times,
+                            )
+                        },
+                    );
+                }
+            },
+        );
+        epilogue.apply(start, y);
+    });
+}
+
+pub(super) fn input_gradient<T: Real>(pool: &Pool, conv: &Conv, filter: &[T], dy: &[T], dx: &mut [T]) {
+    let (window, channels, filters) = (&conv.window, conv.groups, conv.filters);
+    let (item, outputs) = (window.inputs() * channels, window.outputs());
+    pieces(pool, dx, rows_piece(item, window.taps()), &|start, dx| {
+        let first = start / item * outputs;
+        let dy = &dy[first * filters..][..dx.len() / item * outputs * filters];
+        for (dy, position) in dy.chunks_exact(filters).zip(window.positions(first)) {
+            window.each_tap(position, |tap, pixel| {
+                let dx = &mut dx[pixel * channels - start..][..channels];
+                add_products(dx, dy, &filter[tap * filters..][..filters], filters / channels);
+            });
+        }
+    });
+}
+
+/// Adds to `sums` what the output's pixels from `first` on contribute.
+pub(super) fn filter_gradient<T: Real>(conv: &Conv, x: &[T], first: usize, dy: &[T], sums: &mut [T]) {
+    let (window, channels, filters) = (&conv.window, conv.groups, conv.filters);
+    for (dy, position) in dy.chunks_exact(filters).zip(window.positions(first)) {
+        window.each_tap(position, |tap, pixel| {
+            add_products(
+                &mut sums[tap * filters..][..filters],
+                &x[pixel * channels..][..channels],
+                dy,
+                filters / channels,
+            );
+        });
+    }
+}

@@ -1,0 +1,173 @@
+//! The maximum or the mean of each window, and their gradients. Padding counts for neither.
+
+use rondel_device::Pool;
+
+use super::window::{Sliding, Window};
+use crate::support::number::{Number, Real, floats, numbers, vectorize};
+use crate::support::prelude::*;
+use crate::support::{pieces, rows_piece};
+
+pub(super) fn define(ops: &mut Registry) {
+    let attrs =
+        |format| format!("ksize: list(int), strides: list(int), padding: string, data_format: string = '{format}'");
+    let (planar, solid) = (attrs("NHWC"), attrs("NDHWC"));
+    let (explicit, fed) =
+        (format!("{planar}, explicit_paddings: list(int) = []"), "padding: string, data_format: string = 'NHWC'");
+    let mut define = |head: &str, attrs: &str, types: &str, make: fn(&KernelSpec) -> Made| {
+        ops.define(&format!("{head} -> (output: T) {{ {attrs}, T: type{types} }}"), make);
+    };
+    let (single, original) = (" = float32", "orig_input: T, orig_output: T, grad: T");
+    define("MaxPool(input: T)", &explicit, single, max);
+    define("MaxPoolV2(input: T, ksize: int32, strides: int32)", fed, single, max);
+    define("MaxPool3D(input: T)", &solid, "", max);
+    define(&format!("MaxPoolGrad({original})"), &explicit, single, max_gradient);
+    define(&format!("MaxPoolGradV2({original}, ksize: int32, strides: int32)"), fed, single, max_gradient);
+    let head = "MaxPool3DGrad(orig_input: TInput, orig_output: TInput, grad: T)";
+    define(head, &solid, " = float32, TInput: type = float32", max_gradient);
+    for (form, attrs) in [("", &planar), ("3D", &solid)] {
+        define(&format!("AvgPool{form}({}: T)", if form.is_empty() { "value" } else { "input" }), attrs, "", mean);
+        define(&format!("AvgPool{form}Grad(orig_input_shape: int32, grad: T)"), attrs, "", mean_gradient);
+    }
+}
+
+struct Pooling {
+    sliding: Sliding,
+    /// The window's sizes, unless they and the strides are the last two inputs.
+    taps: Option<[usize; 3]>,
+}
+
+impl Pooling {
+    fn new(spec: &KernelSpec) -> Result<Self> {
+        let sliding = Sliding::new(spec, if spec.node().op().contains("3D") { 3 } else { 2 })?;
+        let fed = spec.node().op().ends_with("V2");
+        Ok(Self {
+            sliding,
+            taps: (!fed).then(|| sliding.spatial("ksize", &spec.attr::<Vec<i64>>("ksize")?)).transpose()?,
+        })
+    }
+
+    fn over(&self, context: &Context, dims: &[usize]) -> Result<Window> {
+        let Some(taps) = self.taps else {
+            let fed = |back, what| {
+                self.sliding.spatial(what, &args::ints(context.input(context.input_count() - back), what)?)
+            };
+            let mut sliding = self.sliding;
+            sliding.strides = fed(1, "strides")?;
+            return sliding.over(dims, &fed(2, "ksize")?);
+        };
+        self.sliding.over(dims, &taps)
+    }
+
+    /// A kernel that folds the pixels under each window, then finishes each result given their number.
+    fn forward<T: Number>(
+        self,
+        start: T,
+        fold: impl Fn(T, T) -> T + Send + Sync + 'static,
+        finish: impl Fn(&mut [T], usize) + Send + Sync + 'static,
+    ) -> Made {
+        single(move |context| {
+            let x = self.sliding.format.read(context, 0)?;
+            let (window, x) = (self.over(context, x.dims())?, x.as_slice::<T>()?);
+            let channels = window.channels;
+            let mut output = context.allocate(T::DTYPE, window.output_shape(channels)?)?;
+            pieces(context.pool(), output.as_mut_slice()?, rows_piece(channels, window.taps() / 2), &|first, y| {
+                vectorize::<T>(
+                    #[inline(always)]
+                    || {
+                        for (y, position) in y.chunks_exact_mut(channels).zip(window.positions(first / channels)) {
+                            let mut count = 0;
+                            y.fill(start);
+                            window.each_tap(
+                                position,
+                                #[inline(always)]
+                                |_, pixel| {
+                                    let x = &x[pixel * channels..][..y.len()];
+                                    for at in 0..y.len().min(x.len()) {
+                                        y[at] = fold(y[at], x[at]);
+                                    }
+                                    count += 1;
+                                },
+                            );
+                            finish(y, count);
+                        }
+                    },
+                );
+            });
+            self.sliding.format.restore(context, output)
+        })
+    }
+
+    /// The window over an input of `shape`, the output's gradient from input `index`, and zeros for the input's.
+    fn backward(&self, context: &Context, shape: Shape, index: usize) -> Result<(Window, Tensor, Tensor)> {
+        let (window, dy) = (self.over(context, &shape)?, self.sliding.format.read(context, index)?);
+        args::expect_shape(&dy, "the output's gradient", &window.output_shape(window.channels)?)?;
+        let dx = context.zeros(dy.dtype(), shape)?;
+        Ok((window, dy, dx))
+    }
+}
+
+fn max(spec: &KernelSpec) -> Made {
+    numbers!(spec, T => Pooling::new(spec)?.forward(T::MIN, rondel_simd::Accumulator::greater, |_, _| {}))
+}
+
+fn mean(spec: &KernelSpec) -> Made {
+    floats!(spec, T => Pooling::new(spec)?.forward(0.0, |a: T, b| a + b, |y, count| y.iter_mut().for_each(|y| *y /= count as T)))
+}
+
+/// Calls `spread` with each output pixel's position and gradient, and the part of `dx` from some start that its window
+/// lies in.
+fn each_output<T: Real>(
+    pool: &Pool,
+    window: &Window,
+    dy: &[T],
+    dx: &mut [T],
+    spread: impl Fn([usize; 4], &[T], usize, &mut [T]) + Sync,
+) {
+    let (channels, outputs) = (window.channels, window.outputs());
+    let item = window.inputs() * channels;
+    pieces(pool, if dy.is_empty() { &mut [] } else { dx }, rows_piece(item, 4), &|start, dx| {
+        let first = start / item * outputs;
+        let dy = dy[first * channels..].chunks_exact(channels).take(dx.len() / item * outputs);
+        dy.zip(window.positions(first)).for_each(|(dy, position)| spread(position, dy, start, dx));
+    });
+}
+
+fn max_gradient(spec: &KernelSpec) -> Made {
+    let pooling = Pooling::new(spec)?;
+    floats!(spec, T => single(move |context| {
+        let x = pooling.sliding.format.read(context, 0)?;
+        let (window, dy, mut dx) = pooling.backward(context, x.shape().clone(), 2)?;
+        route_to_maxima::<T>(context.pool(), &window, x.as_slice()?, dy.as_slice()?, dx.as_mut_slice()?);
+        pooling.sliding.format.restore(context, dx)
+    }))
+}
+
+/// Of equal maxima, the first gets the gradient.
+fn route_to_maxima<T: Real>(pool: &Pool, window: &Window, x: &[T], dy: &[T], dx: &mut [T]) {
+    each_output(pool, window, dy, dx, |position, dy, start, dx| {
+        let mut sources = smallvec::SmallVec::<[usize; 32]>::new();
+        window.each_tap(position, |_, pixel| sources.push(pixel * window.channels));
+        for (channel, &dy) in dy.iter().enumerate() {
+            let sources = sources.iter().map(|source| (source + channel, x[source + channel]));
+            let best = sources.reduce(|best, next| std::hint::select_unpredictable(next.1 > best.1, next, best));
+            best.into_iter().for_each(|(at, _)| dx[at - start] += dy);
+        }
+    });
+}
+
+fn mean_gradient(spec: &KernelSpec) -> Made {
+    let pooling = Pooling::new(spec)?;
+    floats!(spec, T => single(move |context| {
+        let mut shape = args::shape(context.input(0))?;
+        pooling.sliding.format.reorder(&mut shape);
+        let (window, dy, mut dx) = pooling.backward(context, shape, 1)?;
+        each_output::<T>(context.pool(), &window, dy.as_slice()?, dx.as_mut_slice()?, |position, dy, start, dx| {
+            let count: usize = (0..3).map(|axis| window.axes[axis].inside(position[axis + 1]).len()).product();
+            let share = (count as T).recip();
+            window.each_tap(position, |_, pixel| {
+                dx[pixel * dy.len() - start..].iter_mut().zip(dy).for_each(|(dx, dy)| *dx += dy * share);
+            });
+        });
+        pooling.sliding.format.restore(context, dx)
+    }))
+}
