@@ -54,7 +54,7 @@ impl Runtime {
 
     /// Starts from the devices of `client` and the standard ops.
     pub fn builder(client: Client) -> RuntimeBuilder {
-        let mut ops = Registry::new();
+        let mut ops = rondel_ops::registry();
         builtin::define(&mut ops);
         let (services, collectives) = Default::default();
         RuntimeBuilder { client, ops, services, collectives, remote_devices: Vec::new(), remote: None }
