@@ -83,6 +83,8 @@ struct Cutter<'a> {
     /// Of the original nodes. Only edges from those cross devices.
     frames: Frames,
     homes: Vec<usize>,
+    /// The nodes that may be copied, with their edges as they were before any was cut.
+    uncut: HashMap<NodeId, Node>,
     /// By source and destination: what stands in for a tensor, or for a node's control edges (`None`).
     arrivals: HashMap<(NodeId, Option<usize>, usize), NodeId>,
     /// By frame and device: the Merge of the control loop.
@@ -107,7 +109,10 @@ impl<'a> Cutter<'a> {
                 _ => {}
             }
         }
-        Ok(Self { graph, targets, frames, homes, arrivals: HashMap::default(), pivots, predicates })
+        let is_spread = homes.iter().any(|&home| home != homes[0]);
+        let uncut =
+            graph.ids().filter(|&id| is_spread && is_copied(&graph[id])).map(|id| (id, graph[id].clone())).collect();
+        Ok(Self { graph, targets, frames, homes, uncut, arrivals: HashMap::default(), pivots, predicates })
     }
 
     fn cut_inputs(&mut self, id: NodeId) -> Result<()> {
@@ -136,7 +141,7 @@ impl<'a> Cutter<'a> {
         let name = self.graph[source].name.clone();
         let arrival = match output {
             _ if copies => {
-                let mut copy = self.graph[source].clone();
+                let mut copy = self.uncut[&source].clone();
                 (copy.name, copy.device) = (format!("{name}/_copy_{to}"), self.targets[to].full_name().clone());
                 self.homes.push(to);
                 self.graph.push(copy)
