@@ -55,7 +55,7 @@ fn compile(package: &str, wrapper_variable: &str) -> Result<PathBuf> {
     let (source, program) = (root().join("tests/peers/mpi_allreduce.c"), prefix.join("mpi_allreduce"));
     Command::new(prefix.join("bin/mpicc"))
         .env(wrapper_variable, "cc")
-        .arg("-O2")
+        .args(["-O2", &format!("-Wl,-rpath,{}", prefix.join("lib").display())])
         .arg(source)
         .arg("-o")
         .arg(&program)
