@@ -34,6 +34,9 @@ pub struct Args {
     /// Use buffers from Group::alloc, which peers read in place
     #[arg(long)]
     group_buffers: bool,
+    /// Do not bind each rank to a core, which is otherwise done when there are enough, as MPI does
+    #[arg(long)]
+    no_bind: bool,
     /// auto, ring or reproducible
     #[arg(long, default_value = "auto")]
     algorithm: Algorithm,
@@ -83,6 +86,10 @@ pub fn main(args: &Args) -> Outcome {
 
 fn measure(mut group: Group, args: &Args) -> Outcome {
     group.set_algorithm(args.algorithm);
+    #[cfg(target_os = "linux")]
+    if !args.no_bind {
+        bind(&group);
+    }
     for &bytes in &args.bytes {
         let len = bytes / size_of::<f32>();
         let median_us = if args.group_buffers {
@@ -100,6 +107,23 @@ fn measure(mut group: Group, args: &Args) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// Binds this thread to a core of its own. If that fails, the figures are only noisier.
+#[cfg(target_os = "linux")]
+fn bind(group: &Group) {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+    let Some(allowed) = sched_getaffinity(None).ok().filter(|allowed| allowed.count() as usize >= group.size()) else {
+        return;
+    };
+    let mut own = CpuSet::new();
+    (0..CpuSet::MAX_CPU)
+        .filter(|&core| allowed.is_set(core))
+        .nth(group.rank())
+        .into_iter()
+        .for_each(|core| own.set(core));
+    let _ = sched_setaffinity(None, &own);
 }
 
 fn plain(len: usize) -> Result<Vec<f32>> {

@@ -1,10 +1,11 @@
 //! All-reduce beside Open MPI, MPICH and Gloo, by the method of `tests/peers/README.md`.
 
 use std::fmt::Write;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 
 use super::{Args, median, number, plot, records};
 use crate::conda;
@@ -77,20 +78,38 @@ fn peers(with_gloo: bool) -> Result<[Vec<Program>; 3]> {
     if with_gloo {
         let mut gloo = Command::new(conda::prefix(conda::TORCH)?.join("bin/python"));
         gloo.arg(root().join("tests/peers/torch_allreduce.py")).args(["gloo", "2"]);
-        over_tcp.push(("Gloo", gloo));
+        over_tcp.insert(0, ("Gloo", gloo));
     }
     // MPICH's ranks spin, so it is not run with more of them than cores.
     Ok([
-        vec![open_mpi("--mca btl self,sm -n 2")?, ("MPICH", mpich)],
+        vec![("MPICH", mpich), open_mpi("--mca btl self,sm -n 2")?],
         over_tcp,
         vec![open_mpi("--mca btl self,sm --oversubscribe -n 4")?],
     ])
 }
 
-fn measure(command: &mut Command) -> Result<Figures> {
+/// Runs a program on some of the sizes. MPI's and Gloo's take a list, and rondel takes each after `--bytes`.
+fn measure((_, template): &Program, sizes: Range<usize>, flag: Option<&str>) -> Result<Vec<f64>> {
+    let mut command = Command::new(template.get_program());
+    command.args(template.get_args());
+    SIZES[sizes.clone()].iter().for_each(|(bytes, _)| _ = command.args(flag).arg(bytes.to_string()));
     let times =
         records(&command.read()?).iter().map(|record| number(record, "median_us")).collect::<Result<Vec<_>>>()?;
-    times.try_into().ok().with_context(|| format!("{command:?} did not give a figure for each size"))
+    ensure!(times.len() == sizes.len(), "{command:?} did not give a figure for each size");
+    Ok(times)
+}
+
+/// Lets the programs take turns. Returns, for each size and round, each program's time.
+fn race(programs: &[Program], peer_count: usize, plan: &[(Range<usize>, usize)]) -> Result<Vec<Vec<Vec<f64>>>> {
+    let mut times = vec![Vec::new(); SIZES.len()];
+    for sizes in plan.iter().flat_map(|(sizes, rounds)| std::iter::repeat_n(sizes, *rounds)) {
+        let run = |(index, program)| measure(program, sizes.clone(), (index >= peer_count).then_some("--bytes"));
+        let round = programs.iter().enumerate().map(run).collect::<Result<Vec<_>>>()?;
+        sizes
+            .clone()
+            .for_each(|size| times[size].push(round.iter().map(|figures| figures[size - sizes.start]).collect()));
+    }
+    Ok(times)
 }
 
 fn cells(figures: Figures, unit: &str) -> String {
@@ -101,40 +120,41 @@ fn cells(figures: Figures, unit: &str) -> String {
 /// Prints the times and the ratios as Markdown, and plots the ratios.
 pub fn main(args: &Args) -> Result<()> {
     let (rondel, peers) = (release_binary()?, if args.no_peers { Default::default() } else { peers(!args.no_gloo)? });
-    let median = |figure: &dyn Fn(usize, usize) -> f64| -> Figures {
-        std::array::from_fn(|size| median((0..args.rounds.into()).map(|round| figure(round, size))).unwrap_or(f64::NAN))
-    };
-    let (sizes, header) = (SIZES.map(|(bytes, _)| bytes.to_string()), SIZES.map(|(_, label)| label).join(" | "));
+    let (rounds, header) = (usize::from(args.rounds), SIZES.map(|(_, label)| label).join(" | "));
     let mut speedups = Vec::new();
     let mut summary = format!(
         "| Speed-up over the best peer | {header} | Geometric mean | Target |\n|---{}|\n",
         "|--:".repeat(SIZES.len() + 2)
     );
-    for ((title, ours), mut peers) in RACES.into_iter().zip(peers) {
-        peers.iter_mut().for_each(|(_, command)| _ = command.args(&sizes));
-        let peer_count = peers.len();
-        let mut programs = peers;
+    for (number, ((title, ours), mut programs)) in RACES.into_iter().zip(peers).enumerate() {
+        let peer_count = programs.len();
         for Entry { label, options, .. } in ours {
             let mut command = Command::new(&rondel);
-            command.args(["bench", "all-reduce", "--json", "--bytes", &sizes.join(",")]).args(options.split(' '));
+            command.args(["bench", "all-reduce", "--json"]).args(options.split(' '));
             programs.push((label, command));
         }
-        let round = |_| programs.iter_mut().map(|(_, command)| measure(command)).collect::<Result<Vec<_>>>();
-        let times = (0..args.rounds).map(round).collect::<Result<Vec<_>>>()?;
+        // Small messages in shared memory cost a few cache misses, whose price a virtual machine changes by the second.
+        // So they get more and shorter turns.
+        let plan = if number == 0 {
+            vec![(0..4, 5 * rounds), (4..SIZES.len(), rounds)]
+        } else {
+            vec![(0..SIZES.len(), rounds)]
+        };
+        let times = race(&programs, peer_count, &plan)?;
+        let median = |figure: &dyn Fn(&[f64]) -> f64| -> Figures {
+            std::array::from_fn(|size| median(times[size].iter().map(|round| figure(round))).unwrap_or(f64::NAN))
+        };
 
         println!("| {title}, µs | {header} |\n|---{}|", "|--:".repeat(SIZES.len()));
         for (index, (label, _)) in programs.iter().enumerate() {
             let owner = if index < peer_count { "" } else { "rondel, " };
-            println!("| {owner}{label} | {} |", cells(median(&|round, size| times[round][index][size]), ""));
+            println!("| {owner}{label} | {} |", cells(median(&|round| round[index]), ""));
         }
         println!();
         for (index, &Entry { label, target: (target, first), .. }) in
             (peer_count..).zip(ours).filter(|_| peer_count > 0)
         {
-            let best = |round: usize, size: usize| {
-                times[round][..peer_count].iter().map(|peer| peer[size]).fold(f64::MAX, f64::min)
-            };
-            let ratios = median(&|round, size| best(round, size) / times[round][index][size]);
+            let ratios = median(&|round| round[..peer_count].iter().copied().fold(f64::MAX, f64::min) / round[index]);
             let mean =
                 (ratios[first..].iter().map(|ratio| ratio.ln()).sum::<f64>() / (SIZES.len() - first) as f64).exp();
             let from = if first == 0 { String::new() } else { format!(" from {}", SIZES[first].1) };

@@ -18,6 +18,8 @@ use crate::sys;
 /// What is known about one rank of the job.
 #[derive(Clone, Debug)]
 pub struct Member {
+    /// The lowest rank on the same host.
+    pub host: u64,
     /// The lowest rank that shares memory with this one.
     pub island: usize,
     /// Whether it shares its cores with more ranks than there are cores.
@@ -59,7 +61,13 @@ pub fn form(join: &mut Join, patience: Patience<'_>) -> Result<Node> {
     let mut island =
         |rank: usize| if places[rank][3] == 1 { *islands.entry(places[rank][0]).or_insert(rank) } else { rank };
     let mut members: Vec<_> = (0..size)
-        .map(|rank| Member { island: island(rank), crowded: false, local: address_of(rank), tcp: None })
+        .map(|rank| Member {
+            host: places[rank][0],
+            island: island(rank),
+            crowded: false,
+            local: address_of(rank),
+            tcp: None,
+        })
         .collect();
     // This is the lesser of the affinity and the cgroup's quota.
     let usable = std::thread::available_parallelism().map_or(1, usize::from);

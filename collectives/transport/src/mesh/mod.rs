@@ -2,6 +2,7 @@
 
 #[allow(unsafe_code)]
 mod loan;
+mod pace;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
 mod topology;
@@ -32,7 +33,7 @@ pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// The id of the group of all ranks.
 const WORLD: u64 = CONTROL + 1;
 
-/// The last word of a message's head.
+/// The low byte of a head's last word. The rest is the core that the sender is on.
 const PLAIN: u64 = 0;
 const OFFER: u64 = 1;
 
@@ -57,7 +58,6 @@ pub struct Mesh {
     links: Vec<Option<Box<dyn Link>>>,
     mailbox: Mailbox,
     topology: Topology,
-    crowded: bool,
     signature: Signature,
     /// Set by the call's first slow wait, so that a fast call never reads the clock.
     deadline: Option<Deadline>,
@@ -65,7 +65,7 @@ pub struct Mesh {
     reprieve: OnceLock<Deadline>,
     timeout: Duration,
     interrupt: Option<Interrupt>,
-    pace: wait::Pace,
+    pace: pace::Pace,
     mappings: loan::Mappings,
     /// How often each list of members has formed a subgroup.
     subgroups: HashMap<u64, u64>,
@@ -111,7 +111,7 @@ impl Mesh {
         shared.register(&group);
         let mut mesh = Self {
             links: (0..size).map(|_| None).collect(),
-            crowded: shared.members[shared.rank].crowded,
+            pace: pace::Pace::new(&shared, &group.members),
             mailbox: Mailbox { node: shared, group },
             topology,
             signature: Signature { words: [0; 2], describe: |_| "the forming of the group".into() },
@@ -119,7 +119,6 @@ impl Mesh {
             reprieve: OnceLock::new(),
             timeout,
             interrupt,
-            pace: wait::Pace::default(),
             mappings: loan::Mappings::default(),
             subgroups: HashMap::new(),
             node,
@@ -198,6 +197,7 @@ impl Mesh {
         let calls = &self.mailbox.group.calls_entered;
         calls.store(calls.load(Relaxed) + 1, Relaxed);
         (self.signature, self.deadline) = (signature, None);
+        self.pace.core = sys::current_core();
         self.mailbox.check()
     }
 
@@ -215,7 +215,7 @@ impl Mesh {
     }
 
     fn send_tagged(&mut self, to: usize, tag: u64, body: &[u8]) -> Result<()> {
-        let head = [self.signature.words[0], self.signature.words[1], tag];
+        let head = [self.signature.words[0], self.signature.words[1], self.pace.core << 8 | tag];
         self.wait(to, Want { message: false, room: true }, |link| link.try_send(&head, body))
     }
 
@@ -240,7 +240,11 @@ impl Mesh {
         self.check()?;
         self.wait(from, Want { message: true, room: false }, |link| link.try_recv(likely_len))?;
         match self.link(from).message() {
-            ([first, second, tag], body) if [first, second] == self.signature.words => Ok((tag, body.len())),
+            ([first, second, last], body) if [first, second] == self.signature.words => {
+                let len = body.len();
+                self.pace.heard_from(from, last >> 8);
+                Ok((last & 0xff, len))
+            }
             ([first, second, _], _) => Err(self.mismatch(from, [first, second])),
         }
     }

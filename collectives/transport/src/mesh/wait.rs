@@ -7,32 +7,18 @@ use rondel_status::{Result, Status, status};
 use rondel_sync::Deadline;
 
 use super::Mesh;
+use super::pace::YIELDING;
 use crate::join::handshake::{CHECK_INTERVAL, Failure, Patience};
 use crate::link::{Closed, Link, Want};
 use crate::node::{Culprit, Departure, Shared, Whereabouts};
 use crate::sys;
 
-/// Polls before the first yield: a few microseconds, which covers a peer that is running (`rondel bench all-reduce`).
-const SPINS: usize = 200;
-/// How long a wait yields before it sleeps. Waking a sleeper can take a tenth of this on a virtual machine.
-const YIELDING: Duration = Duration::from_millis(1);
-/// A yield that takes this long gave the core to unrelated work for a whole time slice. A sleeper is served sooner.
-const LOST_SLICE: Duration = Duration::from_millis(2);
-/// The most waits that go straight to sleep after that.
-const MAX_PENALTY: u32 = 256;
 /// How long a closed link waits for the control link to say why.
 const EXPLANATION: Duration = Duration::from_millis(400);
 /// How long a call may go on after a failure that began in a later call.
 const REPRIEVE: Duration = Duration::from_millis(500);
 /// How long the search for an absent rank may take.
 const INQUIRY: Duration = Duration::from_millis(250);
-
-/// Whether yielding has paid lately.
-#[derive(Default)]
-pub struct Pace {
-    penalty: u32,
-    sleeps_left: u32,
-}
 
 type Attempt<'a> = &'a mut dyn FnMut(&mut dyn Link) -> Result<bool, Closed>;
 
@@ -56,7 +42,7 @@ impl Mesh {
         mut attempt: impl FnMut(&mut dyn Link) -> Result<bool, Closed>,
     ) -> Result<()> {
         if let Some(link) = &mut self.links[peer] {
-            for _ in 0..if self.crowded { 1 } else { SPINS } {
+            for _ in 0..self.pace.spins(peer) {
                 match attempt(&mut **link) {
                     Ok(true) => return Ok(()),
                     Ok(false) => std::hint::spin_loop(),
@@ -95,20 +81,14 @@ impl Mesh {
     }
 
     fn yield_until(&mut self, start: Instant, peer: usize, attempt: Attempt<'_>) -> Result<bool> {
-        if let Some(left) = self.pace.sleeps_left.checked_sub(1) {
-            self.pace.sleeps_left = left;
+        if !self.pace.should_yield(peer) {
             return Ok(false);
         }
         let mut before = start;
         loop {
             std::thread::yield_now();
             let (done, now) = (self.try_once(peer, attempt)?, Instant::now());
-            if now - before > LOST_SLICE {
-                self.pace.sleeps_left = self.pace.penalty;
-                self.pace.penalty = (4 * self.pace.penalty + 4).min(MAX_PENALTY);
-            } else if done {
-                self.pace.penalty = self.pace.penalty.saturating_sub(1);
-            }
+            self.pace.yielded(now - before, done);
             if done || now - start > YIELDING {
                 return Ok(done);
             }

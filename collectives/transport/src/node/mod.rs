@@ -142,7 +142,7 @@ impl Node {
     /// The ranks of a job that lives in this process.
     pub fn threads(size: usize) -> Result<Vec<Self>> {
         let crowded = size > 1 && size > std::thread::available_parallelism().map_or(1, usize::from);
-        let members: Arc<[_]> = vec![Member { island: 0, crowded, local: None, tcp: None }; size].into();
+        let members: Arc<[_]> = vec![Member { host: 0, island: 0, crowded, local: None, tcp: None }; size].into();
         let directory = Arc::new(OnceLock::new());
         let start = |rank| Self::start(rank, members.clone(), Network::Threads(directory.clone()), None);
         let nodes = (0..size).map(start).collect::<Result<Vec<_>>>()?;

@@ -32,6 +32,15 @@ pub fn affinity() -> (usize, usize) {
     ((0..rustix::thread::CpuSet::MAX_CPU).find(|&cpu| set.is_set(cpu)).unwrap_or(0), set.count() as usize)
 }
 
+/// The core that this thread is on, counted from 1, or 0 if that is unknown.
+#[inline]
+pub fn current_core() -> u64 {
+    cfg_select! {
+        target_arch = "x86_64" => rustix::thread::sched_getcpu() as u64 + 1,
+        _ => 0,
+    }
+}
+
 /// Makes a file in memory whose pages all exist and which cannot shrink, so that touching a mapping of it never faults.
 pub fn create_memory(len: usize) -> io::Result<OwnedFd> {
     // Growing a file past this limit would raise a fatal signal.

@@ -25,6 +25,10 @@ pub fn affinity() -> (usize, usize) {
     (0, 0)
 }
 
+pub fn current_core() -> u64 {
+    0
+}
+
 pub fn create_memory(_: usize) -> io::Result<OwnedFd> {
     Err(io::ErrorKind::Unsupported.into())
 }
