@@ -17,7 +17,9 @@ struct Replica {
 impl Replica {
     fn new(ctx: &Context, shard: usize) -> Result<Self> {
         let xs = (0..ROWS).map(|row| (2 * row + shard) as f32 / ROWS as f32 - 1.0);
-        let place = |columns: usize, values: Vec<f32>| ctx.copy_to(&ctx.tensor([values.len() / columns, columns], &values)?, DEVICES[shard]);
+        let place = |columns: usize, values: Vec<f32>| {
+            ctx.copy_to(&ctx.tensor([values.len() / columns, columns], &values)?, DEVICES[shard])
+        };
         Ok(Self {
             inputs: place(2, xs.clone().flat_map(|x| [x, 1.0]).collect())?,
             targets: place(1, xs.map(|x| 3.0 * x - 0.5).collect())?,
@@ -58,5 +60,8 @@ fn main() -> Result<()> {
 #[test]
 fn both_replicas_find_the_line() {
     let [first, second] = train().unwrap();
-    assert!(first == second && (first[0] - 3.0).abs() < 1e-2 && (first[1] + 0.5).abs() < 1e-2, "{first:?} and {second:?}");
+    assert!(
+        first == second && (first[0] - 3.0).abs() < 1e-2 && (first[1] + 0.5).abs() < 1e-2,
+        "{first:?} and {second:?}"
+    );
 }

@@ -1,3 +1,7 @@
 //! One test program, since each costs a link.
 
 mod conformance;
+mod equivalence;
+mod memory;
+mod outfeed;
+mod scale;
