@@ -2,6 +2,9 @@
 //!
 //! The first versions take the group's size and the keys as attributes, and the second as inputs.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;

@@ -1,0 +1,72 @@
+//! Whether a wait should spin, yield or sleep, judged by who else wants the core.
+
+use std::time::Duration;
+
+use crate::node::Shared;
+
+/// Polls before the first yield: a few microseconds, which covers a peer that is running (`rondel bench all-reduce`).
+const SPINS: usize = 200;
+/// How long a wait yields before it sleeps. Waking a sleeper can take a tenth of this on a virtual machine.
+pub const YIELDING: Duration = Duration::from_millis(1);
+/// A yield that takes this long gave the core to unrelated work for a whole time slice. A sleeper is served sooner.
+const LOST_SLICE: Duration = Duration::from_millis(2);
+/// The most waits that go straight to sleep after that.
+const MAX_PENALTY: u32 = 256;
+/// Of the waits for a peer on the same core, one in this many sleeps.
+const REPLACE_EVERY: u32 = 16;
+
+pub struct Pace {
+    /// Whether the host has more ranks than cores.
+    crowded: bool,
+    /// The core on which the current call began, as [`crate::sys::current_core`] gives it.
+    pub core: u64,
+    /// The core that each member on this host last sent from.
+    cores: Vec<Option<u64>>,
+    shared_waits: u32,
+    penalty: u32,
+    sleeps_left: u32,
+}
+
+impl Pace {
+    pub fn new(node: &Shared, members: &[usize]) -> Self {
+        let me = &node.members[node.rank];
+        let cores = members.iter().map(|&member| (node.members[member].host == me.host).then_some(0)).collect();
+        Self { crowded: me.crowded, core: 0, cores, shared_waits: 0, penalty: 0, sleeps_left: 0 }
+    }
+
+    #[inline]
+    pub fn heard_from(&mut self, peer: usize, core: u64) {
+        self.cores[peer] = self.cores[peer].and(Some(core));
+    }
+
+    #[inline]
+    fn shares_core(&self, peer: usize) -> bool {
+        self.core != 0 && self.cores[peer] == Some(self.core)
+    }
+
+    /// Spinning only delays a peer that needs this core.
+    #[inline]
+    pub fn spins(&self, peer: usize) -> usize {
+        if self.crowded || self.shares_core(peer) { 1 } else { SPINS }
+    }
+
+    pub fn should_yield(&mut self, peer: usize) -> bool {
+        if let Some(left) = self.sleeps_left.checked_sub(1) {
+            self.sleeps_left = left;
+            return false;
+        }
+        // Two ranks that yield to each other stay on one core. The kernel looks for an idle one when it wakes a sleeper.
+        let stuck = !self.crowded && self.shares_core(peer);
+        self.shared_waits = if stuck { self.shared_waits + 1 } else { 0 } % REPLACE_EVERY;
+        self.shared_waits != 1
+    }
+
+    pub fn yielded(&mut self, took: Duration, with_success: bool) {
+        if took > LOST_SLICE {
+            self.sleeps_left = self.penalty;
+            self.penalty = (4 * self.penalty + 4).min(MAX_PENALTY);
+        } else if with_success {
+            self.penalty = self.penalty.saturating_sub(1);
+        }
+    }
+}
