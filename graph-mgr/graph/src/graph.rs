@@ -224,9 +224,14 @@ impl Graph {
         while let Some(id) = stack.pop() {
             stack.extend(self[id].predecessors().filter(|&from| !std::mem::replace(&mut keep[from], true)));
         }
+        self.retain(&keep);
+    }
+
+    /// Drops the nodes that are not marked. No marked node may depend on one of those.
+    pub fn retain(&mut self, keep: &[bool]) {
         let count_before = |count: &mut usize, &kept: &bool| Some(std::mem::replace(count, *count + usize::from(kept)));
         let new_ids: Vec<NodeId> = keep.iter().scan(0, count_before).collect();
-        let mut keep = keep.into_iter();
+        let mut keep = keep.iter().copied();
         self.nodes.retain(|_| keep.next() == Some(true));
         for node in &mut self.nodes {
             node.inputs.iter_mut().for_each(|input| input.node = new_ids[input.node]);

@@ -29,6 +29,8 @@ mod nn;
 mod random;
 mod state;
 mod support;
+#[cfg(test)]
+mod tests;
 mod text;
 
 pub use debug::Printer;
@@ -39,7 +41,7 @@ pub fn registry() -> Registry {
     let mut ops = Registry::new();
     array::define(&mut ops);
     math::define(&mut ops);
-    nn::define(&mut ops);
+    nn::define(&mut ops); // After `math`, one of whose ops its rewrite makes.
     state::define(&mut ops);
     random::define(&mut ops);
     text::define(&mut ops);

@@ -27,7 +27,7 @@ pub(super) fn define(ops: &mut Registry) {
             let (a, b, mut product) = matrices::<T>(context, transposes)?;
             let epilogue = fusion.bind::<T>(context, product.shape())?;
             multiply_on(context.pool(), product.as_mut_slice()?, a, b, &|start, tile| epilogue.apply(start, tile));
-            Ok(product)
+            epilogue.finish(context, product)
         }))
     });
 

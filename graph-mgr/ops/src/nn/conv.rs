@@ -78,7 +78,11 @@ fn make(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
         let (first, second, shape) = (first.as_slice::<T>()?, second.as_slice::<T>()?, result.shape().clone());
         let values = result.as_mut_slice::<T>()?;
         match unknown {
-            Unknown::Output => conv.forward(context, first, second, values, &fusion.bind(context, &shape)?)?,
+            Unknown::Output => {
+                let epilogue = fusion.bind(context, &shape)?;
+                conv.forward(context, first, second, values, &epilogue)?;
+                result = epilogue.finish(context, result)?;
+            }
             _ if first.is_empty() || second.is_empty() || values.is_empty() => {}
             Unknown::Input => conv.input_gradient(context, first, second, values)?,
             Unknown::Filter => conv.filter_gradient(context, first, second, values)?,

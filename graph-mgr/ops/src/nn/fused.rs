@@ -1,8 +1,12 @@
 //! What a fused product or convolution does to each tile of its result while that is in the cache.
 //!
 //! `fused_ops` lists the steps, and `args` holds their operands in order. TensorFlow's optimiser writes a bias or a
-//! batch normalisation, perhaps an addition, and perhaps an activation.
+//! batch normalisation, perhaps an addition, and perhaps an activation. [Ours](super::fuse) writes any chain.
 
+use rondel_status::ResultExt;
+
+use super::norm::per_channel;
+use crate::math::elementwise::Binary;
 use crate::support::args::List;
 use crate::support::number::{Real, vectorize};
 use crate::support::prelude::*;
@@ -27,6 +31,8 @@ enum Activation {
 #[derive(Clone, Default)]
 pub(crate) struct Fusion {
     steps: Vec<Step>,
+    /// The nodes that the steps once were.
+    nodes: Vec<String>,
     epsilon: f64,
 }
 
@@ -40,15 +46,15 @@ impl Fusion {
         }
         let (mut steps, mut operands) = (Vec::new(), 2);
         for name in spec.attr::<Vec<&str>>("fused_ops")? {
-            let other = |function| (Step::Activate(Activation::Other(function)), 0);
-            let (step, count) = match name {
-                "BiasAdd" => (Step::Bias, 1),
-                "Mul" => (Step::Scale, 1),
-                "FusedBatchNorm" => (Step::BatchNorm, 4),
-                "Add" => (Step::Add, 1),
-                "Relu" => (Step::Activate(Activation::Clamp(f64::INFINITY)), 0),
-                "Relu6" => (Step::Activate(Activation::Clamp(6.0)), 0),
-                "LeakyRelu" => (Step::Activate(Activation::Leaky(spec.attr::<f32>("leakyrelu_alpha")?.into())), 0),
+            let other = |function| Step::Activate(Activation::Other(function));
+            let step = match name {
+                "BiasAdd" => Step::Bias,
+                "Mul" => Step::Scale,
+                "FusedBatchNorm" => Step::BatchNorm,
+                "Add" => Step::Add,
+                "Relu" => Step::Activate(Activation::Clamp(f64::INFINITY)),
+                "Relu6" => Step::Activate(Activation::Clamp(6.0)),
+                "LeakyRelu" => Step::Activate(Activation::Leaky(spec.attr::<f32>("leakyrelu_alpha")?.into())),
                 "Elu" => other(|x| if x < 0.0 { x.exp_m1() } else { x }),
                 "Tanh" => other(f64::tanh),
                 "Sigmoid" => other(|x| 1.0 / (1.0 + (-x).exp())),
@@ -59,46 +65,47 @@ impl Fusion {
                 _ => bail!(Unimplemented, "the fusion of {name} is not supported"),
             };
             steps.push(step);
-            operands += count;
+            operands += step.operands();
         }
         let given = spec.node().input_types().len();
         ensure!(given == operands, InvalidArgument, "its fused ops take {operands} inputs, but it has {given}");
-        Ok(Self { steps, epsilon: spec.attr::<f32>("epsilon")?.into() })
+        let nodes = spec.node().attrs.optional("_fused_nodes")?.unwrap_or_default();
+        Ok(Self { steps, nodes, epsilon: spec.attr::<f32>("epsilon")?.into() })
     }
 
-    /// Checks the operands against a result of `shape`, whose last axis holds the channels.
-    pub fn bind<'a, T: Real>(&self, context: &'a Context, shape: &Shape) -> Result<Epilogue<'a, T>> {
-        let (channels, mut inputs, mut passes) = (shape[shape.rank() - 1], context.inputs().skip(2), List::new());
-        let mut operand = |whole: bool| {
-            let input = inputs.next().ok_or_else(|| status!(InvalidArgument, "a fused op lacks an operand"))?;
-            let fits = if whole {
-                input.shape() == shape
-            } else {
-                input.len() == channels && input.dims().last() == Some(&channels)
-            };
-            ensure!(fits, InvalidArgument, "an operand of the shape {} does not fit the result {shape}", input.shape());
-            input.as_slice::<T>()
-        };
-        for &step in &self.steps {
+    /// Checks the operands against a result of `shape`, whose last axis holds the channels. The steps from the first
+    /// whose operand broadcasts in some other way than by channel are left for [`Epilogue::finish`].
+    pub fn bind<'a, T: Real>(&'a self, context: &'a Context, shape: &Shape) -> Result<Epilogue<'a, T>> {
+        let (channels, mut passes, mut input) = (shape[shape.rank() - 1], List::new(), 2);
+        for (index, &step) in self.steps.iter().enumerate() {
+            let by_channel = |x: &Tensor| x.len() == channels && x.dims().last() == Some(&channels) && x.rank() <= shape.rank();
             passes.push(match step {
-                Step::Bias => Pass::Shift(operand(false)?),
-                Step::Scale => Pass::Scale(operand(false)?),
-                Step::Add => Pass::Add(operand(true)?),
                 Step::Activate(activation) => Pass::Activate(activation),
-                Step::BatchNorm => {
-                    let [scale, offset, mean, variance] =
-                        [operand(false)?, operand(false)?, operand(false)?, operand(false)?];
+                Step::Bias if context.input(input).dims() == [channels] => Pass::Shift(context.input(input).as_slice()?),
+                Step::Add if by_channel(context.input(input)) => Pass::Shift(context.input(input).as_slice()?),
+                Step::Add if context.input(input).shape() == shape => Pass::Add(context.input(input).as_slice()?),
+                Step::Scale if by_channel(context.input(input)) => Pass::Scale(context.input(input).as_slice()?),
+                Step::BatchNorm if index == 0 => {
+                    let [scale, offset, mean, variance] = per_channel::<T, 4>(context, shape, input)?;
                     let factor = |c: usize| scale[c] / (variance[c] + T::from_f64(self.epsilon)).sqrt();
-                    Pass::Affine(
-                        (0..channels)
-                            .map(factor)
-                            .chain((0..channels).map(|c| offset[c] - mean[c] * factor(c)))
-                            .collect(),
-                    )
+                    let offsets = (0..channels).map(|c| offset[c] - mean[c] * factor(c));
+                    Pass::Affine((0..channels).map(factor).chain(offsets).collect())
                 }
+                _ => break,
             });
+            input += step.operands();
         }
-        Ok(Epilogue { passes, channels })
+        Ok(Epilogue { fusion: self, passes, channels, input })
+    }
+}
+
+impl Step {
+    fn operands(self) -> usize {
+        match self {
+            Self::Activate(_) => 0,
+            Self::BatchNorm => 4,
+            _ => 1,
+        }
     }
 }
 
@@ -113,11 +120,36 @@ enum Pass<'a, T> {
 
 /// A [`Fusion`] with its operands.
 pub(crate) struct Epilogue<'a, T> {
+    fusion: &'a Fusion,
     passes: List<Pass<'a, T>>,
     channels: usize,
+    /// The first input that no pass uses.
+    input: usize,
 }
 
 impl<T: Real> Epilogue<'_, T> {
+    /// Takes the steps that could not be applied by tiles, as their own nodes would.
+    pub fn finish(&self, context: &Context, mut x: Tensor) -> Result<Tensor> {
+        let mut input = self.input;
+        for (index, &step) in self.fusion.steps.iter().enumerate().skip(self.passes.len()) {
+            let operand = || context.input(input).clone();
+            x = match step {
+                Step::Activate(activation) => {
+                    self.pass(&Pass::Activate(activation), 0, x.as_mut_slice()?);
+                    Ok(x)
+                }
+                Step::Bias => args::expect_shape(&operand(), "the bias", &x.dims()[x.rank() - 1..])
+                    .and_then(|()| Binary::new(T::plus).apply(context, x, operand())),
+                Step::Add => Binary::new(T::plus).apply(context, x, operand()),
+                Step::Scale => Binary::new(T::times).apply(context, x, operand()),
+                Step::BatchNorm => Err(status!(Unimplemented, "a batch normalisation must be the first fused op")),
+            }
+            .context(|| self.fusion.nodes.get(index).map_or("a fused op", String::as_str))?;
+            input += step.operands();
+        }
+        Ok(x)
+    }
+
     /// Finishes whole rows of the result, from its element `start` on.
     pub fn apply(&self, start: usize, tile: &mut [T]) {
         /// The elements that stay in the first cache from one pass to the next.

@@ -3,6 +3,7 @@
 mod bias;
 mod conv;
 mod depthwise;
+mod fuse;
 pub(crate) mod fused;
 mod norm;
 mod pool;
@@ -17,4 +18,5 @@ pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     pool::define(ops);
     norm::define(ops);
     resize::define(ops);
+    fuse::define(ops);
 }

@@ -44,7 +44,7 @@ pub(super) fn define(ops: &mut Registry) {
                 (spec.attr("variance_epsilon")?, spec.attr("scale_after_normalization")?);
             floats!(spec, T => single(move |context| {
                 let x = context.take_input(0);
-                let [mean, variance, offset, scale] = per_channel::<T, 4>(context, &x, 1)?;
+                let [mean, variance, offset, scale] = per_channel::<T, 4>(context, x.shape(), 1)?;
                 let factor = |c: usize| (if scaled { scale[c] } else { 1.0 }) / (variance[c] + T::from(epsilon)).sqrt();
                 normalise(context, x, mean, &Vec::from_iter((0..mean.len()).map(factor)), offset)
             }))
@@ -69,12 +69,12 @@ pub(super) fn define(ops: &mut Registry) {
     );
 }
 
-/// `N` inputs from `first` on, each with a number for each channel of `x`.
-fn per_channel<'a, T: Real, const N: usize>(context: &'a Context, x: &Tensor, first: usize) -> Result<[&'a [T]; N]> {
-    args::expect_rank(x, "the input", 2)?;
+/// `N` inputs from `first` on, each with a number for each channel of `shape`.
+pub(super) fn per_channel<'a, T: Real, const N: usize>(context: &'a Context, shape: &Shape, first: usize) -> Result<[&'a [T]; N]> {
+    ensure!(shape.rank() >= 2, InvalidArgument, "the shape {shape} has no channels");
     let mut vectors = [&[][..]; N];
     for (index, vector) in (first..).zip(&mut vectors) {
-        args::expect_shape(context.input(index), "each scale, offset and statistic", &x.dims()[x.rank() - 1..])?;
+        args::expect_shape(context.input(index), "each scale, offset and statistic", &shape[shape.rank() - 1..])?;
         *vector = context.input(index).as_slice()?;
     }
     Ok(vectors)
@@ -153,10 +153,10 @@ impl Norm {
     fn forward<T: Real>(&self, context: &mut Context, momentum: f32) -> Result<()> {
         let x = self.format.read(context, 0)?;
         context.take_input(0);
-        let [scale, offset] = per_channel::<T, 2>(context, &x, 1)?;
+        let [scale, offset] = per_channel::<T, 2>(context, x.shape(), 1)?;
         let mut statistics = [3, 4, 3, 4].map(|index| context.input(index).clone());
         if !self.training || momentum != 1.0 {
-            per_channel::<T, 2>(context, &x, 3)?;
+            per_channel::<T, 2>(context, x.shape(), 3)?;
         }
         if self.training {
             let count = T::from_count(x.len() / scale.len().max(1));
@@ -185,7 +185,7 @@ impl Norm {
         let (mut dy, x) = (self.format.read(context, 0)?, self.format.read(context, 1)?);
         context.take_input(0);
         args::expect_shape(&dy, "y_backprop", x.dims())?;
-        let [scale, mean, variance] = per_channel::<T, 3>(context, &x, 2)?;
+        let [scale, mean, variance] = per_channel::<T, 3>(context, x.shape(), 2)?;
         let (inverse, channels) = (self.inverse_deviations(variance), scale.len().max(1));
         let (totals, mut along) =
             (sums::<T>(context, dy.clone())?, moments(context, &x, mean, dy.as_slice()?, T::times)?);
