@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use rondel_graph_mgr::{Algorithm, Client, Model, Runtime, Session, SessionBuilder};
 use rondel_status::Result;
 
+use crate::gpus::GpuArgs;
+
 #[derive(clap::Args)]
 pub struct GraphArgs {
     /// A binary or text GraphDef, or a SavedModel's folder.
@@ -16,6 +18,8 @@ pub struct GraphArgs {
     /// The number of CPU devices [default: as many as the graph names].
     #[arg(long, value_name = "N", help_heading = "Devices", value_parser = clap::value_parser!(u32).range(1..))]
     cpus: Option<u32>,
+    #[command(flatten)]
+    gpus: GpuArgs,
     /// The number of threads that the devices share [default: one for each core].
     #[arg(long, value_name = "N", help_heading = "Devices", value_parser = clap::value_parser!(u16).range(1..))]
     threads: Option<u16>,
@@ -46,11 +50,12 @@ impl GraphArgs {
         if let Some(threads) = self.threads {
             client = client.threads(threads.into());
         }
-        Runtime::builder(client.build()?).algorithm(self.algorithm).build()
+        self.gpus.runtime(client, self.cpus(model))?.algorithm(self.algorithm).build()
     }
 
     pub fn session(&self, runtime: Runtime) -> SessionBuilder {
         let session = Session::builder().runtime(runtime).optimize(!self.no_optimize).delay_recvs(self.delay_recvs);
+        let session = session.on_gpus(self.gpus.on_gpus);
         self.files.iter().fold(session.soft_placement(self.soft_placement), SessionBuilder::allow_files)
     }
 

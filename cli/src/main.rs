@@ -3,6 +3,7 @@
 mod bench;
 mod devices;
 mod failure;
+mod gpus;
 mod inspect;
 mod launch;
 mod run;

@@ -22,6 +22,8 @@
 mod algorithms;
 mod call;
 mod calls;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod group;
 mod pairs;
 mod record;
@@ -29,6 +31,8 @@ mod request;
 mod simulation;
 
 pub use call::{Algorithm, ReduceOp};
+#[cfg(feature = "cuda")]
+pub use gpu::GpuGroup;
 pub use group::{Group, GroupHandle};
 pub use record::{CallRecord, Outcome};
 pub use request::Request;

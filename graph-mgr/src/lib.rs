@@ -42,7 +42,7 @@ pub use options::StepOptions;
 pub use rondel_device::Client;
 pub use rondel_executor::{Collector, NodeEvent};
 pub use rondel_formats::{Model, SignatureDef};
-pub use rondel_functions::{Algorithm, CompileOptions, Runtime};
+pub use rondel_functions::{Algorithm, CompileOptions, Runtime, RuntimeBuilder};
 pub use rondel_graph::{GraphBuilder, GraphDef};
 pub use rondel_status::{Code, Result, Status};
 pub use rondel_sync::CancelToken;

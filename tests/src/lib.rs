@@ -1,6 +1,8 @@
 //! Runs conformance cases through the library. `conformance/README.md` describes them.
 #![forbid(unsafe_code)]
 
+pub mod gpu;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 

@@ -3,6 +3,7 @@
 
 mod bench;
 mod conda;
+mod gpu;
 mod jobs;
 mod layers;
 mod lint;
@@ -32,6 +33,10 @@ enum Task {
     },
     /// Check formatting, clippy, rustdoc, the layering and the Python scripts.
     Lint,
+    /// Compile every CUDA kernel with NVRTC and resolve NCCL's symbols. It installs both, and needs no GPU.
+    Cuda,
+    /// Build one program that checks and measures rondel on a machine with a GPU and no Rust.
+    Gpu,
     /// Show that the loom models catch each seeded bug.
     Mutants,
     /// Check collectives under real launchers, across network namespaces and at large sizes.
@@ -51,6 +56,8 @@ fn main() -> Result<()> {
             .env("RONDEL_CASES", folder.canonicalize()?)
             .run(),
         Task::Lint => lint::all(),
+        Task::Cuda => gpu::check_libraries(),
+        Task::Gpu => gpu::pack(),
         Task::Mutants => mutants::all(),
         Task::Jobs { checks } => jobs::main(&checks),
         Task::Bench(args) => bench::main(&args),

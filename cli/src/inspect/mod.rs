@@ -96,6 +96,8 @@ pub fn main(args: &Args) -> Outcome {
         Ok(partitions) => {
             let size = |part: &Partition| format!("{}: {} nodes", part.graph[0].device, part.graph.nodes().len());
             list("Partitions", partitions.iter().map(size).collect(), limit)?;
+            let fallbacks = crate::gpus::fallbacks(session.runtime(), &partitions);
+            list("Ops on GPUs that fall back to the CPU, with copies", fallbacks, usize::MAX)?;
             let nodes = partitions.iter().flat_map(|part| part.graph.nodes());
             list(
                 "Edges between them",

@@ -27,6 +27,8 @@ mod call;
 mod cluster;
 mod direct;
 mod executor;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod instance;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
@@ -39,6 +41,8 @@ mod tests;
 pub use call::{Call, Key, Op, Reduction, Subdivisions};
 pub use cluster::{Cluster, Peer, Route};
 pub use executor::{Algorithm, Backend, CollectiveExecutor};
+#[cfg(feature = "cuda")]
+pub use gpu::GpuBackend;
 pub use meeting::{Meeting, Member};
 pub use ring::RingBuffer;
 pub use rondel_simd::Merge;

@@ -14,6 +14,9 @@ use crate::{Meeting, Member, Op, Subdivisions, direct};
 
 /// One member's elements on the ring. Its chunks are tensors of one dimension, in host memory or on its own device.
 pub trait RingBuffer: Buffer<Chunk = Tensor> {
+    /// Whether it reads the chunks of this process's other members where they are, so that they need no transfer.
+    const READS_IN_PLACE: bool = false;
+
     /// The type of the chunks, which may be wider than the call's.
     fn chunk_dtype(&self) -> DType;
 
@@ -33,8 +36,10 @@ impl Meeting {
         };
         let (routes, members) = Routes::open(self);
         for (member, buffer) in members.into_iter().zip(buffers) {
-            let (machine, link) =
-                (Machine::new(schedule.clone(), member.rank), RingLink(routes.clone(), buffer.chunk_dtype()));
+            let (machine, link) = (
+                Machine::new(schedule.clone(), member.rank),
+                RingLink(routes.clone(), buffer.chunk_dtype(), B::READS_IN_PLACE),
+            );
             routes.turn.record(rondel_ring::run(machine, buffer, link, |buffer| {
                 member.finish(buffer.and_then(B::into_result))
             }));

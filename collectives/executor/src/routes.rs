@@ -120,7 +120,10 @@ impl Routes {
         else {
             unreachable!("each transfer has one sender and one receiver");
         };
-        match self.devices[slot.1].as_ref().filter(|_| tensor.byte_len() >= PARALLEL_BYTES) {
+        match self.devices[slot.1]
+            .as_ref()
+            .filter(|_| tensor.byte_len() >= PARALLEL_BYTES && tensor.device_buffer().is_none())
+        {
             Some(device) => device.pool().spawn(move || done(Ok(tensor))),
             None => done(Ok(tensor)),
         }
@@ -227,8 +230,8 @@ impl Drop for Gathering {
     }
 }
 
-/// The routes as the ring sees them, with the type of its chunks.
-pub struct RingLink(pub Arc<Routes>, pub DType);
+/// The routes as the ring sees them, with the type of its chunks and whether local ones are read in place.
+pub struct RingLink(pub Arc<Routes>, pub DType, pub bool);
 
 impl RingLink {
     fn name(&self, transfer: &Transfer) -> (Slot, String) {
@@ -240,6 +243,9 @@ impl RingLink {
 impl Link<Tensor> for RingLink {
     fn send(&self, transfer: &Transfer, chunk: Tensor, done: Done<()>) {
         let (slot, buffer) = self.name(transfer);
+        if self.2 && self.0.devices[transfer.to].is_some() {
+            return done(self.0.meet(slot, Half::Sent(chunk)));
+        }
         self.0.send(slot, buffer, chunk, done);
     }
 

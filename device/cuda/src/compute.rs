@@ -13,8 +13,11 @@ use crate::{Function, Gpu, Reduction, Strided};
 /// A command on up to this many elements joins a batch: one block finishes it in less time than a launch takes.
 pub(crate) const SMALL_ELEMENTS: usize = 8192;
 
-/// The same for the multiplications in a matrix product. A larger one goes to cuBLAS.
+/// The same for the multiplications in a matrix product.
 const SMALL_PRODUCT: usize = 1 << 17;
+
+/// A product with more multiplications, or more of them for each element, goes to cuBLAS. Its call costs more.
+const OWN_PRODUCT: (usize, usize) = (1 << 22, 256);
 
 /// A reduction is cut into parts until it has about this many threads, or the parts get short.
 const REDUCING_THREADS: usize = 1 << 17;
@@ -238,8 +241,9 @@ impl Gpu {
             return Ok(());
         }
         let work = result.len() * k;
-        if work <= SMALL_PRODUCT {
-            return self.run(dtype, product.command(), &[result, a, b], result.len().max(k * 8));
+        if work <= OWN_PRODUCT.0 && k <= OWN_PRODUCT.1 {
+            let elements = result.len().max(work / (SMALL_PRODUCT / SMALL_ELEMENTS));
+            return self.run(dtype, product.command(), &[result, a, b], elements);
         }
         let [result, a, b] = [self.place(result)?, self.place(a)?, self.place(b)?];
         let accesses = [Access::Write(result.history), Access::Read(a.history), Access::Read(b.history)];

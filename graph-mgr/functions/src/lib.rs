@@ -24,6 +24,7 @@
 #![forbid(unsafe_code)]
 
 mod builtin;
+mod memory;
 mod program;
 mod runtime;
 #[cfg(all(test, not(rondel_loom)))]

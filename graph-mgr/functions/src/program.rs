@@ -10,7 +10,7 @@ use rondel_partition::{Partition, Placement, delay_recvs, optimize, place, split
 use rondel_status::{Result, ResultExt};
 use rondel_tensor::{DType, Tensor};
 
-use crate::Runtime;
+use crate::{Runtime, memory};
 
 /// The memory that folding one constant may take. What needs more is left for run time.
 const FOLDING_MEMORY: usize = 256 << 20;
@@ -101,7 +101,7 @@ impl Runtime {
     /// Partitions `nodes`, and plans this process's part. A failure leaves no kernel behind.
     pub fn compile(&self, nodes: Vec<NodeDef>, options: &CompileOptions) -> Result<Program> {
         let (mut plans, mut devices, mut fetches, mut stateful) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for Partition { target, graph, .. } in self.partition(nodes, options)? {
+        for Partition { target, mut graph, .. } in self.partition(nodes, options)? {
             let device = self.local(&self.targets()[target]);
             for node in graph.nodes().iter().filter(|node| node.role() == Role::Retval) {
                 fetches.push((
@@ -110,8 +110,14 @@ impl Runtime {
                 ));
             }
             let Some(device) = device else { continue };
-            let kernel = |id| self.kernel(&graph[id], device, options, &mut stateful);
-            plans.push(Plan::new(&graph, device.clone(), kernel)?);
+            let mut kernel = |node: &Node| self.kernel(node, device, options, &mut stateful);
+            plans.push(match device.streams() {
+                None => Plan::new(&graph, device.clone(), |id| kernel(&graph[id]))?,
+                Some(_) => {
+                    let mut kernels = memory::reconcile(&mut graph, &mut kernel)?;
+                    Plan::new(&graph, device.clone(), |id| Ok(kernels[id].take().expect("asked for once")))?
+                }
+            });
             devices.push(device.clone());
         }
         fetches.sort_by_key(|(index, _)| *index);

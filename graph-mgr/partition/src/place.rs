@@ -52,6 +52,8 @@ pub struct Placement {
     pub soft: bool,
     /// Fills in what requests leave open, where a device matches the result.
     pub default: DeviceName,
+    /// A kind of device that takes the place of CPUs: a request for CPU 1, or for no kind, goes to that kind's.
+    pub instead_of_cpus: Option<String>,
 }
 
 /// Sets each node's device to the full name of one of `targets`.
@@ -111,7 +113,10 @@ fn leader(graph: &Graph, id: NodeId, placed: &[Option<usize>]) -> Option<usize> 
 }
 
 fn choose(request: &str, targets: &[Target], options: &Placement) -> Result<usize> {
-    let wanted: DeviceName = request.parse()?;
+    let mut wanted: DeviceName = request.parse()?;
+    if options.instead_of_cpus.is_some() && wanted.kind.as_deref().is_none_or(|kind| kind == "CPU") {
+        wanted.kind.clone_from(&options.instead_of_cpus);
+    }
     let find = |pattern: &DeviceName| {
         let first = |pattern: &DeviceName| targets.iter().position(|target| pattern.matches(&target.name));
         first(&pattern.or(&options.default)).or_else(|| first(pattern))

@@ -48,6 +48,12 @@ impl SessionBuilder {
         self
     }
 
+    /// Runs what the graph puts on CPU `n` on GPU `n`, and the rest on the first GPU.
+    pub fn on_gpus(mut self, enable: bool) -> Self {
+        self.options.placement.instead_of_cpus = enable.then(|| "GPU".into());
+        self
+    }
+
     /// Whether each Recv starts only near its use, which saves the receiver's memory.
     pub fn delay_recvs(mut self, enable: bool) -> Self {
         self.options.delay_recvs = enable;

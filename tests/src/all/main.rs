@@ -5,3 +5,5 @@ mod equivalence;
 mod memory;
 mod outfeed;
 mod scale;
+mod gpu;
+mod gpu_collectives;
