@@ -6,6 +6,7 @@ use rondel_graph_mgr::{Algorithm, Client, Model, Runtime, Session, SessionBuilde
 use rondel_status::Result;
 
 use crate::gpus::GpuArgs;
+use crate::processes::Process;
 
 #[derive(clap::Args)]
 pub struct GraphArgs {
@@ -45,12 +46,13 @@ impl GraphArgs {
         Model::load_with_tags(&self.path, &self.tags)
     }
 
-    pub fn runtime(&self, model: &Model) -> Result<Runtime> {
-        let mut client = Client::builder().cpus(self.cpus(model));
+    pub fn runtime(&self, model: &Model, process: &Process) -> Result<Runtime> {
+        let cpus = self.cpus(model);
+        let mut client = process.job().map_or_else(|| Ok(Client::builder().cpus(cpus)), |job| job.cpus(cpus))?;
         if let Some(threads) = self.threads {
             client = client.threads(threads.into());
         }
-        self.gpus.runtime(client, self.cpus(model))?.algorithm(self.algorithm).build()
+        self.gpus.runtime(client, cpus, process)?.algorithm(self.algorithm).build()
     }
 
     pub fn session(&self, runtime: Runtime) -> SessionBuilder {

@@ -17,6 +17,8 @@ pub enum Failure {
     Interrupted(String),
     /// A launched job failed: its own status.
     Job(String, u8),
+    /// This process, or another of its job, has said why.
+    Reported(ExitCode),
     /// Whoever read the output has had enough, as `head` does: status 0.
     OutputClosed,
 }
@@ -36,6 +38,7 @@ impl Failure {
             Self::Usage(text) => (format!("error: {text}\n\nFor more information, try '--help'."), 2),
             Self::Interrupted(text) => (text, 130),
             Self::Job(text, code) => (format!("error: {text}"), code),
+            Self::Reported(code) => return code,
             Self::OutputClosed => return ExitCode::SUCCESS,
         };
         note(text);

@@ -10,6 +10,8 @@ use rondel_kernel::KernelSpec;
 use rondel_partition::Partition;
 use rondel_status::{Result, ResultExt};
 
+use crate::processes::Process;
+
 #[derive(clap::Args)]
 pub struct GpuArgs {
     /// The number of GPU devices. More than there are cards split the cards [default: none].
@@ -22,17 +24,17 @@ pub struct GpuArgs {
 
 impl GpuArgs {
     /// A runtime on the devices of `client` and the GPUs. CUDA is not touched unless there are some.
-    pub fn runtime(&self, client: ClientBuilder, cpus: usize) -> Result<RuntimeBuilder> {
+    pub fn runtime(&self, client: ClientBuilder, cpus: usize, process: &Process) -> Result<RuntimeBuilder> {
         let count = self.gpus.map_or(if self.on_gpus { cpus } else { 0 }, |count| count as usize);
         if count == 0 {
-            return Ok(Runtime::builder(client.build()?));
+            return process.runtime(client.build()?);
         }
         let option = if self.gpus.is_some() { "--gpus" } else { "--on-gpus" };
         // A launcher's processes on one host start from a card each.
         let local_rank = std::env::var("LOCAL_RANK").ok().and_then(|rank| rank.parse().ok()).unwrap_or(0usize);
         let platform = Platform::open().context(|| option)?.starting_at(local_rank.wrapping_mul(count));
         let client = platform.add_gpus(client, count).build()?;
-        Ok(Runtime::builder(client).ops(rondel_ops_cuda::install).collectives(rondel_ops_cuda::collectives))
+        Ok(process.runtime(client)?.ops(rondel_ops_cuda::install).collectives(rondel_ops_cuda::collectives))
     }
 }
 

@@ -6,7 +6,9 @@ mod failure;
 mod gpus;
 mod inspect;
 mod launch;
+mod processes;
 mod run;
+mod worker;
 
 use std::process::ExitCode;
 
@@ -22,6 +24,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Start a job's ranks on this machine.
     Launch(launch::Args),
+    /// Serve as a worker or a parameter server of a TensorFlow cluster.
+    Worker(worker::Args),
     /// Measure speed.
     #[command(subcommand)]
     Bench(bench::Command),
@@ -37,6 +41,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(&args),
         Command::Inspect(args) => inspect::main(&args),
         Command::Launch(args) => launch::main(&args),
+        Command::Worker(args) => worker::main(&args),
         Command::Bench(command) => bench::main(&command),
         Command::Completions { shell } => {
             let mut script = Vec::new();

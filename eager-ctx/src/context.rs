@@ -54,7 +54,7 @@ impl Context {
         let runtime = options.runtime.map_or_else(|| Runtime::with_cpus(options.cpus.unwrap_or(1)), Ok)?;
         let devices = runtime.client().devices().len();
         ensure!(devices > 0, InvalidArgument, "an eager context needs a device");
-        let steps = Steps::new(options.creator, runtime.remote().cloned(), options.timeout);
+        let steps = Steps::new(options.creator, options.timeout);
         Ok(Self {
             core: Arc::new(Core { runtime, steps, no_step: Step::builder(GLOBAL_STEP).build() }),
             policy: options.policy,
@@ -220,6 +220,7 @@ impl Context {
         })?;
         let step = match prepared.body {
             Body::Kernel { is_stateful: false, .. } => None,
+            Body::Joint(..) => Some(self.runtime().next_step_id()),
             Body::Function(_) if !self.reuse_rendezvous => Some(self.core.steps.next_id()),
             _ => Some(GLOBAL_STEP),
         };
@@ -278,7 +279,10 @@ impl Core {
         prepared.outputs.iter().for_each(|_| outputs.push(None));
         match step {
             None => prepared.run(&self.no_step, &mut inputs, outputs),
-            Some(id) => self.steps.run(id, |step| prepared.run(&step, &mut inputs, outputs)),
+            Some(id) => {
+                let job = matches!(prepared.body, Body::Joint(..)).then_some(&self.runtime);
+                self.steps.run(id, job, |step| prepared.run(&step, &mut inputs, outputs))
+            }
         }
     }
 

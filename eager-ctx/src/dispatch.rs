@@ -43,6 +43,8 @@ pub(crate) struct Prepared {
 pub(crate) enum Body {
     Kernel { kernel: Box<dyn Kernel>, device: Arc<Device>, is_stateful: bool },
     Function(Program),
+    /// A [joint](crate::joint) call, and where this process's results start among its fetches.
+    Joint(Program, usize),
 }
 
 #[derive(Default)]
@@ -143,6 +145,14 @@ impl Shape<'_> {
             ));
         }
 
+        if let Some(program) = crate::joint::compile(runtime, &node, &library)? {
+            let target = runtime.targets().iter().position(|target| target.name() == device.name());
+            let first = target.expect("every device is a target") * node.output_types().len();
+            let touched = [self.device].into_iter().chain((0..devices.len()).filter(|&other| other != self.device));
+            let outputs = node.output_types().iter().map(|&dtype| (dtype, device.clone())).collect();
+            return Ok(self.prepared(touched.collect(), outputs, Body::Joint(program, first)));
+        }
+
         // The name keeps this graph's rendezvous keys and stateful kernels apart from those of the others.
         let (name, mut builder) = (format!("{}_{unique}", self.op), GraphBuilder::new());
         let mut call = NodeDef::new(&name, self.op);
@@ -190,11 +200,11 @@ impl Prepared {
                 }
                 call_kernel(&**kernel, device, step, inputs, outputs).context(|| format!("{} on {device}", self.op))
             }
-            Body::Function(program) => {
+            Body::Function(program) | Body::Joint(program, _) => {
+                let first = if let Body::Joint(_, first) = self.body { first } else { 0 };
                 let feeds: Vec<Tensor> = inputs.iter_mut().filter_map(Option::take).collect();
-                for (slot, value) in
-                    outputs.iter_mut().zip(program.executor().run(step.clone(), &feeds, Default::default())?)
-                {
+                let fetched = program.executor().run(step.clone(), &feeds, Default::default())?;
+                for (slot, value) in outputs.iter_mut().zip(fetched.into_iter().skip(first)) {
                     *slot = Some(value.ok_or_else(|| status!(InvalidArgument, "{} returned a dead tensor", self.op))?);
                 }
                 Ok(())

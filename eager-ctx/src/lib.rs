@@ -19,6 +19,7 @@ mod builder;
 mod context;
 mod dispatch;
 mod handle;
+mod joint;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
 mod op;

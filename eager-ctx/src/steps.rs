@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rondel_functions::RemoteRendezvous;
+use rondel_functions::Runtime;
 use rondel_kernel::Step;
 use rondel_rendezvous::{Exchange, GLOBAL_STEP, StepTable};
 use rondel_status::{Result, status};
@@ -17,50 +17,41 @@ pub(crate) struct Steps {
     pub table: StepTable<Tensor>,
     pub timeout: Option<Duration>,
     creator: Option<Creator>,
-    remote: Option<Arc<dyn RemoteRendezvous>>,
     ids: AtomicI64,
     /// Cancelled when the context is dropped.
     alive: CancelToken,
 }
 
 impl Steps {
-    pub fn new(creator: Option<Creator>, remote: Option<Arc<dyn RemoteRendezvous>>, timeout: Option<Duration>) -> Self {
-        Self { table: StepTable::new(), timeout, creator, remote, ids: AtomicI64::new(1), alive: CancelToken::new() }
+    pub fn new(creator: Option<Creator>, timeout: Option<Duration>) -> Self {
+        Self { table: StepTable::new(), timeout, creator, ids: AtomicI64::new(1), alive: CancelToken::new() }
     }
 
     pub fn deadline(&self) -> Deadline {
         self.timeout.map_or(Deadline::NEVER, Deadline::after)
     }
 
-    /// An id for a call's rendezvous. It is drawn when the call is made, so that processes agree on it in async mode too.
+    /// An id for a call's rendezvous. The ids of joint calls come from the runtime.
     pub fn next_id(&self) -> i64 {
         self.ids.fetch_add(1, Relaxed)
     }
 
-    /// Runs `work` with the rendezvous of `id`, and then cleans that up unless it is the global one.
-    pub fn run<R>(&self, id: i64, work: impl FnOnce(Arc<Step>) -> Result<R>) -> Result<R> {
+    /// Runs `work` with the rendezvous of `id`, and then cleans that up unless it is the global one. `job` is given for a
+    /// call that all its processes make.
+    pub fn run<R>(&self, id: i64, job: Option<&Runtime>, work: impl FnOnce(Arc<Step>) -> Result<R>) -> Result<R> {
         self.alive.check()?;
-        let rendezvous = match (&self.creator, &self.remote) {
-            _ if id == GLOBAL_STEP => self.table.find_or_create(id),
-            (Some(create), _) => create(id),
-            (None, Some(remote)) => remote.find(id),
-            (None, None) => self.table.find_or_create(id),
-        };
         // Kernels always see the global id, so that the members of a collective match across separate calls.
-        let outcome = work(
-            Step::builder(GLOBAL_STEP)
-                .deadline(self.deadline())
-                .cancelled_by(&self.alive)
-                .rendezvous(rendezvous)
-                .build(),
-        );
-        match (&self.creator, &self.remote) {
-            _ if id == GLOBAL_STEP => {}
-            (Some(_), _) => {}
-            (None, Some(remote)) => remote.clean_up(id),
-            (None, None) => self.table.remove(id),
+        let step = Step::builder(GLOBAL_STEP).deadline(self.deadline()).cancelled_by(&self.alive);
+        match (&self.creator, job) {
+            _ if id == GLOBAL_STEP => work(step.rendezvous(self.table.find_or_create(id)).build()),
+            (Some(create), _) => work(step.rendezvous(create(id)).build()),
+            (None, Some(job)) => job.run_step(id, step, work),
+            (None, None) => {
+                let outcome = work(step.rendezvous(self.table.find_or_create(id)).build());
+                self.table.remove(id);
+                outcome
+            }
         }
-        outcome
     }
 
     pub fn reset_global(&self) {

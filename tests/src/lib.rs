@@ -104,7 +104,8 @@ impl Case {
         }
     }
 
-    fn run(&self, builder: SessionBuilder) -> Result<Vec<Tensor>> {
+    /// Runs it, and returns the fetches of its last step.
+    pub fn run(&self, builder: SessionBuilder) -> Result<Vec<Tensor>> {
         let (session, options) =
             (builder.open(Model::load(self.path(&self.spec["graph"]))?)?, StepOptions::new().timeout(HANG));
         let mut values = self.feeds().map(|(_, file)| rondel_npy::read(file)).collect::<Result<Vec<_>>>()?;

@@ -7,6 +7,7 @@ use rondel_status::Result;
 use serde_json::json;
 
 use crate::failure::{Outcome, print};
+use crate::processes::{self, Process};
 use crate::run::{self, Job};
 
 /// Without `--steps`, it measures for this long, and at least [`MIN_STEPS`] steps.
@@ -30,8 +31,13 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Outcome {
+    processes::together(&args.run, &Default::default(), |process| bench(args, process))
+}
+
+fn bench(args: &Args, process: &Process) -> Outcome {
     let options = run::step_options(&args.run);
-    let mut job = Job::open(&args.run, &options)?;
+    let mut job = Job::open(&args.run, &options, process)?;
+    let is_idle = job.is_idle();
     let clients = (!args.run.watch.is_empty()).then(|| job.session.runtime().client());
     let mut receiver = Receiver::new(|_, _, _| Ok(()), clients, run::WATCH_QUEUE_BYTES)?;
     receiver.start()?;
@@ -39,11 +45,22 @@ pub fn main(args: &Args) -> Outcome {
     let step = || job.step.call_with(feeds, &options).map(drop);
     (0..WARM_UP_STEPS).try_for_each(|_| step())?;
 
+    // Processes must run equally many steps, so they cannot each go by the clock.
+    let mut count = args.run.steps;
+    if count.is_none() && process.job().is_some() {
+        let start = Instant::now();
+        (0..MIN_STEPS).try_for_each(|_| step())?;
+        count = Some(process.first(DURATION.div_duration_f64(start.elapsed() / MIN_STEPS as u32) as u64)?.max(MIN_STEPS));
+    }
+    if is_idle {
+        return Ok(());
+    }
+
     let start = Instant::now();
     let measure = || {
         let (mut times, mut before) = (Vec::new(), Instant::now());
-        while (times.len() as u64) < args.run.steps.unwrap_or(MIN_STEPS).max(1)
-            || args.run.steps.is_none() && before < start + DURATION
+        while (times.len() as u64) < count.unwrap_or(MIN_STEPS).max(1)
+            || count.is_none() && before < start + DURATION
         {
             step()?;
             let after = Instant::now();
@@ -61,6 +78,9 @@ pub fn main(args: &Args) -> Outcome {
             .collect::<Result<Vec<_>>>()
     });
     let (elapsed, mut times) = (start.elapsed(), times?.concat());
+    if !process.reports() {
+        return Ok(());
+    }
     times.sort_unstable();
 
     let micros = |fraction: f64| times[(times.len() as f64 * fraction) as usize].as_nanos() as f64 / 1e3;

@@ -42,7 +42,7 @@ pub struct Args {
 pub fn main(args: &Args) -> Outcome {
     let model = args.graph.load()?;
     // From the graph alone, so that no variable is restored and no node runs.
-    let session = args.graph.session(args.graph.runtime(&model)?).build(model.graph)?;
+    let session = args.graph.session(args.graph.runtime(&model, &Default::default())?).build(model.graph)?;
     let (graph, ops, signatures) = (session.graph(), session.runtime().ops(), &model.signatures);
     let survey = Survey::new(graph, ops);
     let partitions = partitions(args, &session, signatures, &survey);

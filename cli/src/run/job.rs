@@ -10,6 +10,7 @@ use rondel_tensor::Tensor;
 use super::Args;
 use super::data::Data;
 use crate::failure::{Failure, Outcome};
+use crate::processes::Process;
 
 /// The only consumer of the command's outfeeds.
 const WATCHER: i32 = 1;
@@ -27,7 +28,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn open(args: &Args, options: &StepOptions) -> Outcome<Self> {
+    pub fn open(args: &Args, options: &StepOptions, process: &Process) -> Outcome<Self> {
         let mut model = args.graph.load()?;
         let asks_nothing = args.fetch.is_empty() && args.target.is_empty() && args.watch.is_empty();
         let only_prepares = args.feed.is_empty() && (args.save.is_some() || !args.init.is_empty());
@@ -41,7 +42,7 @@ impl Job {
         }
         let mut data = Data::open(args)?;
         let watcher = add_watcher(&mut model, signature, &args.watch)?;
-        let session = args.graph.session(args.graph.runtime(&model)?).open(model)?;
+        let session = args.graph.session(args.graph.runtime(&model, process)?).open(model)?;
 
         let mut fetches = args.fetch.clone();
         if let Some(signature) = signature.filter(|_| fetches.is_empty()) {
@@ -60,6 +61,11 @@ impl Job {
         }
         let notes = args.restore.as_ref().map(|prefix| session.restore(prefix)).transpose()?.unwrap_or_default();
         Ok(Self { session, step, data, fetches, notes })
+    }
+
+    /// Whether this is a process that was dealt no device, and so has no part in the steps.
+    pub fn is_idle(&self) -> bool {
+        self.session.runtime().client().devices().is_empty()
     }
 }
 

@@ -22,24 +22,34 @@ use rondel_tensor::Tensor;
 use schedule::Schedule;
 
 use crate::failure::{Failure, Outcome, note, print};
+use crate::processes::{self, Process};
 
 /// How far the watched values may lag behind the steps.
 pub const WATCH_QUEUE_BYTES: usize = 8 << 20;
 
 pub fn main(args: &Args) -> Outcome {
-    [&args.out, &args.trace].into_iter().flatten().try_for_each(|path| check_writable(path))?;
-    let (interrupt, collector) = (cancel_on_interrupt()?, Arc::new(Collector::new()));
+    let interrupt = cancel_on_interrupt()?;
+    processes::together(args, &interrupt, |process| run(args, process, &interrupt))
+}
+
+fn run(args: &Args, process: &Process, interrupt: &CancelToken) -> Outcome {
+    let (out, trace) = (args.out.clone().filter(|_| process.reports()), args.trace.as_ref().map(|path| process.own_file(path)));
+    [&out, &trace].into_iter().flatten().try_for_each(|path| check_writable(path))?;
+    let collector = Arc::new(Collector::new());
     let mut options = step_options(args).cancelled_by(interrupt.clone());
     if args.trace.is_some() {
         options = options.collector(collector.clone());
     }
 
-    let outcome = Job::open(args, &options).and_then(|mut job| {
-        let fetched = run_steps(args, &mut job, &options, &interrupt)?;
-        report(args, &job.fetches, &fetched)
+    let outcome = Job::open(args, &options, process).and_then(|mut job| {
+        if job.is_idle() {
+            return Ok(());
+        }
+        let fetched = run_steps(args, &mut job, &options, interrupt, process.reports())?;
+        if process.reports() { report(args, &job.fetches, &fetched) } else { Ok(()) }
     });
     // A trace is most wanted when the run has failed.
-    let traced = args.trace.as_ref().map_or(Ok(()), |path| trace::write(path, &collector));
+    let traced = trace.as_ref().map_or(Ok(()), |path| trace::write(path, &collector));
     match outcome {
         Err(Failure::Status(error)) if interrupt.is_cancelled() => Err(Failure::Interrupted(error.to_string())),
         outcome => outcome.and(Ok(traced?)),
@@ -71,13 +81,13 @@ fn cancel_on_interrupt() -> Result<CancelToken> {
     Ok(token)
 }
 
-fn run_steps(args: &Args, job: &mut Job, options: &StepOptions, interrupt: &CancelToken) -> Result<Vec<Tensor>> {
+fn run_steps(args: &Args, job: &mut Job, options: &StepOptions, interrupt: &CancelToken, reports: bool) -> Result<Vec<Tensor>> {
     let schedule = Schedule::new(args, &job.data, &job.notes);
     let steps = schedule.steps.clone();
-    if steps.start > 0 && !steps.is_empty() {
+    if reports && steps.start > 0 && !steps.is_empty() {
         note(format_args!("note: resuming with step {}, up to step {}", steps.start + 1, steps.end));
     }
-    let progress = Arc::new(Progress::new(&steps, &args.watch));
+    let progress = Arc::new(Progress::new(if reports { &steps } else { &(0..0) }, &args.watch));
     let (display, clients) = (progress.clone(), (!args.watch.is_empty()).then(|| job.session.runtime().client()));
     let mut receiver = Receiver::new(move |_, _, values| display.show(&values), clients, WATCH_QUEUE_BYTES)?;
     receiver.start()?;

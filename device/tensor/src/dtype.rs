@@ -28,7 +28,7 @@ pub enum DType {
     Resource,
     /// An immutable value of any Rust type, such as a list of tensors.
     Variant,
-    /// A type that TensorFlow knows by this number. Graphs may mention it, but no tensor holds it.
+    /// A type that TensorFlow knows by this number. Graphs may mention it, but tensors hold only [one](Self::COMPLEX64).
     Foreign(u8),
 }
 
@@ -60,6 +60,9 @@ const TYPES: [(DType, &str, u8); 23] = [
 ];
 
 impl DType {
+    /// The one foreign type that tensors hold. They can move its elements, but not compute with them.
+    pub const COMPLEX64: Self = Self::Foreign(8);
+
     /// The bytes in one element, for numbers and booleans.
     #[inline]
     pub const fn size(self) -> Option<usize> {
@@ -67,7 +70,7 @@ impl DType {
             Self::Bool | Self::I8 | Self::U8 => Some(1),
             Self::I16 | Self::U16 | Self::F16 | Self::BF16 => Some(2),
             Self::I32 | Self::U32 | Self::F32 => Some(4),
-            Self::I64 | Self::U64 | Self::F64 => Some(8),
+            Self::I64 | Self::U64 | Self::F64 | Self::COMPLEX64 => Some(8),
             Self::String | Self::Resource | Self::Variant | Self::Foreign(_) => None,
         }
     }
@@ -79,7 +82,7 @@ impl DType {
 
     /// Whether this is a signed or unsigned integer type.
     pub const fn is_integer(self) -> bool {
-        self.size().is_some() && !self.is_float() && !matches!(self, Self::Bool)
+        self.size().is_some() && !self.is_float() && !matches!(self, Self::Bool | Self::COMPLEX64)
     }
 
     /// The type with this number in TensorFlow's `DataType`. A reference type gives the type that it refers to.

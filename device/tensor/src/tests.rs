@@ -30,7 +30,7 @@ fn bad_requests_are_errors() {
     assert_eq!(Tensor::zeros(DType::U8, [0, usize::MAX, 2]).unwrap_err().code(), Code::InvalidArgument);
     assert_eq!(
         Tensor::zeros(DType::from_number(8), []).unwrap_err().message(),
-        "tensors of complex64 are not supported"
+        "tensors of complex128 are not supported"
     );
     assert!(Tensor::from_slice([2], &[1]).is_err());
     assert!(Tensor::scalar(1).as_slice::<f32>().is_err());

@@ -68,6 +68,7 @@ pub(crate) fn decode(message: &[u8], budget: &mut Budget) -> Result<Tensor> {
         return Tensor::from_bytes(dtype, shape, &little_endian(content, size));
     }
     let count = shape.elements();
+    ensure!(dtype != DType::COMPLEX64 || count == 0, Unimplemented, "listed constants of {dtype} are not supported");
     budget.spend(count.saturating_sub(message.len()) * size).context(|| format!("a tensor of {dtype}{shape}"))?;
     let mut tensor = Tensor::zeros(dtype, shape)?;
     let (bytes, (list, encoding)) = (tensor.as_bytes_mut()?, list_of(dtype));
@@ -115,7 +116,7 @@ pub(crate) fn encode(out: &mut Writer, tensor: &Tensor) -> Result<()> {
     out.message(2, |out| encode_shape(out, &tensor.shape().into()));
     match dtype.size() {
         // One value goes in the list, where people can read it.
-        Some(size) if tensor.len() == 1 => {
+        Some(size) if tensor.len() == 1 && dtype != DType::COMPLEX64 => {
             let bits =
                 little_endian(tensor.as_bytes()?, size).iter().rev().fold(0, |bits, &b| bits << 8 | u64::from(b));
             let spare = if matches!(dtype, DType::I8 | DType::I16 | DType::I32) { 64 - 8 * size } else { 0 };

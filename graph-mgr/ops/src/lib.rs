@@ -35,6 +35,7 @@ mod text;
 
 pub use debug::Printer;
 use rondel_kernel::Registry;
+pub use state::parts::{variant_from_parts, variant_parts};
 
 /// Every op of this crate. Control flow, function calls and transfers belong to the runtime, which adds them.
 pub fn registry() -> Registry {

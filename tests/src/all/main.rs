@@ -7,3 +7,4 @@ mod outfeed;
 mod scale;
 mod gpu;
 mod gpu_collectives;
+mod processes;

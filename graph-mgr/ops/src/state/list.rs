@@ -16,7 +16,7 @@ pub(super) struct TensorList {
     /// `None` was never written, and reads as zeros.
     pub items: Vec<Option<Tensor>>,
     pub depth: usize,
-    capacity: Option<usize>,
+    pub capacity: Option<usize>,
 }
 
 /// A shape with -1 for unknown sizes, or the scalar -1 for an unknown rank.

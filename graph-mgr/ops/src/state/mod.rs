@@ -2,6 +2,7 @@
 
 mod list;
 mod optimizer;
+pub(crate) mod parts;
 mod tensor_array;
 mod variable;
 pub(crate) mod variant;

@@ -11,8 +11,8 @@ const MAX_DEPTH: usize = 100;
 /// Some tensors, or none. None is also what a variant that was never written holds.
 #[derive(Clone, Default)]
 pub(super) struct Optional {
-    values: Option<Vec<Tensor>>,
-    depth: usize,
+    pub values: Option<Vec<Tensor>>,
+    pub depth: usize,
 }
 
 /// The depth of a container that holds `item`.

@@ -1,0 +1,236 @@
+//! Sending frames, and acting on those that arrive.
+//!
+//! Two *lanes* lead to each other process, and each keeps its order. Tensors take one; control takes the other, so that
+//! an abort overtakes a large tensor. Control runs through rank 0, which passes it on. So all processes learn of events
+//! in one order, and only rank 0 has to decide what another's departure means.
+
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::AcqRel, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use rondel_collective_executor::Key as CollectiveKey;
+use rondel_collectives::{Group, Mailbox};
+use rondel_device::Done;
+use rondel_rendezvous::{Exchange, Message};
+use rondel_status::{Result, Status, status};
+use rondel_sync::{Deadline, Mutex, oneshot};
+use rondel_tensor::Tensor;
+
+use crate::groups::Groups;
+use crate::table::{Slots, Table, slot};
+use crate::wire::Frame;
+
+/// Stands for a step in the signals of a job's end, which its failure must not abort.
+pub const FAREWELL: i64 = i64::MIN;
+
+/// How long a waiting thread polls the links before it sleeps. It outlasts the skew in a step of `train-digits`.
+pub const SPIN: Duration = Duration::from_micros(1000);
+
+/// The longest that a process which is leaving waits for its last control messages to go out.
+const LINGER: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Lane {
+    Data,
+    Control,
+}
+
+impl Lane {
+    fn key(self) -> &'static [u8] {
+        if self == Self::Data { b"data" } else { b"control" }
+    }
+}
+
+pub struct Hub {
+    pub mailbox: Mailbox,
+    pub table: Table,
+    pub groups: Groups,
+    pub farewells: Slots,
+    /// Control messages that have not left yet.
+    unsent: Arc<AtomicUsize>,
+    _group: Mutex<Group>,
+}
+
+impl Hub {
+    pub fn start(group: Group) -> Arc<Self> {
+        let (table, groups, farewells, unsent) = Default::default();
+        let mailbox = group.mailbox().clone();
+        let hub = Arc::new(Self { mailbox, table, groups, farewells, unsent, _group: Mutex::new(group) });
+        for peer in hub.others() {
+            listen(Arc::downgrade(&hub), peer, Lane::Data);
+            if hub.is_first() || peer == 0 {
+                listen(Arc::downgrade(&hub), peer, Lane::Control);
+            }
+        }
+        hub
+    }
+
+    pub fn rank(&self) -> usize {
+        self.mailbox.rank()
+    }
+
+    pub fn is_first(&self) -> bool {
+        self.rank() == 0
+    }
+
+    pub fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        let rank = self.rank();
+        (0..self.mailbox.size()).filter(move |&other| other != rank)
+    }
+
+    /// Sends on the data lane. A failure to deliver needs no report: the peer has gone, and rank 0 fails the job.
+    pub fn send(&self, to: usize, frame: &Frame) -> Result<()> {
+        self.mailbox.send(to, Lane::Data.key(), frame.encode()?, drop);
+        Ok(())
+    }
+
+    /// Sends on the control lane, which joins rank 0 to each other rank.
+    pub fn tell(&self, to: usize, frame: &Frame) {
+        let (bytes, unsent) = (frame.encode().expect("control holds only numbers and text"), self.unsent.clone());
+        unsent.fetch_add(1, Relaxed);
+        self.mailbox.send(to, Lane::Control.key(), bytes, move |_| _ = unsent.fetch_sub(1, Relaxed));
+    }
+
+    /// Tells rank 0, or from there everyone.
+    pub fn announce(&self, frame: &Frame) {
+        self.others().filter(|&to| self.is_first() || to == 0).for_each(|to| self.tell(to, frame));
+    }
+
+    /// Fails a step in every process. The others hear first, since failing it here may let this process exit.
+    pub fn abort_step(&self, step: i64, cause: &Status, is_ours: bool) {
+        let Some(entry) = self.table.find(step).filter(|entry| !entry.failure.is_cancelled()) else { return };
+        if is_ours || self.is_first() {
+            self.announce(&Frame::AbortStep(step, cause.clone()));
+        }
+        entry.fail(cause);
+    }
+
+    /// Fails a collective here. Within a step that is enough, since its kernel then fails the step.
+    pub fn abort_collective(&self, key: CollectiveKey, cause: &Status, announce: bool) {
+        let Some(entry) = self.table.find(key.step) else { return };
+        entry.with_collective(key, |slots| {
+            if announce && slots.status().is_ok() {
+                self.announce(&Frame::AbortCollective(key, cause.clone()));
+            }
+            slots.abort(cause.clone());
+        });
+    }
+
+    /// Fails the job in every process.
+    pub fn fail(&self, cause: &Status, is_ours: bool) {
+        if self.table.check().is_ok() && (is_ours || self.is_first()) {
+            self.announce(&Frame::Fail(cause.clone()));
+        }
+        if self.table.fail(cause) {
+            self.groups.fail(cause);
+        }
+    }
+
+    /// Blocks for a signal from a rank. `None` means that the deadline has passed.
+    pub fn wait(&self, slots: &Slots, from: usize, name: &str, deadline: Deadline) -> Result<Option<Vec<Tensor>>> {
+        let (key, (promise, mut pending)) = (slot(from, name), oneshot());
+        let ticket = slots.recv_with(&key, Box::new(|signal| promise.set(signal)));
+        if !std::ptr::eq(slots, &self.farewells) {
+            self.mailbox.spin_until(SPIN, &mut || pending.is_ready());
+        }
+        let signal = match pending.wait(deadline) {
+            Ok(signal) => signal,
+            Err(_) if slots.cancel(&key, ticket, status!(DeadlineExceeded, "{name}")) => return Ok(None),
+            Err(_) => pending.wait(Deadline::NEVER).expect("a rendezvous runs each callback"),
+        };
+        signal
+            .and_then(|signal| if signal.is_dead { self.table.check().map(|()| None) } else { Ok(Some(signal.value)) })
+    }
+
+    /// Calls `done` with a part of a collective.
+    pub fn recv_part(&self, key: CollectiveKey, from: usize, name: &str, done: Done<Vec<Tensor>>) {
+        let Some(entry) = self.table.find(key.step) else { return done(Err(ended(key.step))) };
+        let open = move |part: Result<Message<_>>| done(part.map(|part| part.value));
+        entry.with_collective(key, |slots| slots.recv_then(&slot(from, name), Box::new(open)));
+    }
+
+    /// Acts on what came on a lane. Returns whether more can come.
+    fn receive(&self, from: usize, lane: Lane, bytes: Result<Vec<u8>>) -> bool {
+        match bytes.map(|bytes| Frame::decode(&bytes)) {
+            Ok(Ok(frame)) => self.deliver(from, frame),
+            Ok(Err(error)) => self.fail(&error.context(format_args!("receiving from rank {from}")), true),
+            Err(cause) if lane == Lane::Control => {
+                self.fail(&cause, false);
+                if from == 0 {
+                    // It queues behind rank 0's farewell, if there was one.
+                    _ = self.farewells.send(&slot(0, "end"), Message { value: Vec::new(), is_dead: true });
+                }
+                return false;
+            }
+            // Rank 0 reports a departure. Any other cause is this process's own.
+            Err(cause) if cause.code() == rondel_status::Code::Unavailable => return false,
+            Err(cause) => {
+                self.fail(&cause, true);
+                return false;
+            }
+        }
+        true
+    }
+
+    fn deliver(&self, from: usize, frame: Frame) {
+        // A rendezvous refuses a message only after an abort, which its receiver gets instead.
+        match frame {
+            Frame::Tensor(step, key, message) => {
+                _ = self.table.find(step).map(|entry| entry.tensors.send(&key, message))
+            }
+            Frame::Part(key, name, tensors) => {
+                let send = |slots: &Slots| slots.send(&slot(from, &name), Message::live(tensors));
+                _ = self.table.find(key.step).map(|entry| entry.with_collective(key, send));
+            }
+            Frame::Signal(FAREWELL, name, tensors) => {
+                _ = self.farewells.send(&slot(from, &name), Message::live(tensors))
+            }
+            Frame::Signal(step, name, tensors) => {
+                _ = self.table.find(step).map(|entry| entry.signals.send(&slot(from, &name), Message::live(tensors)));
+            }
+            Frame::AbortStep(step, cause) => self.abort_step(step, &cause, false),
+            Frame::AbortCollective(key, cause) => self.abort_collective(key, &cause, self.is_first()),
+            Frame::Join(group, size, device) => self.join(group, size, device),
+            Frame::Fail(cause) => self.fail(&cause, false),
+        }
+    }
+
+    /// Notes that a device is in a group. Rank 0 tells the others first, since they may be asked next.
+    pub fn join(&self, group: i64, size: u64, device: String) {
+        if self.is_first() {
+            self.announce(&Frame::Join(group, size, device.clone()));
+        }
+        self.groups.add(group, size, device);
+    }
+}
+
+pub fn ended(step: i64) -> Status {
+    status!(Aborted, "Cleanup {step}")
+}
+
+/// Keeps one receive posted on a lane, so that its frames are acted on in order.
+///
+/// A callback may run before its `recv` returns. Of the two, whichever ends last posts the next receive, so a backlog
+/// takes a loop and not the stack.
+fn listen(hub: Weak<Hub>, peer: usize, lane: Lane) {
+    while let Some(mailbox) = hub.upgrade().map(|hub| hub.mailbox.clone()) {
+        let ended = Arc::new(AtomicU8::new(0));
+        let (hub, ended_too) = (hub.clone(), ended.clone());
+        mailbox.recv(peer, lane.key(), move |bytes| {
+            let goes_on = hub.upgrade().is_some_and(|hub| hub.receive(peer, lane, bytes));
+            if goes_on && ended_too.fetch_add(1, AcqRel) == 1 {
+                listen(hub, peer, lane);
+            }
+        });
+        if ended.fetch_add(1, AcqRel) == 0 {
+            return;
+        }
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        self.mailbox.spin_until(LINGER, &mut || self.unsent.load(Relaxed) == 0);
+        self.groups.fail(&status!(Cancelled, "the job was dropped"));
+    }
+}

@@ -1,0 +1,34 @@
+use std::sync::Arc;
+
+use rondel_collective_executor::Key;
+use rondel_rendezvous::Exchange;
+use rondel_status::status;
+use rondel_sync::{model, oneshot, thread};
+
+use crate::table::{Table, slot};
+
+#[test]
+fn a_late_message_against_the_clean_up() {
+    model(|| {
+        let table = Arc::<Table>::default();
+        table.find(1);
+        let table_too = table.clone();
+        let message = thread::spawn(move || drop(table_too.find(1)));
+        table.remove(1);
+        message.join().unwrap();
+        assert!(table.steps().is_empty());
+    });
+}
+
+#[test]
+fn the_jobs_failure_against_a_new_collective() {
+    model(|| {
+        let (table, (promise, pending)) = (Arc::<Table>::default(), oneshot());
+        let table_too = table.clone();
+        let failure = thread::spawn(move || table_too.fail(&status!(Unavailable, "gone")));
+        let (entry, done) = (table.find(1).unwrap(), Box::new(|_| promise.set(())));
+        entry.with_collective(Key::new(1, 1), |slots| slots.recv_then(&slot(1, "call"), done));
+        failure.join().unwrap();
+        assert!(pending.is_ready(), "a receive outlived the job");
+    });
+}

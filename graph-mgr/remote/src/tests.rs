@@ -1,0 +1,143 @@
+use std::time::Duration;
+
+use proptest::prelude::*;
+use rondel_collectives::Group;
+use rondel_device::{Client, DeviceAssignment, GlobalDeviceId};
+use rondel_graph_mgr::{GraphBuilder, Session, StepOptions};
+use rondel_rendezvous::{FrameIter, Key, Message};
+use rondel_status::{Code, Result, status};
+use rondel_sync::Mutex;
+use rondel_tensor::{DType, Tensor};
+
+use crate::Job;
+use crate::wire::Frame;
+
+fn ranks<T: Send>(size: usize, process: impl Fn(Job) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let start = |group| scope.spawn(|| process(Job::new(group)));
+        Vec::from_iter(Group::threads(size).unwrap().into_iter().map(start)).into_iter().map(|rank| rank.join().unwrap()).collect()
+    })
+}
+
+fn session(job: &Job, cpus: usize, graph: GraphBuilder) -> Session {
+    let runtime = job.runtime(job.cpus(cpus).unwrap().build().unwrap()).unwrap().build().unwrap();
+    Session::builder().runtime(runtime).build(graph.finish()).unwrap()
+}
+
+/// `culprit = 12 / x` on the second device, which nothing else needs.
+fn division() -> GraphBuilder {
+    let mut graph = GraphBuilder::new();
+    let (x, twelve) = (graph.on("/cpu:0").placeholder("x", DType::I32, []), graph.constant(12));
+    graph.op("FloorDiv").name("culprit").inputs([twelve, x]).device("/cpu:1").finish();
+    graph
+}
+
+#[test]
+fn a_step_fails_in_every_process_with_its_cause_and_leaves_nothing() {
+    ranks(3, |job| {
+        let session = session(&job, 3, division());
+        for _ in 0..20 {
+            let error = session.run(&[("x", 0.into())], &[], &["culprit"]).unwrap_err();
+            assert!(error.code() == Code::InvalidArgument && error.message().contains("culprit"), "{error}");
+            let fetched = session.run(&[("x", 4.into())], &["culprit"], &[]).unwrap();
+            assert_eq!(fetched, Vec::from_iter((job.rank() == 0).then_some(Tensor::from(3))));
+        }
+        assert_eq!(job.hub.table.steps(), [0i64; 0]);
+        job.finish(Ok(()), |_| {}).unwrap();
+    });
+}
+
+#[test]
+fn a_wrong_feed_in_one_process_fails_only_that_step() {
+    ranks(2, |job| {
+        let step = session(&job, 2, division()).prepare(&[("x", DType::I32)], &["culprit"], &[]).unwrap();
+        let error = step.call(&[if job.rank() == 1 { [1, 2].into() } else { 1.into() }]).unwrap_err();
+        assert!(error.message().contains("the feed 'x' is int32[2]"), "{error}");
+        step.call(&[1.into()]).unwrap();
+    });
+}
+
+#[test]
+fn a_process_that_leaves_or_stays_away_is_named() {
+    let barrier = std::sync::Barrier::new(2);
+    ranks(2, |job| {
+        let step = session(&job, 2, division()).prepare(&[("x", DType::I32)], &[], &["culprit"]).unwrap();
+        if job.rank() == 1 {
+            barrier.wait();
+            return;
+        }
+        let error = step.call_with(&[1.into()], &StepOptions::new().timeout(Duration::from_millis(1))).unwrap_err();
+        barrier.wait();
+        assert_eq!(error, status!(DeadlineExceeded, "the step passed its deadline waiting for rank 1 to finish it"));
+        assert_eq!(step.call(&[1.into()]).unwrap_err(), status!(Unavailable, "rank 1 has left the group"));
+    });
+}
+
+#[test]
+fn an_assignment_puts_partitions_on_any_process() {
+    let assignment = DeviceAssignment::new(1, 2, [7, 3].map(GlobalDeviceId)).unwrap();
+    let fetched = ranks(3, |job| {
+        let own = [None, Some(3), Some(7)][job.rank()].map(GlobalDeviceId);
+        let runtime = job.runtime(Client::builder().assigned(&assignment, own).build()?)?.build()?;
+        let session = Session::builder().runtime(runtime).build(division().finish())?;
+        let fetched = session.run(&[("x", 6.into())], &["culprit"], &[])?;
+        job.finish(Ok(()), |_| {}).map(|()| fetched)
+    });
+    assert_eq!(fetched, [Ok(vec![]), Ok(vec![]), Ok(vec![2.into()])]);
+}
+
+#[test]
+fn processes_that_differ_are_refused() {
+    for error in ranks(3, |job| job.agree(&[("steps", if job.rank() == 2 { "4" } else { "3" })]).unwrap_err()) {
+        assert_eq!(error.message(), "the processes differ in steps: rank 0 has 3, but rank 2 has 4");
+    }
+    for error in ranks(2, |job| job.runtime(Client::builder().build().unwrap()).err().unwrap()) {
+        assert!(error.message().starts_with("ranks 0 and 1 both have the device"), "{error}");
+    }
+}
+
+#[test]
+fn nobody_ends_before_rank_0_has_reported_the_failure() {
+    let events = Mutex::new(Vec::new());
+    let outcomes = ranks(3, |job| {
+        let own: Result<()> = if job.rank() == 2 { Err(status!(NotFound, "no file")) } else { job.agree(&[]) };
+        let outcome = job.finish(own, |outcome| {
+            std::thread::sleep(Duration::from_millis(20));
+            events.lock().push(outcome.clone().unwrap_err().to_string());
+        });
+        events.lock().push("end".into());
+        outcome.unwrap_err().code()
+    });
+    assert_eq!(outcomes, [Code::NotFound; 3]);
+    assert_eq!(*events.lock(), ["NotFound: rank 2: no file", "end", "end", "end"]);
+}
+
+fn tensors() -> impl Strategy<Value = Tensor> {
+    let strings = |strings: Vec<Vec<u8>>| Tensor::from_strings([strings.len()], strings.into_iter().map(Into::into).collect()).unwrap();
+    prop_oneof![
+        any::<Vec<f64>>().prop_map(|values| Tensor::from_slice([1, values.len()], &values).unwrap()),
+        any::<bool>().prop_map(Tensor::from),
+        proptest::collection::vec(any::<Vec<u8>>(), 0..4).prop_map(strings),
+    ]
+}
+
+proptest! {
+    #[test]
+    fn frames_survive_the_wire_and_damage_is_an_error(value in tensors(), step: i64, iteration: u64, is_dead: bool, at: prop::sample::Index, byte: u8) {
+        let key = Key::new("a", 5, "b", "edge;1").at(FrameIter { frame: 9, iteration });
+        let frame = Frame::Tensor(step, key, Message { value, is_dead });
+        let mut bytes = frame.encode().unwrap();
+        prop_assert_eq!(Frame::decode(&bytes), Ok(frame));
+        let at = at.index(bytes.len());
+        prop_assert!(Frame::decode(&bytes[..at]).is_err());
+        bytes[at] = byte;
+        prop_assert!(Frame::decode(&bytes).ok().is_none_or(|frame| frame.encode().unwrap().len() == bytes.len()));
+    }
+
+    #[test]
+    fn blocks_tile_the_ids_with_the_longest_first(count in 0..50usize, size in 1..9usize) {
+        let blocks = Vec::from_iter((0..size).map(|rank| crate::job::block(count, size, rank)));
+        prop_assert!(blocks.is_sorted_by(|a, b| a.len() >= b.len()) && blocks[0].len() == count.div_ceil(size));
+        prop_assert!(blocks.into_iter().flatten().eq(0..count));
+    }
+}

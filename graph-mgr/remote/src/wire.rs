@@ -1,0 +1,181 @@
+//! What processes tell each other, as bytes. Numbers are little-endian words, and a list starts with its length.
+//!
+//! Every length is checked against the bytes that remain before anything is allocated for it.
+
+use rondel_collective_executor::Key as CollectiveKey;
+use rondel_rendezvous::{FrameIter, Key, Message};
+use rondel_status::{Code, Result, Status, bail, ensure, status};
+use rondel_tensor::{DType, Shape, Tensor};
+
+/// More than lists and optionals can nest, and few enough for the stack.
+const MAX_DEPTH: usize = 128;
+
+/// One message.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Frame {
+    /// What a `_Send` sent in a step.
+    Tensor(i64, Key, Message<Tensor>),
+    /// A named part of a collective.
+    Part(CollectiveKey, String, Vec<Tensor>),
+    /// A named signal of a step, or of the job itself.
+    Signal(i64, String, Vec<Tensor>),
+    /// A step has failed.
+    AbortStep(i64, Status),
+    /// A collective outside any step has failed.
+    AbortCollective(CollectiveKey, Status),
+    /// A group's key and size, and a device that is in it.
+    Join(i64, u64, String),
+    /// The job has failed.
+    Fail(Status),
+}
+
+impl Frame {
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let mut out = Writer(Vec::with_capacity(256));
+        match self {
+            Self::Tensor(step, key, Message { value, is_dead }) => {
+                let FrameIter { frame, iteration } = key.frame();
+                out.words([0, *step as u64, key.incarnation(), frame, iteration, u64::from(*is_dead)]);
+                [key.source(), key.destination(), key.edge_name()].into_iter().for_each(|name| out.bytes(name));
+                out.tensor(value)?;
+            }
+            Self::Part(key, name, tensors) => out.words([1]).collective(key).named(name, tensors)?,
+            Self::Signal(step, name, tensors) => out.words([2, *step as u64]).named(name, tensors)?,
+            Self::AbortStep(step, cause) => out.words([3, *step as u64]).status(cause),
+            Self::AbortCollective(key, cause) => out.words([4]).collective(key).status(cause),
+            Self::Join(group, size, device) => out.words([5, *group as u64, *size]).bytes(device),
+            Self::Fail(cause) => out.words([6]).status(cause),
+        }
+        Ok(out.0)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let mut input = Reader(bytes);
+        let frame = match input.word()? {
+            0 => {
+                let [step, incarnation, frame, iteration, is_dead] = input.words()?;
+                let key = Key::new(input.text()?, incarnation, input.text()?, input.text()?);
+                let message = Message { value: input.tensor()?, is_dead: is_dead != 0 };
+                Self::Tensor(step as i64, key.at(FrameIter { frame, iteration }), message)
+            }
+            1 => Self::Part(input.collective()?, input.text()?.into(), input.list(Reader::tensor)?),
+            2 => Self::Signal(input.word()? as i64, input.text()?.into(), input.list(Reader::tensor)?),
+            3 => Self::AbortStep(input.word()? as i64, input.status()?),
+            4 => Self::AbortCollective(input.collective()?, input.status()?),
+            5 => Self::Join(input.word()? as i64, input.word()?, input.text()?.into()),
+            6 => Self::Fail(input.status()?),
+            _ => return Err(damaged()),
+        };
+        if input.0.is_empty() { Ok(frame) } else { Err(damaged()) }
+    }
+}
+
+fn damaged() -> Status {
+    status!(DataLoss, "a message is damaged")
+}
+
+struct Writer(Vec<u8>);
+
+impl Writer {
+    fn words(&mut self, words: impl IntoIterator<Item = u64>) -> &mut Self {
+        words.into_iter().for_each(|word| self.0.extend(word.to_le_bytes()));
+        self
+    }
+
+    fn bytes(&mut self, bytes: impl AsRef<[u8]>) {
+        self.words([bytes.as_ref().len() as u64]).0.extend_from_slice(bytes.as_ref());
+    }
+
+    fn status(&mut self, status: &Status) {
+        self.words([status.code().number() as u64]).bytes(status.message());
+    }
+
+    fn collective(&mut self, key: &CollectiveKey) -> &mut Self {
+        self.words([key.group as u64, key.instance as u64, key.step as u64, key.frame, key.iteration])
+    }
+
+    fn named(&mut self, name: &str, tensors: &[Tensor]) -> Result<()> {
+        self.bytes(name);
+        self.tensors(tensors)
+    }
+
+    fn tensors(&mut self, tensors: &[Tensor]) -> Result<()> {
+        self.words([tensors.len() as u64]);
+        tensors.iter().try_for_each(|tensor| self.tensor(tensor))
+    }
+
+    fn tensor(&mut self, tensor: &Tensor) -> Result<()> {
+        self.words([tensor.dtype().number() as u64, tensor.rank() as u64]);
+        self.words(tensor.dims().iter().map(|&size| size as u64));
+        match tensor.dtype() {
+            DType::String => {
+                self.words([tensor.len() as u64]);
+                tensor.as_strings()?.iter().for_each(|string| self.bytes(string));
+            }
+            DType::Variant => self.tensors(&rondel_ops::variant_parts(tensor)?)?,
+            DType::Resource => bail!(Unimplemented, "a resource cannot leave its process"),
+            _ => self.bytes(tensor.as_bytes()?),
+        }
+        Ok(())
+    }
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn word(&mut self) -> Result<u64> {
+        let (word, rest) = self.0.split_first_chunk().ok_or_else(damaged)?;
+        self.0 = rest;
+        Ok(u64::from_le_bytes(*word))
+    }
+
+    fn words<const N: usize>(&mut self) -> Result<[u64; N]> {
+        let mut words = [0; N];
+        for word in &mut words {
+            *word = self.word()?;
+        }
+        Ok(words)
+    }
+
+    fn size(&mut self) -> Result<usize> {
+        usize::try_from(self.word()?).map_err(|_| damaged())
+    }
+
+    fn bytes(&mut self) -> Result<&'a [u8]> {
+        let len = self.size()?;
+        self.0.split_off(..len).ok_or_else(damaged)
+    }
+
+    fn text(&mut self) -> Result<&'a str> {
+        str::from_utf8(self.bytes()?).map_err(|_| damaged())
+    }
+
+    /// The list grows only as its items are read.
+    fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        (0..self.word()?).map(|_| item(self)).collect()
+    }
+
+    fn status(&mut self) -> Result<Status> {
+        Ok(Status::new(Code::from_number(self.word()? as i32).ok_or_else(damaged)?, self.text()?))
+    }
+
+    fn collective(&mut self) -> Result<CollectiveKey> {
+        let [group, instance, step, frame, iteration] = self.words()?;
+        Ok(CollectiveKey::new(group as i64, instance as i64).in_scope(step as i64, frame, iteration))
+    }
+
+    fn tensor(&mut self) -> Result<Tensor> {
+        self.nested(0)
+    }
+
+    fn nested(&mut self, depth: usize) -> Result<Tensor> {
+        ensure!(depth <= MAX_DEPTH, DataLoss, "variants nest deeper than the limit of {MAX_DEPTH}");
+        let (dtype, dims) = (DType::from_number(self.word()? as i32), self.list(Self::size)?);
+        ensure!(dims.len() <= Shape::MAX_RANK, DataLoss, "a tensor has {} dimensions", dims.len());
+        match dtype {
+            DType::String => Tensor::from_strings(&dims[..], self.list(|input| input.bytes().map(Into::into))?),
+            DType::Variant => rondel_ops::variant_from_parts(&self.list(|input| input.nested(depth + 1))?),
+            _ => Tensor::from_bytes(dtype, &dims[..], self.bytes()?),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! `RunGraph`, whole or in parts.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rondel_graph_mgr::{Collector, StepOptions};
+use rondel_rendezvous::{Key, Message};
+use rondel_status::{Result, ensure, status};
+use rondel_sync::{Pending, oneshot};
+use rondel_tensor::Tensor;
+
+use crate::proto::*;
+use crate::sessions::Session;
+use crate::steps::{OnDrop, Started};
+use crate::worker::Worker;
+use crate::{grpc, tensors};
+
+type Feeds = Vec<(Key, Tensor)>;
+type Fetched = Result<Vec<Tensor>>;
+
+impl Worker {
+    pub async fn run_graph(&self, request: RunGraphRequest) -> Result<RunGraphResponse> {
+        match self.run(&request).await {
+            Err(error) if request.errors_in_body => {
+                tracing::warn!(step = request.step, %error, "a step failed");
+                Ok(RunGraphResponse { code: error.code().number(), message: grpc::tagged(&error), ..Default::default() })
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn run(&self, request: &RunGraphRequest) -> Result<RunGraphResponse> {
+        self.check_unique("RunGraph", request.request_id)?;
+        let session = self.sessions.find(&request.session, request.session_was_created)?;
+        let (graph, steps, id) = (session.graph(&request.graph)?, &self.common.steps, request.step);
+        let feed = |feed: &NamedTensor| Ok((feed.name.parse()?, rondel_formats::decode_tensor(&feed.tensor)?));
+        let feeds = request.feeds.iter().map(feed).collect::<Result<Feeds>>()?;
+        let fetches = request.fetches.iter().map(|key| key.parse()).collect::<Result<Vec<Key>>>()?;
+        let wanted = request.options.clone().unwrap_or_default();
+        let collector = (wanted.record_timeline && !request.is_partial).then(Arc::<Collector>::default);
+
+        // A master says that it has given up only by cancelling the call, and one that has vanished cleans nothing up.
+        let (step, is_new) = steps.start(id, &session.handle)?;
+        let mut on_cancel = OnDrop(Some(|| steps.end(id, || status!(Cancelled, "the master cancelled step {id}"))));
+        let fetched = match request.is_partial {
+            true => self.run_part(request, &session, &step, is_new, feeds, &fetches).await,
+            false => finished(execute(request, &session, &step, feeds, fetches, collector.clone())).await,
+        };
+        on_cancel.0 = None;
+
+        let name = |(name, value): (&String, Tensor)| {
+            Ok(NamedTensor { name: name.clone(), tensor: tensors::encode(value)?.into_bytes()? })
+        };
+        Ok(RunGraphResponse {
+            fetched: request.fetches.iter().zip(fetched?).map(name).collect::<Result<_>>()?,
+            stats: collector.map(|collector| stats(&collector)),
+            partition_graphs: Vec::from_iter(wanted.record_partition_graphs.then_some(graph)),
+            ..Default::default()
+        })
+    }
+
+    /// The first call starts the step. Each adds feeds and awaits its own fetches, and the last awaits the end too.
+    async fn run_part(
+        &self,
+        request: &RunGraphRequest,
+        session: &Session,
+        step: &Arc<Started>,
+        is_first: bool,
+        feeds: Feeds,
+        fetches: &[Key],
+    ) -> Fetched {
+        if is_first {
+            let end = execute(request, session, step, feeds, Vec::new(), None);
+            *step.partial.lock() = Some(end);
+        } else {
+            let rendezvous = session.task.graphs.rendezvous(request.step);
+            feeds.into_iter().try_for_each(|(key, value)| rendezvous.send(&key, Message::live(value)))?;
+        }
+        let mut fetched = Vec::new();
+        for key in fetches {
+            let message = self.common.steps.recv(request.step, key).await?;
+            ensure!(!message.is_dead, InvalidArgument, "The tensor returned for {key} was not valid.");
+            fetched.push(message.value);
+        }
+        let end = step.partial.lock().take_if(|_| request.is_last_partial);
+        if let Some(end) = end {
+            finished(end).await?;
+        }
+        Ok(fetched)
+    }
+}
+
+fn execute(
+    request: &RunGraphRequest,
+    session: &Session,
+    step: &Arc<Started>,
+    feeds: Feeds,
+    fetches: Vec<Key>,
+    collector: Option<Arc<Collector>>,
+) -> Pending<Fetched> {
+    let options = collector.into_iter().fold(StepOptions::new().cancelled_by(step.cancel.clone()), StepOptions::collector);
+    // Holding the record says that the step still runs.
+    let ((promise, outcome), running) = (oneshot(), step.clone());
+    let done = move |fetched| {
+        drop(running);
+        promise.set(fetched);
+    };
+    session.task.graphs.execute_async(&request.graph, request.step, feeds, fetches, &options, Box::new(done));
+    outcome
+}
+
+async fn finished(step: Pending<Fetched>) -> Fetched {
+    step.await.unwrap_or_else(|_| Err(status!(Internal, "the step was dropped")))
+}
+
+fn stats(collector: &Collector) -> StepStats {
+    let (now, unix_now, mut devices) = (Instant::now(), tensors::unix_nanos(), BTreeMap::<_, Vec<_>>::new());
+    for event in collector.take() {
+        let (start, took) = (unix_now - (now - event.start).as_nanos() as i64, (event.end - event.start).as_nanos() as i64);
+        devices.entry(event.device.full_name().to_owned()).or_default().push(NodeStats {
+            node: event.node.to_string(),
+            label: format!("{} = {}()", event.node, event.op),
+            scheduled_micros: start / 1000,
+            start_micros: start / 1000,
+            op_end_micros: took / 1000,
+            end_micros: took / 1000,
+            start_nanos: start,
+            op_end_nanos: took,
+            end_nanos: took,
+        });
+    }
+    StepStats { devices: devices.into_iter().map(|(device, nodes)| DeviceStats { device, nodes }).collect() }
+}

@@ -1,0 +1,174 @@
+//! What a task holds, whichever session calls.
+
+use std::collections::{HashSet, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use rondel_device::{Client, DeviceName, Pool};
+use rondel_functions::Runtime;
+use rondel_graph_mgr::GraphMgr;
+use rondel_kernel::FileAccess;
+use rondel_rendezvous::Key;
+use rondel_status::{Result, ensure, status};
+use rondel_sync::Mutex;
+
+use crate::access::Gate;
+use crate::collectives::{self, Collectives, buffer_key};
+use crate::grpc::Encoded;
+use crate::leader::Leader;
+use crate::peers::Peers;
+use crate::proto::*;
+use crate::sessions::Sessions;
+use crate::steps::{Puller, Steps};
+use crate::{Hosts, tensors};
+
+/// Tells our devices from TensorFlow's.
+pub const DESCRIPTION: &str = "rondel";
+
+/// As many request ids as TensorFlow remembers.
+const REMEMBERED_REQUESTS: usize = 100_000;
+
+/// What TensorFlow's CPU devices report, whatever the machine.
+const MEMORY_LIMIT: i64 = 256 << 20;
+
+/// A process's devices apart from their names, which a session may change.
+pub struct Identity {
+    incarnations: Vec<u64>,
+    pub pool: Pool,
+    files: Arc<FileAccess>,
+}
+
+impl Identity {
+    pub fn new(cpus: usize, pool: Pool, files: Arc<FileAccess>) -> Self {
+        let seed = RandomState::new();
+        Self { incarnations: (0..cpus.min(Client::MAX_DEVICES + 1)).map(|index| seed.hash_one(index) | 1).collect(), pool, files }
+    }
+
+    fn incarnation(&self, device: &DeviceName) -> Result<u64> {
+        let index = device.index.filter(|_| device.kind.as_deref() == Some("CPU"));
+        let found = index.and_then(|index| self.incarnations.get(index as usize));
+        found.copied().ok_or_else(|| status!(InvalidArgument, "this task has no device {device}"))
+    }
+
+    pub fn attributes(&self, device: &DeviceName) -> Result<DeviceAttributes> {
+        Ok(DeviceAttributes {
+            name: device.to_string(),
+            device_type: "CPU".into(),
+            memory_limit: MEMORY_LIMIT,
+            incarnation: self.incarnation(device)?,
+            description: DESCRIPTION.into(),
+        })
+    }
+}
+
+/// This process under one name in one cluster: its own, or one that a session brought.
+pub struct Task {
+    pub peers: Arc<Peers>,
+    pub graphs: GraphMgr,
+    /// The hosts of the cluster.
+    pub hosts: Vec<Hosts>,
+}
+
+/// What all of a process's [`Task`]s share.
+#[derive(Clone)]
+pub struct Common {
+    pub identity: Arc<Identity>,
+    pub steps: Arc<Steps>,
+    pub leader: Arc<Leader>,
+}
+
+impl Task {
+    pub fn new(common: Common, peers: Peers, leader: Option<DeviceName>) -> Result<Self> {
+        let (Common { identity, steps, leader: tables }, peers) = (common, Arc::new(peers));
+        peers.cluster.check()?;
+        let client = Client::builder().task(peers.task.job.as_deref().unwrap_or(""), peers.task.task.unwrap_or(0));
+        let client = client.cpus(identity.incarnations.len()).pool(identity.pool.clone()).build()?;
+        let leader = (leader.or_else(|| peers.cluster.leader()).unwrap_or_else(|| peers.task.clone()), tables);
+        let runtime = Runtime::builder(client)
+            .service(identity.files.clone())
+            .remote_rendezvous(Arc::new(Puller { steps: steps.clone(), peers: peers.clone() }));
+        let shared = collectives::Shared { peers: peers.clone(), steps, identity, leader, known: Mutex::default() };
+        let runtime = runtime.collectives(|executor| executor.with_cluster(Arc::new(Collectives(Arc::new(shared)))));
+        let hosts = peers.cluster.addresses().filter_map(Hosts::of).collect();
+        Ok(Self { graphs: GraphMgr::new(runtime.build()?), hosts, peers })
+    }
+}
+
+pub struct Worker {
+    pub common: Common,
+    pub own: Arc<Task>,
+    pub sessions: Sessions,
+    /// Calls that have not been answered.
+    pub calls: AtomicUsize,
+    allowed: Vec<Hosts>,
+    gate: Gate,
+    requests: Mutex<(HashSet<i64>, VecDeque<i64>)>,
+}
+
+impl Worker {
+    pub fn new(common: Common, own: Task, mut allowed: Vec<Hosts>) -> Self {
+        let (own, (calls, gate, requests)) = (Arc::new(own), Default::default());
+        allowed.extend(own.hosts.iter().cloned());
+        Self { common, sessions: Sessions::new(own.clone()), own, calls, allowed, gate, requests }
+    }
+
+    /// Lets in loopback, the allowed hosts, and those of a cluster that one of these brought with a live session.
+    pub async fn admit(&self, caller: IpAddr) -> Result<()> {
+        if caller.to_canonical().is_loopback() {
+            return Ok(());
+        }
+        self.gate.admit(caller, [self.allowed.clone(), self.sessions.brought_hosts()].concat()).await
+    }
+
+    /// Refuses a repeated request, since the first may have consumed a tensor.
+    pub fn check_unique(&self, method: &str, id: i64) -> Result<()> {
+        let (seen, order) = &mut *self.requests.lock();
+        ensure!(id == 0 || seen.insert(id), Aborted, "The same {method} request was received twice (its id is {id})");
+        order.extend((id != 0).then_some(id));
+        if order.len() > REMEMBERED_REQUESTS {
+            order.pop_front().inspect(|oldest| _ = seen.remove(oldest));
+        }
+        Ok(())
+    }
+
+    pub fn status(&self) -> Result<GetStatusResponse> {
+        let devices = self.own.graphs.runtime().client().devices().iter();
+        Ok(GetStatusResponse { devices: devices.map(|device| self.common.identity.attributes(device.name())).collect::<Result<_>>()? })
+    }
+
+    pub async fn recv_tensor(&self, request: RecvTensorRequest) -> Result<Encoded> {
+        self.check_unique("RecvTensor", request.request_id)?;
+        let key: Key = request.key.parse()?;
+        let is_ours = self.common.identity.incarnation(&key.source().parse()?)? == key.incarnation();
+        ensure!(is_ours, Aborted, "RecvTensor expects another incarnation of {}. Did this task restart?", key.source());
+        let message = self.common.steps.recv(request.step, &key).await?;
+        let send_start_micros = tensors::unix_nanos() / 1000;
+        let rest = RecvTensorResponse { is_dead: message.is_dead, send_start_micros, ..Default::default() };
+        Ok(tensors::encode(message.value)?.inside(1, &rest))
+    }
+
+    pub async fn recv_buf(&self, request: RecvBufRequest) -> Result<Encoded> {
+        let RecvBufRequest { step, key, bytes, source, request_id, incarnation, .. } = request;
+        self.check_unique("RecvBuf", request_id)?;
+        let is_ours = self.common.identity.incarnation(&source.parse()?)? == incarnation;
+        ensure!(is_ours, FailedPrecondition, "RecvBuf expects another incarnation of {source}. Did this task restart?");
+        let tensor = self.common.steps.recv(step, &buffer_key(&source, &key)).await?.value;
+        let held = tensor.byte_len();
+        ensure!(held as i64 == bytes, InvalidArgument, "{source} sends {held} bytes as {key}, but {bytes} are expected");
+        let extra = Any { type_url: "type.googleapis.com/tensorflow.RecvBufRespExtra".into(), ..Default::default() };
+        let rest = RecvBufResponse { send_start_micros: tensors::unix_nanos() / 1000, ..Default::default() };
+        Ok(tensors::content(tensor)?.inside(1, &Empty {}).inside(2, &extra).inside(4, &rest))
+    }
+
+    /// Drops the variables of containers, or of the default one if none is named.
+    pub fn clean_up_all(&self, mut containers: Vec<String>) {
+        if containers.is_empty() || self.own.peers.task.job.as_ref().is_some_and(|job| containers.contains(job)) {
+            containers.push(String::new());
+        }
+        for device in self.own.graphs.runtime().client().devices() {
+            containers.iter().for_each(|container| device.resources().clear(container));
+        }
+    }
+}
