@@ -104,9 +104,10 @@ fn compare(args: &Args, job: &Job) -> Result<()> {
             facts.push((format!("--{name}"), Vec::from_iter(values.map(|value| value.to_string_lossy())).join(" ")));
         }
     }
-    facts.extend([("--save", &args.save), ("--restore", &args.restore)].map(|(name, path)| {
-        (name.to_owned(), if path.is_some() { "a checkpoint" } else { "none" }.to_owned())
-    }));
+    facts.extend(
+        [("--save", &args.save), ("--restore", &args.restore)]
+            .map(|(name, path)| (name.to_owned(), if path.is_some() { "a checkpoint" } else { "none" }.to_owned())),
+    );
 
     // A file that cannot be read gets its proper error when it is opened.
     let graph = &args.graph.path;
@@ -124,7 +125,8 @@ fn compare(args: &Args, job: &Job) -> Result<()> {
     if let Some(prefix) = &args.restore {
         let mut index = rondel_formats::Checkpoint::locate(prefix).into_os_string();
         index.push(".index");
-        facts.extend(digest(index.as_ref(), u64::MAX).ok().map(|digest| ("the checkpoint of --restore".into(), digest)));
+        facts
+            .extend(digest(index.as_ref(), u64::MAX).ok().map(|digest| ("the checkpoint of --restore".into(), digest)));
     }
     job.agree(&Vec::from_iter(facts.iter().map(|(name, value)| (&**name, &**value))))
 }

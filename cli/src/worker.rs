@@ -59,8 +59,11 @@ pub fn main(args: &Args) -> Outcome {
         let example = "rondel worker --cluster ps=localhost:2222 --cluster worker=localhost:2223 --job ps";
         return Err(Failure::Usage(format!("which task is this? Set TF_CONFIG, or give flags, as in `{example}`")));
     };
-    let add = |cluster: ClusterSpec, (job, addresses): &(String, String)| cluster.job(job, addresses.split(',').map(str::trim));
-    let cluster = if args.cluster.is_empty() { config.cluster } else { args.cluster.iter().fold(ClusterSpec::new(), add) };
+    let add = |cluster: ClusterSpec, (job, addresses): &(String, String)| {
+        cluster.job(job, addresses.split(',').map(str::trim))
+    };
+    let cluster =
+        if args.cluster.is_empty() { config.cluster } else { args.cluster.iter().fold(ClusterSpec::new(), add) };
 
     let mut server = Server::builder(cluster, job, args.task.or(config.index).unwrap_or(0)).cpus(args.cpus.into());
     server = args.threads.into_iter().fold(server, |server, count| server.threads(count.into()));
@@ -74,7 +77,8 @@ pub fn main(args: &Args) -> Outcome {
     tracing_subscriber::registry().with(lines.with_ansi(std::io::stderr().is_terminal())).with(filter).init();
 
     let (stop, stopped) = std::sync::mpsc::channel();
-    ctrlc::set_handler(move || _ = stop.send(())).map_err(|error| status!(Internal, "cannot watch for signals: {error}"))?;
+    ctrlc::set_handler(move || _ = stop.send(()))
+        .map_err(|error| status!(Internal, "cannot watch for signals: {error}"))?;
     let _server = server.start()?;
     _ = stopped.recv();
     Ok(())
@@ -88,6 +92,7 @@ fn folders(args: &Args) -> Outcome<Vec<PathBuf>> {
         return Ok(args.files.clone());
     }
     // Services and containers start in the root, which would open every file.
-    let working = Some(std::env::current_dir().context(|| "the working folder")?).filter(|folder| folder.parent().is_some());
+    let working =
+        Some(std::env::current_dir().context(|| "the working folder")?).filter(|folder| folder.parent().is_some());
     Ok(working.into_iter().chain([std::env::temp_dir()]).collect())
 }

@@ -10,14 +10,20 @@ const TRAIN: &str = "run models/train-digits/graph.pb --init init --target train
 
 fn rondel(words: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rondel"));
-    command.args(words.split(' ')).current_dir(CASES).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+        .args(words.split(' '))
+        .current_dir(CASES)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     command
 }
 
 /// Starts a process for each command, as Open MPI would, which names a job and gives no address.
 fn start(commands: &[&str]) -> Vec<Child> {
     static JOBS: AtomicUsize = AtomicUsize::new(0);
-    let (name, size) = (format!("test-{}-{}", std::process::id(), JOBS.fetch_add(1, Relaxed)), commands.len().to_string());
+    let (name, size) =
+        (format!("test-{}-{}", std::process::id(), JOBS.fetch_add(1, Relaxed)), commands.len().to_string());
     let start = |(rank, words): (usize, &&str)| {
         let mut command = rondel(words);
         command.env("OMPI_COMM_WORLD_RANK", rank.to_string()).env("PMIX_NAMESPACE", &name);
@@ -28,7 +34,11 @@ fn start(commands: &[&str]) -> Vec<Child> {
 
 /// The exit code, the output and the errors.
 fn said(output: Output) -> (i32, String, String) {
-    (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap())
+    (
+        output.status.code().unwrap(),
+        String::from_utf8(output.stdout).unwrap(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
 }
 
 fn finish(ranks: Vec<Child>) -> Vec<(i32, String, String)> {
@@ -45,8 +55,13 @@ fn rank_0_prints_what_one_process_would_and_a_third_is_idle() {
 
 #[test]
 fn only_rank_0_reports_an_error_and_all_fail() {
-    let ranks = finish(start(&["run errors/assert-while-ring-waits/graph.pbtxt --fetch CollectiveReduceV2 --fetch CollectiveReduceV2_2"; 2]));
-    assert!(ranks[0].0 == 1 && ranks[0].2.starts_with("error: InvalidArgument") && ranks[0].2.contains("culprit"), "{ranks:?}");
+    let ranks = finish(start(
+        &["run errors/assert-while-ring-waits/graph.pbtxt --fetch CollectiveReduceV2 --fetch CollectiveReduceV2_2"; 2],
+    ));
+    assert!(
+        ranks[0].0 == 1 && ranks[0].2.starts_with("error: InvalidArgument") && ranks[0].2.contains("culprit"),
+        "{ranks:?}"
+    );
     assert_eq!(ranks[1], (1, String::new(), String::new()));
 }
 

@@ -41,7 +41,11 @@ pub(crate) struct Prepared {
 }
 
 pub(crate) enum Body {
-    Kernel { kernel: Box<dyn Kernel>, device: Arc<Device>, is_stateful: bool },
+    Kernel {
+        kernel: Box<dyn Kernel>,
+        device: Arc<Device>,
+        is_stateful: bool,
+    },
     Function(Program),
     /// A [joint](crate::joint) call, and where this process's results start among its fetches.
     Joint(Program, usize),

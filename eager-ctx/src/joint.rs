@@ -31,7 +31,8 @@ pub(crate) fn compile(runtime: &Runtime, call: &Node, library: &Library) -> Resu
     graph.library = library.clone();
 
     let nodes = Source::new(graph)?.into_whole(runtime.ops())?;
-    let names_a_device = |node: &NodeDef| !node.device.is_empty() && !matches!(Role::of(&node.op), Role::Arg | Role::Retval);
+    let names_a_device =
+        |node: &NodeDef| !node.device.is_empty() && !matches!(Role::of(&node.op), Role::Arg | Role::Retval);
     let mut options = CompileOptions::default();
     options.session = "eager".into();
     nodes.iter().any(names_a_device).then(|| runtime.compile(nodes, &options)).transpose()

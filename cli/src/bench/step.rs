@@ -50,7 +50,8 @@ fn bench(args: &Args, process: &Process) -> Outcome {
     if count.is_none() && process.job().is_some() {
         let start = Instant::now();
         (0..MIN_STEPS).try_for_each(|_| step())?;
-        count = Some(process.first(DURATION.div_duration_f64(start.elapsed() / MIN_STEPS as u32) as u64)?.max(MIN_STEPS));
+        count =
+            Some(process.first(DURATION.div_duration_f64(start.elapsed() / MIN_STEPS as u32) as u64)?.max(MIN_STEPS));
     }
     if is_idle {
         return Ok(());
@@ -59,9 +60,7 @@ fn bench(args: &Args, process: &Process) -> Outcome {
     let start = Instant::now();
     let measure = || {
         let (mut times, mut before) = (Vec::new(), Instant::now());
-        while (times.len() as u64) < count.unwrap_or(MIN_STEPS).max(1)
-            || count.is_none() && before < start + DURATION
-        {
+        while (times.len() as u64) < count.unwrap_or(MIN_STEPS).max(1) || count.is_none() && before < start + DURATION {
             step()?;
             let after = Instant::now();
             times.push(after - std::mem::replace(&mut before, after));

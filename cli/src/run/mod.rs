@@ -33,7 +33,8 @@ pub fn main(args: &Args) -> Outcome {
 }
 
 fn run(args: &Args, process: &Process, interrupt: &CancelToken) -> Outcome {
-    let (out, trace) = (args.out.clone().filter(|_| process.reports()), args.trace.as_ref().map(|path| process.own_file(path)));
+    let (out, trace) =
+        (args.out.clone().filter(|_| process.reports()), args.trace.as_ref().map(|path| process.own_file(path)));
     [&out, &trace].into_iter().flatten().try_for_each(|path| check_writable(path))?;
     let collector = Arc::new(Collector::new());
     let mut options = step_options(args).cancelled_by(interrupt.clone());
@@ -81,7 +82,13 @@ fn cancel_on_interrupt() -> Result<CancelToken> {
     Ok(token)
 }
 
-fn run_steps(args: &Args, job: &mut Job, options: &StepOptions, interrupt: &CancelToken, reports: bool) -> Result<Vec<Tensor>> {
+fn run_steps(
+    args: &Args,
+    job: &mut Job,
+    options: &StepOptions,
+    interrupt: &CancelToken,
+    reports: bool,
+) -> Result<Vec<Tensor>> {
     let schedule = Schedule::new(args, &job.data, &job.notes);
     let steps = schedule.steps.clone();
     if reports && steps.start > 0 && !steps.is_empty() {

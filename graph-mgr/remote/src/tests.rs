@@ -15,7 +15,10 @@ use crate::wire::Frame;
 fn ranks<T: Send>(size: usize, process: impl Fn(Job) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
         let start = |group| scope.spawn(|| process(Job::new(group)));
-        Vec::from_iter(Group::threads(size).unwrap().into_iter().map(start)).into_iter().map(|rank| rank.join().unwrap()).collect()
+        Vec::from_iter(Group::threads(size).unwrap().into_iter().map(start))
+            .into_iter()
+            .map(|rank| rank.join().unwrap())
+            .collect()
     })
 }
 
@@ -113,7 +116,9 @@ fn nobody_ends_before_rank_0_has_reported_the_failure() {
 }
 
 fn tensors() -> impl Strategy<Value = Tensor> {
-    let strings = |strings: Vec<Vec<u8>>| Tensor::from_strings([strings.len()], strings.into_iter().map(Into::into).collect()).unwrap();
+    let strings = |strings: Vec<Vec<u8>>| {
+        Tensor::from_strings([strings.len()], strings.into_iter().map(Into::into).collect()).unwrap()
+    };
     prop_oneof![
         any::<Vec<f64>>().prop_map(|values| Tensor::from_slice([1, values.len()], &values).unwrap()),
         any::<bool>().prop_map(Tensor::from),

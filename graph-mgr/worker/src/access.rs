@@ -36,7 +36,8 @@ impl FromStr for Hosts {
         let (address, prefix) = text.split_once('/').map_or((text, None), |(address, prefix)| (address, Some(prefix)));
         if let Ok(address) = address.trim_matches(['[', ']']).parse() {
             let len = bits(address).1;
-            let Some(prefix) = prefix.map_or(Some(len), |prefix| prefix.parse().ok()).filter(|&prefix| prefix <= len) else {
+            let Some(prefix) = prefix.map_or(Some(len), |prefix| prefix.parse().ok()).filter(|&prefix| prefix <= len)
+            else {
                 bail!(InvalidArgument, "in {text:?}, the prefix is not a number from 0 to {len}");
             };
             return Ok(Self(Pattern::Network(address, prefix)));

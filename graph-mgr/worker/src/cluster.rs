@@ -34,7 +34,11 @@ impl ClusterSpec {
         let task = task_of(device);
         self.0.get(&task).map(String::as_str).ok_or_else(|| {
             let known = Vec::from_iter(self.0.keys().take(8).map(DeviceName::to_string)).join(", ");
-            status!(InvalidArgument, "the cluster has no task {task}; it has {}", if known.is_empty() { "none" } else { &known })
+            status!(
+                InvalidArgument,
+                "the cluster has no task {task}; it has {}",
+                if known.is_empty() { "none" } else { &known }
+            )
         })
     }
 
@@ -51,8 +55,13 @@ impl ClusterSpec {
     pub(crate) fn check(&self) -> Result<()> {
         for (task, address) in &self.0 {
             task.to_string().parse::<DeviceName>()?;
-            let has_port = address.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
-            ensure!(has_port && !address.contains('/'), InvalidArgument, "the address of {task} is {address:?}, not host:port");
+            let has_port =
+                address.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+            ensure!(
+                has_port && !address.contains('/'),
+                InvalidArgument,
+                "the address of {task} is {address:?}, not host:port"
+            );
         }
         Ok(())
     }
@@ -85,7 +94,8 @@ impl FromStr for TfConfig {
 }
 
 fn parse(text: &str) -> Result<TfConfig> {
-    let json: Value = serde_json::from_str(text).map_err(|error| status!(InvalidArgument, "it is not JSON: {error}"))?;
+    let json: Value =
+        serde_json::from_str(text).map_err(|error| status!(InvalidArgument, "it is not JSON: {error}"))?;
     let index = |value: &Value| {
         let number = value.as_u64().and_then(|number| number.try_into().ok()).or_else(|| value.as_str()?.parse().ok());
         number.ok_or_else(|| status!(InvalidArgument, "{value} is not the index of a task"))

@@ -58,7 +58,8 @@ impl Shared {
 
     async fn complete_group(&self, group: i64, size: usize, name: &DeviceName) -> Result<Arc<[Peer]>> {
         let device = Some(self.identity.attributes(name)?);
-        let request = CompleteGroupRequest { group: narrow(group)?, size: narrow(size)?, device_type: "CPU".into(), device };
+        let request =
+            CompleteGroupRequest { group: narrow(group)?, size: narrow(size)?, device_type: "CPU".into(), device };
         let response = match self.leads() {
             true => self.leader.1.complete_group(request).await?,
             false => self.peers.call(&self.leader.0, "CompleteGroup", &request).await?,
@@ -77,7 +78,8 @@ impl Shared {
 
     fn instance_request(&self, meeting: &Meeting) -> Result<CompleteInstanceRequest> {
         let (call, known) = (meeting.call(), self.known.lock());
-        let is_stock = |peer: &&Peer| known.devices.get(&peer.name).is_none_or(|device| device.description != DESCRIPTION);
+        let is_stock =
+            |peer: &&Peer| known.devices.get(&peer.name).is_none_or(|device| device.description != DESCRIPTION);
         let kind = match call.op() {
             Op::AllReduce(_) => 0,
             Op::Broadcast => BROADCAST,
@@ -86,7 +88,12 @@ impl Shared {
             _ => 5,
         };
         if let Some(stock) = meeting.peers().into_iter().flatten().find(is_stock) {
-            ensure!(kind == 0, Unimplemented, "{call}: only an all-reduce can include a TensorFlow task, such as {}", stock.name);
+            ensure!(
+                kind == 0,
+                Unimplemented,
+                "{call}: only an all-reduce can include a TensorFlow task, such as {}",
+                stock.name
+            );
         }
         let source = meeting.members().iter().find(|member| Some(member.rank()) == meeting.source());
         Ok(CompleteInstanceRequest {
@@ -108,7 +115,15 @@ impl Shared {
         let incarnation = self.known.lock().devices.get(&from.name).map_or(0, |device| device.incarnation);
         let (bytes, request_id) = (len * dtype.size().unwrap_or(0), self.peers.request_id());
         let (source, destination) = (from.name.to_string(), to.name.to_string());
-        let request = RecvBufRequest { step: key.step, key: buffer, bytes: bytes as i64, source, destination, request_id, incarnation };
+        let request = RecvBufRequest {
+            step: key.step,
+            key: buffer,
+            bytes: bytes as i64,
+            source,
+            destination,
+            request_id,
+            incarnation,
+        };
         let response: RecvBufResponse = self.peers.call(&from.name, "RecvBuf", &request).await?;
         if response.require_ack {
             self.peers.acknowledge(&from.name, request_id).await;
@@ -128,7 +143,12 @@ impl Shared {
 
 impl Collectives {
     /// Runs `work` until the step's collectives are aborted.
-    fn spawn<T: Send + 'static>(&self, step: i64, work: impl Future<Output = Result<T>> + Send + 'static, done: Done<T>) {
+    fn spawn<T: Send + 'static>(
+        &self,
+        step: i64,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+        done: Done<T>,
+    ) {
         let token = match self.0.steps.find(step) {
             Ok(step) => step.collectives.clone(),
             Err(error) => return done(Err(error)),
@@ -143,7 +163,8 @@ impl Collectives {
             })
             .await;
             // A task has restarted, so the next step asks the leader anew.
-            if outcome.as_ref().is_err_and(|error| matches!(error.code(), Code::FailedPrecondition | Code::Unavailable)) {
+            if outcome.as_ref().is_err_and(|error| matches!(error.code(), Code::FailedPrecondition | Code::Unavailable))
+            {
                 let mut known = shared.known.lock();
                 known.groups.clear();
                 known.instances.clear();
@@ -172,7 +193,8 @@ impl Cluster for Collectives {
             Ok(request) => request,
             Err(error) => return done(Err(error)),
         };
-        let (call, known) = (describe(&request), shared.known.lock().instances.get(&(key.group, key.instance)).cloned());
+        let (call, known) =
+            (describe(&request), shared.known.lock().instances.get(&(key.group, key.instance)).cloned());
         if let Some((_, source)) = known.filter(|known| known.0 == call) {
             return done(Ok(source));
         }

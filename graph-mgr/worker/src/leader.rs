@@ -41,7 +41,11 @@ fn entry<K: std::hash::Hash + Eq, V>(
     new: impl FnOnce() -> V,
 ) -> Result<watch::Sender<V>> {
     let mut table = table.lock();
-    ensure!(table.len() < MAX_KEYS || table.contains_key(&key), ResourceExhausted, "there are over {MAX_KEYS} keys of collectives");
+    ensure!(
+        table.len() < MAX_KEYS || table.contains_key(&key),
+        ResourceExhausted,
+        "there are over {MAX_KEYS} keys of collectives"
+    );
     Ok(table.entry(key).or_insert_with(|| watch::Sender::new(new())).clone())
 }
 
@@ -65,7 +69,13 @@ impl Leader {
         let mut changes = group.subscribe();
         let group = changes.wait_for(|group| group.members.len() == size as usize).await.expect("the sender is held");
         let tasks = Vec::from_iter(group.members.keys()).chunk_by(|a, b| a.same_task(b)).count() as i32;
-        Ok(CompleteGroupResponse { group: key, size, device_type, tasks, members: group.members.values().cloned().collect() })
+        Ok(CompleteGroupResponse {
+            group: key,
+            size,
+            device_type,
+            tasks,
+            members: group.members.values().cloned().collect(),
+        })
     }
 
     /// Checks a call against the first under its key. A broadcast is answered once its sender has asked.
@@ -73,7 +83,8 @@ impl Leader {
         let (group, key, name) = (request.group, request.instance, request.device.parse::<DeviceName>()?);
         let members = self.groups.lock().get(&group).cloned();
         let rank = members.and_then(|group| group.borrow().members.keys().position(|member| *member == name));
-        let rank = rank.ok_or_else(|| status!(FailedPrecondition, "{name} is not in group {group}. Did its leader restart?"))?;
+        let rank =
+            rank.ok_or_else(|| status!(FailedPrecondition, "{name} is not in group {group}. Did its leader restart?"))?;
 
         let instance = entry(&self.instances, (group, key), || Instance { first: request.clone(), source: None })?;
         let first = instance.borrow().first.clone();
@@ -91,7 +102,8 @@ impl Leader {
             instance.send_modify(|instance| _ = instance.source.get_or_insert(rank as i32));
         }
         let mut changes = instance.subscribe();
-        let source = changes.wait_for(|instance| instance.source.is_some()).await.ok().and_then(|instance| instance.source);
+        let source =
+            changes.wait_for(|instance| instance.source.is_some()).await.ok().and_then(|instance| instance.source);
         let is_alone = !request.is_source || source == Some(rank as i32);
         ensure!(is_alone, InvalidArgument, "instance {key} of group {group}: a broadcast needs exactly one sender");
         Ok(CompleteInstanceResponse { instance: key, source_rank: source.unwrap_or(-1) })

@@ -56,7 +56,12 @@ impl Peers {
     }
 
     /// Calls the task that has `device`. Dropping the future cancels the call.
-    pub async fn call<R: Message + Default>(&self, device: &DeviceName, method: &str, request: &impl Message) -> Result<R> {
+    pub async fn call<R: Message + Default>(
+        &self,
+        device: &DeviceName,
+        method: &str,
+        request: &impl Message,
+    ) -> Result<R> {
         let address = self.cluster.address(device)?;
         let path = format!("/tensorflow.WorkerService/{method}");
         match call(self.channel(address)?, &path, Encoded::new(request)).await {

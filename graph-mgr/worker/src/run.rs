@@ -24,7 +24,11 @@ impl Worker {
         match self.run(&request).await {
             Err(error) if request.errors_in_body => {
                 tracing::warn!(step = request.step, %error, "a step failed");
-                Ok(RunGraphResponse { code: error.code().number(), message: grpc::tagged(&error), ..Default::default() })
+                Ok(RunGraphResponse {
+                    code: error.code().number(),
+                    message: grpc::tagged(&error),
+                    ..Default::default()
+                })
             }
             outcome => outcome,
         }
@@ -99,7 +103,8 @@ fn execute(
     fetches: Vec<Key>,
     collector: Option<Arc<Collector>>,
 ) -> Pending<Fetched> {
-    let options = collector.into_iter().fold(StepOptions::new().cancelled_by(step.cancel.clone()), StepOptions::collector);
+    let options =
+        collector.into_iter().fold(StepOptions::new().cancelled_by(step.cancel.clone()), StepOptions::collector);
     // Holding the record says that the step still runs.
     let ((promise, outcome), running) = (oneshot(), step.clone());
     let done = move |fetched| {
@@ -117,7 +122,8 @@ async fn finished(step: Pending<Fetched>) -> Fetched {
 fn stats(collector: &Collector) -> StepStats {
     let (now, unix_now, mut devices) = (Instant::now(), tensors::unix_nanos(), BTreeMap::<_, Vec<_>>::new());
     for event in collector.take() {
-        let (start, took) = (unix_now - (now - event.start).as_nanos() as i64, (event.end - event.start).as_nanos() as i64);
+        let (start, took) =
+            (unix_now - (now - event.start).as_nanos() as i64, (event.end - event.start).as_nanos() as i64);
         devices.entry(event.device.full_name().to_owned()).or_default().push(NodeStats {
             node: event.node.to_string(),
             label: format!("{} = {}()", event.node, event.op),

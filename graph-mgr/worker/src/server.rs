@@ -50,7 +50,16 @@ impl Server {
     /// Starts from the task `index` of `job`, with one CPU device and no access to files.
     pub fn builder(cluster: ClusterSpec, job: &str, index: u32) -> ServerBuilder {
         let (listen, leader, threads, allowed, folders) = Default::default();
-        ServerBuilder { cluster, task: DeviceName::task(job, index), cpus: 1, listen, leader, threads, allowed, folders }
+        ServerBuilder {
+            cluster,
+            task: DeviceName::task(job, index),
+            cpus: 1,
+            listen,
+            leader,
+            threads,
+            allowed,
+            folders,
+        }
     }
 
     /// The task's name.
@@ -180,7 +189,9 @@ fn bind(address: &str) -> Result<Vec<TcpListener>> {
     for address in addresses {
         match TcpListener::bind(address) {
             Ok(listener) => listeners.push(listener),
-            Err(error) if matches!(error.kind(), std::io::ErrorKind::AddrInUse | std::io::ErrorKind::PermissionDenied) => {
+            Err(error)
+                if matches!(error.kind(), std::io::ErrorKind::AddrInUse | std::io::ErrorKind::PermissionDenied) =>
+            {
                 return Err(error.into());
             }
             Err(error) => tracing::debug!(%address, %error, "cannot listen"),

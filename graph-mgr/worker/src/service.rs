@@ -63,7 +63,11 @@ async fn answer(worker: &Arc<Worker>, head: &http::request::Parts, body: Body) -
             let HealthCheckRequest { service } = decode(grpc::read(body).await?)?;
             let status = if ["", WORKER_SERVICE].contains(&&*service) { SERVING } else { SERVICE_UNKNOWN };
             ensure!(status == SERVING || method == "Watch", NotFound, "this task has no service {service}");
-            Encoded::new(&HealthCheckResponse { status }).into_body(if method == "Watch" { End::Never } else { End::Ok })
+            Encoded::new(&HealthCheckResponse { status }).into_body(if method == "Watch" {
+                End::Never
+            } else {
+                End::Ok
+            })
         }
         ("tensorflow.MasterService", _) => bail!(
             Unimplemented,

@@ -26,7 +26,8 @@ pub struct Session {
 
 impl Session {
     pub fn register(&self, bytes: Bytes) -> Result<String> {
-        let mut graph = rondel_formats::decode_graph(&bytes).map_err(|error| status!(InvalidArgument, "the graph: {}", error.message()))?;
+        let mut graph = rondel_formats::decode_graph(&bytes)
+            .map_err(|error| status!(InvalidArgument, "the graph: {}", error.message()))?;
         // The default container has two names.
         for node in &mut graph.nodes {
             if node.attrs.get::<&str>("container").is_ok_and(|name| self.task.peers.task.job.as_deref() == Some(name)) {
@@ -43,7 +44,9 @@ impl Session {
     /// A graph's definition, if the graph is this session's.
     pub fn graph(&self, handle: &str) -> Result<Bytes> {
         let graph = self.graphs.lock().get(handle).cloned();
-        graph.ok_or_else(|| status!(Aborted, "Graph handle is not found: {handle}. Possibly, this worker just restarted."))
+        graph.ok_or_else(|| {
+            status!(Aborted, "Graph handle is not found: {handle}. Possibly, this worker just restarted.")
+        })
     }
 
     pub fn deregister(&self, handle: &str) -> Result<()> {
@@ -76,7 +79,9 @@ impl Sessions {
             return Ok(self.legacy.clone());
         }
         let session = self.by_handle.lock().get(handle).cloned();
-        session.ok_or_else(|| status!(Aborted, "Session handle is not found: {handle}. Possibly, this worker just restarted."))
+        session.ok_or_else(|| {
+            status!(Aborted, "Session handle is not found: {handle}. Possibly, this worker just restarted.")
+        })
     }
 
     pub fn count(&self) -> usize {
@@ -105,7 +110,8 @@ impl Worker {
             options.resources = task.graphs.runtime().client().devices().iter().map(|_| Arc::default()).collect();
         }
         if !master_task.is_empty() {
-            let is_orphan = |session: &Session| session.master.0 == master_task && session.master.1 != master_incarnation;
+            let is_orphan =
+                |session: &Session| session.master.0 == master_task && session.master.1 != master_incarnation;
             self.end_sessions(is_orphan, "its master has restarted");
         }
         let mut sessions = self.sessions.by_handle.lock();
@@ -119,7 +125,9 @@ impl Worker {
     }
 
     fn renamed(&self, cluster: ClusterDef, job: &str, index: i32) -> Result<Task> {
-        let natural = |index: i32| u32::try_from(index).map_err(|_| status!(InvalidArgument, "{index} is not the index of a task"));
+        let natural = |index: i32| {
+            u32::try_from(index).map_err(|_| status!(InvalidArgument, "{index} is not the index of a task"))
+        };
         let mut spec = ClusterSpec::new();
         for JobDef { name, tasks } in cluster.jobs {
             for TaskEntry { index, address } in tasks {

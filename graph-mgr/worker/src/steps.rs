@@ -63,7 +63,8 @@ impl Steps {
 
     /// Ends the steps of the sessions that `select` picks.
     pub fn end_all(&self, select: impl Fn(&str) -> bool, cause: &Status) {
-        let ids = Vec::from_iter(self.started.lock().iter().filter(|(_, step)| select(&step.session)).map(|(&id, _)| id));
+        let ids =
+            Vec::from_iter(self.started.lock().iter().filter(|(_, step)| select(&step.session)).map(|(&id, _)| id));
         ids.into_iter().for_each(|id| self.end(id, || cause.clone()));
     }
 
@@ -124,7 +125,9 @@ impl Pulling {
                 }
                 let value = match response.is_dead {
                     true => Tensor::vector::<f32>(&[]),
-                    false => aside(response.tensor.len(), move || rondel_formats::decode_tensor(&response.tensor)).await?,
+                    false => {
+                        aside(response.tensor.len(), move || rondel_formats::decode_tensor(&response.tensor)).await?
+                    }
                 };
                 local.send(&key, Message { value, is_dead: response.is_dead })
             };

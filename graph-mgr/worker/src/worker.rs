@@ -43,7 +43,11 @@ pub struct Identity {
 impl Identity {
     pub fn new(cpus: usize, pool: Pool, files: Arc<FileAccess>) -> Self {
         let seed = RandomState::new();
-        Self { incarnations: (0..cpus.min(Client::MAX_DEVICES + 1)).map(|index| seed.hash_one(index) | 1).collect(), pool, files }
+        Self {
+            incarnations: (0..cpus.min(Client::MAX_DEVICES + 1)).map(|index| seed.hash_one(index) | 1).collect(),
+            pool,
+            files,
+        }
     }
 
     fn incarnation(&self, device: &DeviceName) -> Result<u64> {
@@ -135,7 +139,9 @@ impl Worker {
 
     pub fn status(&self) -> Result<GetStatusResponse> {
         let devices = self.own.graphs.runtime().client().devices().iter();
-        Ok(GetStatusResponse { devices: devices.map(|device| self.common.identity.attributes(device.name())).collect::<Result<_>>()? })
+        Ok(GetStatusResponse {
+            devices: devices.map(|device| self.common.identity.attributes(device.name())).collect::<Result<_>>()?,
+        })
     }
 
     pub async fn recv_tensor(&self, request: RecvTensorRequest) -> Result<Encoded> {
@@ -156,7 +162,11 @@ impl Worker {
         ensure!(is_ours, FailedPrecondition, "RecvBuf expects another incarnation of {source}. Did this task restart?");
         let tensor = self.common.steps.recv(step, &buffer_key(&source, &key)).await?.value;
         let held = tensor.byte_len();
-        ensure!(held as i64 == bytes, InvalidArgument, "{source} sends {held} bytes as {key}, but {bytes} are expected");
+        ensure!(
+            held as i64 == bytes,
+            InvalidArgument,
+            "{source} sends {held} bytes as {key}, but {bytes} are expected"
+        );
         let extra = Any { type_url: "type.googleapis.com/tensorflow.RecvBufRespExtra".into(), ..Default::default() };
         let rest = RecvBufResponse { send_start_micros: tensors::unix_nanos() / 1000, ..Default::default() };
         Ok(tensors::content(tensor)?.inside(1, &Empty {}).inside(2, &extra).inside(4, &rest))

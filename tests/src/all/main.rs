@@ -2,9 +2,9 @@
 
 mod conformance;
 mod equivalence;
-mod memory;
-mod outfeed;
-mod scale;
 mod gpu;
 mod gpu_collectives;
+mod memory;
+mod outfeed;
 mod processes;
+mod scale;

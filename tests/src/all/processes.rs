@@ -88,10 +88,18 @@ fn a_checkpoint_holds_the_variables_and_the_random_state_of_every_process() {
     let folder = tempfile::tempdir().unwrap();
     let mut graph = GraphBuilder::new();
     let [set, _unset] = ["set", "unset"].map(|name| {
-        graph.op("VarHandleOp").name(name).attr("shared_name", name).attr("dtype", DType::F32).attr("shape", rondel_tensor::PartialShape::UNKNOWN).device("/cpu:1").finish()
+        graph
+            .op("VarHandleOp")
+            .name(name)
+            .attr("shared_name", name)
+            .attr("dtype", DType::F32)
+            .attr("shape", rondel_tensor::PartialShape::UNKNOWN)
+            .device("/cpu:1")
+            .finish()
     });
     let shape = graph.constant([2]);
-    let noise = graph.op("RandomUniform").input(shape).attr("dtype", DType::F32).attr("seed", 1).device("/cpu:1").finish();
+    let noise =
+        graph.op("RandomUniform").input(shape).attr("dtype", DType::F32).attr("seed", 1).device("/cpu:1").finish();
     graph.op("AssignVariableOp").name("draw").inputs([&set, &noise]).finish();
     graph.op("ReadVariableOp").name("read").input(&set).attr("dtype", DType::F32).finish();
     let (graph, prefix) = (graph.finish(), folder.path().join("model"));

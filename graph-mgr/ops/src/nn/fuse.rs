@@ -46,7 +46,9 @@ impl Rewrite for Fuse {
         let (mut taken, mut kept) = (vec![false; users.len()], vec![true; users.len()]);
         // Of two chains that meet in a sum, the later takes it, since the other's result is ready by then.
         for head in graph.order()?.into_iter().rev() {
-            let Some(signature) = starts(&graph[head]).filter(|_| !taken[head] && is_plain(graph, &graph[head])) else { continue };
+            let Some(signature) = starts(&graph[head]).filter(|_| !taken[head] && is_plain(graph, &graph[head])) else {
+                continue;
+            };
             let mut chain = vec![head];
             while let Some(&last) = chain.last()
                 && let (1, next) = users[last]

@@ -78,10 +78,13 @@ impl Fusion {
     pub fn bind<'a, T: Real>(&'a self, context: &'a Context, shape: &Shape) -> Result<Epilogue<'a, T>> {
         let (channels, mut passes, mut input) = (shape[shape.rank() - 1], List::new(), 2);
         for (index, &step) in self.steps.iter().enumerate() {
-            let by_channel = |x: &Tensor| x.len() == channels && x.dims().last() == Some(&channels) && x.rank() <= shape.rank();
+            let by_channel =
+                |x: &Tensor| x.len() == channels && x.dims().last() == Some(&channels) && x.rank() <= shape.rank();
             passes.push(match step {
                 Step::Activate(activation) => Pass::Activate(activation),
-                Step::Bias if context.input(input).dims() == [channels] => Pass::Shift(context.input(input).as_slice()?),
+                Step::Bias if context.input(input).dims() == [channels] => {
+                    Pass::Shift(context.input(input).as_slice()?)
+                }
                 Step::Add if by_channel(context.input(input)) => Pass::Shift(context.input(input).as_slice()?),
                 Step::Add if context.input(input).shape() == shape => Pass::Add(context.input(input).as_slice()?),
                 Step::Scale if by_channel(context.input(input)) => Pass::Scale(context.input(input).as_slice()?),

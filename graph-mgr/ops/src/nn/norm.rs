@@ -70,7 +70,11 @@ pub(super) fn define(ops: &mut Registry) {
 }
 
 /// `N` inputs from `first` on, each with a number for each channel of `shape`.
-pub(super) fn per_channel<'a, T: Real, const N: usize>(context: &'a Context, shape: &Shape, first: usize) -> Result<[&'a [T]; N]> {
+pub(super) fn per_channel<'a, T: Real, const N: usize>(
+    context: &'a Context,
+    shape: &Shape,
+    first: usize,
+) -> Result<[&'a [T]; N]> {
     ensure!(shape.rank() >= 2, InvalidArgument, "the shape {shape} has no channels");
     let mut vectors = [&[][..]; N];
     for (index, vector) in (first..).zip(&mut vectors) {

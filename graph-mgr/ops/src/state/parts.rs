@@ -21,7 +21,10 @@ pub fn variant_parts(variant: &Tensor) -> Result<Vec<Tensor>> {
             let number = |size: &Option<usize>| size.map_or(-1, |size| size as i64);
             let (dtype, dims) = (list.dtype.number().into(), list.shape.dims());
             let head = [LIST, dtype, number(&list.capacity), dims.is_some().into()].into_iter();
-            (head.chain(dims.into_iter().flatten().map(number)).collect(), list.items.iter().map(Option::as_ref).collect())
+            (
+                head.chain(dims.into_iter().flatten().map(number)).collect(),
+                list.items.iter().map(Option::as_ref).collect(),
+            )
         }
         Err(_) => match &variant.as_object::<Optional>()?.values {
             Some(values) => (vec![SOME], values.iter().map(Some).collect()),
@@ -45,7 +48,11 @@ pub fn variant_from_parts(parts: &[Tensor]) -> Result<Tensor> {
         [SOME] => Tensor::variant(Optional { values: Some(values.to_vec()), depth }),
         [LIST, dtype, capacity, has_rank, ref dims @ ..] => {
             let (dtype, mut values) = (DType::from_number(dtype as i32), values.iter());
-            ensure!(values.clone().all(|value| value.dtype() == dtype), InvalidArgument, "a list of {dtype} holds another type");
+            ensure!(
+                values.clone().all(|value| value.dtype() == dtype),
+                InvalidArgument,
+                "a list of {dtype} holds another type"
+            );
             let shape = if has_rank == 0 { PartialShape::UNKNOWN } else { PartialShape::from_signed(dims) };
             let items = filled.iter().map(|is_filled| is_filled.then(|| values.next().cloned()).flatten()).collect();
             Tensor::variant(TensorList { dtype, shape, items, depth, capacity: capacity.try_into().ok() })

@@ -64,7 +64,8 @@ impl Draw {
 
     fn value(&mut self, op: &str, spec: &AttrSpec) -> Attr {
         let name = &*spec.name;
-        let is_index = name.len() > 1 && name.starts_with('T') || ["Index", "shape_type"].contains(&name) || op.contains("Random");
+        let is_index =
+            name.len() > 1 && name.starts_with('T') || ["Index", "shape_type"].contains(&name) || op.contains("Random");
         match spec.kind {
             AttrKind::Type if self.below(6) == 0 => DType::from_number(self.below(24) as i32).into(),
             AttrKind::Type => if is_index { self.of(&[DType::I32, DType::I64, DType::F32]) } else { DType::F32 }.into(),
@@ -99,7 +100,9 @@ impl Draw {
             _ => [rank, 2].into(),
         };
         let bytes: Vec<u8> = match dtype.size() {
-            _ if dtype == DType::F32 => (0..shape.elements()).flat_map(|_| self.of(&[0.0, 1.0, -2.5, 3.0, f32::NAN]).to_ne_bytes()).collect(),
+            _ if dtype == DType::F32 => {
+                (0..shape.elements()).flat_map(|_| self.of(&[0.0, 1.0, -2.5, 3.0, f32::NAN]).to_ne_bytes()).collect()
+            }
             Some(size) => (0..shape.elements()).flat_map(|_| self.int().to_le_bytes().into_iter().take(size)).collect(),
             None if dtype == DType::String => return Tensor::zeros(dtype, shape).unwrap(),
             None => return self.object(dtype),
@@ -108,7 +111,8 @@ impl Draw {
     }
 
     fn object(&mut self, dtype: DType) -> Tensor {
-        let made: Vec<_> = self.objects.iter().rev().filter(|object| object.dtype() == dtype).take(16).cloned().collect();
+        let made: Vec<_> =
+            self.objects.iter().rev().filter(|object| object.dtype() == dtype).take(16).cloned().collect();
         match dtype {
             _ if !made.is_empty() && (dtype == DType::Variant || self.below(2) == 0) => self.of(&made),
             DType::Resource => self.variable(DType::F32),
@@ -143,7 +147,9 @@ impl Draw {
         let mut slots: Vec<_> = inputs.iter().cloned().map(Some).collect();
         let mut outputs = vec![None; node.output_types().len()];
         let fault = match call_kernel(&*kernel, device, &Step::builder(0).build(), &mut slots, &mut outputs) {
-            Err(error) => (error.code() == Code::Internal || error.message().contains("dead")).then_some(error.to_string())?,
+            Err(error) => {
+                (error.code() == Code::Internal || error.message().contains("dead")).then_some(error.to_string())?
+            }
             Ok(()) => {
                 let outputs: Vec<Tensor> = outputs.into_iter().flatten().collect();
                 self.objects.extend(outputs.iter().filter(|output| output.dtype().size().is_none()).cloned());

@@ -21,9 +21,11 @@ fn client(threads: usize) -> Client {
 
 fn run_with(services: &Services, op: &str, attrs: Attrs, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
     let (types, client) = (Vec::from_iter(inputs.iter().map(Tensor::dtype)), client(1));
-    let (node, device) = (Node::new(op.into(), OPS.signature(op).unwrap().clone(), attrs, &types)?, &client.devices()[0]);
+    let (node, device) =
+        (Node::new(op.into(), OPS.signature(op).unwrap().clone(), attrs, &types)?, &client.devices()[0]);
     let kernel = OPS.create(&KernelSpec::new(&node, device, services))?;
-    let (mut inputs, mut outputs) = (Vec::from_iter(inputs.into_iter().map(Some)), vec![None; node.output_types().len()]);
+    let (mut inputs, mut outputs) =
+        (Vec::from_iter(inputs.into_iter().map(Some)), vec![None; node.output_types().len()]);
     call_kernel(&*kernel, device, &Step::builder(0).build(), &mut inputs, &mut outputs)?;
     Ok(outputs.into_iter().flatten().collect())
 }
@@ -61,10 +63,16 @@ fn results_do_not_depend_on_the_number_of_threads() {
 
 #[test]
 fn an_input_that_nobody_shares_is_overwritten() {
-    for (op, others) in [("Relu", vec![]), ("Mul", vec![2.0f32.into()]), ("BiasAdd", vec![noise([8])]), ("Softmax", vec![])] {
+    for (op, others) in
+        [("Relu", vec![]), ("Mul", vec![2.0f32.into()]), ("BiasAdd", vec![noise([8])]), ("Softmax", vec![])]
+    {
         let x = noise([4, 8]);
         let address = x.as_bytes().unwrap().as_ptr();
-        assert_eq!(run(op, Attrs::new(), [x].into_iter().chain(others).collect()).as_bytes().unwrap().as_ptr(), address, "{op}");
+        assert_eq!(
+            run(op, Attrs::new(), [x].into_iter().chain(others).collect()).as_bytes().unwrap().as_ptr(),
+            address,
+            "{op}"
+        );
     }
 }
 
@@ -79,10 +87,12 @@ fn channels_first_is_channels_last_transposed() {
 
 #[test]
 fn checkpoints_stay_inside_the_permitted_folders() {
-    let (root, access, mut services) = (tempfile::tempdir().unwrap(), Arc::<FileAccess>::default(), Services::default());
+    let (root, access, mut services) =
+        (tempfile::tempdir().unwrap(), Arc::<FileAccess>::default(), Services::default());
     services.insert(access.clone());
     let inside = root.path().join("inside");
-    let named = |name: &str| vec![Tensor::string(inside.join(name).to_str().unwrap()), Tensor::string("w"), Tensor::string("")];
+    let named =
+        |name: &str| vec![Tensor::string(inside.join(name).to_str().unwrap()), Tensor::string("w"), Tensor::string("")];
     let save = |name| run_with(&services, "SaveV2", Attrs::new(), [named(name), vec![7.into()]].concat());
     assert_eq!(save("model").unwrap_err().code(), Code::PermissionDenied);
 
@@ -91,7 +101,13 @@ fn checkpoints_stay_inside_the_permitted_folders() {
         assert_eq!(save(name).unwrap_err().code(), Code::PermissionDenied);
     }
     save("temp/part").unwrap();
-    run_with(&services, "MergeV2Checkpoints", Attrs::new(), vec![named("temp/part").remove(0), named("model").remove(0)]).unwrap();
+    run_with(
+        &services,
+        "MergeV2Checkpoints",
+        Attrs::new(),
+        vec![named("temp/part").remove(0), named("model").remove(0)],
+    )
+    .unwrap();
     let restored = run_with(&services, "RestoreV2", Attrs::new().with("dtypes", vec![DType::I32]), named("model"));
     assert_eq!(restored.unwrap(), [Tensor::scalar(7)]);
     assert_eq!([root.path(), &inside].map(|folder| std::fs::read_dir(folder).unwrap().count()), [1, 2]);
