@@ -182,3 +182,16 @@ pub fn describe([first, count]: [u64; 2]) -> String {
     }
     text + ")"
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    proptest! {
+        #[test]
+        fn any_peers_words_can_be_shown(fields in [0..20u8, 0..20u8, 0..20u8, 0..20u8], root: u32, count: u64) {
+            let text = super::describe([u64::from(u32::from_le_bytes(fields)) | u64::from(root) << 32, count]);
+            prop_assert!((4..200).contains(&text.len()) && text.contains('(') == text.ends_with(')'));
+        }
+    }
+}

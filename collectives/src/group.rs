@@ -16,6 +16,7 @@ use crate::request::Worker;
 use crate::{Algorithm, CallRecord};
 
 /// What runs collectives. It moves to the background thread while non-blocking calls are in flight.
+#[repr(align(128))]
 pub(crate) struct Engine {
     pub mesh: Mesh,
     pub scratch: Scratch,

@@ -46,7 +46,9 @@ impl fmt::Display for CallRecord {
     }
 }
 
+/// Every call writes to it, so it shares no cache line.
 #[derive(Default)]
+#[repr(align(128))]
 pub struct Record(Mutex<VecDeque<(u64, Call, Outcome)>>);
 
 impl Record {

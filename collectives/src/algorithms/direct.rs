@@ -6,13 +6,14 @@ use std::ops::Range;
 use rondel_status::Result;
 use smallvec::SmallVec;
 
+use super::lines::LINE;
 use super::{Wire, open_if_large, others, piece, pieces};
 use crate::call::Arithmetic;
 
 /// The limit on one message from each rank, all of which are held at once.
 const HELD_BYTES: usize = 1 << 20;
-/// Parts start on cache lines, and so on elements.
-const LINE: usize = 64;
+/// The slots that an exchange cycles through in shared memory fit in the second cache (`rondel bench all-reduce`).
+const CACHED_PIECE_BYTES: usize = 64 << 10;
 
 fn piece_len(wire: &impl Wire) -> usize {
     wire.topology().max_message().min((HELD_BYTES / wire.size()).next_multiple_of(LINE))
@@ -35,7 +36,8 @@ fn with_all(wire: &mut impl Wire, len: usize, fold: impl FnOnce(&[&[u8]])) -> Re
 /// Every rank sends all its values to every other, one piece ahead of the piece that it folds.
 pub fn exchange(wire: &mut impl Wire, arithmetic: Arithmetic, values: &mut [u8]) -> Result<()> {
     let (rank, reducer) = (wire.rank(), arithmetic.complete());
-    let mut ahead = pieces(values.len(), wire.topology().max_message());
+    let (longest, one_host) = (wire.topology().max_message(), wire.topology().host_sizes().len() == 1);
+    let mut ahead = pieces(values.len(), if one_host { longest.min(CACHED_PIECE_BYTES) } else { longest });
     for (index, range) in ahead.clone().enumerate() {
         for range in ahead.by_ref().take(if index == 0 { 2 } else { 1 }) {
             others(wire).try_for_each(|peer| wire.send(peer, &values[range.clone()]))?;

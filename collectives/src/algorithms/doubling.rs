@@ -10,11 +10,9 @@ use std::ops::Range;
 use rondel_simd::{ElementType, Merge, Reducer};
 use rondel_status::Result;
 
+use super::lines::LINE;
 use super::{Area, SEGMENT_BYTES, Wire, is_half, narrow, piece, pieces, widen};
 use crate::call::Arithmetic;
-
-/// Halves are cut on multiples of this, and so on elements.
-const LINE: usize = 64;
 
 /// What a rank does with one peer. With no range it sends or receives nothing; with an empty one, an empty message.
 #[derive(Clone)]

@@ -1,32 +1,81 @@
-//! The [direct](super::direct) all-reduce, reading the peers' own buffers.
+//! The [direct](super::direct) all-reduce, on the peers' own buffers.
 //!
-//! For each segment, a rank folds its own part from all buffers into its own, and signals. Once a peer has signalled, it
-//! copies that peer's part. A last signal says that it has stopped reading.
+//! A process may only read its peers. For each segment, it folds its own part from all buffers into its own, and
+//! signals. Once a peer has signalled, it copies that peer's part. A thread writes its part's result straight into all
+//! buffers, so each line changes cores once. Either way, a last signal says that the rank is done with the others'.
 
+use rondel_simd::Reducer;
 use rondel_status::Result;
-use rondel_transport::Mesh;
+use rondel_transport::{Loan, Mesh};
 use smallvec::SmallVec;
 
 use super::direct::Parts;
-use super::others;
+use super::lines::{self, AHEAD};
+use super::{others, piece, pieces};
 use crate::call::Arithmetic;
 
 /// A segment is copied while it is still in the folding rank's cache (`rondel bench all-reduce --group-buffers`).
 const SEGMENT_BYTES: usize = 256 << 10;
 const MIN_PART_BYTES: usize = 16 << 10;
+/// From these many bytes for each rank, working in place pays for its signals.
+const THREAD_BYTES_PER_RANK: usize = 2 << 10;
+const PROCESS_BYTES_PER_RANK: usize = 16 << 10;
+
+#[inline]
+pub fn pays(mesh: &Mesh, bytes: usize) -> bool {
+    let least = if mesh.is_threads() { THREAD_BYTES_PER_RANK } else { PROCESS_BYTES_PER_RANK };
+    bytes >= least * mesh.size() && mesh.topology().host_sizes().len() == 1
+}
 
 pub fn all_reduce(mesh: &mut Mesh, arithmetic: Arithmetic, values: &mut [u8]) -> Result<bool> {
-    let (rank, size, reducer, others) = (mesh.rank(), mesh.size(), arithmetic.complete(), others(mesh));
-    let parts = Parts::new(values.len(), size, (SEGMENT_BYTES / size.next_power_of_two()).max(MIN_PART_BYTES));
+    let (rank, size, threads) = (mesh.rank(), mesh.size(), mesh.is_threads());
+    let part_len = (SEGMENT_BYTES / size.next_power_of_two()).max(MIN_PART_BYTES);
+    let (parts, others) = (Parts::new(values.len(), size, part_len), others(mesh));
     mesh.lend(values, |loan| {
-        let in_order: SmallVec<[usize; 8]> = (0..size).filter(|&peer| peer != rank).collect();
+        let peers = (0..size).filter(|&peer| peer != rank).collect();
+        let fold = Fold { rank, peers, parts, reducer: arithmetic.complete() };
+        if threads { fold.and_write(loan) } else { fold.and_read(loan, others.clone()) }?;
+        others.clone().try_for_each(|peer| loan.signal(peer))?;
+        others.clone().try_for_each(|peer| loan.wait(peer))
+    })
+}
+
+struct Fold {
+    rank: usize,
+    /// In rank order.
+    peers: SmallVec<[usize; 8]>,
+    parts: Parts,
+    reducer: Reducer,
+}
+
+impl Fold {
+    fn and_write(&self, loan: &mut Loan<'_>) -> Result<()> {
+        let update = |mine: &mut [u8], theirs: &mut [&mut [u8]]| {
+            for (index, block) in pieces(mine.len(), AHEAD).enumerate() {
+                theirs.iter().for_each(|theirs| lines::claim(&theirs[piece(0..mine.len(), AHEAD, index + 1)]));
+                let result = &mut mine[block.clone()];
+                match &*theirs {
+                    [only] => self.reducer.fold_in_place(result, self.rank, &[&only[block.clone()]]),
+                    all => {
+                        let operands: SmallVec<[_; 8]> = all.iter().map(|theirs| &theirs[block.clone()]).collect();
+                        self.reducer.fold_in_place(result, self.rank, &operands);
+                    }
+                }
+                theirs.iter_mut().for_each(|theirs| theirs[block.clone()].copy_from_slice(result));
+            }
+        };
+        // SAFETY: no other rank touches our parts, in any buffer, before our last signal.
+        (0..self.parts.segments)
+            .try_for_each(|segment| unsafe { loan.update(self.parts.of(self.rank, segment), &self.peers, update) })
+    }
+
+    fn and_read(&self, loan: &mut Loan<'_>, others: impl Iterator<Item = usize> + Clone) -> Result<()> {
+        let Self { rank, ref peers, parts, reducer } = *self;
         for stage in 0..=parts.segments {
             if stage < parts.segments {
                 // SAFETY: until our signal below, no peer reads our part of our buffer or writes it in its own.
                 unsafe {
-                    loan.access(parts.of(rank, stage), &in_order, |mine, theirs| {
-                        reducer.fold_in_place(mine, rank, theirs)
-                    })?
+                    loan.access(parts.of(rank, stage), peers, |mine, theirs| reducer.fold_in_place(mine, rank, theirs))?
                 };
                 others.clone().try_for_each(|peer| loan.signal(peer))?;
             }
@@ -35,11 +84,10 @@ pub fn all_reduce(mesh: &mut Mesh, arithmetic: Arithmetic, values: &mut [u8]) ->
                 // SAFETY: the peer has signalled that it is done with this part, in its buffer and in ours. The other
                 // ranks touch this part only in their own buffers and in the peer's, which they read.
                 unsafe {
-                    loan.access(parts.of(peer, stage - 1), &[peer], |mine, theirs| mine.copy_from_slice(theirs[0]))?
+                    loan.access(parts.of(peer, stage - 1), &[peer], |mine, theirs| lines::copy(mine, theirs[0]))?
                 };
             }
         }
-        others.clone().try_for_each(|peer| loan.signal(peer))?;
-        others.clone().try_for_each(|peer| loan.wait(peer))
-    })
+        Ok(())
+    }
 }

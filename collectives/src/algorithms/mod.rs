@@ -16,6 +16,8 @@ mod direct;
 mod doubling;
 #[allow(unsafe_code)]
 mod in_place;
+#[allow(unsafe_code)]
+mod lines;
 mod ring;
 
 use std::ops::Range;
@@ -34,8 +36,6 @@ use crate::call::Arithmetic;
 const SMALL_GROUP: usize = 8;
 /// Up to this many bytes sent by each rank, one exchange of whole buffers beats two of parts.
 const EXCHANGE_BYTES: usize = 64 << 10;
-/// From this size, reading peers in place pays for the extra signals.
-const IN_PLACE_BYTES: usize = 128 << 10;
 /// Up to this size, doubling beats halving.
 const DOUBLING_BYTES: usize = 8 << 10;
 /// From this many bytes for each rank, the ring's or the direct algorithm's many messages are worth it.
@@ -53,7 +53,8 @@ pub trait Wire {
     fn body(&self, from: usize) -> &[u8];
     fn release(&mut self, from: usize);
 
-    /// All-reduces by reading the peers' buffers, if all can be read. Otherwise a message from each must be received next.
+    /// All-reduces on the peers' own buffers, if that pays and all can be read. Otherwise a message from each must be
+    /// received next.
     fn all_reduce_in_place(&mut self, _arithmetic: Arithmetic, _values: &mut [u8]) -> Result<bool> {
         Ok(false)
     }
@@ -109,8 +110,9 @@ impl Wire for Mesh {
         self.release(from);
     }
 
+    #[inline]
     fn all_reduce_in_place(&mut self, arithmetic: Arithmetic, values: &mut [u8]) -> Result<bool> {
-        in_place::all_reduce(self, arithmetic, values)
+        Ok(in_place::pays(self, values.len()) && in_place::all_reduce(self, arithmetic, values)?)
     }
 }
 
@@ -237,9 +239,8 @@ fn all_reduce_with(
         Method::Halving => doubling::all_reduce(wire, wide, arithmetic, values, true),
         method => {
             open_if_large(wire)?;
-            let near = values.len() >= IN_PLACE_BYTES && wire.topology().host_sizes().len() == 1;
             match method {
-                _ if near && wire.all_reduce_in_place(arithmetic, values)? => Ok(()),
+                _ if wire.all_reduce_in_place(arithmetic, values)? => Ok(()),
                 Method::Exchange => direct::exchange(wire, arithmetic, values),
                 _ => direct::all_reduce(wire, arithmetic, values),
             }

@@ -30,6 +30,9 @@ mod loom_tests;
 #[allow(unsafe_code)]
 mod memory;
 mod mesh;
+#[cfg(all(test, not(rondel_loom)))]
+#[allow(unsafe_code)]
+mod mutation;
 mod node;
 mod sys;
 

@@ -104,20 +104,20 @@ fn an_acknowledgement_in_a_reply_frees_the_slot() {
 }
 
 #[test]
-fn an_owner_does_not_leave_while_a_thread_reads() {
+fn an_owner_does_not_leave_while_a_thread_writes() {
     model(|| {
-        let [owner, reader] = ends();
+        let [owner, writer] = ends();
         owner.lend();
-        let reader = thread::spawn(move || {
-            if reader.pin() {
-                reader.words.0.slots[0][0].with(|_| ());
+        let writer = thread::spawn(move || {
+            if writer.pin() {
+                writer.words.0.slots[0][0].with_mut(|_| ());
             }
-            reader.unpin();
+            writer.unpin();
         });
         if owner.reclaim() {
             owner.words.0.slots[0][0].with_mut(|_| ());
         }
-        reader.join().unwrap();
+        writer.join().unwrap();
     });
 }
 

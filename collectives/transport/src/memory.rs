@@ -15,7 +15,7 @@ use rondel_sync::Mutex;
 use crate::sys;
 
 /// Smaller buffers are private: copying them is as fast as reading them in place.
-const MIN_SHARED_BYTES: usize = 128 << 10;
+const MIN_SHARED_BYTES: usize = 32 << 10;
 
 /// Each shared buffer holds a descriptor, so their number is limited. Later ones are private.
 const MAX_SHARED_BUFFERS: usize = 256;

@@ -18,8 +18,8 @@ use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 use crate::link::{Link, MAX_MESSAGE, Pipe, Stream};
 use crate::sys::{self, Watch};
 
-const MAGIC: u64 = u64::from_le_bytes(*b"\0rondel\0");
-const VERSION: u64 = 1;
+pub const MAGIC: u64 = u64::from_le_bytes(*b"\0rondel\0");
+pub const VERSION: u64 = 1;
 
 const CHALLENGE: usize = 4 * 8;
 const HELLO: usize = 10 * 8;

@@ -3,6 +3,8 @@
 mod coordinator;
 pub(crate) mod handshake;
 mod launchers;
+#[cfg(all(test, not(rondel_loom)))]
+mod mutation_tests;
 #[allow(unsafe_code)]
 mod pmi;
 mod roster;

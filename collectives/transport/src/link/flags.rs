@@ -8,7 +8,7 @@
 //! then reads that word. So one of the two sees the other, and no wake-up is lost.
 //!
 //! **Loans.** A side opens its `Loan` word while the other may read its caller's memory. A thread *pins* the loan
-//! around each bounded read, and the owner does not leave while it is pinned. A process cannot be waited for, since it
+//! around each bounded access, and the owner does not leave while it is pinned. A process cannot be waited for, since it
 //! may be stopped; it reads, and then checks that the loan is still open.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
@@ -131,7 +131,7 @@ impl<W: Words> Flags<W> {
 
     /// Ends the loan. Returns whether the memory is ours again; otherwise it is pinned, and the caller repeats.
     pub fn reclaim(&self) -> bool {
-        // Acquire: a thread's reads come before our later writes. The fence: a process that sees one of those writes
+        // Acquire: a thread's accesses come before our later ones. The fence: a process that sees one of those writes
         // also sees the loan closed.
         let pinned = self.words.fetch_and(self.side, Word::Loan, !OPEN, Acquire) & PINNED != 0;
         fence(Release);

@@ -36,6 +36,9 @@ pub struct Want {
 
 /// An ordered, two-way channel of messages up to a size that both ends know. No method blocks.
 pub trait Link: Send {
+    /// The limit on a message's body.
+    fn max_message(&self) -> usize;
+
     /// Returns whether the message went out. If it did not, the next call must pass the same message.
     fn try_send(&mut self, head: &Head, body: &[u8]) -> Result<bool, Closed>;
 

@@ -96,7 +96,8 @@ struct ThreadBell {
     closed: AtomicBool,
 }
 
-/// One end of a link in shared memory.
+/// One end of a link in shared memory. One thread allocates both ends of a pair, which must share no cache line.
+#[repr(align(128))]
 pub struct Pipe {
     flags: Flags<Memory>,
     bell: Bell,
@@ -157,6 +158,10 @@ impl Pipe {
 }
 
 impl Link for Pipe {
+    fn max_message(&self) -> usize {
+        self.flags.words.max_message
+    }
+
     fn try_send(&mut self, head: &Head, body: &[u8]) -> Result<bool, Closed> {
         assert!(body.len() <= self.flags.words.max_message);
         let Some(slot) = self.flags.vacant_slot() else {

@@ -74,6 +74,10 @@ impl Stream {
 }
 
 impl Link for Stream {
+    fn max_message(&self) -> usize {
+        self.max_message
+    }
+
     fn try_send(&mut self, head: &Head, body: &[u8]) -> Result<bool, Closed> {
         assert!(body.len() <= self.max_message);
         let header = [body.len() as u64, head[0], head[1], head[2]].map(u64::to_le);

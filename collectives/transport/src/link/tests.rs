@@ -8,7 +8,10 @@ use proptest::prelude::*;
 use rondel_sync::Deadline;
 use socket2::{Domain, Socket, Type};
 
+use super::flags::{Word, Words};
 use super::*;
+use crate::join::handshake::encode;
+use crate::mutation::{assert_no_huge_allocation, edgy_word, mutate, mutations};
 use crate::sys;
 
 const MAX: usize = 20_000;
@@ -125,6 +128,58 @@ proptest! {
                 lens.iter().enumerate().for_each(|(index, &len)| expect(&mut *receiver, &waker, index, len));
                 assert_eq!(block(&mut *receiver, MESSAGE, &waker, |link| link.try_recv(0)), Err(Closed));
             });
+        }
+    }
+}
+
+proptest! {
+    #[test]
+    fn a_damaged_stream_delivers_what_came_before_and_then_ends(
+        lens in vec(prop_oneof![0..20usize, 0..=100usize], 1..6),
+        mutations in mutations(),
+        burst in 1..200usize,
+        frugal: bool,
+    ) {
+        let frame = |(index, &len): (usize, &usize)| {
+            let padding = vec![0; len.next_multiple_of(8) - len];
+            [encode(&[len as u64, index as u64, 7, u64::MAX]), body(index, len), padding].concat()
+        };
+        let frames: Vec<_> = lens.iter().enumerate().map(frame).collect();
+        let damaged = mutate(frames.clone(), &mutations);
+        let intact = frames.iter().zip(&damaged).take_while(|(a, b)| a == b).count();
+
+        let [raw, socket] = local_sockets();
+        let (mut link, mut received) = (Stream::new(socket, 100, frugal), Vec::new());
+        let mut drain = || loop {
+            if !link.try_recv(burst)? {
+                return Ok(());
+            }
+            received.push((link.message().0, link.message().1.to_vec()));
+            link.release();
+        };
+        let _: Result<(), Closed> = damaged.concat().chunks(burst).try_for_each(|bytes| {
+            assert_eq!(raw.send(bytes).unwrap(), bytes.len());
+            drain()
+        });
+        drop(raw);
+        prop_assert_eq!(drain(), Err(Closed));
+        let sent: Vec<_> = (0..intact).map(|index| ([index as u64, 7, u64::MAX], body(index, lens[index]))).collect();
+        prop_assert!(received.starts_with(&sent) && received.iter().all(|(_, body)| body.len() <= 100));
+        assert_no_huge_allocation();
+    }
+
+    #[test]
+    fn no_flag_takes_a_pipe_outside_its_slots(words in vec((edgy_word(), 0..8u64, 0..8u64, edgy_word()), 1..8)) {
+        let [peer, mut link] = Pipe::pair(100).unwrap();
+        for (slot, (len, acknowledged, number, consumed)) in words.into_iter().enumerate() {
+            let store = |word, value| peer.flags().words.store(0, word, value, std::sync::atomic::Ordering::Release);
+            store(Word::Flag(slot), len << 32 | acknowledged << 16 | if number < 6 { slot as u64 + 1 } else { number });
+            store(Word::Consumed, consumed);
+            prop_assert!(link.try_send(&[0; 3], &[1; 100]).is_ok());
+            if link.try_recv(0) == Ok(true) {
+                prop_assert!(link.message().1.len() <= 100 && link.message().1.iter().all(|&byte| byte == 0));
+                link.release();
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Ranks on one host read each other's buffers in place, which saves the copy into a link.
 //!
-//! A thread reads any buffer by its address. A process maps a [`SharedBuffer`](crate::SharedBuffer), read-only. Nobody
-//! ever writes to another's memory. [`flags`](crate::link::flags) says how a read stays within its loan.
+//! A thread reads and writes any buffer by its address. A process maps a [`SharedBuffer`](crate::SharedBuffer),
+//! read-only. [`flags`](crate::link::flags) says how an access stays within its loan.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -43,7 +43,8 @@ impl Mappings {
 /// A rank's buffer, and what keeps it mapped.
 type Lent = (*mut u8, Option<Arc<MmapRaw>>);
 
-/// Every rank's buffer for one call, all of one length: this rank's to write, and the others' to read.
+/// Every rank's buffer for one call, all of one length: this rank's to write, and the others' to read, or among
+/// threads to write too.
 pub struct Loan<'a> {
     mesh: &'a mut Mesh,
     len: usize,
@@ -54,13 +55,13 @@ pub struct Loan<'a> {
 
 impl Mesh {
     /// Runs `work` if every rank can read every other's `buffer` in place; all ranks agree on whether they can. The
-    /// buffers must be equally long, and `work` must learn that no peer reads any more before it succeeds.
+    /// buffers must be equally long, and `work` must learn that no peer uses them any more before it succeeds.
     ///
     /// If they cannot, the caller must next send a message to every rank and receive one from each. A rank with
     /// nothing to lend says so by those messages alone, so trying costs it nothing.
     pub fn lend(&mut self, buffer: &mut [u8], work: impl FnOnce(&mut Loan<'_>) -> Result<()>) -> Result<bool> {
         self.check()?;
-        let (rank, size, len, threads) = (self.rank(), self.size(), buffer.len(), self.mailbox.node.is_threads());
+        let (rank, size, len, threads) = (self.rank(), self.size(), buffer.len(), self.is_threads());
         let peers = || (rank + 1..size).chain(0..rank);
         let located = (!threads).then(|| self.mailbox.node.buffers.locate(buffer)).flatten();
         let start = buffer.as_mut_ptr();
@@ -109,7 +110,7 @@ impl Loan<'_> {
 
     fn attach(&mut self, peer: usize, [location @ .., len]: Offer) -> Option<()> {
         self.pipe(peer).filter(|_| len == self.len as u64)?;
-        self.buffers[peer] = if self.mesh.mailbox.node.is_threads() {
+        self.buffers[peer] = if self.mesh.is_threads() {
             (std::ptr::with_exposed_provenance_mut(location[0] as usize), None)
         } else {
             let map = self.mesh.mappings.get(location)?;
@@ -143,19 +144,48 @@ impl Loan<'_> {
         peers: &[usize],
         access: impl FnOnce(&mut [u8], &[&[u8]]),
     ) -> Result<()> {
+        let (rank, len) = (self.mesh.rank(), range.len());
+        self.visit(range, peers, |at| {
+            // SAFETY: the caller rules out writes during the loan. A process that has left the call may be writing,
+            // and then `visit` fails; any bytes are valid.
+            let theirs: SmallVec<[&[u8]; 8]> =
+                peers.iter().map(|&peer| unsafe { std::slice::from_raw_parts(at(peer), len) }).collect();
+            // SAFETY: `lend` borrows this buffer exclusively, and the caller rules out peers' reads.
+            access(unsafe { std::slice::from_raw_parts_mut(at(rank), len) }, &theirs);
+        })
+    }
+
+    /// As [`access`](Self::access), but the peers' ranges can be written too.
+    ///
+    /// # Safety
+    /// The `peers` must differ, and meanwhile no other rank may touch this range in any of these buffers.
+    ///
+    /// # Panics
+    /// Unless the ranks [are threads](Mesh::is_threads).
+    pub unsafe fn update(
+        &mut self,
+        range: Range<usize>,
+        peers: &[usize],
+        update: impl FnOnce(&mut [u8], &mut [&mut [u8]]),
+    ) -> Result<()> {
+        assert!(self.mesh.is_threads(), "a process only reads its peers");
+        let (rank, len) = (self.mesh.rank(), range.len());
+        self.visit(range, peers, |at| {
+            // SAFETY: each owner's `lend` borrows its buffer exclusively, and the caller rules out all other access.
+            let part = |rank: usize| unsafe { std::slice::from_raw_parts_mut(at(rank), len) };
+            update(part(rank), &mut peers.iter().map(|&peer| part(peer)).collect::<SmallVec<[_; 8]>>());
+        })
+    }
+
+    /// Tells `work` where the range starts in a rank's buffer. The range is inside this rank's and each of the
+    /// `peers`', and stays there meanwhile: a thread's buffer is pinned, and a process's is mapped by us.
+    fn visit(&self, range: Range<usize>, peers: &[usize], work: impl FnOnce(&dyn Fn(usize) -> *mut u8)) -> Result<()> {
         assert!(range.start <= range.end && range.end <= self.len && !peers.contains(&self.mesh.rank()));
-        let pins = Pins { loan: self, peers: if self.mesh.mailbox.node.is_threads() { peers } else { &[] } };
+        let pins = Pins { loan: self, peers: if self.mesh.is_threads() { peers } else { &[] } };
         let flags = |peer| self.pipe(peer).expect("every lender has a pipe").flags();
         let mut absent = pins.peers.iter().find(|&&peer| !flags(peer).pin());
         if absent.is_none() {
-            let at = |rank: usize| self.buffers[rank].0.wrapping_add(range.start);
-            // SAFETY: the range is inside each buffer. A thread's is pinned, and a process's stays mapped by us. The
-            // caller rules out writes during the loan. A process that has left the call may be writing, and then what
-            // was read is discarded below; any bytes are valid.
-            let theirs: SmallVec<[&[u8]; 8]> =
-                peers.iter().map(|&peer| unsafe { std::slice::from_raw_parts(at(peer), range.len()) }).collect();
-            // SAFETY: `lend` borrows this buffer exclusively, and the caller rules out peers' reads.
-            access(unsafe { std::slice::from_raw_parts_mut(at(self.mesh.rank()), range.len()) }, &theirs);
+            work(&|rank| self.buffers[rank].0.wrapping_add(range.start));
             absent = peers.iter().find(|&&peer| !flags(peer).still_lent());
         }
         drop(pins);
@@ -180,7 +210,7 @@ impl Drop for Loan<'_> {
         if !self.settled {
             self.mesh.fail(status!(Internal, "{} gave up", self.mesh.name(self.mesh.rank())));
         }
-        let threads = self.mesh.mailbox.node.is_threads();
+        let threads = self.mesh.is_threads();
         for pipe in (0..self.buffers.len()).filter_map(|peer| self.pipe(peer)) {
             while !pipe.flags().reclaim() && threads {
                 std::thread::yield_now();

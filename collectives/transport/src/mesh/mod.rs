@@ -166,6 +166,12 @@ impl Mesh {
         &self.topology
     }
 
+    /// Whether the ranks are the threads of one process.
+    #[inline]
+    pub fn is_threads(&self) -> bool {
+        self.mailbox.node.is_threads()
+    }
+
     /// The group's keyed transfers.
     pub fn mailbox(&self) -> &Mailbox {
         &self.mailbox

@@ -36,7 +36,10 @@ impl Pace {
 
     #[inline]
     pub fn heard_from(&mut self, peer: usize, core: u64) {
-        self.cores[peer] = self.cores[peer].and(Some(core));
+        // Another rank's thread may use the same cache line, so it is written only for a change.
+        if let Some(known) = self.cores[peer].as_mut().filter(|known| **known != core) {
+            *known = core;
+        }
     }
 
     #[inline]

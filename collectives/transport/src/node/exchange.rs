@@ -17,6 +17,8 @@ const CREDIT_BUDGET: usize = 1 << 20;
 const MIN_CREDIT: usize = 4096;
 /// What a pushed transfer costs beyond its key and data.
 const OVERHEAD: usize = 128;
+/// The most that is reserved on the sender's word. Beyond it, the room doubles as the data comes.
+const FIRST_RESERVATION: usize = 64 << 20;
 
 pub type Payload = Box<dyn AsRef<[u8]> + Send>;
 pub type Callback<T> = Box<dyn FnOnce(Result<T>) + Send>;
@@ -50,6 +52,18 @@ struct Incoming {
     flowing: bool,
     complete: bool,
     receiver: Option<Receiver>,
+}
+
+impl Incoming {
+    /// Makes room for at least `more` of the bytes that are still to come.
+    fn reserve(&mut self, more: usize) -> Result<()> {
+        let (len, have) = (self.len, self.data.len());
+        if self.data.capacity() - have >= more {
+            return Ok(());
+        }
+        let result = self.data.try_reserve_exact((len - have).min(have.max(FIRST_RESERVATION).max(more)));
+        result.map_err(|_| status!(ResourceExhausted, "no memory for a transfer of {len} bytes"))
+    }
 }
 
 pub struct Receiver {
@@ -194,10 +208,7 @@ impl Exchange {
             let Some(id) = queue.unclaimed.pop_front() else { return };
             let Some(transfer) = self.incoming.get_mut(&id) else { continue };
             transfer.receiver = queue.receivers.pop_front();
-            if transfer.data.try_reserve_exact(transfer.len - transfer.data.len()).is_err() {
-                let status = status!(ResourceExhausted, "no memory for a transfer of {} bytes", transfer.len);
-                self.remove(id, Err(status), later);
-            } else if transfer.complete {
+            if transfer.complete {
                 self.remove(id, Ok(()), later);
             } else if !std::mem::replace(&mut transfer.flowing, true) {
                 self.post([kind::ACCEPT, id, 0], &[]);
@@ -254,6 +265,12 @@ impl Exchange {
                 let Some(transfer) = self.incoming.get_mut(&id) else { return Ok(()) };
                 if !transfer.flowing || body.len() > transfer.len - transfer.data.len() {
                     return Err(Closed);
+                }
+                if let Err(status) = transfer.reserve(body.len()) {
+                    // With no receiver to tell, the transfer would vanish and the next one be taken for it.
+                    transfer.receiver.as_ref().ok_or(Closed)?;
+                    self.remove(id, Err(status), later);
+                    return Ok(());
                 }
                 transfer.data.extend_from_slice(body);
                 transfer.complete = transfer.data.len() == transfer.len;

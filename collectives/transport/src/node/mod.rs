@@ -7,6 +7,8 @@ mod control;
 mod exchange;
 mod mailbox;
 mod service;
+#[cfg(all(test, not(rondel_loom)))]
+mod tests;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -32,7 +34,8 @@ pub const CONTROL: u64 = 0;
 /// How many ended groups are remembered, to answer ranks that are behind.
 const REMEMBERED: usize = 256;
 
-/// What the service thread knows of one of this rank's groups.
+/// What the service thread knows of one of this rank's groups. Every call writes to it, so it shares no cache line.
+#[repr(align(128))]
 pub struct Membership {
     pub id: u64,
     pub rank: usize,
@@ -201,6 +204,7 @@ impl Shared {
         Ok(())
     }
 
+    #[inline]
     pub fn is_threads(&self) -> bool {
         matches!(self.network, Network::Threads(_))
     }
@@ -247,7 +251,12 @@ impl Shared {
     ) -> Result<Box<dyn Link>, Failure> {
         self.connect(group, peer, max_message, patience)?;
         match self.state.lock().channels.insert((group, peer), Channel::Taken) {
-            Some(Channel::Parked(link)) => Ok(link),
+            Some(Channel::Parked(link)) if link.max_message() == max_message => Ok(link),
+            Some(Channel::Parked(link)) => Err(Failure::Fatal(status!(
+                DataLoss,
+                "its link carries messages of {} bytes, not {max_message}",
+                link.max_message()
+            ))),
             _ => Err(Failure::Refused(Verdict::Retired)),
         }
     }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use rondel_sync::Deadline;
 
 use super::control::{Departure, Later, kind};
-use super::{Shared, State};
-use crate::join::handshake::Door;
+use super::{CONTROL, Shared, State};
+use crate::join::handshake::{Door, Verdict};
 use crate::link::{Closed, DEPTH, Link, Want};
 use crate::sys::{self, Watch};
 
@@ -113,7 +113,9 @@ impl Shared {
     fn answer(&self, door: &mut Door) {
         for guest in door.admit() {
             let (channel, peer) = (guest.hello.channel, guest.hello.from as usize);
-            if let Err(verdict) = self.admit(channel, peer, || guest.link(&door.credentials)) {
+            if channel == CONTROL && guest.hello.max_message != self.control_message as u64 {
+                guest.answer(&door.credentials, Verdict::OtherJob);
+            } else if let Err(verdict) = self.admit(channel, peer, || guest.link(&door.credentials)) {
                 guest.answer(&door.credentials, verdict);
             }
         }

@@ -1,0 +1,83 @@
+//! A rank against a peer that damages what it says.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+use rondel_status::Code;
+use rondel_sync::oneshot;
+
+use super::control::{Departure, kind, prefix};
+use crate::Mesh;
+use crate::join::handshake::{Patience, decode, encode};
+use crate::mutation::{assert_no_huge_allocation, mutate, mutations};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// One message of each kind. The transfers are `pushed` and `asked`.
+fn conversation(group: u64) -> Vec<Vec<u8>> {
+    let key = |name: &str| [&prefix(group), name.as_bytes()].concat();
+    let script = [
+        ([kind::PUSH, 1, 3], key("pushed")),
+        ([kind::OFFER, 2, 4], key("asked")),
+        ([kind::DATA, 2, 0], vec![4, 5]),
+        ([kind::DATA, 1, 0], vec![1, 2, 3]),
+        ([kind::DATA, 2, 0], vec![6, 7]),
+        ([kind::ACCEPT, 1, 0], vec![]),
+        ([kind::CREDIT, 100, 0], vec![]),
+        ([kind::WHERE, group, 1], vec![]),
+        ([kind::HERE, 1, 5], encode(&[0])),
+        ([kind::WITHDRAW, 0, 0], key("other")),
+        ([kind::ABORT, group, 10], [&encode(&[0])[..], b"enough"].concat()),
+        ([kind::LEAVE, group, 0], vec![]),
+        ([kind::GOODBYE, 0, 0], vec![]),
+    ];
+    script.into_iter().map(|(head, body)| [encode(&head), body].concat()).collect()
+}
+
+proptest! {
+    #[test]
+    fn every_receive_ends_whatever_a_control_link_says(mutations in mutations()) {
+        let meshes = Mesh::threads(2).unwrap();
+        let (mailbox, node) = (meshes[1].mailbox(), &meshes[1].mailbox().node);
+        let mut receives = [&b"pushed"[..], b"asked", b"never"].map(|key| {
+            let (promise, pending) = oneshot();
+            mailbox.recv(0, key, |result| promise.set(result));
+            pending
+        });
+        node.update(|state, later| {
+            for message in mutate(conversation(mailbox.group.id), &mutations) {
+                let Some((head, body)) = message.split_first_chunk::<24>() else { break };
+                let head = decode(head).collect::<Vec<_>>().try_into().unwrap();
+                if node.peer(state, 0).departure.is_some() || node.handle(state, 0, head, body, later).is_err() {
+                    break;
+                }
+            }
+            node.depart(state, 0, Departure::Lost, later);
+        });
+        let results = receives.each_mut().map(|pending| pending.wait(PATIENCE.into()).unwrap().map_err(|e| e.code()));
+        prop_assert!(results[2].is_err() && mailbox.culprit().is_none_or(|rank| rank < 2));
+        if mutations.is_empty() {
+            prop_assert_eq!(results, [Ok(vec![1, 2, 3]), Ok(vec![4, 5, 6, 7]), Err(Code::Aborted)]);
+        }
+        assert_no_huge_allocation();
+    }
+}
+
+#[test]
+fn an_announced_length_is_not_allocated_before_its_data_comes() {
+    let meshes = Mesh::threads(2).unwrap();
+    let (mailbox, node) = (meshes[1].mailbox(), &meshes[1].mailbox().node);
+    mailbox.recv(0, b"", |_| {});
+    let (head, key) = ([kind::OFFER, 1, 1 << 31], prefix(mailbox.group.id));
+    node.update(|state, later| node.handle(state, 0, head, &key, later)).unwrap();
+    assert_no_huge_allocation();
+}
+
+#[test]
+fn a_link_for_messages_of_another_size_is_refused() {
+    let mut meshes = Mesh::threads(2).unwrap();
+    let (node, group) = (&meshes[0].mailbox().node, meshes[0].mailbox().group.id);
+    let _link = node.data_link(group, 1, 8, Patience { deadline: PATIENCE.into(), check: &|| Ok(()) }).ok().unwrap();
+    let error = meshes[1].send(0, &[0; 100]).unwrap_err();
+    assert!(error.code() == Code::DataLoss && error.message().contains("rank 0"), "{error}");
+}
