@@ -204,6 +204,33 @@ impl Group {
         })
     }
 
+    /// Starts an [`all_gather_uneven`](Self::all_gather_uneven).
+    pub fn start_all_gather_uneven<T: Element>(
+        &mut self,
+        mine: impl AsRef<[T]> + Send + 'static,
+    ) -> Request<(Vec<T>, Vec<usize>)> {
+        self.start(move |group| group.all_gather_uneven(mine.as_ref()))
+    }
+
+    /// Starts a [`gather`](Self::gather) into a new vector, which is empty except at the root.
+    pub fn start_gather<T: Element>(&mut self, mine: impl AsRef<[T]> + Send + 'static, root: usize) -> Request<Vec<T>> {
+        self.start(move |group| {
+            let parts = if group.rank() == root { group.size() } else { 0 };
+            let mut all = vec![T::zeroed(); mine.as_ref().len() * parts];
+            group.gather(mine.as_ref(), &mut all, root).map(|()| all)
+        })
+    }
+
+    /// Starts a [`scatter`](Self::scatter) into `mine`.
+    pub fn start_scatter<T: Element, B: AsMut<[T]> + Send + 'static>(
+        &mut self,
+        all: impl AsRef<[T]> + Send + 'static,
+        mut mine: B,
+        root: usize,
+    ) -> Request<B> {
+        self.start(move |group| group.scatter(all.as_ref(), mine.as_mut(), root).map(|()| mine))
+    }
+
     /// Starts a [`barrier`](Self::barrier).
     pub fn start_barrier(&mut self) -> Request<()> {
         self.start(Self::barrier)

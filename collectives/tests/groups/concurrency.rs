@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rondel_collectives::{Code, Group, Outcome, ReduceOp, Status};
 
-use crate::harness::{await_failure, everywhere, expect_error};
+use crate::harness::{Links, await_failure, everywhere, expect_error, on_threads};
 
 fn block_on<F: Future>(future: F) -> F::Output {
     struct Unpark(std::thread::Thread);
@@ -41,7 +41,11 @@ fn started_and_blocking_calls_keep_their_order() {
         let (copied, reduced) = (group.start_broadcast([rank], 1), group.start_reduce([rank], ReduceOp::Sum, 0));
         let (gathered, dealt) = (group.start_all_gather([rank]), group.start_all_to_all([rank; 3]));
         let (part, barrier) = (group.start_reduce_scatter([1, 2, 3], ReduceOp::Sum), group.start_barrier());
+        let (collected, share) = (group.start_gather([rank], 1), group.start_scatter([4, 5, 6], [0], 2));
+        let uneven = group.start_all_gather_uneven(vec![rank; group.rank()]);
         block_on(async {
+            assert_eq!((collected.await, share.await), (Ok([0, 1, 2].repeat(rank as usize % 2)), Ok([4 + rank])));
+            assert_eq!(uneven.await, Ok((vec![1, 2, 2], vec![0, 1, 2])));
             assert_eq!((barrier.await, part.await), (Ok(()), Ok(vec![3 * rank + 3])));
             assert_eq!([gathered.await.unwrap(), dealt.await.unwrap()], [[0, 1, 2]; 2]);
             assert_eq!((copied.await, reduced.await), (Ok([1]), Ok([if rank == 0 { 3 } else { rank }])));
@@ -153,6 +157,26 @@ fn a_failure_spares_the_call_that_its_rank_had_completed() {
             expect_error(group.barrier(), Code::Aborted, &["enough"]);
         }
     });
+}
+
+#[test]
+fn no_thread_writes_to_a_buffer_whose_call_has_failed() {
+    for delay in 0..20 {
+        on_threads(Links::Threads, 3, |mut group| {
+            let (handle, mut values) = (group.handle(), vec![0u8; 4 << 20]);
+            if group.rank() == 0 {
+                std::thread::spawn(move || {
+                    std::thread::sleep(Duration::from_micros(500 * delay));
+                    handle.abort("enough");
+                });
+            }
+            let failure = std::iter::repeat_with(|| group.all_reduce(&mut values, ReduceOp::Sum)).find(Result::is_err);
+            values.fill(1);
+            expect_error(failure.unwrap(), Code::Aborted, &["enough"]);
+            std::thread::sleep(Duration::from_millis(2));
+            assert!(values == vec![1; values.len()]);
+        });
+    }
 }
 
 #[test]

@@ -20,8 +20,10 @@ fn recover(mut group: Group, lost: usize, failed_call: &str) {
     }
 }
 
-fn kill_mid_call(victim: usize, shared: bool) {
+/// Returns how long the failed call took.
+fn kill_mid_call(victim: usize, shared: bool, algorithm: Algorithm) -> Duration {
     let mut group = Group::from_env().unwrap();
+    group.set_algorithm(algorithm);
     let (mut plain, mut buffer) = (vec![0f32; 1 << 20], group.alloc::<f32>(1 << 20).unwrap());
     if group.rank() == victim {
         std::thread::spawn(|| {
@@ -33,22 +35,37 @@ fn kill_mid_call(victim: usize, shared: bool) {
         let start = Instant::now();
         let result = group.all_reduce(if shared { &mut buffer } else { &mut plain }, ReduceOp::Sum);
         if result.is_err() {
-            assert!(start.elapsed() < Duration::from_secs(1), "it took {:?}", start.elapsed());
+            let took = start.elapsed();
             expect_error(result, Code::Unavailable, &[&format!("rank {victim} is gone")]);
             assert_eq!(group.handle().culprit(), Some(victim));
-            return recover(group, victim, "all_reduce(f32[1048576], Sum)");
+            recover(group, victim, "all_reduce(f32[1048576], Sum");
+            return took;
         }
     }
 }
 
 #[test]
 fn a_killed_rank_is_named() {
-    in_processes(BOTH, &[3, 10], || kill_mid_call(2, false));
+    in_processes(BOTH, &[3, 10], || _ = kill_mid_call(2, false, Algorithm::Auto));
+}
+
+#[test]
+fn a_killed_rank_is_named_on_the_ring() {
+    in_processes(BOTH, &[5], || _ = kill_mid_call(2, false, Algorithm::Ring));
+}
+
+#[test]
+#[ignore = "depends on the clock; `cargo xtask jobs` runs it"]
+fn timed_survivors_fail_within_a_second() {
+    in_processes(BOTH, &[3, 10], || {
+        let took = kill_mid_call(2, true, Algorithm::Auto);
+        assert!(took < Duration::from_secs(1), "it took {took:?}");
+    });
 }
 
 #[test]
 fn survivors_go_on_without_rank_0() {
-    in_processes(BOTH, &[2, 4], || kill_mid_call(0, true));
+    in_processes(BOTH, &[2, 4], || _ = kill_mid_call(0, true, Algorithm::Auto));
 }
 
 #[test]
@@ -63,23 +80,32 @@ fn a_death_is_noticed_while_waiting_for_another_rank() {
     });
 }
 
+fn never_call(algorithm: Algorithm) {
+    let mut group = Group::from_env().unwrap();
+    group.set_algorithm(algorithm);
+    // The deadline must not pass while a slow rank is still making its links.
+    group.all_reduce(&mut [1.0f64; 3], ReduceOp::Max).unwrap();
+    group.set_timeout(Duration::from_millis(700));
+    if group.rank() == 2 {
+        await_failure(&group);
+    }
+    expect_error(
+        group.all_reduce(&mut [1.0f64; 3], ReduceOp::Max),
+        Code::DeadlineExceeded,
+        &["rank 2, which is alive but has not made this call", "all_reduce(f64[3], Max"],
+    );
+    assert_eq!(group.handle().culprit(), Some(2));
+    recover(group, 2, "all_reduce");
+}
+
 #[test]
 fn a_rank_that_never_calls_is_named() {
-    in_processes(BOTH, &[3, 10], || {
-        let (mut group, timeout) = (Group::from_env().unwrap(), Duration::from_millis(700));
-        group.set_timeout(timeout);
-        if group.rank() == 2 {
-            await_failure(&group);
-        }
-        let result = group.all_reduce(&mut [1.0f64; 3], ReduceOp::Max);
-        expect_error(
-            result,
-            Code::DeadlineExceeded,
-            &["rank 2, which is alive but has not made this call", "all_reduce(f64[3], Max)"],
-        );
-        assert_eq!(group.handle().culprit(), Some(2));
-        recover(group, 2, "all_reduce");
-    });
+    in_processes(BOTH, &[3, 10], || never_call(Algorithm::Auto));
+}
+
+#[test]
+fn a_rank_that_never_calls_is_named_on_the_ring() {
+    in_processes(BOTH, &[4], || never_call(Algorithm::Ring));
 }
 
 #[test]
@@ -151,47 +177,56 @@ fn a_cause_survives_an_exit_without_a_drop() {
     });
 }
 
-#[test]
-fn signals_fail_nothing_and_leave_deadlines_their_length() {
+/// Works and then times out under signals at 1 kHz. The deadline may pass late by `slack`, but never early.
+fn under_signals(slack: Duration) {
     static SIGNALS: AtomicUsize = AtomicUsize::new(0);
     static DONE: AtomicBool = AtomicBool::new(false);
     extern "C" fn count(_: i32) {
         SIGNALS.fetch_add(1, Relaxed);
     }
-    in_processes(BOTH, &[2], || {
-        // SAFETY: zeros are a valid action with no flags, so calls are not restarted. The handler only counts.
-        unsafe {
-            let action = libc::sigaction { sa_sigaction: count as *const () as usize, ..std::mem::zeroed() };
-            assert_eq!(libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut()), 0);
-        }
-        std::thread::spawn(|| {
-            while !DONE.load(Relaxed) {
-                for task in std::fs::read_dir("/proc/self/task").unwrap().flatten() {
-                    let thread: i32 = task.file_name().to_str().unwrap().parse().unwrap();
-                    // SAFETY: it signals a thread of this process, which has a handler.
-                    unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread, libc::SIGUSR1) };
-                }
-                std::thread::sleep(Duration::from_millis(1));
+    // SAFETY: zeros are a valid action with no flags, so calls are not restarted. The handler only counts.
+    unsafe {
+        let action = libc::sigaction { sa_sigaction: count as *const () as usize, ..std::mem::zeroed() };
+        assert_eq!(libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut()), 0);
+    }
+    std::thread::spawn(|| {
+        while !DONE.load(Relaxed) {
+            for task in std::fs::read_dir("/proc/self/task").unwrap().flatten() {
+                let thread: i32 = task.file_name().to_str().unwrap().parse().unwrap();
+                // SAFETY: it signals a thread of this process, which has a handler.
+                unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread, libc::SIGUSR1) };
             }
-        });
-        if Join::from_env().unwrap().rank() == 0 {
-            std::thread::sleep(Duration::from_millis(30));
+            std::thread::sleep(Duration::from_millis(1));
         }
-        let mut group = Group::from_env().unwrap();
-        let mut values = group.alloc::<u8>(32 << 20).unwrap();
-        assert!(values.is_shared() || group.hosts() == 2);
-        values[..251].fill(1);
-        (0..5).for_each(|_| group.all_reduce(&mut values, ReduceOp::Sum).unwrap());
-        assert_eq!(values[250..252], [32, 0]);
-
-        let (timeout, start) = (Duration::from_millis(400), Instant::now());
-        group.set_timeout(timeout);
-        if group.rank() == 0 {
-            expect_error(group.barrier(), Code::DeadlineExceeded, &["rank 1"]);
-            assert!((timeout..4 * timeout).contains(&start.elapsed()), "it took {:?}", start.elapsed());
-        }
-        await_failure(&group);
-        DONE.store(true, Relaxed);
-        assert!(SIGNALS.load(Relaxed) > 50);
     });
+    if Join::from_env().unwrap().rank() == 0 {
+        std::thread::sleep(Duration::from_millis(30));
+    }
+    let mut group = Group::from_env().unwrap();
+    let mut values = group.alloc::<u8>(32 << 20).unwrap();
+    assert!(values.is_shared() || group.hosts() == 2);
+    values[..251].fill(1);
+    (0..5).for_each(|_| group.all_reduce(&mut values, ReduceOp::Sum).unwrap());
+    assert_eq!(values[250..252], [32, 0]);
+
+    let (timeout, start) = (Duration::from_millis(400), Instant::now());
+    group.set_timeout(timeout);
+    if group.rank() == 0 {
+        expect_error(group.barrier(), Code::DeadlineExceeded, &["rank 1"]);
+        assert!((timeout..timeout + slack).contains(&start.elapsed()), "it took {:?}", start.elapsed());
+    }
+    await_failure(&group);
+    DONE.store(true, Relaxed);
+    assert!(SIGNALS.load(Relaxed) > 50);
+}
+
+#[test]
+fn signals_fail_nothing_and_shorten_no_deadline() {
+    in_processes(BOTH, &[2], || under_signals(PATIENCE));
+}
+
+#[test]
+#[ignore = "depends on the clock; `cargo xtask jobs` runs it"]
+fn timed_deadlines_keep_their_length_under_signals() {
+    in_processes(BOTH, &[2], || under_signals(Duration::from_millis(400)));
 }

@@ -49,20 +49,30 @@ fn a_thousand_requests_need_one_thread() {
     });
 }
 
-#[test]
-fn a_waiting_rank_sleeps() {
+/// Checks that a rank uses under 2% of a core while it waits this long.
+fn wait_for(seconds: u64) {
     let nanoseconds_run = || -> u64 {
         let read = |task: std::fs::DirEntry| {
             std::fs::read_to_string(task.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
         };
         std::fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(read).sum()
     };
-    in_processes(BOTH, &[2], || {
-        let (mut group, before) = (Group::from_env().unwrap(), nanoseconds_run());
-        std::thread::sleep(Duration::from_secs(group.rank() as u64));
-        group.barrier().unwrap();
-        assert!(nanoseconds_run() - before < 20_000_000, "it ran for {} ns of a second", nanoseconds_run() - before);
-    });
+    let (mut group, before) = (Group::from_env().unwrap(), nanoseconds_run());
+    std::thread::sleep(Duration::from_secs(seconds * group.rank() as u64));
+    group.barrier().unwrap();
+    let ran = nanoseconds_run() - before;
+    assert!(ran < seconds * 20_000_000, "it ran for {ran} ns of {seconds} s");
+}
+
+#[test]
+fn a_waiting_rank_sleeps() {
+    in_processes(BOTH, &[2], || wait_for(1));
+}
+
+#[test]
+#[ignore = "takes ten seconds; `cargo xtask jobs` runs it"]
+fn timed_a_wait_of_five_seconds_uses_under_two_percent_of_a_core() {
+    in_processes(BOTH, &[2], || wait_for(5));
 }
 
 #[test]
@@ -129,12 +139,12 @@ fn scratch_memory_stays_under_8_mib() {
 
 #[test]
 #[ignore = "needs 2 GiB; `cargo xtask jobs` runs it"]
-fn eight_ranks_reduce_256_mib_in_64_mb_of_shared_memory() {
+fn large_eight_ranks_reduce_256_mib_in_64_mb_of_shared_memory() {
     in_processes(&["shm"], &[8], || check_scratch(256 << 20));
 }
 
 #[test]
 #[ignore = "needs 4 GiB; `cargo xtask jobs` runs it"]
-fn more_than_2_to_the_31_elements() {
+fn large_more_than_2_to_the_31_elements() {
     in_processes(BOTH, &[2], || check_scratch((1 << 31) + 5));
 }

@@ -1,4 +1,4 @@
-//! `cargo xtask jobs`: the checks of collectives that need launchers, root, or gigabytes of memory.
+//! `cargo xtask jobs`: the checks of collectives that need launchers, root, gigabytes of memory or a clock.
 
 mod launchers;
 mod namespaces;
@@ -16,6 +16,8 @@ const TIMEOUT_SECONDS: &str = "60";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Check {
+    /// How soon faults show, how long deadlines last, and what a wait costs.
+    Timed,
     /// Over 2^31 elements, and eight ranks with 256 MiB each. Needs 4 GiB.
     Large,
     /// Open MPI and MPICH, from conda-forge.
@@ -32,11 +34,17 @@ pub fn main(checks: &[Check]) -> Result<()> {
     let program = target().join("debug/examples/all_reduce");
     let all = <Check as clap::ValueEnum>::value_variants();
     (if checks.is_empty() { all } else { checks }).iter().try_for_each(|check| match check {
-        Check::Large => cargo(["test", "--workspace", "--test", "groups", "--", "--ignored", "--test-threads=1"]).run(),
+        Check::Timed => ignored_tests("::timed_"),
+        Check::Large => ignored_tests("::large_"),
         Check::Mpi => launchers::mpi(&program),
         Check::Torchrun => launchers::torchrun(&program),
         Check::Namespaces => namespaces::check(&program),
     })
+}
+
+/// `--workspace` gives the features that `cargo xtask test` built with, so nothing is built again.
+fn ignored_tests(filter: &str) -> Result<()> {
+    cargo(["test", "--workspace", "--test", "groups", "--", "--ignored", "--test-threads=1", filter]).run()
 }
 
 /// A rank, or a launcher of ranks. Dropping it ends it.

@@ -127,6 +127,10 @@ pub fn check(program: &Path) -> Result<()> {
             "RANK= WORLD_SIZE= SLURM_JOB_ID=5 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NODELIST=node[08-10]";
         succeed(network.job(3, "1", |rank| format!("{step} SLURM_PROCID={rank}"))?)
     })?;
+    case("a Kubernetes indexed job's variables", || {
+        (0..HOSTS).try_for_each(|host| network.name(host, "10.0.0.1 train-0.ranks\n"))?;
+        succeed(network.job(3, "1", |rank| format!("RANK= JOB_COMPLETION_INDEX={rank} MASTER_ADDR=train-0.ranks"))?)
+    })?;
     case("shared memory cannot be forced across hosts", || {
         all(network.job(3, "1", |_| format!("{IPV4} RONDEL_TRANSPORT=shm"))?, false, &["shares no memory"])
     })?;
