@@ -84,8 +84,9 @@ impl Inliner<'_> {
     fn conditional(&mut self, site: &Site<'_>, branches: &[Callee], how: Use) -> Result<Instance> {
         let node = site.node;
         ensure!(!site.args.is_empty() && !branches.is_empty(), InvalidArgument, "it needs a selector and a branch");
-        let is_bool = node.attrs.optional("Tcond")?.is_none_or(|dtype: DType| dtype == DType::Bool);
-        let choice = self.glue(node, "choice", if is_bool { "Identity" } else { "ToBool" }, site.gated(&site.args[0]));
+        // Even a boolean may be a vector, which is true unless it is empty.
+        let choice =
+            self.glue(node, "choice", if how == Use::If { "ToBool" } else { "Identity" }, site.gated(&site.args[0]));
         let mut switch = |(index, data): (usize, &String)| {
             let op = if how == Use::If { "Switch" } else { "_SwitchN" };
             let name = self.glue(node, format_args!("switch_{index}"), op, [data.clone(), choice.clone()]);
