@@ -1,4 +1,5 @@
 use proptest::prelude::*;
+use proptest::sample::Index;
 use rondel_graph::Attr;
 use rondel_status::Code;
 use rondel_tensor::{DType, PartialShape};
@@ -194,6 +195,19 @@ proptest! {
 
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(2000))]
+
+    #[test]
+    fn misplaced_tokens_give_an_error_with_its_place_or_a_graph(moves in prop::collection::vec(any::<[Index; 2]>(), 1..4)) {
+        let mut tokens = Vec::from_iter(GRAPH.split_inclusive([' ', '\n', '[', ']', '"', '\\']));
+        let spare = [&tokens[..], &["", "-", "99999999999999999999 ", "1e999 ", "0x ", "\\U", "[", "'"]].concat();
+        for [to, from] in moves {
+            *to.get_mut(&mut tokens) = *from.get(&spare);
+        }
+        match text::to_wire(tokens.concat().as_bytes(), &text::schema::GRAPH) {
+            Err(error) => prop_assert!(error.message().starts_with("line "), "{}", error),
+            Ok(bytes) => prop_assert!(decode_graph(&bytes).err().is_none_or(|error| error.code() != Code::Internal)),
+        }
+    }
 
     #[test]
     fn a_damaged_file_is_refused_or_is_a_graph_that_round_trips(edits in damage(), form in 0..4) {

@@ -16,9 +16,10 @@
 //! Add your own with [`Registry::define`]. Every kernel here keeps these rules:
 //!
 //! - Any shapes and attributes give a result or an error, never a panic.
-//! - Work is cut into pieces by shape alone, so the bits of a result do not depend on the number of threads.
+//! - Sums are ordered by shape alone, so the bits of a result do not depend on the number of threads.
 //! - Data moves by element size. Arithmetic is compiled for `f32`, `f64`, `i32`, `i64` and `u64`; narrower types
 //!   compute in the next of these and round or wrap at the end.
+#![forbid(unsafe_code)]
 
 mod array;
 mod collective;

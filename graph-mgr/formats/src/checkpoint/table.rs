@@ -1,6 +1,10 @@
-//! LevelDB's sorted table, uncompressed: blocks of entries, a block that lists those, and a footer that finds it.
+//! LevelDB's sorted table: blocks of entries, a block that lists those, and a footer that finds it.
+//!
+//! Some builds of TensorFlow compress the blocks with Snappy. We write them as they are.
 
-use rondel_status::{Result, ensure, status};
+use std::borrow::Cow;
+
+use rondel_status::{Result, bail, ensure, status};
 
 use super::mask;
 use crate::limits::MAX_NAME_BYTES;
@@ -19,19 +23,31 @@ pub(super) fn read(table: &[u8], visit: &mut Visit) -> Result<()> {
         &footer.ok_or_else(|| status!(DataLoss, "this is not a checkpoint's index, or it is truncated"))?[..];
     let _filters = (read_varint(&mut footer)?, read_varint(&mut footer)?);
     let mut next = 0;
-    entries(block(table, footer, &mut 0)?, &mut |_, handle| entries(block(table, handle, &mut next)?, visit))
+    entries(&block(table, footer, &mut 0)?, &mut |_, handle| entries(&block(table, handle, &mut next)?, visit))
 }
 
 /// The block that `handle` points to. Blocks must follow each other from `next` on, so none is read twice.
-fn block<'a>(mut table: &'a [u8], mut handle: &[u8], next: &mut u64) -> Result<&'a [u8]> {
+fn block<'a>(mut table: &'a [u8], mut handle: &[u8], next: &mut u64) -> Result<Cow<'a, [u8]>> {
     let (offset, len) = (read_varint(&mut handle)?, read_varint(&mut handle)?);
     ensure!(offset >= *next, DataLoss, "the index is damaged: its blocks overlap");
     read_bytes(&mut table, offset)?;
     let (checked, crc) = (read_bytes(&mut table, len.saturating_add(1))?, read_bytes(&mut table, 4)?);
     ensure!(crc == mask(crc32c::crc32c(checked)).to_le_bytes(), DataLoss, "the index is damaged: a checksum differs");
-    ensure!(checked.ends_with(&[0]), Unimplemented, "the index is compressed; save it again with TensorFlow 2");
     *next = offset + len;
-    Ok(&checked[..checked.len() - 1])
+    match checked {
+        [plain @ .., 0] => Ok(plain.into()),
+        [compressed @ .., 1] => decompress(compressed).map(Cow::from),
+        _ => bail!(Unimplemented, "the index has an unknown compression"),
+    }
+}
+
+fn decompress(block: &[u8]) -> Result<Vec<u8>> {
+    /// Three bytes of Snappy give at most 64.
+    const MAX_RATIO: usize = 22;
+    let invalid = |error: snap::Error| damaged(&error.to_string());
+    let possible = snap::raw::decompress_len(block).map_err(invalid)? / MAX_RATIO <= block.len();
+    ensure!(possible, DataLoss, "the index is damaged: a block declares more than it can hold");
+    snap::raw::Decoder::new().decompress_vec(block).map_err(invalid)
 }
 
 /// An entry holds only the part of its key that differs from the one before. A list of restart points ends a block.
@@ -57,13 +73,18 @@ pub(super) fn write(entries: &[(&[u8], Vec<u8>)]) -> Vec<u8> {
     let blocks =
         entries.chunks(ENTRIES_IN_BLOCK).map(|block| (block[block.len() - 1].0, write_block(&mut table, block)));
     let blocks: Vec<_> = blocks.collect();
-    let mut footer = [write_block(&mut table, &[]), write_block(&mut table, &blocks)].concat();
+    finish(table, &blocks)
+}
+
+/// Appends the list of blocks, each with its last key and its handle, and the footer.
+pub(super) fn finish(mut table: Vec<u8>, blocks: &[(&[u8], Vec<u8>)]) -> Vec<u8> {
+    let mut footer = [write_block(&mut table, &[]), write_block(&mut table, blocks)].concat();
     footer.resize(FOOTER_BYTES - MAGIC.len(), 0);
     [&table[..], &footer, &MAGIC].concat()
 }
 
 /// Appends a block in which every entry is a restart point, and returns its handle.
-fn write_block(table: &mut Vec<u8>, entries: &[(&[u8], Vec<u8>)]) -> Vec<u8> {
+pub(super) fn write_block(table: &mut Vec<u8>, entries: &[(&[u8], Vec<u8>)]) -> Vec<u8> {
     let (start, mut restarts) = (table.len(), Vec::new());
     for (key, value) in entries {
         restarts.push((table.len() - start) as u32);

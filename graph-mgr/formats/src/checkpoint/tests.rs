@@ -1,11 +1,14 @@
 use std::fs;
 
 use proptest::prelude::*;
+use proptest::sample::Index;
 use rondel_status::{Code, bail};
 use rondel_tensor::Tensor;
 
 use super::*;
 use crate::tests::{damage, damaged, tensors};
+
+const EXTREMES: [u64; 10] = [0, 1, 2, 3, 7, 10, 1 << 31, 1 << 40, i64::MAX as u64, u64::MAX];
 
 fn writer(tensor: impl Into<Tensor>) -> CheckpointWriter {
     let mut writer = CheckpointWriter::new();
@@ -96,18 +99,78 @@ proptest! {
     }
 }
 
+/// A table of one block, which `store` makes from the plain one and ends with the byte that names its compression.
+fn table_with_block(entries: &[(&[u8], Vec<u8>)], store: impl Fn(&[u8]) -> Vec<u8>) -> Vec<u8> {
+    let mut plain = Vec::new();
+    table::write_block(&mut plain, entries);
+    let (mut table, mut handle) = (store(&plain[..plain.len() - 5]), vec![0]);
+    wire::write_varint(&mut handle, table.len() as u64 - 1);
+    table.extend(mask(crc32c::crc32c(&table)).to_le_bytes());
+    table::finish(table, &[(b"z", handle)])
+}
+
+fn snappy(block: &[u8]) -> Vec<u8> {
+    [snap::raw::Encoder::new().compress_vec(block).unwrap(), vec![1]].concat()
+}
+
+/// Writes a whole tensor, one in slices, and strings. Returns the entries of their index.
+fn sample(prefix: &Path) -> Vec<(Vec<u8>, Entry)> {
+    let mut writer = writer([1.0f32; 6]);
+    for slice in ["2 3 0,1:-", "2 3 1,1:-"] {
+        writer.add_slice("p", &slice.parse().unwrap(), Tensor::from_slice([1, 3], &[1, 2, 3]).unwrap()).unwrap();
+    }
+    writer.add("s", Tensor::from_strings([2], vec![b"ab"[..].into(), b""[..].into()]).unwrap()).unwrap();
+    writer.write(prefix).unwrap();
+    Checkpoint::open(prefix).unwrap().entries.into_iter().collect()
+}
+
+fn encoded(entries: &[(Vec<u8>, Entry)]) -> Vec<(&[u8], Vec<u8>)> {
+    [(&[][..], vec![8, 1])].into_iter().chain(entries.iter().map(|(key, entry)| (&key[..], entry.encode()))).collect()
+}
+
+#[test]
+fn a_compressed_index_is_read_unless_it_declares_too_much() {
+    let folder = tempfile::tempdir().unwrap();
+    let prefix = folder.path().join("model");
+    let entries = sample(&prefix);
+    fs::write(index_path(&prefix), table_with_block(&encoded(&entries), snappy)).unwrap();
+    assert_eq!(Checkpoint::open(&prefix).unwrap().read("w").unwrap(), Tensor::from([1.0f32; 6]));
+
+    fs::write(index_path(&prefix), table_with_block(&[], |_| vec![0xff, 0xff, 0xff, 0xff, 0x0f, 0, 0, 1])).unwrap();
+    assert!(Checkpoint::open(&prefix).unwrap_err().message().contains("declares more than it can hold"));
+}
+
 proptest! {
-    /// Behind valid checksums, as a hostile file would have them.
+    /// Wrong fields and damaged blocks behind valid checksums, as a faulty writer would leave them.
     #[test]
-    fn a_wrong_entry_gives_an_error_or_the_shape_that_it_declares(edits in damage(), sliced: bool) {
+    fn a_wrong_index_gives_an_error_or_the_shapes_that_it_declares(
+        changes in prop::collection::vec((any::<Index>(), 0..7, prop::sample::select(&EXTREMES)), 0..4),
+        edits in prop::option::of(damage()),
+        compressed: bool,
+    ) {
         let folder = tempfile::tempdir()?;
         let prefix = folder.path().join("model");
-        let slices = if sliced { vec!["2 3 0,1:-".parse()?] } else { Vec::new() };
-        let entry = Entry { size: 24, slices, masked_crc: mask(crc32c::crc32c(&[0; 24])), ..Entry::new(DType::F32, [2, 3].into()) };
-        fs::write(index_path(&prefix), table::write(&[(b"", vec![8, 1]), (b"w", damaged(entry.encode(), &edits))]))?;
-        fs::write(shard_path(&prefix, 0, 1), [0; 24])?;
-        if let Ok((tensor, checkpoint)) = Checkpoint::open(&prefix).and_then(|it| Ok((it.read("w")?, it))) {
-            prop_assert_eq!(checkpoint.tensors().next(), Some(("w", tensor.dtype(), tensor.shape())));
+        let mut entries = sample(&prefix);
+        for (pick, field, value) in changes {
+            let entry = &mut pick.get_mut(&mut entries).1;
+            match field {
+                0 => entry.dtype = DType::from_number(value as i32),
+                1 => entry.shape.push(value as usize),
+                2 => entry.shape.iter_mut().take(1).for_each(|size| *size = value as usize),
+                3 => entry.offset = value,
+                4 => entry.size = value,
+                5 => entry.slices.extend(format!("{value} 3 0,{value}:-").parse()),
+                _ => entry.slices.extend(entry.slices.clone()),
+            }
+        }
+        let store = |block: &[u8]| {
+            let stored = if compressed { snappy(block) } else { [block, &[0]].concat() };
+            damaged(stored, edits.as_deref().unwrap_or_default())
+        };
+        fs::write(index_path(&prefix), table_with_block(&encoded(&entries), store))?;
+        let Ok(checkpoint) = Checkpoint::open(&prefix) else { return Ok(()) };
+        for (name, dtype, shape) in checkpoint.tensors() {
+            prop_assert!(checkpoint.read(name).ok().is_none_or(|it| (it.dtype(), it.shape()) == (dtype, shape)));
         }
     }
 }

@@ -29,7 +29,7 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define("Range(start: Tidx, limit: Tidx, delta: Tidx) -> (output: Tidx) { Tidx: type = int32 }", |spec| {
         typed!(spec, spec.attr("Tidx")?, T:
             f32 | f64 => range::<T>(|start, limit, delta| ((limit - start) / delta).abs().ceil() as usize),
-            i32 | i64 => range::<T>(|start, limit, delta| limit.abs_diff(start).div_ceil(delta.unsigned_abs()) as usize),
+            i32 | i64 | u64 => range::<T>(|start, limit, delta| limit.abs_diff(start).div_ceil(delta.abs_diff(0)) as usize),
         )
     });
     ops.define("LinSpace(start: T, stop: T, num: Tidx) -> (output: T) { T: type, Tidx: type = int32 }", |spec| {

@@ -11,7 +11,7 @@ pub(super) fn define(ops: &mut Registry) {
         format!("{name}(params: Tparams, indices: Tindices{axis}) -> (output: Tparams) {{ {types}, {attrs} }}")
     };
     ops.define(&signature("Gather", "", "validate_indices: bool = true"), |_| {
-        single(|context| gather(context, context.input(0), context.input(1), 0, 0))
+        single(|context| gather(context, context.input(0), context.input(1), None, 0))
     });
     ops.define(&signature("GatherV2", ", axis: Taxis", "batch_dims: int = 0, Taxis: type"), |spec| {
         let batch_dims = spec.attr("batch_dims")?;
@@ -21,7 +21,7 @@ pub(super) fn define(ops: &mut Registry) {
             if (axis, batch_dims, indices.rank()) == (0, 0, 0) {
                 return row(params, Ints::of(indices)?.index(0, params.dims()[0])?);
             }
-            gather(context, params, indices, axis, batch_dims)
+            gather(context, params, indices, Some(axis), batch_dims)
         })
     });
     ops.define(&signature("GatherNd", "", "bad_indices_policy: string = ''"), |spec| {
@@ -56,16 +56,16 @@ pub(crate) fn take_rows(context: &Context, x: &Tensor, rows: &[usize]) -> Result
     Ok(output)
 }
 
-/// An axis of 0 with batch dimensions means the first axis after them.
+/// The axis is by default the first after the batch dimensions.
 pub(crate) fn gather(
     context: &Context,
     params: &Tensor,
     indices: &Tensor,
-    axis: usize,
+    axis: Option<usize>,
     batch_dims: i64,
 ) -> Result<Tensor> {
     let batch_rank = if batch_dims < 0 { batch_dims + indices.rank() as i64 } else { batch_dims } as usize;
-    let axis = if axis == 0 { batch_rank } else { axis };
+    let axis = axis.unwrap_or(batch_rank);
     let batch = indices.dims().get(..batch_rank).filter(|batch| params.dims().starts_with(batch));
     let Some(batch) = batch.filter(|_| batch_rank <= axis && axis < params.rank()) else {
         let (params, indices) = (params.shape(), indices.shape());
@@ -126,7 +126,15 @@ impl<'a> Points<'a> {
 }
 
 pub(crate) fn gather_points(context: &Context, params: &Tensor, indices: &Tensor, lenient: bool) -> Result<Tensor> {
+    args::expect_rank(params, "the tensor", 1)?;
     let points = Points::new(indices, params.dims(), lenient)?;
+    let wants_some = !indices.dims()[..indices.rank() - 1].contains(&0);
+    ensure!(
+        !(params.is_empty() && wants_some),
+        InvalidArgument,
+        "cannot gather from the empty shape {}",
+        params.shape()
+    );
     let mut output = zeros(context, params.dtype(), points.shape.clone())?;
     let mut mover = Mover::new(&mut output, params)?;
     for point in 0..points.count {

@@ -6,7 +6,11 @@ use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
     ops.define("ConcatV2(values: N*T, axis: Tidx) -> (output: T) { N: int, T: type, Tidx: type = int32 }", |_| {
-        single(|context| concat_inputs(context, context.input_count() - 1))
+        single(|context| {
+            let scalars = context.input_count() > 1 && context.input(0).rank() == 0;
+            ensure!(!scalars, InvalidArgument, "scalars cannot be concatenated; stack them");
+            concat_inputs(context, context.input_count() - 1)
+        })
     });
     ops.define("Concat(concat_dim: int32, values: N*T) -> (output: T) { N: int, T: type }", |_| {
         single(|context| concat_inputs(context, 0))
@@ -54,13 +58,16 @@ fn concat_inputs(context: &mut Context, axis_input: usize) -> Result<Tensor> {
     concat(context, &context.inputs().collect::<List<_>>(), axis)
 }
 
+fn joinable(a: &[usize], b: &[usize], axis: usize) -> bool {
+    a.len() == b.len() && (0..a.len()).all(|at| at == axis || a[at] == b[at])
+}
+
 pub(crate) fn concat(context: &Context, parts: &[&Tensor], axis: i64) -> Result<Tensor> {
     // The oldest graphs join scalars.
     let Some(first) = parts.first().filter(|first| first.rank() > 0) else { return stack(context, parts, axis) };
     let (axis, mut shape) = (args::axis(axis, first.rank())?, first.shape().clone());
     for part in &parts[1..] {
-        let fits =
-            part.rank() == shape.rank() && (0..shape.rank()).all(|at| at == axis || part.dims()[at] == shape[at]);
+        let fits = joinable(&shape, part.dims(), axis);
         ensure!(fits, InvalidArgument, "cannot join {} and {} along the axis {axis}", first.shape(), part.shape());
         shape[axis] = shape[axis].saturating_add(part.dims()[axis]);
     }
@@ -94,7 +101,12 @@ fn concat_offset(context: &mut Context) -> Result<()> {
     for index in 0..context.output_count() {
         let mut shape = args::shape(context.input(index + 1))?;
         let axis = args::axis(axis, shape.rank())?;
-        let len = shape[axis];
+        let (len, first) = (shape[axis], args::shape(context.input(1))?);
+        ensure!(
+            joinable(&first, &shape, axis),
+            InvalidArgument,
+            "cannot join {first} and {shape} along the axis {axis}"
+        );
         shape.fill(0);
         (shape[axis], offset) = (offset, offset.saturating_add(len));
         context.set_output(index, args::size_vector(context, context.input(1).dtype(), &shape)?);

@@ -2,6 +2,7 @@
 
 mod band;
 mod blocks;
+mod diagonal;
 mod fill;
 pub(crate) mod gather;
 pub(crate) mod join;
@@ -24,4 +25,5 @@ pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     scatter::define(ops);
     blocks::define(ops);
     band::define(ops);
+    diagonal::define(ops);
 }

@@ -62,7 +62,19 @@ pub(crate) fn scatter_points(
     combine: Combine,
     lenient: bool,
 ) -> Result<()> {
+    args::expect_rank(target, "the target", 1)?;
+    args::expect_rank(updates, "the updates", 1)?;
     let shape = target.shape().clone();
+    let stray = (indices.is_empty() != updates.is_empty()) || target.is_empty() && !indices.is_empty();
+    ensure!(
+        !stray,
+        InvalidArgument,
+        "the indices {} and updates {} do not fit {shape}",
+        indices.shape(),
+        updates.shape()
+    );
+    // A vector holds points of one coordinate each.
+    let indices = &if indices.rank() == 1 { indices.clone().reshape([indices.len(), 1])? } else { indices.clone() };
     let points = Points::new(indices, &shape, lenient)?;
     args::expect_shape(updates, "the updates", &points.shape)?;
     (0..points.count).try_for_each(|point| points.start(point).map(drop))?;

@@ -85,15 +85,18 @@ pub(super) fn define(ops: &mut Registry) {
         pair("Xlog1py") => |x, y| if x == 0.0 { 0.0 } else { x * y.ln_1p() },
         from_output("TanhGrad") => |y, dy| dy * (1.0 - y * y),
         from_output("SigmoidGrad") => |y, dy| dy * y * (1.0 - y),
-        from_output("SqrtGrad") => |y, dy| 0.5 * dy / y,
-        from_output("RsqrtGrad") => |y, dy| -0.5 * (dy * y) * (y * y),
+        from_output("SqrtGrad") => |y, dy| if dy == 0.0 { 0.0 } else { 0.5 * dy / y },
+        from_output("RsqrtGrad") => |y, dy| if dy == 0.0 { 0.0 } else { -0.5 * (dy * y) * (y * y) },
         from_output("ReciprocalGrad") => |y, dy| -dy * y * y,
-        backprop("ReluGrad", "features") => |dy, x| if x > 0.0 { dy } else { dy * 0.0 },
-        backprop("Relu6Grad", "features") => |dy, x| if x > 0.0 && x < 6.0 { dy } else { dy * 0.0 },
         backprop("EluGrad", "outputs") => |dy, y| if y < 0.0 { (y + 1.0) * dy } else { dy },
         backprop("SeluGrad", "outputs") => |dy, y| dy * if y < 0.0 { y + SELU_SCALE_ALPHA as T } else { SELU_SCALE as T },
         backprop("SoftplusGrad", "features") => |dy, x| dy / ((-x).exp() + 1.0),
         backprop("SoftsignGrad", "features") => |dy, x| dy / (1.0 + x.abs()).powi(2),
+    }
+    for (name, capped) in [("ReluGrad", false), ("Relu6Grad", true)] {
+        ops.define(&backprop(name, "features"), move |spec| {
+            numbers!(spec, T => binary(move |dy: T, x: T| dy.times(if (x > T::ZERO) & (!capped | (x < 6 as T)) { T::ONE } else { T::ZERO })))
+        });
     }
     ops.define("Atan2(y: T, x: T) -> (z: T) { T: type }", |spec| floats!(spec, T => binary(T::atan2)));
     ops.define(

@@ -1,81 +1,35 @@
-//! Matrix products on strided slices: the `gemm` crate for floats, in tiles over the pool.
-#![allow(unsafe_code)]
+//! Matrix products of any [`Number`], in tiles over the pool.
 
 use rondel_device::Pool;
+pub(crate) use rondel_gemm::{Matrix, MatrixMut};
 
 use crate::support::number::Number;
-use crate::support::pieces;
 
-/// The multiply-adds that are worth a task: about forty microseconds.
-const TASK_WORK: usize = 1 << 22;
-/// Each tile reads all of the right operand, so it needs enough rows to pay for that.
-const TILE_ROWS: usize = 128;
+/// The multiply-adds that are worth a task: about fifteen microseconds. Tuned on `train-digits`.
+const TASK_WORK: usize = 1 << 19;
+/// The elements of a tile that stay in the second cache until it is finished.
+const TILE_ELEMENTS: usize = 1 << 15;
+/// Each tile copies its columns of the right operand, so it needs enough rows to pay for that.
+const TILE_ROWS: usize = 96;
+/// Tiles start at multiples of this many columns, which fill the widest registers.
+const TILE_COLUMNS: usize = 64;
 
-/// A matrix within a slice.
-#[derive(Clone, Copy)]
-pub(crate) struct Matrix<'a, T> {
-    pub data: &'a [T],
-    pub rows: usize,
-    pub columns: usize,
-    /// From one row to the next, and from one column to the next.
-    pub strides: [usize; 2],
-}
-
-impl<'a, T> Matrix<'a, T> {
-    /// A row-major matrix.
-    pub fn new(data: &'a [T], rows: usize, columns: usize) -> Self {
-        Self { data, rows, columns, strides: [columns, 1] }
-    }
-
-    pub fn transposed_if(self, transpose: bool) -> Self {
-        let Self { data, rows, columns, strides: [down, along] } = self;
-        if transpose { Self { data, rows: columns, columns: rows, strides: [along, down] } } else { self }
-    }
-
-    /// Whether the last element of a matrix that is not empty lies within its slice.
-    fn fits(&self) -> bool {
-        let [down, along] = self.strides;
-        (self.rows - 1).saturating_mul(down).saturating_add((self.columns - 1).saturating_mul(along)) < self.data.len()
-    }
-}
-
-/// Sets `output` to `a b`, or adds that to it, on this thread. The output's rows are `stride` apart.
-pub(crate) fn multiply<T: Number>(output: &mut [T], stride: usize, a: Matrix<T>, b: Matrix<T>, accumulate: bool) {
-    let (m, k, n) = (a.rows, a.columns, b.columns);
-    if m == 0 || n == 0 {
-        return;
-    }
-    let output_fits = stride >= n && Matrix { strides: [stride, 1], ..Matrix::new(output, m, n) }.fits();
-    assert!(k == b.rows && output_fits && (k == 0 || a.fits() && b.fits()));
-    if k == 0 || !T::DTYPE.is_float() {
-        for (i, row) in output.chunks_mut(stride).take(m).enumerate() {
-            if !accumulate {
-                row[..n].fill(T::ZERO);
-            }
-            for step in 0..k {
-                let factor = a.data[i * a.strides[0] + step * a.strides[1]];
-                let b_row = b.data[step * b.strides[0]..].iter().step_by(b.strides[1].max(1));
-                row[..n].iter_mut().zip(b_row).for_each(|(sum, &b)| *sum = sum.plus(factor.times(b)));
-            }
+/// The product of integers, by its definition.
+pub(crate) fn multiply_plainly<T: Number>(output: &mut MatrixMut<T>, a: Matrix<T>, b: Matrix<T>, accumulate: bool) {
+    for i in 0..output.rows() {
+        let row = output.row(i);
+        if !accumulate {
+            row.fill(T::ZERO);
         }
-        return;
-    }
-    let [[a_down, a_along], [b_down, b_along]] = [a, b].map(|matrix| matrix.strides.map(|stride| stride as isize));
-    // SAFETY: the assertion keeps all three matrices inside their slices, and the output's rows apart. The output is
-    // borrowed exclusively, and `T` is `f32` or `f64`, which the library supports.
-    unsafe {
-        #[rustfmt::skip]
-        gemm::gemm(
-            m, n, k,
-            output.as_mut_ptr(), 1, stride as isize, accumulate,
-            a.data.as_ptr(), a_along, a_down,
-            b.data.as_ptr(), b_along, b_down,
-            T::ONE, T::ONE, false, false, false, gemm::Parallelism::None,
-        );
+        for step in 0..a.columns() {
+            let factor = *a.get(i, step);
+            row.iter_mut().enumerate().for_each(|(j, sum)| *sum = sum.plus(factor.times(*b.get(step, j))));
+        }
     }
 }
 
-/// As [`multiply`] into a dense output, in parallel if the product is large. `finish` sees each tile and its start.
+/// Sets `output` to `a b`, in parallel if the product is large. While they are in the cache, `finish` sees all its
+/// elements, in whole rows or in parts of one, with the index of the first.
 pub(crate) fn multiply_on<T: Number>(
     pool: &Pool,
     output: &mut [T],
@@ -83,11 +37,41 @@ pub(crate) fn multiply_on<T: Number>(
     b: Matrix<T>,
     finish: &(dyn Fn(usize, &mut [T]) + Sync),
 ) {
-    let (m, k, n) = (a.rows, a.columns, b.columns);
-    let tiles = (m / TILE_ROWS.max(TASK_WORK / k.saturating_mul(n).max(1))).max(1);
-    pieces(pool, output, m.div_ceil(tiles) * n, &|start, tile| {
-        let data = a.data.get(start / n * a.strides[0]..).unwrap_or_default();
-        multiply(tile, n, Matrix { data, rows: tile.len() / n, ..a }, b, false);
-        finish(start, tile);
-    });
+    let (m, k, n) = (a.rows(), a.columns(), b.columns());
+    if m == 0 || n == 0 {
+        return;
+    }
+    let compute = |&mut (row, column, ref mut tile): &mut (usize, usize, MatrixMut<T>)| {
+        let (a, b) = (a.slice_rows(row..row + tile.rows()), b.slice_columns(column..column + tile.columns()));
+        T::multiply(tile, a, b, false);
+        match tile.as_dense() {
+            Some(rows) => finish(row * n, rows),
+            None => (0..tile.rows()).for_each(|at| finish((row + at) * n + column, tile.row(at))),
+        }
+    };
+    let ([rows, columns], mut rest) = (tile_size(m, k, n, pool), MatrixMut::new(output, m, n));
+    if rows >= m && columns >= n {
+        return compute(&mut (0, 0, rest));
+    }
+    let mut tiles = Vec::new();
+    for row in (0..m).step_by(rows) {
+        let mut band = rest.split_off_rows(rows);
+        tiles.extend((0..n).step_by(columns).map(|column| (row, column, band.split_off_columns(columns))));
+    }
+    pool.for_each_chunk(&mut tiles, 1, |_, tile| compute(&mut tile[0]));
+}
+
+/// Tiles that fit the cache, and two or more for each free thread. How a product is cut changes none of its bits.
+fn tile_size(m: usize, k: usize, n: usize, pool: &Pool) -> [usize; 2] {
+    // A few rows take as long as reading the right operand does, and narrow ones as long as a vector.
+    let worthwhile = m.max(8).saturating_mul(k).saturating_mul(n.max(16)) / TASK_WORK;
+    if worthwhile < 2 && m * n <= TILE_ELEMENTS {
+        return [m, n];
+    }
+    let threads = pool.threads().min(pool.spare() + 1);
+    let wanted = if threads == 1 { 1 } else { worthwhile.min(2 * threads) };
+    let tiles = wanted.max((m * n).div_ceil(TILE_ELEMENTS));
+    let across = tiles.div_ceil((m / TILE_ROWS).max(1)).min(n.div_ceil(TILE_COLUMNS));
+    let down = tiles.div_ceil(across).min(m.div_ceil(TILE_ROWS / 4));
+    [m.div_ceil(down).next_multiple_of(6), n.div_ceil(across).next_multiple_of(TILE_COLUMNS)]
 }

@@ -47,14 +47,21 @@ pub(super) fn define(ops: &mut Registry) {
     }
 }
 
-/// The first matrices of two tensors with two or more axes.
-fn operands<'a, T: Number>(x: &'a Tensor, y: &'a Tensor, transposes: [bool; 2]) -> Result<[Matrix<'a, T>; 2]> {
-    let matrix =
-        |x: &'a Tensor| x.as_slice().map(|data| Matrix::new(data, x.dims()[x.rank() - 2], x.dims()[x.rank() - 1]));
-    let (a, b) = (matrix(x)?.transposed_if(transposes[0]), matrix(y)?.transposed_if(transposes[1]));
+/// Matrix `index` of a batch with two or more axes.
+fn matrix<'a, T>(data: &'a [T], dims: &[usize], index: usize, transposed: bool) -> Matrix<'a, T> {
+    let (rows, columns) = (dims[dims.len() - 2], dims[dims.len() - 1]);
+    let matrix = Matrix::new(&data[index * rows * columns..], rows, columns);
+    if transposed { matrix.transposed() } else { matrix }
+}
+
+/// The rows, the inner size and the columns of the products of two tensors with two or more axes.
+fn sizes(x: &Tensor, y: &Tensor, transposes: [bool; 2]) -> Result<[usize; 3]> {
+    let last_two =
+        |x: &Tensor, transposed: bool| [!transposed, transposed].map(|it| x.dims()[x.rank() - 1 - usize::from(it)]);
+    let ([m, k], [inner, n]) = (last_two(x, transposes[0]), last_two(y, transposes[1]));
     let ([x_note, y_note], x, y) = (transposes.map(|it| if it { " transposed" } else { "" }), x.shape(), y.shape());
-    ensure!(a.columns == b.rows, InvalidArgument, "cannot multiply the matrices {x}{x_note} and {y}{y_note}");
-    Ok([a, b])
+    ensure!(k == inner, InvalidArgument, "cannot multiply the matrices {x}{x_note} and {y}{y_note}");
+    Ok([m, k, n])
 }
 
 /// The two inputs, and room for their product.
@@ -64,33 +71,38 @@ fn matrices<'a, T: Number>(
 ) -> Result<(Matrix<'a, T>, Matrix<'a, T>, Tensor)> {
     args::dims::<2>(context.input(0), "the first operand")?;
     args::dims::<2>(context.input(1), "the second operand")?;
-    let [a, b] = operands(context.input(0), context.input(1), transposes)?;
-    Ok((a, b, context.allocate(T::DTYPE, [a.rows, b.columns])?))
+    let [m, _, n] = sizes(context.input(0), context.input(1), transposes)?;
+    let operand =
+        |at| context.input(at).as_slice().map(|data| matrix(data, context.input(at).dims(), 0, transposes[at]));
+    Ok((operand(0)?, operand(1)?, context.allocate(T::DTYPE, [m, n])?))
 }
 
 /// Multiplies the last two axes and broadcasts the others.
 pub(super) fn batched<T: Number>(context: &Context, x: &Tensor, y: &Tensor, transposes: [bool; 2]) -> Result<Tensor> {
     args::expect_rank(x, "the first operand", 2)?;
     args::expect_rank(y, "the second operand", 2)?;
-    let [a, b] = operands::<T>(x, y, transposes)?;
+    let ([m, k, n], a, b) = (sizes(x, y, transposes)?, x.as_slice::<T>()?, y.as_slice::<T>()?);
     let (x_batch, y_batch) = (&x.dims()[..x.rank() - 2], &y.dims()[..y.rank() - 2]);
     let (batch, pool) = (args::broadcast(x_batch, y_batch)?, context.pool());
-    let mut output = context.allocate(T::DTYPE, args::joined(&[&batch, &[a.rows, b.columns]])?)?;
+    let mut output = context.allocate(T::DTYPE, args::joined(&[&batch, &[m, n]])?)?;
+    if output.is_empty() {
+        return Ok(output);
+    }
     if !transposes[0] && y_batch.iter().all(|&size| size == 1) {
         // One right operand serves all, so the batch is just more rows.
-        multiply_on(pool, output.as_mut_slice()?, Matrix { rows: batch.elements() * a.rows, ..a }, b, &|_, _| {});
+        let (a, b) = (Matrix::new(a, batch.elements() * m, k), matrix(b, y.dims(), 0, transposes[1]));
+        multiply_on(pool, output.as_mut_slice()?, a, b, &|_, _| {});
         return Ok(output);
     }
     let layouts = [x_batch, y_batch].map(|dims| Layout::broadcast(dims, batch.rank()));
-    let size = a.rows * b.columns;
-    pieces(pool, output.as_mut_slice()?, rows_piece(size, a.columns / 16), &|start, products| {
+    let size = m * n;
+    pieces(pool, output.as_mut_slice()?, rows_piece(size, k / 16), &|start, products| {
         for (index, product) in (start / size..).zip(products.chunks_exact_mut(size)) {
             let at = |side: usize| {
                 let axes = batch.iter().zip(&layouts[side].strides).rev();
                 axes.fold((index, 0), |(rest, at), (size, &stride)| (rest / size, at + rest % size * stride as usize)).1
             };
-            let a = Matrix { data: &a.data[at(0) * a.rows * a.columns..], ..a };
-            let b = Matrix { data: &b.data[at(1) * b.rows * b.columns..], ..b };
+            let (a, b) = (matrix(a, x.dims(), at(0), transposes[0]), matrix(b, y.dims(), at(1), transposes[1]));
             multiply_on(pool, product, a, b, &|_, _| {});
         }
     });

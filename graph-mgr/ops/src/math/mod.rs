@@ -1,6 +1,7 @@
 //! Arithmetic.
 
 mod binary;
+mod count;
 mod einsum;
 pub(crate) mod elementwise;
 pub(crate) mod gemm;
@@ -18,6 +19,7 @@ pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     reduce::define(ops);
     segment::define(ops);
     search::define(ops);
+    count::define(ops);
     matmul::define(ops);
     einsum::define(ops);
 }

@@ -11,6 +11,10 @@ use crate::support::{pieces, rows_piece};
 /// Sums of more rows than this are taken in halves, so that rounding errors grow with the logarithm of the count.
 const PAIRWISE_ROWS: usize = 256;
 
+/// Rows shorter than this would not fill the vectors, so [`ROWS_ABREAST`] of them are first taken as one.
+const SHORT_ROW: usize = 32;
+const ROWS_ABREAST: usize = 16;
+
 /// The loops of one reduction.
 #[derive(Clone, Copy)]
 pub(crate) struct Fold<T> {
@@ -45,7 +49,7 @@ impl<T: Number> Fold<T> {
         Self { start: T::ONE, along, across: |a, b| across(a, b, T::times) }
     }
 
-    fn max(dtype: DType) -> Self {
+    pub fn max(dtype: DType) -> Self {
         Self { start: extremes(dtype).0, along: |run| Simd::best().max(run), across: |a, b| across(a, b, T::greater) }
     }
 
@@ -58,14 +62,27 @@ impl<T: Element> Fold<T> {
     /// Overwrites `totals` by the reduction of rows of its length, which is not zero.
     fn rows(&self, totals: &mut [T], rows: &[T]) {
         let count = rows.len() / totals.len();
+        if totals.len() < SHORT_ROW && count >= 4 * ROWS_ABREAST {
+            let mut abreast = [self.start; SHORT_ROW * ROWS_ABREAST];
+            let abreast = &mut abreast[..totals.len() * ROWS_ABREAST];
+            let (whole, rest) = rows.split_at(rows.len() - rows.len() % abreast.len());
+            self.pairwise(abreast, whole);
+            self.pairwise(totals, abreast);
+            return (self.across)(totals, rest);
+        }
+        self.pairwise(totals, rows);
+    }
+
+    fn pairwise(&self, totals: &mut [T], rows: &[T]) {
+        let count = rows.len() / totals.len();
         if count <= PAIRWISE_ROWS {
             totals.fill(self.start);
             return (self.across)(totals, rows);
         }
         let (first, second) = rows.split_at(count / 2 * totals.len());
         let mut rest = smallvec::SmallVec::<[T; 64]>::from_elem(self.start, totals.len());
-        self.rows(totals, first);
-        self.rows(&mut rest, second);
+        self.pairwise(totals, first);
+        self.pairwise(&mut rest, second);
         (self.across)(totals, &rest);
     }
 
@@ -124,7 +141,8 @@ impl<T: Element> Fold<T> {
 fn plan(dims: &[usize], axes: &Tensor, keep_dims: bool) -> Result<(List<bool>, Shape, usize)> {
     let (mut reduced, mut shape, mut count) = (List::from_elem(false, dims.len()), Shape::SCALAR, 1);
     for axis in Ints::of(axes)?.iter() {
-        reduced[args::axis(axis, dims.len())?] = true;
+        let axis = args::axis(axis, dims.len())?;
+        ensure!(!std::mem::replace(&mut reduced[axis], true), InvalidArgument, "the axis {axis} is given twice");
     }
     for (&size, &reduced) in dims.iter().zip(&reduced) {
         count *= if reduced { size } else { 1 };

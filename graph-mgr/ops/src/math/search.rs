@@ -69,17 +69,24 @@ fn arg_extreme<T: Number>(context: &Context, max: bool, index: DType) -> Result<
         output.as_mut_slice()?.chunks_exact_mut(inner).zip(x.as_slice::<T>()?.chunks_exact(len * inner))
     {
         for (column, position) in positions.iter_mut().enumerate() {
-            let (mut best, mut best_at) = (if max { T::LEAST } else { T::GREATEST }, 0);
-            for at in 0..len {
-                let value = block[at * inner + column];
-                let better = if max { value > best } else { value < best };
-                best_at = std::hint::select_unpredictable(better, at, best_at);
-                best = if better { value } else { best };
-            }
-            *position = best_at as i64;
+            *position = match max {
+                true if inner == 1 => first_best(block.iter(), T::LEAST, T::gt),
+                true => first_best(block[column..].iter().step_by(inner), T::LEAST, T::gt),
+                false => first_best(block[column..].iter().step_by(inner), T::GREATEST, T::lt),
+            };
         }
     }
     cast(context, output, index)
+}
+
+#[inline(always)]
+fn first_best<'a, T: Number>(values: impl Iterator<Item = &'a T>, worst: T, better: impl Fn(&T, &T) -> bool) -> i64 {
+    let (mut best, mut best_at) = (worst, 0);
+    for (at, value) in values.enumerate() {
+        best_at = std::hint::select_unpredictable(better(value, &best), at, best_at);
+        best = if better(value, &best) { *value } else { best };
+    }
+    best_at as i64
 }
 
 fn top_k<T: Number>(context: &mut Context, k: usize, index: DType) -> Result<()> {

@@ -6,8 +6,9 @@
 use super::depthwise;
 use super::fused::{Epilogue, Fusion};
 use super::window::{Sliding, Window};
-use crate::math::gemm::{Matrix, multiply};
-use crate::support::number::{Real, floats};
+use crate::math::gemm::{Matrix, MatrixMut, multiply_on};
+use crate::support::args::List;
+use crate::support::number::{Real, as_doubles, floats};
 use crate::support::pieces;
 use crate::support::prelude::*;
 
@@ -71,9 +72,16 @@ pub(super) fn define(ops: &mut Registry) {
 }
 
 fn make(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
+    match spec.attr("T")? {
+        DType::I32 if !spec.node().op().starts_with("_Fused") => as_doubles(spec, make_for::<f64>(spec, rank, unknown)),
+        _ => floats!(spec, T => make_for::<T>(spec, rank, unknown)),
+    }
+}
+
+fn make_for<T: Real>(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
     let (sliding, fusion, depthwise) =
         (Sliding::new(spec, rank)?, Fusion::new(spec)?, spec.node().op().contains("Depthwise"));
-    floats!(spec, T => single(move |context| {
+    single(move |context| {
         let (conv, [first, second], mut result) = prepare(context, &sliding, depthwise, unknown)?;
         let (first, second, shape) = (first.as_slice::<T>()?, second.as_slice::<T>()?, result.shape().clone());
         let values = result.as_mut_slice::<T>()?;
@@ -88,7 +96,7 @@ fn make(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
             Unknown::Filter => conv.filter_gradient(context, first, second, values)?,
         }
         if unknown == Unknown::Filter { Ok(result) } else { sliding.format.restore(context, result) }
-    }))
+    })
 }
 
 /// Checks the shapes. Returns the two known tensors, and room for the third, which for a gradient holds zeros.
@@ -106,11 +114,15 @@ fn prepare(
     let (mut input, filter, rank, format) = (shape_in(0)?, shape_in(1)?, sliding.rank, sliding.format);
     format.reorder(&mut input);
     ensure!(filter.rank() == rank + 2, InvalidArgument, "the filter must have the rank {}, not {filter}", rank + 2);
+    if unknown == Unknown::Input && input.rank() == rank {
+        // Just the spatial sizes are given.
+        input = args::joined(&[context.input(2).dims().get(..1).unwrap_or_default(), &input, &[filter[rank]]])?;
+    }
     let window = sliding.over(&input, &filter[..rank])?;
     let (channels, depth, count) = (window.channels, filter[rank], filter[rank + 1]);
     let groups = if depthwise { channels } else { channels.checked_div(depth).unwrap_or(0) };
     let fits =
-        groups > 0 && if depthwise { depth == channels } else { groups * depth == channels && count % groups == 0 };
+        if depthwise { depth == channels } else { groups > 0 && groups * depth == channels && count % groups == 0 };
     ensure!(fits, InvalidArgument, "the filter {filter} does not fit an input of {channels} channels");
     let conv = Conv { window, groups, filters: if depthwise { depth * count } else { count } };
     let (output, dtype) =
@@ -124,6 +136,25 @@ fn prepare(
         Unknown::Input => (conv, [context.input(1).clone(), gradient], context.zeros(dtype, input)?),
         _ => (conv, [format.read(context, 0)?, gradient], context.zeros(dtype, filter)?),
     })
+}
+
+/// Copies between slices of one length, which is not zero. A short one takes two moves that may overlap, and no call.
+#[inline(always)]
+fn copy_run<T: Copy>(to: &mut [T], from: &[T]) {
+    macro_rules! both_ends {
+        ($len:literal) => {{
+            to[..$len].copy_from_slice(&from[..$len]);
+            to[from.len() - $len..from.len()].copy_from_slice(&from[from.len() - $len..]);
+        }};
+    }
+    match from.len() {
+        33.. => to.copy_from_slice(from),
+        16.. => both_ends!(16),
+        8.. => both_ends!(8),
+        4.. => both_ends!(4),
+        2.. => both_ends!(2),
+        _ => to[0] = from[0],
+    }
 }
 
 /// A convolution whose channels fall into groups. The filter is a matrix with a row for each tap and channel of one
@@ -140,32 +171,38 @@ impl Conv {
         self.groups == self.window.channels && self.groups > 1
     }
 
-    /// The length of a patch, the output channels of a group, and the pixels in a tile out of `pixels`.
-    fn sizes(&self, pixels: usize) -> (usize, usize, usize) {
+    /// The length of a patch, and the pixels in a tile out of `pixels`.
+    fn sizes(&self, pixels: usize) -> (usize, usize) {
         let patch = self.window.taps() * (self.window.channels / self.groups);
         let tiles = (pixels / TILE_PIXELS.max(TILE_ELEMENTS / patch)).max(1);
-        (patch, self.filters / self.groups, pixels.div_ceil(tiles))
+        (patch, pixels.div_ceil(tiles))
     }
 
     /// A group's columns of a matrix with a column for each output channel.
     fn columns<'a, T>(&self, matrix: &'a [T], group: usize) -> Matrix<'a, T> {
-        let (rows, columns) = (matrix.len() / self.filters, self.filters / self.groups);
-        Matrix { data: &matrix[group * columns..], rows, columns, strides: [self.filters, 1] }
+        let width = self.filters / self.groups;
+        Matrix::new(matrix, matrix.len() / self.filters, self.filters).slice_columns(group * width..(group + 1) * width)
     }
 
-    /// Visits the runs that the patches of `pixels` take from the input: the start of each in both, and its length.
-    fn runs(&self, first: usize, pixels: usize, group: usize, mut visit: impl FnMut(usize, usize, usize)) {
+    /// As [`columns`](Self::columns), for writing.
+    fn columns_mut<'a, T>(&self, matrix: &'a mut [T], group: usize) -> MatrixMut<'a, T> {
+        let (rows, width) = (matrix.len() / self.filters, self.filters / self.groups);
+        let mut matrix = MatrixMut::new(matrix, rows, self.filters);
+        matrix.split_off_columns(group * width);
+        matrix.split_off_columns(width)
+    }
+
+    /// Visits the runs that the patch at a position takes from the input: the start of each in both, and its length.
+    #[inline(always)]
+    fn runs(&self, position: [usize; 4], group: usize, depth: usize, mut visit: impl FnMut(usize, usize, usize)) {
         let Self { window, groups, .. } = self;
-        let (depth, dilation) = (window.channels / groups, window.axes[2].dilation);
-        for (row, position) in window.positions(first).take(pixels).enumerate() {
-            window.lines(position, |tap, pixel, count| {
-                let (to, from) = ((row * window.taps() + tap) * depth, pixel * window.channels + group * depth);
-                if *groups == 1 && dilation == 1 {
-                    return visit(to, from, count * depth);
-                }
-                (0..count).for_each(|step| visit(to + step * depth, from + step * dilation * window.channels, depth));
-            });
-        }
+        let dilation = window.axes[2].dilation;
+        window.lines(position, |tap, pixel, count| {
+            let (runs, len) = if *groups == 1 && dilation == 1 { (1, count * depth) } else { (count, depth) };
+            for run in 0..runs {
+                visit((tap + run) * depth, (pixel + run * dilation) * window.channels + group * depth, len);
+            }
+        });
     }
 
     /// The patches of some pixels, in `scratch` unless the input already is that matrix.
@@ -177,24 +214,23 @@ impl Conv {
         group: usize,
         scratch: &'a mut [T],
     ) -> Matrix<'a, T> {
-        let (patch, channels) = (self.sizes(1).0, self.window.channels);
-        if self.window.is_pointwise() {
-            return Matrix {
-                data: &x[first * channels + group * patch..],
-                rows: pixels,
-                columns: patch,
-                strides: [channels, 1],
-            };
+        let (window, depth) = (&self.window, self.window.channels / self.groups);
+        if window.is_pointwise() {
+            let all = Matrix::new(&x[first * window.channels..], pixels, window.channels);
+            return all.slice_columns(group * depth..(group + 1) * depth);
         }
-        let mut done = 0;
-        self.runs(first, pixels, group, |to, from, len| {
-            if done < to {
-                scratch[done..to].fill(T::ZERO);
+        let (taps, step) = (window.taps(), window.step());
+        let patch = taps * depth;
+        window.spans(first, pixels, |index, position, count| {
+            let patches = &mut scratch[index * patch..][..count * patch];
+            if window.taps_inside(position) < taps {
+                patches.fill(T::ZERO);
             }
-            scratch[to..][..len].copy_from_slice(&x[from..][..len]);
-            done = to + len;
+            self.runs(position, group, depth, |to, from, len| {
+                (0..count)
+                    .for_each(|at| copy_run(&mut patches[at * patch + to..][..len], &x[at * step + from..][..len]));
+            });
         });
-        scratch[done..pixels * patch].fill(T::ZERO);
         Matrix::new(scratch, pixels, patch)
     }
 
@@ -231,12 +267,21 @@ impl Conv {
             depthwise::forward(context.pool(), self, x, filter, y, epilogue);
             return Ok(());
         }
-        let (patch, width, tile) = self.sizes(y.len() / self.filters);
-        let scratch = if self.window.is_pointwise() { 0 } else { tile.saturating_mul(patch) };
+        let (pool, pixels) = (context.pool(), y.len() / self.filters);
+        let (patch, tile) = self.sizes(pixels);
+        let (tile, scratch) = match self.window.is_pointwise() {
+            true => (if self.groups == 1 { pixels } else { tile }, 0),
+            false => (tile, tile.saturating_mul(patch)),
+        };
         Self::tasks(context, y, tile * self.filters, scratch, &|start, y, scratch| {
+            let (first, pixels) = (start / self.filters, y.len() / self.filters);
+            if self.groups == 1 {
+                let (patches, filter) = (self.patches(x, first, pixels, 0, scratch), self.columns(filter, 0));
+                return multiply_on(pool, y, patches, filter, &|at, values| epilogue.apply(start + at, values));
+            }
             for group in 0..self.groups {
-                let patches = self.patches(x, start / self.filters, y.len() / self.filters, group, scratch);
-                multiply(&mut y[group * width..], self.filters, patches, self.columns(filter, group), false);
+                let patches = self.patches(x, first, pixels, group, scratch);
+                T::multiply(&mut self.columns_mut(y, group), patches, self.columns(filter, group), false);
             }
             epilogue.apply(start, y);
         })
@@ -249,7 +294,8 @@ impl Conv {
         }
         // Windows overlap, so a task takes whole items of the batch.
         let (item, outputs) = (self.window.inputs() * self.window.channels, self.window.outputs());
-        let (patch, _, tile) = self.sizes(dy.len() / self.filters);
+        let ((patch, tile), step) = (self.sizes(dy.len() / self.filters), self.window.step());
+        let depth = self.window.channels / self.groups;
         Self::tasks(context, dx, (tile / outputs).max(1) * item, tile.saturating_mul(patch), &|start, dx, scratch| {
             let (first, end) = (start / item * outputs, (start + dx.len()) / item * outputs);
             for (first, group) in
@@ -257,9 +303,17 @@ impl Conv {
             {
                 let pixels = tile.min(end - first);
                 let dy = self.columns(&dy[first * self.filters..][..pixels * self.filters], group);
-                multiply(scratch, patch, dy, self.columns(filter, group).transposed_if(true), false);
-                self.runs(first, pixels, group, |from, to, len| {
-                    dx[to - start..][..len].iter_mut().zip(&scratch[from..]).for_each(|(sum, &term)| *sum += term);
+                let filter = self.columns(filter, group).transposed();
+                T::multiply(&mut MatrixMut::new(scratch, pixels, patch), dy, filter, false);
+                self.window.spans(first, pixels, |index, position, count| {
+                    let mut runs = List::new();
+                    self.runs(position, group, depth, |from, to, len| runs.push((from, to - start, len)));
+                    for at in 0..count {
+                        for &(from, to, len) in &runs {
+                            let terms = &scratch[(index + at) * patch + from..][..len];
+                            dx[to + at * step..][..len].iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
+                        }
+                    }
                 });
             }
         })
@@ -267,7 +321,7 @@ impl Conv {
 
     fn filter_gradient<T: Real>(&self, context: &Context, x: &[T], dy: &[T], gradient: &mut [T]) -> Result<()> {
         let (pixels, size) = (dy.len() / self.filters, gradient.len());
-        let (patch, width, tile) = self.sizes(pixels);
+        let (patch, tile) = self.sizes(pixels);
         let share = pixels.div_ceil(tile).div_ceil(FILTER_PARTS) * tile;
         let mut parts = context.zeros(T::DTYPE, [pixels.div_ceil(share), size])?;
         Self::tasks(context, parts.as_mut_slice()?, size, tile.saturating_mul(patch), &|start, sum, scratch| {
@@ -280,8 +334,8 @@ impl Conv {
             {
                 let pixels = tile.min(end - first);
                 let dy = self.columns(&dy[first * self.filters..][..pixels * self.filters], group);
-                let patches = self.patches(x, first, pixels, group, scratch).transposed_if(true);
-                multiply(&mut sum[group * width..], self.filters, patches, dy, true);
+                let patches = self.patches(x, first, pixels, group, scratch).transposed();
+                T::multiply(&mut self.columns_mut(sum, group), patches, dy, true);
             }
         })?;
         for part in parts.as_slice::<T>()?.chunks_exact(size) {

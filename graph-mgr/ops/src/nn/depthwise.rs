@@ -25,26 +25,21 @@ pub(super) fn forward<T: Real>(pool: &Pool, conv: &Conv, x: &[T], filter: &[T], 
     let (window, channels, filters) = (&conv.window, conv.groups, conv.filters);
     let times = filters / channels;
     pieces(pool, y, rows_piece(filters, window.taps() / 4), &|start, y| {
-        vectorize::<T>(
-            #[inline(always)]
-            || {
-                for (y, position) in y.chunks_exact_mut(filters).zip(window.positions(start / filters)) {
-                    y.fill(T::ZERO);
-                    window.each_tap(
-                        position,
-                        #[inline(always)]
-                        |tap, pixel| {
-                            add_products(
-                                y,
-                                &x[pixel * channels..][..channels],
-                                &filter[tap * filters..][..filters],
-                                times,
-                            )
-                        },
-                    );
-                }
-            },
-        );
+        let first = start / filters;
+        if times == 1 {
+            vectorize::<T>(
+                #[inline(always)]
+                || window.fold(x, Some(filter), first, y, T::ZERO, |sum, x, weight| sum + x * weight),
+            );
+        } else {
+            y.fill(T::ZERO);
+            window.each_pixel(first, y.len() / filters, |at, position| {
+                let y = &mut y[at * filters..][..filters];
+                window.each_tap(position, |tap, pixel| {
+                    add_products(y, &x[pixel * channels..][..channels], &filter[tap * filters..][..filters], times);
+                });
+            });
+        }
         epilogue.apply(start, y);
     });
 }
@@ -54,20 +49,21 @@ pub(super) fn input_gradient<T: Real>(pool: &Pool, conv: &Conv, filter: &[T], dy
     let (item, outputs) = (window.inputs() * channels, window.outputs());
     pieces(pool, dx, rows_piece(item, window.taps()), &|start, dx| {
         let first = start / item * outputs;
-        let dy = &dy[first * filters..][..dx.len() / item * outputs * filters];
-        for (dy, position) in dy.chunks_exact(filters).zip(window.positions(first)) {
+        window.each_pixel(first, dx.len() / item * outputs, |at, position| {
+            let dy = &dy[(first + at) * filters..][..filters];
             window.each_tap(position, |tap, pixel| {
                 let dx = &mut dx[pixel * channels - start..][..channels];
                 add_products(dx, dy, &filter[tap * filters..][..filters], filters / channels);
             });
-        }
+        });
     });
 }
 
 /// Adds to `sums` what the output's pixels from `first` on contribute.
 pub(super) fn filter_gradient<T: Real>(conv: &Conv, x: &[T], first: usize, dy: &[T], sums: &mut [T]) {
     let (window, channels, filters) = (&conv.window, conv.groups, conv.filters);
-    for (dy, position) in dy.chunks_exact(filters).zip(window.positions(first)) {
+    window.each_pixel(first, dy.len() / filters, |at, position| {
+        let dy = &dy[at * filters..][..filters];
         window.each_tap(position, |tap, pixel| {
             add_products(
                 &mut sums[tap * filters..][..filters],
@@ -76,5 +72,5 @@ pub(super) fn filter_gradient<T: Real>(conv: &Conv, x: &[T], first: usize, dy: &
                 filters / channels,
             );
         });
-    }
+    });
 }

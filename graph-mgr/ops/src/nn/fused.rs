@@ -3,13 +3,15 @@
 //! `fused_ops` lists the steps, and `args` holds their operands in order. TensorFlow's optimiser writes a bias or a
 //! batch normalisation, perhaps an addition, and perhaps an activation. [Ours](super::fuse) writes any chain.
 
+use std::borrow::Cow;
+
 use rondel_status::ResultExt;
 
 use super::norm::per_channel;
 use crate::math::elementwise::Binary;
-use crate::support::args::List;
 use crate::support::number::{Real, vectorize};
 use crate::support::prelude::*;
+use crate::support::repeated;
 
 #[derive(Clone, Copy)]
 enum Step {
@@ -76,29 +78,43 @@ impl Fusion {
     /// Checks the operands against a result of `shape`, whose last axis holds the channels. The steps from the first
     /// whose operand broadcasts in some other way than by channel are left for [`Epilogue::finish`].
     pub fn bind<'a, T: Real>(&'a self, context: &'a Context, shape: &Shape) -> Result<Epilogue<'a, T>> {
-        let (channels, mut passes, mut input) = (shape[shape.rank() - 1], List::new(), 2);
-        for (index, &step) in self.steps.iter().enumerate() {
-            let by_channel =
-                |x: &Tensor| x.len() == channels && x.dims().last() == Some(&channels) && x.rank() <= shape.rank();
-            passes.push(match step {
-                Step::Activate(activation) => Pass::Activate(activation),
-                Step::Bias if context.input(input).dims() == [channels] => {
-                    Pass::Shift(context.input(input).as_slice()?)
+        let (channels, mut passes, mut input, mut taken) = (shape[shape.rank() - 1], Passes::new(), 2, 0);
+        let by_channel =
+            |x: &Tensor| x.len() == channels && x.dims().last() == Some(&channels) && x.rank() <= shape.rank();
+        let vector = |index| context.input(index).as_slice().map(|values| repeated(values, shape.elements()));
+        let shift = |factors, offsets| Pass::Shift { factors, offsets, most: None };
+        for &step in &self.steps {
+            let is_shift = match step {
+                Step::Bias => context.input(input).dims() == [channels],
+                Step::Add => by_channel(context.input(input)),
+                _ => false,
+            };
+            match (step, passes.last_mut()) {
+                (Step::Activate(Activation::Clamp(limit)), Some(Pass::Shift { most: most @ None, .. })) => {
+                    *most = Some(T::from_f64(limit));
                 }
-                Step::Add if by_channel(context.input(input)) => Pass::Shift(context.input(input).as_slice()?),
-                Step::Add if context.input(input).shape() == shape => Pass::Add(context.input(input).as_slice()?),
-                Step::Scale if by_channel(context.input(input)) => Pass::Scale(context.input(input).as_slice()?),
-                Step::BatchNorm if index == 0 => {
+                (Step::Activate(activation), _) => passes.push(Pass::Activate(activation)),
+                (_, Some(last @ Pass::Scale(_))) if is_shift => {
+                    if let Pass::Scale(factors) = last {
+                        *last = shift(Some(std::mem::take(factors)), vector(input)?);
+                    }
+                }
+                _ if is_shift => passes.push(shift(None, vector(input)?)),
+                (Step::Add, _) if context.input(input).shape() == shape => {
+                    passes.push(Pass::Add(context.input(input).as_slice()?));
+                }
+                (Step::Scale, _) if by_channel(context.input(input)) => passes.push(Pass::Scale(vector(input)?)),
+                (Step::BatchNorm, None) => {
                     let [scale, offset, mean, variance] = per_channel::<T, 4>(context, shape, input)?;
                     let factor = |c: usize| scale[c] / (variance[c] + T::from_f64(self.epsilon)).sqrt();
                     let offsets = (0..channels).map(|c| offset[c] - mean[c] * factor(c));
-                    Pass::Affine((0..channels).map(factor).chain(offsets).collect())
+                    passes.push(shift(Some((0..channels).map(factor).collect()), offsets.collect()));
                 }
                 _ => break,
-            });
-            input += step.operands();
+            }
+            (input, taken) = (input + step.operands(), taken + 1);
         }
-        Ok(Epilogue { fusion: self, passes, channels, input })
+        Ok(Epilogue { fusion: self, passes, channels, input, taken })
     }
 }
 
@@ -112,33 +128,41 @@ impl Step {
     }
 }
 
-enum Pass<'a, T> {
-    Shift(&'a [T]),
-    Scale(&'a [T]),
-    /// The factors, then the offsets.
-    Affine(Vec<T>),
+/// One loop over a tile, for one or more steps. Numbers by channel may be [`repeated`].
+enum Pass<'a, T: Clone> {
+    /// Perhaps a product, then a sum, then perhaps a clamp between zero and `most`.
+    Shift {
+        factors: Option<Cow<'a, [T]>>,
+        offsets: Cow<'a, [T]>,
+        most: Option<T>,
+    },
+    Scale(Cow<'a, [T]>),
     Add(&'a [T]),
     Activate(Activation),
 }
 
+type Passes<'a, T> = smallvec::SmallVec<[Pass<'a, T>; 4]>;
+
 /// A [`Fusion`] with its operands.
-pub(crate) struct Epilogue<'a, T> {
+pub(crate) struct Epilogue<'a, T: Clone> {
     fusion: &'a Fusion,
-    passes: List<Pass<'a, T>>,
+    passes: Passes<'a, T>,
     channels: usize,
     /// The first input that no pass uses.
     input: usize,
+    /// How many steps the passes stand for.
+    taken: usize,
 }
 
 impl<T: Real> Epilogue<'_, T> {
     /// Takes the steps that could not be applied by tiles, as their own nodes would.
     pub fn finish(&self, context: &Context, mut x: Tensor) -> Result<Tensor> {
         let mut input = self.input;
-        for (index, &step) in self.fusion.steps.iter().enumerate().skip(self.passes.len()) {
+        for (index, &step) in self.fusion.steps.iter().enumerate().skip(self.taken) {
             let operand = || context.input(input).clone();
             x = match step {
                 Step::Activate(activation) => {
-                    self.pass(&Pass::Activate(activation), 0, x.as_mut_slice()?);
+                    self.pass(&Pass::Activate(activation), 0, 0, x.as_mut_slice()?);
                     Ok(x)
                 }
                 Step::Bias => args::expect_shape(&operand(), "the bias", &x.dims()[x.rank() - 1..])
@@ -153,40 +177,53 @@ impl<T: Real> Epilogue<'_, T> {
         Ok(x)
     }
 
-    /// Finishes whole rows of the result, from its element `start` on.
+    /// Finishes whole rows of the result, or a part of one, from its element `start` on.
     pub fn apply(&self, start: usize, tile: &mut [T]) {
         /// The elements that stay in the first cache from one pass to the next.
-        const BLOCK: usize = 2048;
-        let block = BLOCK.next_multiple_of(self.channels);
-        for (index, block_values) in tile.chunks_mut(block).enumerate() {
-            self.passes.iter().for_each(|pass| self.pass(pass, start + index * block, block_values));
+        const BLOCK: usize = 4096;
+        if self.passes.is_empty() {
+            return;
+        }
+        let (block, channel) = (BLOCK.next_multiple_of(self.channels), start % self.channels);
+        for (index, values) in tile.chunks_mut(block).enumerate() {
+            self.passes.iter().for_each(|pass| self.pass(pass, start + index * block, channel, values));
         }
     }
 
-    fn pass(&self, pass: &Pass<T>, start: usize, values: &mut [T]) {
+    fn pass(&self, pass: &Pass<T>, start: usize, channel: usize, values: &mut [T]) {
         #[inline(always)]
-        fn by_rows<T: Real>(values: &mut [T], operand: &[T], combine: impl Fn(T, T) -> T) {
-            for row in values.chunks_exact_mut(operand.len()) {
-                for at in 0..row.len().min(operand.len()) {
-                    row[at] = combine(row[at], operand[at]);
+        fn by_rows<T: Real>(values: &mut [T], a: &[T], b: &[T], combine: impl Fn(T, T, T) -> T) {
+            for row in values.chunks_mut(a.len()) {
+                for at in 0..row.len().min(a.len()).min(b.len()) {
+                    row[at] = combine(row[at], a[at], b[at]);
                 }
             }
+        }
+        /// A NaN stays.
+        #[inline(always)]
+        fn clamp<T: Real>(x: T, least: T, most: T) -> T {
+            let x = if x < least { least } else { x };
+            if x > most { most } else { x }
         }
         vectorize::<T>(
             #[inline(always)]
             || match *pass {
-                Pass::Shift(offsets) => by_rows(values, offsets, T::plus),
-                Pass::Scale(factors) => by_rows(values, factors, T::times),
-                Pass::Affine(ref both) => {
-                    by_rows(values, &both[..self.channels], T::times);
-                    by_rows(values, &both[self.channels..], T::plus);
+                Pass::Shift { ref factors, ref offsets, most } => {
+                    let (least, most) = most.map_or((T::LEAST, T::GREATEST), |most| (T::ZERO, most));
+                    let offsets = &offsets[channel..];
+                    match factors {
+                        Some(factors) => {
+                            by_rows(values, &factors[channel..], offsets, |x, a, b| clamp(x * a + b, least, most))
+                        }
+                        None => by_rows(values, offsets, offsets, |x, b, _| clamp(x + b, least, most)),
+                    }
                 }
-                Pass::Add(terms) => by_rows(values, &terms[start..][..values.len()], T::plus),
+                Pass::Scale(ref factors) => by_rows(values, &factors[channel..], factors, |x, a, _| x * a),
+                Pass::Add(terms) => by_rows(values, &terms[start..], terms, |x, b, _| x + b),
                 Pass::Activate(Activation::Clamp(most)) => {
                     let most = T::from_f64(most);
                     for x in values {
-                        let positive = if *x < T::ZERO { T::ZERO } else { *x };
-                        *x = if positive > most { most } else { positive };
+                        *x = clamp(*x, T::ZERO, most);
                     }
                 }
                 Pass::Activate(Activation::Leaky(alpha)) => {

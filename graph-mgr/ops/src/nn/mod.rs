@@ -6,9 +6,11 @@ mod depthwise;
 mod fuse;
 pub(crate) mod fused;
 mod norm;
+mod patches;
 mod pool;
 mod resize;
 mod softmax;
+mod warp;
 pub(crate) mod window;
 
 pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
@@ -18,5 +20,7 @@ pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     pool::define(ops);
     norm::define(ops);
     resize::define(ops);
+    warp::define(ops);
+    patches::define(ops);
     fuse::define(ops);
 }

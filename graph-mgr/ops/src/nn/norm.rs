@@ -4,7 +4,7 @@ use super::window::Format;
 use crate::math::reduce::Fold;
 use crate::support::number::{Real, floats, vectorize};
 use crate::support::prelude::*;
-use crate::support::{pieces, rows_piece};
+use crate::support::{pieces, repeated, rows_piece};
 
 pub(super) fn define(ops: &mut Registry) {
     let common = "epsilon: float = 0.0001, data_format: string = 'NHWC', is_training: bool = true";
@@ -86,11 +86,13 @@ pub(super) fn per_channel<'a, T: Real, const N: usize>(
 
 /// `(x - mean) * factor + offset`, along the last axis.
 fn normalise<T: Real>(context: &Context, mut x: Tensor, mean: &[T], factor: &[T], offset: &[T]) -> Result<Tensor> {
+    let [mean, factor, offset] = [mean, factor, offset].map(|channels| repeated(channels, x.len()));
+    let (mean, factor, offset) = (&*mean, &*factor, &*offset);
     pieces(context.pool(), x.as_mut_slice::<T>()?, rows_piece(mean.len(), 1), &|_, rows| {
         vectorize::<T>(
             #[inline(always)]
             || {
-                for row in rows.chunks_exact_mut(mean.len()) {
+                for row in rows.chunks_mut(mean.len()) {
                     for at in 0..row.len().min(mean.len()).min(factor.len()).min(offset.len()) {
                         row[at] = (row[at] - mean[at]) * factor[at] + offset[at];
                     }
@@ -119,8 +121,8 @@ fn moments<T: Real>(
     other: &[T],
     term: impl Fn(T, T) -> T,
 ) -> Result<Vec<T>> {
-    let (mut terms, channels) = (x.clone(), mean.len().max(1));
-    for (row, other) in terms.as_mut_slice::<T>()?.chunks_exact_mut(channels).zip(other.chunks_exact(channels)) {
+    let (mut terms, mean) = (x.clone(), &*repeated(mean, x.len()));
+    for (row, other) in terms.as_mut_slice::<T>()?.chunks_mut(mean.len().max(1)).zip(other.chunks(mean.len().max(1))) {
         row.iter_mut().zip(mean).zip(other).for_each(|((x, &mean), &other)| *x = term(*x - mean, other));
     }
     sums(context, terms)
@@ -150,19 +152,31 @@ impl Norm {
         })
     }
 
+    /// Input 0, with its channels last.
+    fn take_images(&self, context: &mut Context) -> Result<Tensor> {
+        let (x, given) = (self.format.read(context, 0)?, context.take_input(0));
+        ensure!(
+            matches!(x.rank(), 4 | 5),
+            InvalidArgument,
+            "the input must have the rank 4 or 5, not {}",
+            given.shape()
+        );
+        Ok(x)
+    }
+
     fn inverse_deviations<T: Real>(&self, variance: &[T]) -> Vec<T> {
         variance.iter().map(|&variance| (variance + T::from_f64(self.epsilon)).sqrt().recip()).collect()
     }
 
     fn forward<T: Real>(&self, context: &mut Context, momentum: f32) -> Result<()> {
-        let x = self.format.read(context, 0)?;
-        context.take_input(0);
+        let x = self.take_images(context)?;
         let [scale, offset] = per_channel::<T, 2>(context, x.shape(), 1)?;
         let mut statistics = [3, 4, 3, 4].map(|index| context.input(index).clone());
         if !self.training || momentum != 1.0 {
             per_channel::<T, 2>(context, x.shape(), 3)?;
         }
-        if self.training {
+        // TensorFlow gives the statistics of an empty batch, which are NaN, even when it is not training.
+        if self.training || x.is_empty() {
             let count = T::from_count(x.len() / scale.len().max(1));
             let mean: Vec<T> = sums::<T>(context, x.clone())?.into_iter().map(|sum| sum / count).collect();
             let squares = moments(context, &x, &mean, x.as_slice()?, |centred, _| centred * centred)?;
@@ -186,8 +200,7 @@ impl Norm {
     }
 
     fn backward<T: Real>(&self, context: &mut Context) -> Result<()> {
-        let (mut dy, x) = (self.format.read(context, 0)?, self.format.read(context, 1)?);
-        context.take_input(0);
+        let (mut dy, x) = (self.take_images(context)?, self.format.read(context, 1)?);
         args::expect_shape(&dy, "y_backprop", x.dims())?;
         let [scale, mean, variance] = per_channel::<T, 3>(context, x.shape(), 2)?;
         let (inverse, channels) = (self.inverse_deviations(variance), scale.len().max(1));
@@ -196,10 +209,11 @@ impl Norm {
         along.iter_mut().zip(&inverse).for_each(|(along, &inverse)| *along *= inverse);
         // In training, each input also moves the batch's mean and variance.
         let share = if self.training { T::from_count(x.len() / channels).recip() } else { T::ZERO };
-        for (dy, x) in dy.as_mut_slice::<T>()?.chunks_exact_mut(channels).zip(x.as_slice::<T>()?.chunks_exact(channels))
-        {
-            let [scale, mean, inverse, totals, along, x] =
-                [scale, mean, &inverse, &totals, &along, x].map(|it| &it[..dy.len()]);
+        let vectors = [scale, mean, &inverse, &totals, &along].map(|channels| repeated(channels, x.len()));
+        let period = vectors[0].len().max(1);
+        for (dy, x) in dy.as_mut_slice::<T>()?.chunks_mut(period).zip(x.as_slice::<T>()?.chunks(period)) {
+            let ([scale, mean, inverse, totals, along], x) =
+                (vectors.each_ref().map(|it| &it[..dy.len()]), &x[..dy.len()]);
             for (c, dy) in dy.iter_mut().enumerate() {
                 *dy = scale[c] * inverse[c] * (*dy - share * (totals[c] + (x[c] - mean[c]) * inverse[c] * along[c]));
             }

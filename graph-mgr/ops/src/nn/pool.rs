@@ -1,9 +1,11 @@
 //! The maximum or the mean of each window, and their gradients. Padding counts for neither.
 
 use rondel_device::Pool;
+use rondel_tensor::Element;
 
 use super::window::{Sliding, Window};
-use crate::support::number::{Number, Real, floats, numbers, vectorize};
+use crate::math::reduce::Fold;
+use crate::support::number::{Number, Real, as_doubles, floats, numbers, typed, vectorize};
 use crate::support::prelude::*;
 use crate::support::{pieces, rows_piece};
 
@@ -55,6 +57,7 @@ impl Pooling {
             sliding.strides = fed(1, "strides")?;
             return sliding.over(dims, &fed(2, "ksize")?);
         };
+        ensure!(self.sliding.pads_less_than(taps), InvalidArgument, "each padding must be smaller than the window");
         self.sliding.over(dims, &taps)
     }
 
@@ -63,7 +66,7 @@ impl Pooling {
         self,
         start: T,
         fold: impl Fn(T, T) -> T + Send + Sync + 'static,
-        finish: impl Fn(&mut [T], usize) + Send + Sync + 'static,
+        finish: Option<fn(&mut [T], usize)>,
     ) -> Made {
         single(move |context| {
             let x = self.sliding.format.read(context, 0)?;
@@ -71,27 +74,16 @@ impl Pooling {
             let channels = window.channels;
             let mut output = context.allocate(T::DTYPE, window.output_shape(channels)?)?;
             pieces(context.pool(), output.as_mut_slice()?, rows_piece(channels, window.taps() / 2), &|first, y| {
+                let first = first / channels;
                 vectorize::<T>(
                     #[inline(always)]
-                    || {
-                        for (y, position) in y.chunks_exact_mut(channels).zip(window.positions(first / channels)) {
-                            let mut count = 0;
-                            y.fill(start);
-                            window.each_tap(
-                                position,
-                                #[inline(always)]
-                                |_, pixel| {
-                                    let x = &x[pixel * channels..][..y.len()];
-                                    for at in 0..y.len().min(x.len()) {
-                                        y[at] = fold(y[at], x[at]);
-                                    }
-                                    count += 1;
-                                },
-                            );
-                            finish(y, count);
-                        }
-                    },
+                    || window.fold(x, None, first, y, start, |folded, x, _| fold(folded, x)),
                 );
+                if let Some(finish) = finish {
+                    window.spans(first, y.len() / channels, |at, position, len| {
+                        finish(&mut y[at * channels..][..len * channels], window.taps_inside(position));
+                    });
+                }
             });
             self.sliding.format.restore(context, output)
         })
@@ -107,11 +99,37 @@ impl Pooling {
 }
 
 fn max(spec: &KernelSpec) -> Made {
-    numbers!(spec, T => Pooling::new(spec)?.forward(T::MIN, rondel_simd::Accumulator::greater, |_, _| {}))
+    if let Ok([1, 1, 1, size @ (2..)]) = spec.attr::<Vec<i64>>("ksize").as_deref()
+        && spec.attr("data_format") == Ok("NHWC")
+    {
+        return max_of_channels(spec, *size as usize);
+    }
+    let pooling = Pooling::new(spec)?;
+    typed!(spec, spec.attr("T")?, T:
+        f32 | f64 => pooling.forward(T::MIN, |max: T, x| if x > max || x.is_nan() { x } else { max }, None),
+        i32 | i64 | u64 => pooling.forward(T::MIN, T::max, None),
+    )
+}
+
+/// The maximum of each `size` neighbouring channels.
+fn max_of_channels(spec: &KernelSpec, size: usize) -> Made {
+    let apart = spec.attr::<Vec<i64>>("strides")? == [1, 1, 1, size as i64];
+    ensure!(apart, Unimplemented, "a window along the channels must move by its own size");
+    ensure!(spec.attr("padding") != Ok("EXPLICIT"), Unimplemented, "a window along the channels takes no padding");
+    numbers!(spec, T => single(move |context| {
+        let x = context.take_input(0);
+        let [batch, height, width, channels] = args::dims(&x, "the input")?;
+        ensure!(channels % size == 0, Unimplemented, "a window of {size} must divide the {channels} channels");
+        let (rows, shape) = (x.len() / size, [batch, height, width, channels / size]);
+        Fold::<T>::max(T::DTYPE).apply(context, x.reshape([rows, size])?, &[false, true], shape.into())
+    }))
 }
 
 fn mean(spec: &KernelSpec) -> Made {
-    floats!(spec, T => Pooling::new(spec)?.forward(0.0, |a: T, b| a + b, |y, count| y.iter_mut().for_each(|y| *y /= count as T)))
+    floats!(spec, T => {
+        let divide = |sums: &mut [T], count| sums.iter_mut().for_each(|sum| *sum /= count as T);
+        Pooling::new(spec)?.forward(0.0, |sum: T, x| sum + x, Some(divide))
+    })
 }
 
 /// Calls `spread` with each output pixel's position and gradient, and the part of `dx` from some start that its window
@@ -127,19 +145,28 @@ fn each_output<T: Real>(
     let item = window.inputs() * channels;
     pieces(pool, if dy.is_empty() { &mut [] } else { dx }, rows_piece(item, 4), &|start, dx| {
         let first = start / item * outputs;
-        let dy = dy[first * channels..].chunks_exact(channels).take(dx.len() / item * outputs);
-        dy.zip(window.positions(first)).for_each(|(dy, position)| spread(position, dy, start, dx));
+        window.each_pixel(first, dx.len() / item * outputs, |at, position| {
+            spread(position, &dy[(first + at) * channels..][..channels], start, dx);
+        });
     });
 }
 
 fn max_gradient(spec: &KernelSpec) -> Made {
     let pooling = Pooling::new(spec)?;
-    floats!(spec, T => single(move |context| {
+    match spec.attr::<DType>("T")?.is_integer() {
+        true => as_doubles(spec, max_gradient_of::<f64>(pooling)),
+        false => floats!(spec, T => max_gradient_of::<T>(pooling)),
+    }
+}
+
+fn max_gradient_of<T: Real>(pooling: Pooling) -> Made {
+    single(move |context| {
         let x = pooling.sliding.format.read(context, 0)?;
+        args::expect_shape(context.input(1), "the original output", context.input(2).dims())?;
         let (window, dy, mut dx) = pooling.backward(context, x.shape().clone(), 2)?;
         route_to_maxima::<T>(context.pool(), &window, x.as_slice()?, dy.as_slice()?, dx.as_mut_slice()?);
         pooling.sliding.format.restore(context, dx)
-    }))
+    })
 }
 
 /// Of equal maxima, the first gets the gradient.
@@ -162,8 +189,7 @@ fn mean_gradient(spec: &KernelSpec) -> Made {
         pooling.sliding.format.reorder(&mut shape);
         let (window, dy, mut dx) = pooling.backward(context, shape, 1)?;
         each_output::<T>(context.pool(), &window, dy.as_slice()?, dx.as_mut_slice()?, |position, dy, start, dx| {
-            let count: usize = (0..3).map(|axis| window.axes[axis].inside(position[axis + 1]).len()).product();
-            let share = (count as T).recip();
+            let share = (window.taps_inside(position) as T).recip();
             window.each_tap(position, |_, pixel| {
                 dx[pixel * dy.len() - start..].iter_mut().zip(dy).for_each(|(dx, dy)| *dx += dy * share);
             });

@@ -74,7 +74,7 @@ impl Resize {
             shape[axis] = to;
             if self.method == Method::Nearest && !backward {
                 let sources = &mut (0..to).map(|at| self.taps(at, from, to)[0].0 as i64);
-                x = gather(context, &x, &args::int_tensor(context, DType::I64, [to].into(), sources)?, axis, 0)?;
+                x = gather(context, &x, &args::int_tensor(context, DType::I64, [to].into(), sources)?, Some(axis), 0)?;
                 continue;
             }
             let (input, mut output) = (cast(context, x, DType::F32)?, context.zeros(DType::F32, shape)?);

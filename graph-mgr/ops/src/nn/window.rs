@@ -67,7 +67,7 @@ pub(super) struct Sliding {
     /// The number of spatial axes.
     pub rank: usize,
     pub strides: [usize; 3],
-    dilations: [usize; 3],
+    pub dilations: [usize; 3],
     padding: Padding,
 }
 
@@ -111,6 +111,12 @@ impl Sliding {
         );
         spatial[3 - rank..].iter_mut().zip(&list[1..]).for_each(|(to, &from)| *to = from as usize);
         Ok(spatial)
+    }
+
+    /// Whether every window of the sizes `taps` reaches beyond the padding.
+    pub fn pads_less_than(&self, taps: [usize; 3]) -> bool {
+        let Padding::Explicit(margins) = self.padding else { return true };
+        margins.iter().zip(taps).all(|(&[before, after], taps)| before.max(after) < taps)
     }
 
     /// Lays a window of the sizes `taps` over a tensor with its channels last.
@@ -196,25 +202,58 @@ impl Window {
         self.axes.iter().fold(1, |taps, axis| axis.taps.saturating_mul(taps))
     }
 
+    /// How many taps of the window at a position fall inside the input.
+    pub fn taps_inside(&self, position: [usize; 4]) -> usize {
+        self.axes.iter().zip(&position[1..]).map(|(axis, &at)| axis.inside(at).len()).product()
+    }
+
     /// Whether each output pixel sees just its own input pixel.
     pub fn is_pointwise(&self) -> bool {
         self.axes.iter().all(|axis| axis.taps == 1 && axis.stride == 1 && axis.input == axis.output)
     }
 
-    /// The item and the spatial position of each output pixel from `first` on, without end.
+    /// Cuts `pixels` output pixels from `first` on into *spans*: neighbours in a row whose windows have the same taps
+    /// inside the input. Visits each with its index among those pixels, its first position and its length. From one
+    /// pixel of a span to the next, each tap moves on by [`step`](Self::step).
     #[inline(always)]
-    pub fn positions(&self, first: usize) -> impl Iterator<Item = [usize; 4]> + use<> {
-        let [depth, height, width] = self.axes.map(|axis| axis.output);
-        let start =
+    pub fn spans(&self, first: usize, pixels: usize, mut visit: impl FnMut(usize, [usize; 4], usize)) {
+        let (axis, [depth, height, width]) = (&self.axes[2], self.axes.map(|axis| axis.output));
+        let room = (axis.input + axis.before + axis.stride).saturating_sub((axis.taps - 1) * axis.dilation + 1);
+        let whole = axis.before.div_ceil(axis.stride)..(room / axis.stride).min(width);
+        let [mut n, mut z, mut y, mut x] =
             [first / width / height / depth, first / width / height % depth, first / width % height, first % width];
-        std::iter::successors(Some(start), move |&[n, z, y, x]| {
-            Some(match (z + 1 < depth, y + 1 < height, x + 1 < width) {
-                (_, _, true) => [n, z, y, x + 1],
+        let mut done = 0;
+        while done < pixels {
+            let len = if whole.contains(&x) { (whole.end - x).min(pixels - done) } else { 1 };
+            visit(done, [n, z, y, x], len);
+            (done, x) = (done + len, x + len);
+            [n, z, y, x] = match (z + 1 < depth, y + 1 < height, x < width) {
+                (_, _, true) => [n, z, y, x],
                 (_, true, _) => [n, z, y + 1, 0],
                 (true, _, _) => [n, z + 1, 0, 0],
                 _ => [n + 1, 0, 0, 0],
-            })
-        })
+            };
+        }
+    }
+
+    /// Visits the output pixels one by one, each with its index among those and its position.
+    #[inline(always)]
+    pub fn each_pixel(&self, first: usize, pixels: usize, mut visit: impl FnMut(usize, [usize; 4])) {
+        self.spans(
+            first,
+            pixels,
+            #[inline(always)]
+            |index, [n, z, y, x], len| {
+                for at in 0..len {
+                    visit(index + at, [n, z, y, x + at]);
+                }
+            },
+        );
+    }
+
+    /// The input's elements between the windows of neighbours in a row.
+    pub fn step(&self) -> usize {
+        self.axes[2].stride.saturating_mul(self.channels)
     }
 
     /// Visits the taps at a position that fall inside the input, a line at a time: the first tap, the input pixel
@@ -241,6 +280,62 @@ impl Window {
             |tap, pixel, count| {
                 for step in 0..count {
                     visit(tap + step, pixel + step * self.axes[2].dilation);
+                }
+            },
+        );
+    }
+
+    /// Sets each channel of the output's pixels in `y`, from `first` on, by folding the input's values under its taps
+    /// into `start`. `fold` also gets the tap's value in `weights`, which has one for each tap and channel, or none.
+    ///
+    /// A block of channels at a time stays in registers. The last block may overlap the one before it.
+    #[inline(always)]
+    pub fn fold<T: Copy>(
+        &self,
+        x: &[T],
+        weights: Option<&[T]>,
+        first: usize,
+        y: &mut [T],
+        start: T,
+        fold: impl Fn(T, T, T) -> T,
+    ) {
+        let (channels, step, mut taps) =
+            (self.channels, self.step(), smallvec::SmallVec::<[(usize, usize); 32]>::new());
+        self.spans(
+            first,
+            y.len() / channels,
+            #[inline(always)]
+            |index, position, len| {
+                taps.clear();
+                self.each_tap(position, |tap, pixel| taps.push((tap * channels, pixel * channels)));
+                let taps = &taps[..];
+                for at in 0..len {
+                    let (y, mut done) = (&mut y[(index + at) * channels..][..channels], 0);
+                    macro_rules! block {
+                        ($len:literal) => {{
+                            let (channel, mut folded) = (done.min(channels - $len), [start; $len]);
+                            for &(tap, pixel) in taps {
+                                let from = pixel + at * step + channel;
+                                let x = &x[from..from + $len];
+                                let weights =
+                                    weights.map_or(x, |weights| &weights[tap + channel..tap + channel + $len]);
+                                for lane in 0..$len {
+                                    folded[lane] = fold(folded[lane], x[lane], weights[lane]);
+                                }
+                            }
+                            y[channel..channel + $len].copy_from_slice(&folded);
+                            $len
+                        }};
+                    }
+                    while done < channels {
+                        done += match (channels, channels - done) {
+                            (64.., 49..) => block!(64),
+                            (32.., 17..) => block!(32),
+                            (16.., _) => block!(16),
+                            (8.., _) => block!(8),
+                            _ => block!(1),
+                        };
+                    }
                 }
             },
         );

@@ -84,7 +84,7 @@ fn draw(spec: &KernelSpec, distribution: Option<Distribution>) -> Made {
                 Distribution::Integers(low, high.abs_diff(low))
             }
         };
-        let from = source.take(context, shape.elements() * 256)?;
+        let from = source.take(context, shape.elements().wrapping_mul(256))?;
         cast(context, sample(context, from, distribution, dtype, shape)?, dtype)
     })
 }
@@ -165,8 +165,8 @@ fn multinomial(spec: &KernelSpec) -> Made {
             (args::dims(context.input(0), "the logits")?, args::size(context.input(1), "num_samples")?);
         ensure!(classes > 0, InvalidArgument, "the logits have no classes");
         let mut output = context.allocate(DType::I64, [batch, count])?;
-        let words = count.next_multiple_of(4) * if context.input(0).dtype() == DType::F64 { 2 } else { 1 };
-        let mut next = source.take(context, batch.wrapping_mul(words * 256))?.words();
+        let mut next =
+            source.take(context, batch.wrapping_mul(count.next_multiple_of(4) * 2).wrapping_mul(256))?.words();
         let mut logits = cast(context, context.input(0).clone(), DType::F64)?;
         for (picks, row) in output
             .as_mut_slice::<i64>()?

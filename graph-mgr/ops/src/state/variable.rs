@@ -83,7 +83,7 @@ fn reads(ops: &mut Registry) {
         &format!("stateful ResourceGather{tail}, batch_dims: int = 0, validate_indices: bool = true }}"),
         |spec| {
             let (dtype, batch_dims) = (spec.attr("dtype")?, spec.attr("batch_dims")?);
-            single(move |context| gather(context, &read(context, 0, dtype)?, context.input(1), 0, batch_dims))
+            single(move |context| gather(context, &read(context, 0, dtype)?, context.input(1), None, batch_dims))
         },
     );
     ops.define(&format!("stateful ResourceGatherNd{tail} }}"), |spec| {

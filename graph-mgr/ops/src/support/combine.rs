@@ -34,6 +34,7 @@ impl<'a> Combiner<'a> {
         let reduce = |merge| element_type(dtype).map(|element| How::Reduce(Reducer::new(element, merge)));
         let how = match combine {
             Combine::Update => return Mover::new(to, from).map(Self::Move),
+            Combine::Add if dtype == DType::Bool => How::Reduce(Reducer::new(ElementType::U8, Merge::Max)),
             Combine::Add => reduce(Merge::Sum)?,
             Combine::Mul => reduce(Merge::Product)?,
             Combine::Min => reduce(Merge::Min)?,

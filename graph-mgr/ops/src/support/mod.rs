@@ -6,6 +6,8 @@ pub(crate) mod combine;
 pub(crate) mod copy;
 pub(crate) mod number;
 
+use std::borrow::Cow;
+
 use rondel_device::Pool;
 use rondel_kernel::{Context, Kernel, kernel};
 use rondel_status::Result;
@@ -39,6 +41,17 @@ pub(crate) fn pieces<T: Send>(pool: &Pool, data: &mut [T], piece: usize, body: &
         len if len <= piece => body(0, data),
         _ => pool.for_each_chunk(data, piece, body),
     }
+}
+
+/// A number for each channel, repeated if there are so few that a loop along them would not fill its vectors, and if
+/// the `len` elements that they apply to pay for that.
+pub(crate) fn repeated<T: Copy>(channels: &[T], len: usize) -> Cow<'_, [T]> {
+    const PERIOD: usize = 256;
+    if channels.is_empty() || channels.len() >= PERIOD / 2 || len < 2 * PERIOD {
+        return channels.into();
+    }
+    let whole_vectors = 16 >> channels.len().trailing_zeros().min(4);
+    channels.repeat((PERIOD / channels.len()).next_multiple_of(whole_vectors)).into()
 }
 
 /// The length of a piece of whole rows, where an element costs `cost` simple operations.

@@ -2,12 +2,15 @@
 
 use std::ops::{AddAssign, MulAssign, SubAssign};
 
+use rondel_gemm::{Matrix, MatrixMut};
+use rondel_graph::ArgType;
 use rondel_kernel::{Kernel, KernelSpec, kernel};
 use rondel_simd::Accumulator;
 use rondel_tensor::{DType, Element};
 
 use super::Made;
 use super::cast::cast;
+use crate::math::gemm::multiply_plainly;
 
 /// Runs a loop with the widest vectors if it is on `f32`. Other types are not worth three copies of the code.
 #[inline(always)]
@@ -20,10 +23,13 @@ pub(crate) trait Number: Element + Accumulator {
     const ONE: Self;
 
     fn from_f64(value: f64) -> Self;
+
+    /// Sets `output` to `a b`, or adds that to it, on this thread.
+    fn multiply(output: &mut MatrixMut<Self>, a: Matrix<Self>, b: Matrix<Self>, accumulate: bool);
 }
 
 macro_rules! number {
-    ($($type:ty),*) => {$(
+    ($multiply:path: $($type:ty),*) => {$(
         impl Number for $type {
             const ONE: Self = 1 as Self;
 
@@ -31,11 +37,16 @@ macro_rules! number {
             fn from_f64(value: f64) -> Self {
                 value as Self
             }
+
+            fn multiply(output: &mut MatrixMut<Self>, a: Matrix<Self>, b: Matrix<Self>, accumulate: bool) {
+                $multiply(output, a, b, accumulate);
+            }
         }
     )*};
 }
 
-number!(f32, f64, i32, i64, u64);
+number!(rondel_gemm::multiply: f32, f64);
+number!(multiply_plainly: i32, i64, u64);
 
 /// A floating-point [`Number`].
 pub(crate) trait Real: Number + num_traits::Float + AddAssign + SubAssign + MulAssign {
@@ -86,6 +97,25 @@ pub(crate) fn widened(spec: &KernelSpec, dtype: DType, inner: Made) -> Made {
             if let Some(output) = context.take_output(index) {
                 context.set_output(index, cast(context, output, declared)?);
             }
+        }
+        Ok(())
+    })
+}
+
+/// Adapts a kernel for `f64` to a node whose `T` is an integer type, for ops that are too large to compile for those.
+/// It is exact below 2^53. The node must have one output and no list of inputs.
+pub(crate) fn as_doubles(spec: &KernelSpec, inner: Made) -> Made {
+    let (inner, dtype): (Box<dyn Kernel>, DType) = (inner?, spec.attr("T")?);
+    let inputs = spec.node().signature().inputs.iter();
+    let converted = Vec::from_iter(inputs.map(|input| matches!(&input.dtype, ArgType::Attr(name) if **name == *"T")));
+    kernel(move |context| {
+        for index in (0..converted.len()).filter(|&index| converted[index]) {
+            let integers = context.take_input(index);
+            context.set_input(index, cast(context, integers, DType::F64)?);
+        }
+        inner.compute(context)?;
+        if let Some(output) = context.take_output(0) {
+            context.set_output(0, cast(context, cast(context, output, DType::I64)?, dtype)?);
         }
         Ok(())
     })

@@ -6,11 +6,25 @@ const INTRODUCTION: &str = "\
 # Ops
 
 This page is generated: `RONDEL_UPDATE=1 cargo test -p rondel-ops listing`. Control flow, function calls, transfers and
-the outfeed belong to the runtime, and are not listed. [Kernels](kernels.md) has the types, the limits and how to add an
-op.
+the outfeed belong to the runtime, and are not listed. To add an op, define its signature and kernel together; the docs
+of `rondel-kernel` open with an example. [Files](formats.md#limits) has the limits.
 
 A line gives the inputs, the outputs and, in braces, the attributes with their defaults. `N*T` is `N` tensors of the
 type `T`.
+
+## Types
+
+Ops that move data take booleans, integers, floats and strings. Arithmetic takes every integer and floating-point type
+on which it has a meaning. Complex and quantised types are not supported.
+
+## Differences from TensorFlow on a CPU
+
+- Types below 32 bits compute in 32 and are rounded once, at the end of an op, so their sums are more exact.
+- The bits of a result do not depend on the number of threads. Indices that repeat in a scatter apply in order.
+- Channels may come first, and the gradients of convolutions take dilations and groups.
+- Convolutions of `int32` and `MaxPoolGrad` of integers compute in `float64`, which is exact below 2⁵³.
+- Seeded and stateless random ops draw TensorFlow's numbers, by Philox. ThreeFry is not supported.
+- `tf.data`, queues, lookup tables, `ParseExample`, `PyFunc` and XLA's ops are missing, and their errors say so.
 ";
 
 #[test]

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow.compat.v1 as tf1
 from tensorflow import raw_ops as raw
-from tensorflow.python.framework import op_def_library
+from tensorflow.python.framework import op_def_library, op_def_registry
 
 from case import EXACT, Case, Group
 from draw import f16, f32, f64, i32, i64, u8
@@ -118,10 +118,45 @@ def resizing(c: Case) -> None:
         c.fetch_with_gradients(op(images=x, size=size, **mode), x)
 
 
+@group.case()
+def counts_and_diagonals(c: Case) -> None:
+    ids, x = c.draw.indices([3, 7], 6), c.draw.const([2, 4, 5])
+    c.fetch(raw.Bincount(arr=ids, size=5, weights=c.draw.const([3, 7])), raw.Bucketize(input=x, boundaries=[-1, 0, 0.5]))
+    c.fetch([raw.DenseBincount(input=ids, size=5, weights=tf.zeros([0]), binary_output=it) for it in (False, True)])
+    c.fetch(tf.linalg.diag(x), tf.linalg.diag(x, k=-1, num_cols=7, padding_value=3), raw.MatrixDiag(diagonal=x))
+    c.fetch_with_gradients(tf.linalg.diag_part(x, k=2), x)
+    c.fetch(tf.linalg.set_diag(x, x[:, 0, :3], k=-1))
+
+
+@group.case(tolerance=(1e-3, 1e-4))
+def warps_and_patches(c: Case) -> None:
+    x, transforms = c.draw.const([2, 5, 6, 2]), c.draw.const([2, 8]) * [1, 1, 3, 1, 1, 3, 0.01, 0.01]
+    given = {"images": x, "transforms": transforms, "output_shape": [4, 7], "fill_value": 2}
+    for interpolation, mode in product(("NEAREST", "BILINEAR"), ("CONSTANT", "NEAREST", "REFLECT", "WRAP")):
+        c.fetch(raw.ImageProjectiveTransformV3(**given, interpolation=interpolation, fill_mode=mode))
+    c.fetch([tf.image.extract_patches(x, [1, 2, 3, 1], [1, 2, 1, 1], [1, 1, 2, 1], it) for it in ("SAME", "VALID")])
+
+
+@group.case()
+def rare_forms(c: Case) -> None:
+    x, weights = c.draw.const([2, 5, 4, 6], i32), c.draw.const([2, 2, 6, 3], i32)
+    window = {"strides": [1, 2, 1, 1], "padding": "SAME"}
+    y = raw.Conv2D(input=x, filter=weights, **window)
+    c.fetch(y, raw.Conv2DBackpropInput(input_sizes=[5, 4], filter=weights, out_backprop=y, **window))
+    pooled = raw.MaxPool(input=x, ksize=[1, 2, 2, 1], **window)
+    c.fetch(raw.MaxPoolGrad(orig_input=x, orig_output=pooled, grad=pooled, ksize=[1, 2, 2, 1], **window))
+    c.fetch(raw.MaxPool(input=x, ksize=[1, 1, 1, 3], strides=[1, 1, 1, 3], padding="VALID"))
+    c.fetch(raw.ReluGrad(gradients=x + 1, features=x), raw.SqrtGrad(y=[0.0, 2.0], dy=[0.0, 1.0]))
+    c.fetch(tf.scatter_nd([[1], [1], [3]], [True, False, True], [5]))
+
+
 @group.case(tolerance=(1e-4, 1e-4))
 def fusions(c: Case) -> None:
     def fused(op: str, ops: list[str], args: list[tf.Tensor], **inputs: Any) -> tf.Tensor:
-        return op_def_library.apply_op(op, name="fused", args=args, num_args=len(args), fused_ops=ops, **inputs)
+        # Internal ops have no Python wrapper, which is what fills in the defaults.
+        optional = (attr.name for attr in op_def_registry.get(op).attr if attr.HasField("default_value"))
+        given = {name: None for name in optional if name != "num_host_args"} | inputs | {"args": args, "fused_ops": ops}
+        return op_def_library.apply_op(op, "fused", **given, **({"num_args": len(args)} if op == "_FusedConv2D" else {}))
 
     x, kernel, bias = c.draw.const([2, 6, 5, 3]), c.draw.const([3, 3, 3, 4]), c.draw.const([4])
     norm = [c.draw.const([4], f32, POSITIVE) for _ in range(4)]
