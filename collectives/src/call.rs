@@ -109,6 +109,7 @@ kinds! {
     Split "split",
     Send "send",
     Recv "recv",
+    AllToAllUneven "all_to_all_uneven",
 }
 
 /// The first word holds a byte each for the kind, the type, the op and the options, and then the root. All but the kind
@@ -166,7 +167,7 @@ pub fn describe([first, count]: [u64; 2]) -> String {
     let [kind, element, op, ..] = first.to_le_bytes().map(usize::from);
     let mut text = NAMES.get(kind).copied().unwrap_or("an unknown call").to_owned();
     let Some(element) = ElementType::ALL.get(element.wrapping_sub(1)) else { return text };
-    let _ = match kind == Kind::AllGatherUneven as usize {
+    let _ = match kind == Kind::AllGatherUneven as usize || kind == Kind::AllToAllUneven as usize {
         true => write!(text, "({}", element.name()),
         false => write!(text, "({}[{count}]", element.name()),
     };

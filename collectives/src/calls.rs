@@ -98,6 +98,44 @@ impl Group {
         })
     }
 
+    /// As [`all_to_all`](Self::all_to_all), with parts of any lengths: `sent[r]` elements go to rank `r`, and
+    /// `received[r]` come from it. If the two ends of a part differ on its length, the group fails.
+    pub fn all_to_all_uneven<T: Element>(
+        &mut self,
+        input: &[T],
+        sent: &[usize],
+        output: &mut [T],
+        received: &[usize],
+    ) -> Result<()> {
+        let (call, rank, size) = (Call::of::<T>(Kind::AllToAllUneven, 0), self.rank(), self.size());
+        for (counts, len) in [(sent, input.len()), (received, output.len())] {
+            if counts.len() != size
+                || counts.iter().try_fold(0, |sum: usize, &count| sum.checked_add(count)) != Some(len)
+            {
+                return self.reject(call, format_args!("a slice of {len} elements is not {size} parts of {counts:?}"));
+            }
+        }
+        let parts = |counts: &[usize]| {
+            let lens = counts.iter().map(|count| count * size_of::<T>());
+            Vec::from_iter(lens.scan(0, |end, len| Some(std::mem::replace(end, *end + len)..*end)))
+        };
+        let (outgoing, incoming, word) = (parts(sent), parts(received), |rank: usize| 8 * rank..8 * (rank + 1));
+        let (ours, mut theirs) = (Vec::from_iter(sent.iter().map(|&count| count as u64)), vec![0u64; size]);
+        self.run(call, |engine| {
+            let mesh = &mut engine.mesh;
+            algorithms::deal(mesh, cast_slice(&ours), &word, cast_slice_mut(&mut theirs), &word)?;
+            if let Some(from) = (0..size).find(|&from| theirs[from] != received[from] as u64) {
+                let (sent, expected) = (theirs[from], received[from]);
+                return Err(mesh.fail(status!(
+                    InvalidArgument,
+                    "rank {from} sends {sent} elements to rank {rank}, which expects {expected}"
+                )));
+            }
+            let (input, output) = (cast_slice(input), cast_slice_mut(output));
+            algorithms::deal(mesh, input, &|to| outgoing[to].clone(), output, &|from| incoming[from].clone())
+        })
+    }
+
     /// Fills the `all` of `root` with every rank's `mine`, in rank order. The other ranks' `all` is ignored.
     pub fn gather<T: Element>(&mut self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
         let (call, part, is_root) =

@@ -66,6 +66,13 @@ fn check_the_rest(group: &mut Group, len: usize) {
     group.scatter(if rank == root { &joined } else { &[] }, &mut part, root).unwrap();
     assert!(part == mine);
 
+    let piece = |from: usize, to: usize| input(from + to, len * ((2 * from + to) % 3) / 2);
+    let (sent, wanted): (Vec<_>, Vec<_>) = (0..size).map(|other| (piece(rank, other), piece(other, rank))).unzip();
+    let [sent_counts, wanted_counts] = [&sent, &wanted].map(|parts| Vec::from_iter(parts.iter().map(Vec::len)));
+    let mut received = input(size + 7, wanted_counts.iter().sum());
+    group.all_to_all_uneven(&sent.concat(), &sent_counts, &mut received, &wanted_counts).unwrap();
+    assert!(received == wanted.concat());
+
     let counts: Vec<_> = (0..size).map(|rank| len * (rank % 3) / 2).collect();
     let uneven = (0..size).map(|rank| input(rank, counts[rank])).collect::<Vec<_>>().concat();
     assert!(group.all_gather_uneven(&input(rank, counts[rank])).unwrap() == (uneven, counts));
