@@ -4,13 +4,16 @@
 mod bench;
 mod conda;
 mod gpu;
+mod hosts;
 mod jobs;
 mod layers;
 mod lint;
 mod loom;
 mod mutants;
+mod python;
 mod shell;
 mod tools;
+mod worker;
 
 use std::path::PathBuf;
 
@@ -44,6 +47,12 @@ enum Task {
         /// What to check [default: everything].
         checks: Vec<jobs::Check>,
     },
+    /// Run the conformance cases in several processes, under mpirun and across network namespaces.
+    Hosts(hosts::Args),
+    /// Check `rondel worker` under a TensorFlow master, which this installs.
+    Worker(worker::Args),
+    /// Build the Python wheel, and test it beside PyTorch, which this installs.
+    Python(python::Args),
     /// Measure rondel beside its peers, which this installs.
     Bench(bench::Args),
 }
@@ -60,6 +69,9 @@ fn main() -> Result<()> {
         Task::Gpu => gpu::pack(),
         Task::Mutants => mutants::all(),
         Task::Jobs { checks } => jobs::main(&checks),
+        Task::Hosts(args) => hosts::main(&args),
+        Task::Worker(args) => worker::main(&args),
+        Task::Python(args) => python::main(&args),
         Task::Bench(args) => bench::main(&args),
     }
 }

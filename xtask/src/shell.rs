@@ -34,6 +34,12 @@ pub fn cargo<'a>(args: impl IntoIterator<Item = &'a str>) -> Command {
     cargo
 }
 
+/// Builds `rondel` as the tests do, and returns its path.
+pub fn debug_binary() -> Result<PathBuf> {
+    cargo(["test", "--workspace", "--test", "processes", "--no-run"]).run()?;
+    Ok(target().join("debug/rondel"))
+}
+
 /// Builds `rondel` for speed, and returns its path.
 pub fn release_binary() -> Result<PathBuf> {
     cargo(["build", "--release", "--package", "rondel"]).run()?;

@@ -39,15 +39,15 @@ pub fn main(args: &Args) -> Result<()> {
 }
 
 /// The lines of JSON in a program's output.
-fn records(output: &str) -> Vec<Value> {
+pub fn records(output: &str) -> Vec<Value> {
     output.lines().filter_map(|line| serde_json::from_str(line).ok()).filter(Value::is_object).collect()
 }
 
-fn number(record: &Value, key: &str) -> Result<f64> {
+pub fn number(record: &Value, key: &str) -> Result<f64> {
     record[key].as_f64().with_context(|| format!("{record} lacks {key}"))
 }
 
-fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let mut values = Vec::from_iter(values);
     values.sort_by(f64::total_cmp);
     values.get(values.len() / 2).copied()

@@ -9,6 +9,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
 
+pub use self::namespaces::Network;
 use crate::shell::{Run, cargo, target};
 
 /// Ends a check that would otherwise wait for minutes. Every rank has ended by then.

@@ -14,7 +14,8 @@ const HOSTS: usize = 3;
 /// More rounds than any fault leaves time for.
 const ENDLESS: &str = "1000000";
 
-struct Network<'a> {
+/// Host `n` has the address `10.0.0.{n + 1}`.
+pub struct Network<'a> {
     program: &'a Path,
     namespaces: Vec<String>,
     /// Holds each host's own `/etc/hosts`.
@@ -33,18 +34,18 @@ fn ip(arguments: &str) -> Result<String> {
 }
 
 impl<'a> Network<'a> {
-    fn new(program: &'a Path) -> Result<Self> {
+    pub fn new(program: &'a Path, hosts: usize) -> Result<Self> {
         let stem = format!("rondel-{}", std::process::id());
         let mut network = Self { program, namespaces: Vec::new(), folder: target().join(&stem) };
         fs::create_dir_all(&network.folder)?;
         fs::write(network.folder.join("nsswitch.conf"), "hosts: files\n")?;
-        for name in (0..=HOSTS).map(|index| format!("{stem}-{index}")) {
+        for name in (0..=hosts).map(|index| format!("{stem}-{index}")) {
             ip(&format!("netns add {name}"))?;
             network.namespaces.push(name);
         }
-        let switch = &network.namespaces[HOSTS];
+        let switch = &network.namespaces[hosts];
         ip(&format!("-n {switch} link add name switch up type bridge"))?;
-        for (host, name) in network.namespaces[..HOSTS].iter().enumerate() {
+        for (host, name) in network.namespaces[..hosts].iter().enumerate() {
             ip(&format!("-n {name} link add name eth0 type veth peer name port{host} netns {switch}"))?;
             ip(&format!("-n {switch} link set port{host} master switch up"))?;
             for address in [
@@ -58,6 +59,13 @@ impl<'a> Network<'a> {
             network.name(host, "")?;
         }
         Ok(network)
+    }
+
+    /// The program, on one host.
+    pub fn on(&self, host: usize) -> Command {
+        let mut command = Command::new("ip");
+        command.args(["netns", "exec", &self.namespaces[host]]).arg(self.program);
+        command
     }
 
     fn name(&self, host: usize, lines: &str) -> Result<()> {
@@ -109,7 +117,7 @@ fn all(ranks: Vec<Process>, success: bool, parts: &[&str]) -> Result<()> {
 
 pub fn check(program: &Path) -> Result<()> {
     const IPV4: &str = "MASTER_ADDR=10.0.0.1";
-    let network = Network::new(program)?;
+    let network = Network::new(program, HOSTS)?;
     let succeed = |ranks| all(ranks, true, &["on 3 host", RIGHT]);
 
     case("several ranks on each of several hosts", || succeed(network.job(7, "2", |_| IPV4.into())?))?;
