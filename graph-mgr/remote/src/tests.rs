@@ -1,6 +1,8 @@
 use std::time::Duration;
 
 use proptest::prelude::*;
+use proptest::sample::Index;
+use rondel_collective_executor::Key as CollectiveKey;
 use rondel_collectives::Group;
 use rondel_device::{Client, DeviceAssignment, GlobalDeviceId};
 use rondel_graph_mgr::{GraphBuilder, Session, StepOptions};
@@ -126,17 +128,72 @@ fn tensors() -> impl Strategy<Value = Tensor> {
     ]
 }
 
+fn frames() -> impl Strategy<Value = Frame> {
+    let key =
+        any::<(i64, i64, i64, u64)>().prop_map(|(a, b, step, frame)| CollectiveKey::new(a, b).in_scope(step, frame, 2));
+    let cause = ".{0,9}".prop_map(|text| status!(NotFound, "{text}"));
+    let list = || proptest::collection::vec(tensors(), 0..3);
+    prop_oneof![
+        (any::<(i64, u64, bool)>(), tensors()).prop_map(|((step, iteration, is_dead), value)| {
+            let key = Key::new("a", 5, "b", "edge;1").at(FrameIter { frame: 9, iteration });
+            Frame::Tensor(step, key, Message { value, is_dead })
+        }),
+        (key.clone(), list()).prop_map(|(key, tensors)| Frame::Part(key, "call".into(), tensors)),
+        (any::<i64>(), list()).prop_map(|(step, tensors)| Frame::Signal(step, "done".into(), tensors)),
+        (any::<i64>(), cause.clone()).prop_map(|(step, cause)| Frame::AbortStep(step, cause)),
+        (key, cause.clone()).prop_map(|(key, cause)| Frame::AbortCollective(key, cause)),
+        any::<(i64, u64)>().prop_map(|(group, size)| Frame::Join(group, size, "/cpu:0".into())),
+        cause.prop_map(Frame::Fail),
+    ]
+}
+
+/// Overwrites a byte, or a whole word with a small or a huge number.
+fn damage(mut bytes: Vec<u8>, at: Index, byte: u8) -> Vec<u8> {
+    let at = at.index(bytes.len());
+    match byte % 4 {
+        0 => bytes.iter_mut().skip(at / 8 * 8).zip(u64::from(byte / 8).to_le_bytes()).for_each(|(old, new)| *old = new),
+        1 => bytes.iter_mut().skip(at / 8 * 8).take(8).for_each(|old| *old = byte | 0xfe),
+        _ => bytes[at] = byte,
+    }
+    bytes
+}
+
+#[test]
+fn a_damaged_frame_fails_its_job_and_names_the_sender() {
+    let outcomes = ranks(2, |job| {
+        if job.rank() == 1 {
+            job.hub.mailbox.send(0, b"data", [9u8; 12], drop);
+        }
+        let outcome = job.agree(&[]).and_then(|()| job.agree(&[]));
+        job.finish(outcome, |_| {}).unwrap_err()
+    });
+    for error in outcomes {
+        assert!(error.code() == Code::DataLoss && error.message().contains("receiving from rank 1"), "{error}");
+    }
+}
+
 proptest! {
     #[test]
-    fn frames_survive_the_wire_and_damage_is_an_error(value in tensors(), step: i64, iteration: u64, is_dead: bool, at: prop::sample::Index, byte: u8) {
-        let key = Key::new("a", 5, "b", "edge;1").at(FrameIter { frame: 9, iteration });
-        let frame = Frame::Tensor(step, key, Message { value, is_dead });
-        let mut bytes = frame.encode().unwrap();
+    fn frames_survive_the_wire_and_damage_is_an_error_or_another_frame(frame in frames(), at: Index, byte: u8) {
+        let bytes = frame.encode().unwrap();
         prop_assert_eq!(Frame::decode(&bytes), Ok(frame));
-        let at = at.index(bytes.len());
-        prop_assert!(Frame::decode(&bytes[..at]).is_err());
-        bytes[at] = byte;
+        prop_assert!(Frame::decode(&bytes[..at.index(bytes.len())]).is_err());
+        let bytes = damage(bytes, at, byte);
         prop_assert!(Frame::decode(&bytes).ok().is_none_or(|frame| frame.encode().unwrap().len() == bytes.len()));
+    }
+
+    #[test]
+    fn whatever_frames_arrive_a_job_ends_with_a_result_or_their_error(frames in proptest::collection::vec((frames(), any::<(Index, u8)>()), 1..4)) {
+        let outcomes = ranks(2, |job| {
+            for (frame, (at, byte)) in frames.iter().filter(|_| job.rank() == 1) {
+                job.hub.mailbox.send(0, b"data", damage(frame.encode().unwrap(), *at, *byte), drop);
+            }
+            // It comes behind those frames, on their lane.
+            let outcome = job.gather(&[job.rank().to_string()]).map(|all| assert_eq!(all, [["0"], ["1"]]));
+            job.finish(outcome, |_| {})
+        });
+        prop_assert_eq!(outcomes[0].is_ok(), outcomes[1].is_ok());
+        prop_assert!(outcomes[0].as_ref().err().is_none_or(|error| error.code() != Code::Internal), "{:?}", outcomes);
     }
 
     #[test]

@@ -54,7 +54,11 @@ impl Hosts {
         address.rsplit_once(':')?.0.parse().ok()
     }
 
-    fn contains(&self, caller: IpAddr) -> bool {
+    fn name(&self) -> Option<&str> {
+        if let Pattern::Name(name) = &self.0 { Some(name) } else { None }
+    }
+
+    pub(crate) fn contains(&self, caller: IpAddr) -> bool {
         let Pattern::Network(network, prefix) = self.0 else { return false };
         let ((ours, len), (theirs, their_len)) = (bits(network), bits(caller));
         len == their_len && (ours ^ theirs).leading_zeros() >= prefix
@@ -67,32 +71,26 @@ pub(crate) struct Gate(tokio::sync::Mutex<Resolved>);
 
 #[derive(Default)]
 struct Resolved {
-    names: BTreeSet<String>,
+    hosts: Vec<Hosts>,
     addresses: HashSet<IpAddr>,
     stale: Deadline,
 }
 
 impl Gate {
-    pub async fn admit(&self, caller: IpAddr, allowed: Vec<Hosts>) -> Result<()> {
-        let caller = caller.to_canonical();
+    pub async fn admits(&self, caller: IpAddr, allowed: &[Hosts]) -> bool {
         if allowed.iter().any(|hosts| hosts.contains(caller)) {
-            return Ok(());
+            return true;
         }
-        let name = |hosts: Hosts| if let Pattern::Name(name) = hosts.0 { Some(name) } else { None };
-        let (names, mut resolved) = (BTreeSet::from_iter(allowed.into_iter().filter_map(name)), self.0.lock().await);
-        if resolved.names != names || !resolved.addresses.contains(&caller) && resolved.stale.has_passed() {
-            let look_up = |name: &String| tokio::spawn(tokio::net::lookup_host(format!("{name}:0")));
+        let mut resolved = self.0.lock().await;
+        if resolved.hosts != allowed || !resolved.addresses.contains(&caller) && resolved.stale.has_passed() {
+            let names = BTreeSet::from_iter(allowed.iter().filter_map(Hosts::name));
+            let look_up = |name: &str| tokio::spawn(tokio::net::lookup_host(format!("{name}:0")));
             let mut addresses = HashSet::new();
-            for found in Vec::from_iter(names.iter().map(look_up)) {
+            for found in Vec::from_iter(names.into_iter().map(look_up)) {
                 addresses.extend(found.await.into_iter().flatten().flatten().map(|found| found.ip().to_canonical()));
             }
-            *resolved = Resolved { names, addresses, stale: FRESH.into() };
+            *resolved = Resolved { hosts: allowed.into(), addresses, stale: FRESH.into() };
         }
-        ensure!(
-            resolved.addresses.contains(&caller),
-            PermissionDenied,
-            "{caller} is not a host of this task's cluster; to let it in, start the task with --allow {caller}"
-        );
-        Ok(())
+        resolved.addresses.contains(&caller)
     }
 }

@@ -25,6 +25,9 @@ const MAX_STATUS_TEXT: usize = 3072;
 /// A flag for compression, and the length.
 const PREFIX: usize = 5;
 
+/// A message gets at most this many times the memory of what has arrived, whatever length it declares.
+const GROWTH: usize = 16;
+
 pub const CONTENT_TYPE: HeaderValue = HeaderValue::from_static("application/grpc");
 
 /// An encoded message whose last field may end in shared bytes.
@@ -97,8 +100,8 @@ pub enum End {
 
 #[derive(Default)]
 pub struct Pieces {
-    pieces: VecDeque<Bytes>,
-    end: End,
+    pub pieces: VecDeque<Bytes>,
+    pub end: End,
 }
 
 impl http_body::Body for Pieces {
@@ -133,9 +136,13 @@ pub async fn read(mut body: Body) -> Result<Bytes> {
             Ok(data) => {
                 joined.extend_from_slice(&std::mem::take(&mut first));
                 if let Some(len) = declared(&joined)? {
-                    ensure!(joined.len() + data.len() <= PREFIX + len, InvalidArgument, "{NOT_ONE}");
-                    let room = joined.try_reserve_exact(PREFIX + len - joined.len());
-                    room.map_err(|_| status!(ResourceExhausted, "no memory for a message of {len} bytes"))?;
+                    let arrived = joined.len() + data.len();
+                    ensure!(arrived <= PREFIX + len, InvalidArgument, "{NOT_ONE}");
+                    if arrived > joined.capacity() {
+                        let room =
+                            joined.try_reserve_exact(arrived.saturating_mul(GROWTH).min(PREFIX + len) - joined.len());
+                        room.map_err(|_| status!(ResourceExhausted, "no memory for a message of {len} bytes"))?;
+                    }
                 }
                 joined.extend_from_slice(&data);
             }

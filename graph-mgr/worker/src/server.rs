@@ -29,7 +29,7 @@ const STOP_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A task that serves, on threads of its own. Dropping it cancels its calls and steps, and frees its port.
 pub struct Server {
-    worker: Arc<Worker>,
+    pub(crate) worker: Arc<Worker>,
     addresses: Vec<SocketAddr>,
     tokio: Option<tokio::runtime::Runtime>,
 }

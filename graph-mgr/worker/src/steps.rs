@@ -49,6 +49,19 @@ impl Steps {
         self.started.lock().get(&id).cloned().ok_or_else(|| status!(Aborted, "Cleanup {id}"))
     }
 
+    /// The rendezvous in which a started step runs. If its end came first, that is an aborted one outside the table,
+    /// since nobody would clean up again.
+    pub fn rendezvous(&self, id: i64) -> Arc<Rendezvous<Tensor>> {
+        let started = self.started.lock();
+        if started.contains_key(&id) {
+            return self.table.find_or_create(id);
+        }
+        drop(started);
+        let ended = Rendezvous::new();
+        ended.abort(status!(Aborted, "Cleanup {id}"));
+        Arc::new(ended)
+    }
+
     /// Stops a step, and drops all that it holds.
     pub fn end(&self, id: i64, cause: impl FnOnce() -> Status) {
         let step = self.started.lock().remove(&id);
@@ -98,7 +111,7 @@ pub struct Puller {
 
 impl RemoteRendezvous for Puller {
     fn find(&self, step: i64) -> Arc<dyn Exchange<Tensor>> {
-        Arc::new(Pulling { step, local: self.steps.table.find_or_create(step), peers: self.peers.clone() })
+        Arc::new(Pulling { step, local: self.steps.rendezvous(step), peers: self.peers.clone() })
     }
 
     fn clean_up(&self, step: i64) {

@@ -107,23 +107,29 @@ pub struct Worker {
     /// Calls that have not been answered.
     pub calls: AtomicUsize,
     allowed: Vec<Hosts>,
-    gate: Gate,
+    /// For the allowed hosts, and for those that sessions brought.
+    gates: [Gate; 2],
     requests: Mutex<(HashSet<i64>, VecDeque<i64>)>,
 }
 
 impl Worker {
     pub fn new(common: Common, own: Task, mut allowed: Vec<Hosts>) -> Self {
-        let (own, (calls, gate, requests)) = (Arc::new(own), Default::default());
+        let (own, (calls, gates, requests)) = (Arc::new(own), Default::default());
         allowed.extend(own.hosts.iter().cloned());
-        Self { common, sessions: Sessions::new(own.clone()), own, calls, allowed, gate, requests }
+        Self { common, sessions: Sessions::new(own.clone()), own, calls, allowed, gates, requests }
     }
 
     /// Lets in loopback, the allowed hosts, and those of a cluster that one of these brought with a live session.
     pub async fn admit(&self, caller: IpAddr) -> Result<()> {
-        if caller.to_canonical().is_loopback() {
-            return Ok(());
-        }
-        self.gate.admit(caller, [self.allowed.clone(), self.sessions.brought_hosts()].concat()).await
+        let (caller, [allowed, brought]) = (caller.to_canonical(), &self.gates);
+        ensure!(
+            caller.is_loopback()
+                || allowed.admits(caller, &self.allowed).await
+                || brought.admits(caller, &self.sessions.brought_hosts()).await,
+            PermissionDenied,
+            "{caller} is not a host of this task's cluster; to let it in, start the task with --allow {caller}"
+        );
+        Ok(())
     }
 
     /// Refuses a repeated request, since the first may have consumed a tensor.
