@@ -17,7 +17,7 @@ use rondel_sync::{Deadline, Mutex, oneshot};
 use rondel_tensor::Tensor;
 
 use crate::groups::Groups;
-use crate::table::{Slots, Table, slot};
+use crate::table::{Entry, Slots, Table, slot};
 use crate::wire::Frame;
 
 /// Stands for a step in the signals of a job's end, which its failure must not abort.
@@ -41,6 +41,13 @@ impl Lane {
     }
 }
 
+/// The [barriers](Hub::barrier) that rank 0 is releasing, and a failure of the job that came meanwhile.
+#[derive(Default)]
+struct Releases {
+    under_way: usize,
+    held_back: Option<Status>,
+}
+
 pub struct Hub {
     pub mailbox: Mailbox,
     pub table: Table,
@@ -48,14 +55,15 @@ pub struct Hub {
     pub farewells: Slots,
     /// Control messages that have not left yet.
     unsent: Arc<AtomicUsize>,
+    releases: Mutex<Releases>,
     _group: Mutex<Group>,
 }
 
 impl Hub {
     pub fn start(group: Group) -> Arc<Self> {
-        let (table, groups, farewells, unsent) = Default::default();
+        let (table, groups, farewells, unsent, releases) = Default::default();
         let mailbox = group.mailbox().clone();
-        let hub = Arc::new(Self { mailbox, table, groups, farewells, unsent, _group: Mutex::new(group) });
+        let hub = Arc::new(Self { mailbox, table, groups, farewells, unsent, releases, _group: Mutex::new(group) });
         for peer in hub.others() {
             listen(Arc::downgrade(&hub), peer, Lane::Data);
             if hub.is_first() || peer == 0 {
@@ -118,6 +126,10 @@ impl Hub {
 
     /// Fails the job in every process.
     pub fn fail(&self, cause: &Status, is_ours: bool) {
+        if let releases @ Releases { under_way: 1.., .. } = &mut *self.releases.lock() {
+            releases.held_back.get_or_insert_with(|| cause.clone());
+            return;
+        }
         if self.table.check().is_ok() && (is_ours || self.is_first()) {
             self.announce(&Frame::Fail(cause.clone()));
         }
@@ -128,8 +140,50 @@ impl Hub {
 
     /// Blocks for a signal from a rank. `None` means that the deadline has passed.
     pub fn wait(&self, slots: &Slots, from: usize, name: &str, deadline: Deadline) -> Result<Option<Vec<Tensor>>> {
+        self.wait_after(|| (), slots, from, name, deadline)
+    }
+
+    /// Ends a step, or an exchange at the start, together with rank 0 and `others`. `late` names one that has not come.
+    ///
+    /// Whoever passes may leave the job, which fails it. That news must not overtake the release of the others: so they
+    /// wait before they ask, and rank 0 holds it back until it has released them all.
+    pub fn barrier(
+        &self,
+        (step, entry): (i64, &Entry),
+        others: &[usize],
+        deadline: Deadline,
+        late: impl Fn(usize) -> Status,
+    ) -> Result<()> {
+        let signal = Frame::Signal(step, "done".into(), Vec::new());
+        if !self.is_first() {
+            let release = self.wait_after(|| self.tell(0, &signal), &entry.signals, 0, "done", deadline)?;
+            return release.map(drop).ok_or_else(|| late(0));
+        }
+        entry.failure.check()?;
+        for &rank in others {
+            self.wait(&entry.signals, rank, "done", deadline)?.ok_or_else(|| late(rank))?;
+        }
+        self.releases.lock().under_way += 1;
+        others.iter().for_each(|&rank| self.tell(rank, &signal));
+        let mut releases = self.releases.lock();
+        releases.under_way -= 1;
+        let failure = if releases.under_way == 0 { releases.held_back.take() } else { None };
+        drop(releases);
+        failure.inspect(|cause| self.fail(cause, true));
+        Ok(())
+    }
+
+    fn wait_after(
+        &self,
+        ask: impl FnOnce(),
+        slots: &Slots,
+        from: usize,
+        name: &str,
+        deadline: Deadline,
+    ) -> Result<Option<Vec<Tensor>>> {
         let (key, (promise, mut pending)) = (slot(from, name), oneshot());
         let ticket = slots.recv_with(&key, Box::new(|signal| promise.set(signal)));
+        ask();
         if !std::ptr::eq(slots, &self.farewells) {
             self.mailbox.spin_until(SPIN, &mut || pending.is_ready());
         }

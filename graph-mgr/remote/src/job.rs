@@ -166,16 +166,18 @@ impl Job {
         let ours = Tensor::from_strings([lines.len()], lines.iter().map(|line| line.as_bytes().into()).collect())?;
         let frame = Frame::Signal(id, "start".into(), vec![ours]);
         hub.others().try_for_each(|rank| hub.send(rank, &frame))?;
+        let late = |rank| status!(DeadlineExceeded, "rank {rank} was not ready to start within {START_TIMEOUT:?}");
         let receive = |rank: usize| {
             if rank == self.rank() {
                 return Ok(lines.to_vec());
             }
-            let late = || status!(DeadlineExceeded, "rank {rank} was not ready to start within {START_TIMEOUT:?}");
-            let theirs = hub.wait(&entry.signals, rank, "start", deadline)?.ok_or_else(late)?;
+            let theirs = hub.wait(&entry.signals, rank, "start", deadline)?.ok_or_else(|| late(rank))?;
             let lines = theirs.first().map(Tensor::as_strings).transpose()?.unwrap_or_default();
             Ok(lines.iter().map(|line| String::from_utf8_lossy(line).into_owned()).collect())
         };
-        let all = (0..self.size()).map(receive).collect();
+        let all = (0..self.size()).map(receive).collect::<Result<_>>();
+        let others = Vec::from_iter(hub.others());
+        let all = all.and_then(|all| hub.barrier((id, &entry), &others, deadline, late).map(|()| all));
         hub.table.remove(id);
         all
     }

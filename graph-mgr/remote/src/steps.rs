@@ -58,24 +58,12 @@ impl RemoteRendezvous for Steps {
     fn conclude(&self, step: i64, deadline: Deadline) -> Result<()> {
         let (hub, entry, others) = (&self.hub, self.entry(step), &self.directory.active[1..]);
         let deadline = deadline.instant().and_then(|end| end.checked_add(GRACE)).map_or(Deadline::NEVER, Deadline::at);
-        let signal = Frame::Signal(step, "done".into(), Vec::new());
-        let wait_for = |rank: usize| {
-            hub.wait(&entry.signals, rank, "done", deadline)?.map(drop).ok_or_else(|| {
-                let late =
-                    status!(DeadlineExceeded, "the step passed its deadline waiting for rank {rank} to finish it");
-                hub.abort_step(step, &late, true);
-                late
-            })
+        let late = |rank: usize| {
+            let late = status!(DeadlineExceeded, "the step passed its deadline waiting for rank {rank} to finish it");
+            hub.abort_step(step, &late, true);
+            late
         };
-        if hub.is_first() {
-            entry.failure.check()?;
-            others.iter().try_for_each(|&rank| wait_for(rank))?;
-            others.iter().for_each(|&rank| hub.tell(rank, &signal));
-        } else if self.is_active() {
-            hub.tell(0, &signal);
-            wait_for(0)?;
-        }
-        Ok(())
+        if self.is_active() { hub.barrier((step, &entry), others, deadline, late) } else { Ok(()) }
     }
 }
 

@@ -32,6 +32,7 @@ mod steps;
 mod tensors;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
+mod variants;
 mod worker;
 
 pub use access::Hosts;

@@ -95,7 +95,18 @@ messages! {
     }
     MarkRecvFinishedRequest { "1" request_id: i64 = [int64] }
     TensorHead { "1" dtype: i32 = [int32], "2" shape: Option<TensorShape> = [message, optional] }
-    TensorShape { "2" dims: Vec<Dim> = [message, repeated] }
+    VariantTensor {
+        "1" dtype: i32 = [int32],
+        "2" shape: Option<TensorShape> = [message, optional],
+        "4" content: Bytes = [bytes = "bytes"],
+        "15" values: Vec<VariantData> = [message, repeated],
+    }
+    VariantData {
+        "1" name: String = [string],
+        "2" metadata: Bytes = [bytes = "bytes"],
+        "3" tensors: Vec<Bytes> = [bytes = "bytes", repeated],
+    }
+    TensorShape { "2" dims: Vec<Dim> = [message, repeated], "3" unknown_rank: bool = [bool] }
     Dim { "1" size: i64 = [int64] }
     CleanupGraphRequest { "1" step: i64 = [int64] }
     CleanupAllRequest { "1" containers: Vec<String> = [string, repeated] }

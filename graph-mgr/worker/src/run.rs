@@ -38,7 +38,7 @@ impl Worker {
         self.check_unique("RunGraph", request.request_id)?;
         let session = self.sessions.find(&request.session, request.session_was_created)?;
         let (graph, steps, id) = (session.graph(&request.graph)?, &self.common.steps, request.step);
-        let feed = |feed: &NamedTensor| Ok((feed.name.parse()?, rondel_formats::decode_tensor(&feed.tensor)?));
+        let feed = |feed: &NamedTensor| Ok((feed.name.parse()?, tensors::decode(feed.tensor.clone())?));
         let feeds = request.feeds.iter().map(feed).collect::<Result<Feeds>>()?;
         let fetches = request.fetches.iter().map(|key| key.parse()).collect::<Result<Vec<Key>>>()?;
         let wanted = request.options.clone().unwrap_or_default();

@@ -15,6 +15,7 @@ use tokio::task::AbortHandle;
 
 use crate::peers::Peers;
 use crate::proto::{RecvTensorRequest, RecvTensorResponse};
+use crate::tensors;
 
 /// A step that `RunGraph` has started.
 #[derive(Default)]
@@ -138,9 +139,7 @@ impl Pulling {
                 }
                 let value = match response.is_dead {
                     true => Tensor::vector::<f32>(&[]),
-                    false => {
-                        aside(response.tensor.len(), move || rondel_formats::decode_tensor(&response.tensor)).await?
-                    }
+                    false => aside(response.tensor.len(), move || tensors::decode(response.tensor)).await?,
                 };
                 local.send(&key, Message { value, is_dead: response.is_dead })
             };

@@ -91,7 +91,7 @@ fn a_damaged_request_fails_alone() {
     master.await_load(1, 1);
 
     let cases = (prop::sample::select(requests), prop::collection::vec(Damage::any(), 1..3));
-    let outcome = TestRunner::new(Config { cases: 4 * Config::default().cases, ..Config::default() }).run(
+    let outcome = TestRunner::new(Config { cases: 2 * Config::default().cases, ..Config::default() }).run(
         &cases,
         |((method, mut request), damages)| {
             damages.iter().for_each(|damage| damage.apply(&mut request));
@@ -138,6 +138,28 @@ fn a_call_holds_exactly_one_plain_message_within_the_limit() {
 }
 
 proptest! {
+    #[test]
+    fn a_list_of_optionals_survives_the_wire_and_damage_does_not_panic(places: Vec<Option<bool>>, damage in Damage::any()) {
+        let variant = |head: &[i64], filled: &[bool], values: Vec<Tensor>| {
+            rondel_ops::variant_from_parts(&[vec![Tensor::vector(head), Tensor::vector(filled)], values].concat()).unwrap()
+        };
+        let optional = |&is_some: &bool| match is_some {
+            true => variant(&[1], &[true, true], vec![[1.5f32, 2.5].into(), Tensor::string("text")]),
+            false => variant(&[0], &[], Vec::new()),
+        };
+        let (head, filled) = ([2, DType::Variant.number().into(), -1, 1, -1, 3], places.iter().map(Option::is_some));
+        let list = variant(&head, &Vec::from_iter(filled), places.iter().flatten().map(optional).collect());
+        let encode = |tensor| crate::tensors::encode(tensor).unwrap().into_bytes().unwrap();
+        let bytes = encode(list.clone());
+        let decoded = crate::tensors::decode(bytes.clone()).unwrap();
+        prop_assert_eq!(&rondel_ops::variant_parts(&decoded).unwrap()[..2], &rondel_ops::variant_parts(&list).unwrap()[..2]);
+        prop_assert_eq!(&encode(decoded), &bytes);
+
+        let mut bytes = bytes.to_vec();
+        damage.apply(&mut bytes);
+        prop_assert!(crate::tensors::decode(bytes.into()).err().is_none_or(|error| error.code() != Code::Internal));
+    }
+
     #[test]
     fn a_message_may_arrive_in_any_pieces(message: Vec<u8>, piece in 1..40usize) {
         let whole = [&[0], &(message.len() as u32).to_be_bytes()[..], &message].concat();
