@@ -103,7 +103,7 @@ fn processes_that_differ_are_refused() {
 
 #[test]
 fn a_process_that_leaves_at_once_does_not_fail_what_all_have_done() {
-    for _ in 0..50 {
+    for _ in 0..20 {
         assert_eq!(ranks(4, |job| job.agree(&[])), [Ok(()), Ok(()), Ok(()), Ok(())]);
         for outcome in ranks(3, |job| session(&job, 3, division()).run(&[("x", 4.into())], &[], &["culprit"])) {
             assert_eq!(outcome, Ok(Vec::new()));

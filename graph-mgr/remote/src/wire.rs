@@ -10,6 +10,9 @@ use rondel_tensor::{DType, Shape, Tensor};
 /// More than lists and optionals can nest, and few enough for the stack.
 const MAX_DEPTH: usize = 128;
 
+/// Room for names and shapes, so that nothing that follows a tensor makes its bytes move again.
+const ROOM: usize = 512;
+
 /// One message.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Frame {
@@ -31,7 +34,7 @@ pub enum Frame {
 
 impl Frame {
     pub fn encode(&self) -> Result<Vec<u8>> {
-        let mut out = Writer(Vec::with_capacity(256));
+        let mut out = Writer(Vec::with_capacity(ROOM));
         match self {
             Self::Tensor(step, key, Message { value, is_dead }) => {
                 let FrameIter { frame, iteration } = key.frame();
@@ -100,6 +103,7 @@ impl Writer {
     }
 
     fn tensors(&mut self, tensors: &[Tensor]) -> Result<()> {
+        self.0.reserve(tensors.iter().map(Tensor::byte_len).sum::<usize>() + ROOM);
         self.words([tensors.len() as u64]);
         tensors.iter().try_for_each(|tensor| self.tensor(tensor))
     }

@@ -24,8 +24,8 @@ fn runtime(job: &Job, cpus: usize, algorithm: Algorithm) -> Runtime {
     job.runtime(job.cpus(cpus).unwrap().build().unwrap()).unwrap().algorithm(algorithm).build().unwrap()
 }
 
-/// Checks the cases that have several devices, but for the models whose training takes most of the time.
-fn conformance(groups: impl Fn() -> Vec<Group>, algorithm: Algorithm, trains: bool) {
+/// Checks the cases that have several devices, but for the models, which are slow: `cargo xtask hosts` has those.
+fn conformance(groups: impl Fn() -> Vec<Group>, algorithm: Algorithm) {
     let fault = |case: &Case| {
         let outcomes = each(groups(), |group| {
             let job = Job::new(group);
@@ -39,19 +39,19 @@ fn conformance(groups: impl Fn() -> Vec<Group>, algorithm: Algorithm, trains: bo
         fault.map(|fault| format!("{}: {fault}", case.name()))
     };
     let cases = cases();
-    let chosen = cases.iter().filter(|case| case.cpus() > 1 && (trains || !case.name().starts_with("models/")));
+    let chosen = cases.iter().filter(|case| case.cpus() > 1 && !case.name().starts_with("models/"));
     let faults: Vec<String> = chosen.filter_map(fault).collect();
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
 #[test]
 fn conformance_on_two_ranks_in_shared_memory() {
-    conformance(|| Group::threads(2).unwrap(), Algorithm::Auto, true);
+    conformance(|| Group::threads(2).unwrap(), Algorithm::Auto);
 }
 
 #[test]
 fn conformance_on_three_ranks_over_tcp_on_the_ring() {
-    conformance(|| over_tcp(3), Algorithm::Ring, false);
+    conformance(|| over_tcp(3), Algorithm::Ring);
 }
 
 #[test]

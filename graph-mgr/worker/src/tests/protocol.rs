@@ -12,10 +12,13 @@ fn a_tensor_can_be_asked_for_before_its_step_and_lasts_until_the_clean_up() {
     assert_eq!(early.tensor(), Ok(3.into()));
     assert_eq!(master.pull(1, "negative").tensor(), Ok((-12).into()));
 
-    let never = master.pull(1, "nothing");
-    master.await_load(1, 1);
     master.clean_up(1);
-    assert_eq!(never.tensor().unwrap_err().to_string(), "Aborted: Cleanup 1");
+    master.await_load(0, 0);
+
+    let never = master.pull(2, "quotient");
+    master.await_load(1, 1);
+    master.clean_up(2);
+    assert_eq!(never.tensor().unwrap_err().to_string(), "Aborted: Cleanup 2");
     master.await_load(0, 0);
 }
 
