@@ -1,0 +1,44 @@
+"""A whole DistributedDataParallel step on two ranks of one thread each. Argument: the backend."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch import nn
+
+import rondel.torch  # noqa: F401
+
+# The widths of the layers, and the number of steps.
+MODELS = {"small": ([64, 128, 10], 300), "large": ([2048] * 7, 8)}
+BATCH = 32
+WARM_UP = 3
+
+
+def measure(rank: int, backend: str, store: str) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=2)
+    for name, (widths, steps) in MODELS.items():
+        layers = [layer for pair in zip(widths, widths[1:]) for layer in (nn.Linear(*pair), nn.ReLU())]
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers[:-1]))
+        optimizer, inputs, times = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(BATCH, widths[0]), []
+        for _ in range(WARM_UP + steps):
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            optimizer.step()
+            times.append(time.perf_counter() - start)
+        if rank == 0:
+            print(json.dumps({"model": name, "median_us": round(statistics.median(times[WARM_UP:]) * 1e6, 1)}), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        mp.start_processes(measure, (sys.argv[1], f"{folder}/store"), nprocs=2, start_method="fork")

@@ -1,0 +1,6 @@
+"""TensorFlow graphs on NumPy arrays, without TensorFlow. `rondel.torch` is a backend for torch.distributed."""
+
+from ._error import Error
+from ._model import Model, Signature, TensorSpec, load
+
+__all__ = ["Error", "Model", "Signature", "TensorSpec", "load"]
