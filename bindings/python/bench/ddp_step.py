@@ -1,5 +1,6 @@
 """A whole DistributedDataParallel step on two ranks of one thread each. Argument: the backend."""
 
+import itertools
 import json
 import os
 import statistics
@@ -7,12 +8,11 @@ import sys
 import tempfile
 import time
 
+import rondel.torch  # noqa: F401
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
-
-import rondel.torch  # noqa: F401
 
 # The widths of the layers, and the number of steps.
 MODELS = {"small": ([64, 128, 10], 300), "large": ([2048] * 7, 8)}
@@ -24,7 +24,7 @@ def measure(rank: int, backend: str, store: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=2)
     for name, (widths, steps) in MODELS.items():
-        layers = [layer for pair in zip(widths, widths[1:]) for layer in (nn.Linear(*pair), nn.ReLU())]
+        layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
         model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers[:-1]))
         optimizer, inputs, times = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(BATCH, widths[0]), []
         for _ in range(WARM_UP + steps):

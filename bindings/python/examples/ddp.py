@@ -2,12 +2,11 @@
 
 import sys
 
+import rondel.torch  # noqa: F401  (It registers the backend.)
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-
-import rondel.torch  # noqa: F401  (It registers the backend.)
 
 
 def train(backend: str = "rondel", weights: str | None = None) -> None:

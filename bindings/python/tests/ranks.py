@@ -7,10 +7,9 @@ import tempfile
 import traceback
 from datetime import timedelta
 
+import rondel.torch  # noqa: F401
 import torch
 import torch.distributed as dist
-
-import rondel.torch  # noqa: F401
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.set_num_threads(1)
@@ -24,7 +23,7 @@ def _serve(pipe, body, backend, init_method, rank, size):
         dist.init_process_group(backend, init_method, timedelta(seconds=PATIENCE / 2), size, rank)
         outcome = body(rank, size), None
         dist.destroy_process_group()
-    except BaseException:
+    except BaseException:  # noqa: BLE001  (The parent reports it.)
         outcome = None, traceback.format_exc()
     pipe.send_bytes(pickle.dumps(outcome))
 

@@ -9,13 +9,12 @@ from datetime import timedelta
 
 import pytest
 import ranks
+import rondel
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
-
-import rondel
 
 
 def store():

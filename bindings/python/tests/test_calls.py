@@ -203,7 +203,7 @@ def results(backend, size):
     def attempt(body, rank):
         try:
             return body(rank, size)
-        except Exception:
+        except Exception:  # noqa: BLE001  (Its own test reports it.)
             return traceback.format_exc()
 
     return ranks.run(lambda rank, _: {name: attempt(body, rank) for name, body in CASES.items()}, size, backend)

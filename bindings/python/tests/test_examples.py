@@ -14,9 +14,7 @@ PROGRAMS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_te
 
 def python(*words):
     settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run([sys.executable, *words], cwd=ROOT, env=os.environ | settings, capture_output=True, text=True, timeout=180)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return subprocess.check_output([sys.executable, *words], cwd=ROOT, env=os.environ | settings, text=True, timeout=180)
 
 
 def torchrun(*words):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
 import rondel
 
 CASES = Path(__file__).parents[3] / "tests/conformance/cases"

@@ -6,6 +6,7 @@ import atexit
 import os
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
@@ -21,8 +22,8 @@ Work = dist.Work | None
 
 _OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
-# The default options of calls that take neither an op nor a root.
-_ASYNC = dist.BarrierOptions()
+# torch.distributed's functions always pass options. These are for those who call a group's methods themselves.
+_DEFAULTS = SimpleNamespace(asyncOp=True, reduceOp=dist.AllreduceOptions().reduceOp, rootRank=0, timeout=timedelta())
 
 
 def _op(opts: Any) -> str:
@@ -74,59 +75,57 @@ class ProcessGroup(dist.ProcessGroup):
                 self._native.abort("it was interrupted")
         return None
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = dist.AllreduceOptions()) -> Work:
+    def allreduce(self, tensors: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, tensors, self._calls.all_reduce, _only(tensors), _op(opts))
 
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = dist.AllreduceCoalescedOptions()) -> Work:
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, tensors, _each, self._calls.all_reduce, zip(tensors), _op(opts))
 
-    def reduce(self, tensors: list[Tensor], opts: Any = dist.ReduceOptions()) -> Work:
+    def reduce(self, tensors: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, tensors, self._calls.reduce, _only(tensors), _op(opts), opts.rootRank)
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = dist.BroadcastOptions()) -> Work:
+    def broadcast(self, tensors: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, tensors, self._calls.broadcast, _only(tensors), opts.rootRank)
 
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _ASYNC) -> Work:
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, _only(outputs), self._calls.all_gather_list, _only(outputs), _only(inputs))
 
-    def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _ASYNC) -> Work:
+    def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         result = [tensor for tensors in outputs for tensor in tensors]
         return self._run(opts, result, _each, self._calls.all_gather_list, zip(zip(*outputs), inputs, strict=True))
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _ASYNC) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, [output], self._calls.all_gather, output, input)
 
-    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _ASYNC) -> Work:
+    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, outputs, _each, self._calls.all_gather, zip(outputs, inputs, strict=True))
 
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = dist.ReduceScatterOptions()) -> Work:
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, outputs, self._calls.reduce_scatter_list, _only(outputs), _only(inputs), _op(opts))
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = dist.ReduceScatterOptions()) -> Work:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, [output], self._calls.reduce_scatter, output, input, _op(opts))
 
-    def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = dist.ReduceScatterOptions()
-    ) -> Work:
+    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, outputs, _each, self._calls.reduce_scatter, zip(outputs, inputs, strict=True), _op(opts))
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _ASYNC) -> Work:
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, outputs, self._calls.all_to_all_list, outputs, inputs)
 
-    def all_to_all_single(self, output: Tensor, input: Tensor, received: list[int], sent: list[int], opts: Any = _ASYNC) -> Work:
+    def all_to_all_single(self, output: Tensor, input: Tensor, received: list[int], sent: list[int], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, [output], self._calls.all_to_all, output, input, received, sent)
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = dist.GatherOptions()) -> Work:
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         tensors = _only(outputs) if outputs else []
         return self._run(opts, tensors, self._calls.gather_list, tensors, _only(inputs), opts.rootRank)
 
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any = dist.GatherOptions()) -> Work:
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, [output], self._calls.gather, output, input, opts.rootRank)
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = dist.ScatterOptions()) -> Work:
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, outputs, self._calls.scatter_list, _only(outputs), _only(inputs) if inputs else [], opts.rootRank)
 
-    def barrier(self, opts: Any = _ASYNC) -> Work:
+    def barrier(self, opts: Any = _DEFAULTS) -> Work:
         timeout = opts.timeout
         return self._run(opts, [], self._native.barrier, timeout if timeout > timedelta() else None)
 

@@ -36,7 +36,7 @@ class Collective(dist.Work):
     def run(self) -> None:
         try:
             self._call(*self._args)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001  (Whoever waits gets it.)
             self._error = error
         self._args = ()
 
