@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::{Args, median, number, plot, records};
+use super::{Args, idle, median, number, plot, records};
 use crate::conda;
 use crate::shell::{Run, release_binary, root, target};
 
@@ -93,8 +93,8 @@ fn measure((_, template): &Program, sizes: Range<usize>, flag: Option<&str>) -> 
     let mut command = Command::new(template.get_program());
     command.args(template.get_args());
     SIZES[sizes.clone()].iter().for_each(|(bytes, _)| _ = command.args(flag).arg(bytes.to_string()));
-    let times =
-        records(&command.read()?).iter().map(|record| number(record, "median_us")).collect::<Result<Vec<_>>>()?;
+    let output = idle::undisturbed(|| command.read())?;
+    let times = records(&output).iter().map(|record| number(record, "median_us")).collect::<Result<Vec<_>>>()?;
     ensure!(times.len() == sizes.len(), "{command:?} did not give a figure for each size");
     Ok(times)
 }

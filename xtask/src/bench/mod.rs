@@ -1,6 +1,7 @@
 //! Benchmarks. Only ratios count, so rondel and its peer take turns, and each figure is the median round's.
 
 mod all_reduce;
+mod idle;
 mod plot;
 mod runtime;
 
