@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod candle;
 mod conda;
 mod gpu;
 mod hosts;
@@ -53,6 +54,8 @@ enum Task {
     Worker(worker::Args),
     /// Build the Python wheel, and test it beside PyTorch, which this installs.
     Python(python::Args),
+    /// Lint and test the candle binding, and train its example under `rondel launch` and mpirun.
+    Candle,
     /// Measure rondel beside its peers, which this installs.
     Bench(bench::Args),
 }
@@ -72,6 +75,7 @@ fn main() -> Result<()> {
         Task::Hosts(args) => hosts::main(&args),
         Task::Worker(args) => worker::main(&args),
         Task::Python(args) => python::main(&args),
+        Task::Candle => candle::all(),
         Task::Bench(args) => bench::main(&args),
     }
 }
