@@ -264,20 +264,27 @@ impl<V: Vector> Pass<'_, V> {
                 }
             }
             let last = self.columns - (VECTORS - 1) * V::LANES;
-            for row in 0..ROWS {
-                if first + row < end {
-                    for at in 0..VECTORS {
-                        let (to, sum) =
-                            (self.output.add((first + row) * self.output_stride + at * V::LANES), sums[row][at]);
-                        match (at + 1 < VECTORS || last == V::LANES, self.accumulate) {
+            // The compiler would not unroll a loop this long, and would then keep the sums in memory.
+            macro_rules! store {
+                ($($row:literal)*) => {$(
+                    if let Some(sums) = sums.get($row).filter(|_| first + $row < end) {
+                        let to = self.output.add((first + $row) * self.output_stride);
+                        for at in 0..VECTORS - 1 {
+                            let to = to.add(at * V::LANES);
+                            (if self.accumulate { sums[at].add(V::load(to)) } else { sums[at] }).store(to);
+                        }
+                        let (to, sum) = (to.add((VECTORS - 1) * V::LANES), sums[VECTORS - 1]);
+                        match (last == V::LANES, self.accumulate) {
                             (true, false) => sum.store(to),
                             (true, true) => sum.add(V::load(to)).store(to),
                             (false, false) => sum.store_first(to, last),
                             (false, true) => sum.add(V::load_first(to, last)).store_first(to, last),
                         }
                     }
-                }
+                )*};
             }
+            const { assert!(ROWS <= 8) };
+            store!(0 1 2 3 4 5 6 7);
         }
     }
 }

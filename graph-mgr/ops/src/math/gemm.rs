@@ -9,8 +9,10 @@ use crate::support::number::Number;
 const TASK_WORK: usize = 1 << 19;
 /// The elements of a tile that stay in the second cache until it is finished.
 const TILE_ELEMENTS: usize = 1 << 15;
-/// Each tile copies its columns of the right operand, so it needs enough rows to pay for that.
+/// Each tile copies its columns of the right operand, so it needs enough rows to pay for that. Fewer will do if the
+/// operand has at most [`SMALL_OPERAND`] elements, and so stays in the first cache.
 const TILE_ROWS: usize = 96;
+const SMALL_OPERAND: usize = 1 << 13;
 /// Tiles start at multiples of this many columns, which fill the widest registers.
 const TILE_COLUMNS: usize = 64;
 
@@ -63,15 +65,16 @@ pub(crate) fn multiply_on<T: Number>(
 
 /// Tiles that fit the cache, and two or more for each free thread. How a product is cut changes none of its bits.
 fn tile_size(m: usize, k: usize, n: usize, pool: &Pool) -> [usize; 2] {
-    // A few rows take as long as reading the right operand does, and narrow ones as long as a vector.
-    let worthwhile = m.max(8).saturating_mul(k).saturating_mul(n.max(16)) / TASK_WORK;
+    // A few rows take as long as reading the right operand does, and narrow ones as long as two vectors.
+    let worthwhile = m.max(8).saturating_mul(k).saturating_mul(n.max(32)) / TASK_WORK;
     if worthwhile < 2 && m * n <= TILE_ELEMENTS {
         return [m, n];
     }
     let threads = pool.threads().min(pool.spare() + 1);
     let wanted = if threads == 1 { 1 } else { worthwhile.min(2 * threads) };
     let tiles = wanted.max((m * n).div_ceil(TILE_ELEMENTS));
-    let across = tiles.div_ceil((m / TILE_ROWS).max(1)).min(n.div_ceil(TILE_COLUMNS));
+    let rows = if k * n <= SMALL_OPERAND { TILE_ROWS / 4 } else { TILE_ROWS };
+    let across = tiles.div_ceil((m / rows).max(1)).min(n.div_ceil(TILE_COLUMNS));
     let down = tiles.div_ceil(across).min(m.div_ceil(TILE_ROWS / 4));
     [m.div_ceil(down).next_multiple_of(6), n.div_ceil(across).next_multiple_of(TILE_COLUMNS)]
 }
