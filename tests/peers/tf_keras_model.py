@@ -5,7 +5,6 @@ Timing prints one JSON line. It runs in a process of its own, so that the peak m
 
 import argparse
 import json
-import resource
 import statistics
 import time
 from pathlib import Path
@@ -47,8 +46,7 @@ def measure(folder: Path) -> None:
         start = time.perf_counter()
         serve(**feeds)
         times.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps({"median_us": statistics.median(times[10:]) * 1e6, "peak_bytes": peak}))
+    print(json.dumps({"median_us": statistics.median(times[10:]) * 1e6}))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ mod conda;
 mod gpu;
 mod hosts;
 mod jobs;
+mod keras;
 mod layers;
 mod lint;
 mod loom;
@@ -35,6 +36,8 @@ enum Task {
         /// A folder with `case.json` files anywhere below it.
         folder: PathBuf,
     },
+    /// Run the commands of the Keras guide on a debug build. It installs TensorFlow.
+    Keras,
     /// Check formatting, clippy, rustdoc, the layering and the Python scripts.
     Lint,
     /// Compile every CUDA kernel with NVRTC and resolve NCCL's symbols. It installs both, and needs no GPU.
@@ -67,6 +70,7 @@ fn main() -> Result<()> {
         Task::Conformance { folder } => cargo(["test", "--workspace", "--test", "all", "conformance::"])
             .env("RONDEL_CASES", folder.canonicalize()?)
             .run(),
+        Task::Keras => keras::main(),
         Task::Lint => lint::all(),
         Task::Cuda => gpu::check_libraries(),
         Task::Gpu => gpu::pack(),

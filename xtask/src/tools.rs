@@ -1,6 +1,6 @@
 //! Programs from elsewhere, installed on first use into `target/tools`, or into `RONDEL_TOOLS` if that is set.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -32,13 +32,25 @@ impl Venv {
 
     /// One of its programs.
     pub fn command(&self, program: &str) -> Command {
-        let mut command = command(self.0.join("bin").join(program));
-        // TensorFlow would otherwise look for a cloud's metadata server, and talk about it.
-        command.envs([("NO_GCE_CHECK", "true"), ("TF_CPP_MIN_LOG_LEVEL", "3")]);
-        command
+        offline(command(self.0.join("bin").join(program)))
     }
 
     pub fn python(&self) -> Command {
         self.command("python")
     }
+
+    /// A shell script that finds the programs of the environment and of the folder `more`, and stops at a failure.
+    pub fn shell(&self, more: &Path, script: &str) -> Result<Command> {
+        let inherited = std::env::var_os("PATH").unwrap_or_default();
+        let folders = [more.into(), self.0.join("bin")].into_iter().chain(std::env::split_paths(&inherited));
+        let mut shell = offline(command("sh"));
+        shell.args(["-ec", script]).env("PATH", std::env::join_paths(folders)?);
+        Ok(shell)
+    }
+}
+
+/// TensorFlow would otherwise look for a cloud's metadata server, and talk about it.
+fn offline(mut command: Command) -> Command {
+    command.envs([("NO_GCE_CHECK", "true"), ("TF_CPP_MIN_LOG_LEVEL", "3")]);
+    command
 }

@@ -2,6 +2,7 @@
 
 mod all_reduce;
 mod idle;
+mod models;
 mod plot;
 mod runtime;
 
@@ -29,6 +30,8 @@ enum Suite {
     Runtime,
     /// All-reduce, beside Open MPI, MPICH and Gloo.
     AllReduce,
+    /// The steps of whole models, beside TensorFlow.
+    Models,
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -36,6 +39,7 @@ pub fn main(args: &Args) -> Result<()> {
     suites.iter().try_for_each(|suite| match suite {
         Suite::Runtime => runtime::main(args),
         Suite::AllReduce => all_reduce::main(args),
+        Suite::Models => models::main(args),
     })
 }
 
