@@ -113,7 +113,8 @@ def inputs(op: str, *values: Any) -> Arguments:
 @ops("Relu6 Round Rsqrt Shape Sigmoid Sign Sin Size Softplus Sqrt Square StopGradient Tanh Where ZerosLike L2Loss")
 @ops("Softmax LogSoftmax LeakyRelu Selu Softsign Expm1 Rint Invert")
 def unary(d: Draw, op: str) -> Arguments:
-    return inputs(op, d.tensor(d.shape(), op != "L2Loss"))
+    # TensorFlow's Erf of an infinite float64 is NaN.
+    return inputs(op, d.tensor(d.shape(), op != "L2Loss" and (op, d.dtype) != ("Erf", tf.float64)))
 
 
 @ops("Add AddV2 Div DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual Less LessEqual LogicalAnd LogicalOr Maximum")
@@ -348,9 +349,12 @@ def sliding(d: Draw, explicit: bool = True) -> tuple[list[int], Arguments]:
 
 def output_like(d: Draw, op: str, **arguments: Any) -> np.ndarray:
     try:
-        return d.tensor(d.near(getattr(tf.raw_ops, op)(**tensors(arguments, tf.constant)).shape.as_list()))
-    except tf.errors.OpError:
-        return d.tensor([1, 1, 1, 1])
+        shape = getattr(tf.raw_ops, op)(**tensors(arguments, tf.constant)).shape.as_list()
+    except tf.errors.OpError as error:
+        raise ValueError("there is no gradient to compare") from error
+    if 0 in shape:
+        raise ValueError("TensorFlow leaves such gradients uninitialised, or crashes")
+    return d.tensor(shape if op == "AvgPool" else d.near(shape))
 
 
 @ops("Conv2D Conv2DBackpropInput Conv2DBackpropFilter DepthwiseConv2dNative")
@@ -378,6 +382,8 @@ def pooling(d: Draw, op: str) -> Arguments:
     attrs["ksize"] = [1, d.between(2, 3), d.between(2, 3), 1]
     if op == "MaxPool" and d.of(False, False, True):
         attrs["ksize"] = attrs["strides"] = [1, 1, 1, d.of(2, 3)]
+    if op.startswith("Avg") and 0 in shape:
+        raise ValueError("TensorFlow checks nothing else about an empty input")
     x = d.tensor(shape)
     if not op.endswith("Grad"):
         return inputs(op, x) | attrs
@@ -388,6 +394,8 @@ def pooling(d: Draw, op: str) -> Arguments:
 @ops("FusedBatchNormV3 FusedBatchNormGradV3")
 def batch_norm(d: Draw, op: str) -> Arguments:
     shape, first = d.shape(4, 5), d.flag()
+    if 0 in shape and len(shape) == 5:
+        raise ValueError("TensorFlow gives an empty volume's gradient the wrong rank")
     layout = ("NCDHW" if first else "NDHWC") if len(shape) == 5 else ("NCHW" if first else "NHWC")
     vectors = [np.abs(d.tensor(d.near([shape[1 if first else -1]]), dtype=tf.float32)) + 1 for _ in range(4)]
     attrs = {"epsilon": 1e-2, "data_format": layout, "is_training": d.flag()}
@@ -399,7 +407,7 @@ def batch_norm(d: Draw, op: str) -> Arguments:
 @ops("ExtractImagePatches")
 def patches(d: Draw, op: str) -> Arguments:
     shape, attrs = sliding(d, False)
-    return inputs(op, d.tensor(shape), [1, d.size(), d.size(), 1]) | attrs | {"rates": [1, d.of(1, 2), d.of(1, 2), 1]}
+    return inputs(op, d.tensor(shape), [1, d.of(1, 2, 3), d.of(1, 4), 1]) | attrs | {"strides": [1, 2, 1, 1], "rates": [1, d.of(1, 2), d.of(1, 2), 1]}
 
 
 @ops("ImageProjectiveTransformV3")
@@ -441,7 +449,7 @@ SPECIFIED_OUTPUTS = {"FusedBatchNormV3": 3, "FusedBatchNormGradV3": 3}
 
 
 # What TensorFlow's kernels for a CPU refuse, though the op has a meaning there. A binary may answer.
-GAPS = ("do not yet support dilation", "only support NHWC", "Unhandled input dimensions")
+GAPS = ("do not yet support dilation", "only support NHWC", "Unhandled input dimensions", "No WhereOp", "currently supported")
 
 
 def tensors(arguments: Arguments, convert: Callable[[np.ndarray], tf.Tensor]) -> Arguments:
@@ -485,7 +493,7 @@ def faults(op: str, args: argparse.Namespace, folder: Path) -> Iterator[tuple[st
 
     def run(names: list[str]) -> subprocess.CompletedProcess[str]:
         command = [args.bin, "run", folder / "graph.pb", "--out", folder / "out.npz", *(f"--fetch={n}" for n in names)]
-        return subprocess.run(command, capture_output=True, text=True, timeout=60)
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
 
     together = run([name for names, _, _ in accepted for name in names]).returncode == 0
     for names, arguments, wanted in accepted:

@@ -106,8 +106,13 @@ impl Case {
 
     /// Runs it, and returns the fetches of its last step.
     pub fn run(&self, builder: SessionBuilder) -> Result<Vec<Tensor>> {
+        self.run_for(builder, u64::MAX, HANG)
+    }
+
+    /// Runs at most so many of its steps, and fails one that passes `timeout`.
+    pub fn run_for(&self, builder: SessionBuilder, steps: u64, timeout: Duration) -> Result<Vec<Tensor>> {
         let (session, options) =
-            (builder.open(Model::load(self.path(&self.spec["graph"]))?)?, StepOptions::new().timeout(HANG));
+            (builder.open(Model::load(self.path(&self.spec["graph"]))?)?, StepOptions::new().timeout(timeout));
         let mut values = self.feeds().map(|(_, file)| rondel_npy::read(file)).collect::<Result<Vec<_>>>()?;
         let types: Vec<(&str, DType)> =
             self.feeds().zip(&values).map(|((name, _), value)| (name, value.dtype())).collect();
@@ -118,7 +123,7 @@ impl Case {
         values.extend(defaults);
         session.run_with(&[], &[], &self.list("init"), &options)?;
         let step = session.prepare(&feeds, &fetches, &self.list("targets"))?;
-        (0..self.steps()).try_fold(Vec::new(), |_, _| step.call_with(&values, &options))
+        (0..self.steps().min(steps)).try_fold(Vec::new(), |_, _| step.call_with(&values, &options))
     }
 
     fn compare(&self, got: &Tensor, want: &Tensor) -> Result<(), String> {

@@ -1,6 +1,7 @@
 use std::io::Write;
 
 use proptest::prelude::*;
+use proptest::sample::{Index, select};
 use rondel_status::Code;
 use rondel_tensor::{DType, Tensor, bf16};
 
@@ -110,6 +111,38 @@ proptest! {
             prop_assert_eq!(array.rows(1..a)?, Tensor::from_slice([a - 1, b, c], &by_row[b * c..])?);
             prop_assert_eq!(array.take(&[a]).unwrap_err().code(), Code::OutOfRange);
         }
+    }
+
+    #[test]
+    fn any_header_gives_an_error_or_the_shape_that_it_declares(
+        version in 1..=3u8,
+        descr in select(&["'<f4'", "'>i8'", "'|b1'", "'|S3'", "'>U1'", "'<U0'", "'<U4294967295'", "'<V2'", "'é'", "''", "3"]),
+        fortran in select(&["True", "False"]),
+        dims in prop::collection::vec(select(&["0", "1", "2", "2", "3", "-1", "4294967296", "18446744073709551615", "x"]), 0..4),
+        len in 0..300usize,
+        rows in prop::collection::vec(select(&[0, 1, 2, 1 << 31, usize::MAX]), 0..4),
+    ) {
+        let bytes = npy(version, descr, fortran, &format!("({})", dims.join(", ")), &vec![1; len]);
+        let Ok(array) = Array::new(String::new(), source::Source::memory(bytes)) else { return Ok(()) };
+        prop_assert!(array.read().ok().is_none_or(|all| all.shape() == array.shape() && all.byte_len() <= len));
+        prop_assert!(array.take(&rows).ok().is_none_or(|it| it.dims()[0] == rows.len() && it.dims()[1..] == array.shape()[1..]));
+    }
+
+    /// The sizes, offsets and counts of an archive lie just after the signatures of its records.
+    #[test]
+    fn a_wrong_record_gives_an_error_or_the_array(
+        edits in prop::collection::vec((any::<Index>(), 2..23usize, select(&[0, 1, 8, 0xffff, 1 << 27, u32::MAX - 1, u32::MAX])), 1..4),
+        deflated: bool,
+    ) {
+        let (folder, tensor) = (tempfile::tempdir()?, Tensor::from([1.5f32; 40]));
+        let path = folder.path().join("a.npz");
+        write_npz(&path, [("a", &tensor)])?;
+        let mut bytes = if deflated { compressed("a.npy", &encode(&tensor)?) } else { std::fs::read(&path)? };
+        let records = Vec::from_iter((0..bytes.len()).filter(|&at| bytes[at..].starts_with(b"PK")));
+        for (record, field, value) in edits {
+            bytes.iter_mut().skip(record.get(&records) + 2 * field).zip(value.to_le_bytes()).for_each(|(old, new)| *old = new);
+        }
+        prop_assert!(read_file(&bytes).ok().is_none_or(|read| read == tensor));
     }
 
     #[test]

@@ -155,7 +155,9 @@ fn a_saved_model_gives_its_signatures_assets_and_init_op() {
 }
 
 pub(crate) fn tensors() -> impl Strategy<Value = Tensor> {
-    let dtypes = (1..24).map(DType::from_number).filter(|dtype| dtype.size().is_some() || *dtype == DType::String);
+    let dtypes = (1..24)
+        .map(DType::from_number)
+        .filter(|dtype| dtype.is_float() || dtype.is_integer() || matches!(dtype, DType::Bool | DType::String));
     let parts =
         (prop::sample::select(Vec::from_iter(dtypes)), prop::collection::vec(0..4usize, 0..3), any::<[u8; 72]>());
     parts.prop_map(|(dtype, dims, bytes)| {

@@ -5,6 +5,7 @@ mod equivalence;
 mod gpu;
 mod gpu_collectives;
 mod memory;
+mod mutation;
 mod outfeed;
 mod processes;
 mod scale;

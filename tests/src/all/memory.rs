@@ -12,6 +12,12 @@ use rondel_status::status;
 thread_local! {
     /// This thread's allocations so far, and the bytes that it has allocated less those that it has freed.
     static COUNTS: Cell<(usize, isize)> = const { Cell::new((0, 0)) };
+    static PEAK: Cell<isize> = const { Cell::new(0) };
+}
+
+/// The most bytes that this thread has held.
+pub fn peak_of_this_thread() -> isize {
+    PEAK.get()
 }
 
 struct Counting;
@@ -21,6 +27,7 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         COUNTS.set((COUNTS.get().0 + 1, COUNTS.get().1 + layout.size().cast_signed()));
+        PEAK.set(PEAK.get().max(COUNTS.get().1));
         // SAFETY: the caller's promises are those that `System` needs.
         unsafe { System.alloc(layout) }
     }

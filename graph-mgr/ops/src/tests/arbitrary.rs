@@ -107,7 +107,7 @@ impl Draw {
             None if dtype == DType::String => return Tensor::zeros(dtype, shape).unwrap(),
             None => return self.object(dtype),
         };
-        Tensor::from_bytes(dtype, shape, &bytes).unwrap()
+        Tensor::from_bytes(dtype, shape, &bytes).unwrap_or_else(|_| self.object(dtype)) // There is no complex scalar.
     }
 
     fn object(&mut self, dtype: DType) -> Tensor {
