@@ -58,8 +58,9 @@ pub(crate) fn cast(context: &Context, tensor: Tensor, to: DType) -> Result<Tenso
         convert(&tensor, &mut output)?;
         return Ok(output);
     }
+    let is_real = |dtype: DType| dtype.is_float() || dtype.is_integer() || dtype == DType::Bool;
     let via = match from {
-        _ if from.size().is_none() || to.size().is_none() => bail!(Unimplemented, "cannot cast {from} to {to}"),
+        _ if !is_real(from) || !is_real(to) => bail!(Unimplemented, "cannot cast {from} to {to}"),
         DType::Bool => DType::I32,
         _ if wide(from) != from => wide(from),
         _ => wide(to),

@@ -86,6 +86,15 @@ fn channels_first_is_channels_last_transposed() {
 }
 
 #[test]
+fn a_complex_tensor_cannot_be_cast() {
+    let (complex, real) = (Tensor::zeros(DType::COMPLEX64, [2]).unwrap(), noise([2]));
+    for (x, to) in [(complex, DType::F32), (real, DType::COMPLEX64)] {
+        let error = run_with(&Services::default(), "Cast", Attrs::new().with("DstT", to), vec![x]).unwrap_err();
+        assert_eq!(error.code(), Code::Unimplemented);
+    }
+}
+
+#[test]
 fn checkpoints_stay_inside_the_permitted_folders() {
     let (root, access, mut services) =
         (tempfile::tempdir().unwrap(), Arc::<FileAccess>::default(), Services::default());
