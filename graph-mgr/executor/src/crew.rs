@@ -8,14 +8,14 @@
 //! help: the waiting caller first, then the pool. Cheap partitions therefore take turns on a single thread.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rondel_device::{Done, Guest, Timer};
 use rondel_kernel::{Completion, Outputs, Sink, Step};
 use rondel_status::{Result, status};
 use rondel_sync::atomic::{AtomicBool, Ordering::Relaxed};
-use rondel_sync::{Condvar, Deadline, Mutex, MutexGuard};
+use rondel_sync::{Condvar, Deadline, Mutex, MutexGuard, Registration};
 use rondel_tensor::Tensor;
 
 use crate::call::Offload;
@@ -41,12 +41,21 @@ pub(crate) struct Crew {
     /// Mirrors `board.caller_is_idle`, for spinning without the lock.
     caller_is_idle: AtomicBool,
     wake_caller: Condvar,
+    _cuts_links: Registration,
 }
 
-/// The result of a deferred kernel.
+/// The result of a deferred kernel or of a linked Recv.
 pub(crate) struct Mail {
     pub task: Task,
     pub outcome: Result<Outputs>,
+}
+
+/// The mail in the hands of a partition's owner.
+#[derive(Default)]
+pub(crate) struct Post {
+    pub incoming: Vec<Mail>,
+    /// Each with the partition that it is for.
+    pub outgoing: Vec<(usize, Mail)>,
 }
 
 pub(crate) struct Part {
@@ -73,6 +82,8 @@ struct Board {
     /// Pool tasks that will join. They may be late, so nothing that could proceed without them waits for them.
     summoned: usize,
     caller_is_idle: bool,
+    /// Whether the step is cancelled, so that no partition may park for a link.
+    links_are_cut: bool,
     /// For a step without a caller: whom to tell, and what watches the deadline.
     done: Option<(Done<Fetched>, Option<Timer>)>,
 }
@@ -92,6 +103,20 @@ impl Board {
 
     fn post(&mut self, part: usize, mail: Mail) {
         self.parts[part].inbox.push(mail);
+        self.unpark(part);
+    }
+
+    /// Sends a partition's mail, and fetches what has come for it.
+    fn exchange(&mut self, part: usize, post: &mut Post) {
+        while let Some((to, mail)) = post.outgoing.pop() {
+            self.post(to, mail);
+        }
+        let inbox = &mut self.parts[part].inbox;
+        // Neither buffer is freed.
+        if post.incoming.is_empty() { std::mem::swap(inbox, &mut post.incoming) } else { post.incoming.append(inbox) }
+    }
+
+    fn unpark(&mut self, part: usize) {
         if std::mem::take(&mut self.parts[part].is_parked) {
             self.jobs.push_back(Job::Drive(part));
         }
@@ -103,14 +128,17 @@ impl Crew {
         let new_part = |plan| Part { state: Some(Box::new(Partition::new(plan))), is_parked: false, inbox: Vec::new() };
         let spare = executor.spare.lock().pop();
         let mut parts = spare.unwrap_or_else(|| executor.plans.iter().map(new_part).collect());
+        let is_traced = options.collector.is_some();
+        let uses_links = executor.has_links && !is_traced && !step.has_rendezvous();
         for (part, plan) in parts.iter_mut().zip(&executor.plans) {
-            part.state.as_mut().expect("a finished step owns no partition").begin(
-                plan,
-                feeds,
-                options.collector.is_some(),
-            );
+            part.state.as_mut().expect("a finished step owns no partition").begin(plan, feeds, is_traced, uses_links);
         }
-        Arc::new(Self {
+        let cut_links = |crew: Weak<Self>| move |_| crew.upgrade().iter().for_each(Self::cut_links);
+        Arc::new_cyclic(|crew| Self {
+            _cuts_links: match uses_links {
+                true => step.cancel_token().on_cancel(cut_links(crew.clone())),
+                false => Registration::default(),
+            },
             step,
             collector: options.collector,
             executor: executor.clone(),
@@ -186,6 +214,16 @@ impl Crew {
         (0..wanted).for_each(|_| self.clone().summon());
     }
 
+    /// Wakes the parked partitions of a cancelled step, since the Sends that they are linked to may never run.
+    fn cut_links(self: &Arc<Self>) {
+        let mut board = self.board.lock();
+        board.links_are_cut = true;
+        (0..board.parts.len()).for_each(|part| board.unpark(part));
+        if board.attentive == 0 && !board.jobs.is_empty() {
+            self.call_for_help(board);
+        }
+    }
+
     fn rouse_caller(&self, board: &mut Board) -> bool {
         self.caller_is_idle.store(false, Relaxed);
         std::mem::take(&mut board.caller_is_idle)
@@ -219,6 +257,8 @@ impl Crew {
         for (part, plan) in parts.iter_mut().zip(&self.executor.plans) {
             let state = part.state.as_mut().expect("a finished step owns no partition");
             state.flow.end(plan);
+            // Linked Sends may have run after their Recvs gave up.
+            part.inbox.clear();
             while let Some((index, value)) = state.flow.fetched.pop() {
                 fetched[index] = Some(value);
             }
@@ -293,14 +333,16 @@ impl<'a> Member<'a> {
 
     fn drive(&mut self, mut board: MutexGuard<'a, Board>, index: usize) -> MutexGuard<'a, Board> {
         let mut state = board.parts[index].state.take().expect("a partition is queued once");
-        collect(&mut board.parts[index].inbox, &mut state.mail);
+        board.exchange(index, &mut state.post);
         drop(board);
         let pause = state.drive(self, index);
 
         let mut board = self.crew.board.lock();
-        if pause == Pause::GaveWay || !board.parts[index].inbox.is_empty() {
+        board.exchange(index, &mut state.post);
+        let must_give_up = board.links_are_cut && state.awaited_links > 0;
+        if pause == Pause::GaveWay || must_give_up || !state.post.incoming.is_empty() {
             board.jobs.push_back(Job::Drive(index));
-        } else if state.awaited > 0 {
+        } else if state.awaited + state.awaited_links > 0 {
             board.parts[index].is_parked = true;
         } else {
             board.unfinished -= 1;
@@ -309,32 +351,31 @@ impl<'a> Member<'a> {
         board
     }
 
-    /// After a run of short kernels: fetches the partition's mail, and shares the other jobs.
-    pub fn checkpoint(&mut self, part: usize, mail: &mut Vec<Mail>) {
+    /// After a run of short kernels: exchanges the partition's mail, and shares the other jobs.
+    pub fn checkpoint(&mut self, part: usize, post: &mut Post) {
         self.announce();
         let mut board = self.crew.board.lock();
-        collect(&mut board.parts[part].inbox, mail);
+        board.exchange(part, post);
         self.crew.call_for_help(board);
     }
 
-    /// Shares `offloads` and the other jobs, does something long, and then fetches a partition's mail.
+    /// Shares `offloads` and the other jobs, and does something long. A partition's mail is exchanged on both sides.
     pub fn away<R>(
         &mut self,
         offloads: Vec<Offload>,
-        mail: Option<(usize, &mut Vec<Mail>)>,
+        mut post: Option<(usize, &mut Post)>,
         long: impl FnOnce() -> R,
     ) -> R {
         self.announce();
         let mut board = self.crew.board.lock();
+        post.iter_mut().for_each(|(part, post)| board.exchange(*part, post));
         board.jobs.extend(offloads.into_iter().map(Job::Offload));
         board.attentive -= 1;
         self.crew.call_for_help(board);
         let result = long();
         let mut board = self.crew.board.lock();
         board.attentive += 1;
-        if let Some((part, mail)) = mail {
-            collect(&mut board.parts[part].inbox, mail);
-        }
+        post.iter_mut().for_each(|(part, post)| board.exchange(*part, post));
         result
     }
 
@@ -347,9 +388,4 @@ impl<'a> Member<'a> {
             self.crew.time_out();
         }
     }
-}
-
-/// Moves mail without freeing either buffer.
-fn collect(inbox: &mut Vec<Mail>, mail: &mut Vec<Mail>) {
-    if mail.is_empty() { std::mem::swap(inbox, mail) } else { mail.append(inbox) }
 }

@@ -9,13 +9,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use rondel_graph::Role;
+use rondel_graph::{Frames, Role};
+use rondel_kernel::Outputs;
 use rondel_status::{Result, Status};
 use rondel_tensor::Tensor;
 
 use crate::call::{Call, Offload, check_outputs, read_references, record};
-use crate::crew::{Crew, Mail, Member};
-use crate::flow::{Flow, Task, clear};
+use crate::crew::{Crew, Mail, Member, Post};
+use crate::flow::{Flow, ROOT, Task, clear};
 use crate::plan::{Action, Count, Plan, UNMEASURED};
 use crate::straight::{self, Stop};
 
@@ -26,7 +27,7 @@ pub(crate) const LONG: u32 = 3_000;
 pub(crate) const OFFLOAD: u32 = 40_000;
 
 /// What a node counts for on top of its kernel, in nanoseconds.
-const NODE_COST: u32 = 10;
+pub(crate) const NODE_COST: u32 = 10;
 
 /// How many checkpoints a partition passes before it gives way to others that have no thread.
 const TURN: u32 = 64;
@@ -46,13 +47,14 @@ pub(crate) enum Pause {
 /// One partition in one step.
 pub(crate) struct Partition {
     pub flow: Flow,
-    pub mail: Vec<Mail>,
+    pub post: Post,
     /// Kernels that will report by mail.
     pub awaited: usize,
+    /// [Linked](crate::links) Recvs whose mail has not come. A cancelled step stops waiting for them.
+    pub awaited_links: usize,
     /// Whether it has dropped work because the step was cancelled.
     pub gave_up: bool,
-    /// While it runs [straight](crate::straight): the next item.
-    cursor: Option<usize>,
+    uses_links: bool,
     long: Vec<Task>,
     outputs: Vec<Option<Tensor>>,
     steps: u32,
@@ -62,14 +64,15 @@ pub(crate) struct Partition {
 
 impl Partition {
     pub fn new(plan: &Plan) -> Self {
-        let (mail, long, deferred_at) = Default::default();
+        let (post, long, deferred_at) = Default::default();
         let outputs = vec![None; plan.max_outputs];
         Self {
             flow: Flow::new(plan),
-            mail,
+            post,
             awaited: 0,
+            awaited_links: 0,
             gave_up: false,
-            cursor: None,
+            uses_links: false,
             long,
             outputs,
             steps: 0,
@@ -77,12 +80,20 @@ impl Partition {
         }
     }
 
-    pub fn begin(&mut self, plan: &Plan, feeds: &[Tensor], is_traced: bool) {
+    pub fn begin(&mut self, plan: &Plan, feeds: &[Tensor], is_traced: bool, uses_links: bool) {
         (self.steps, self.gave_up) = (self.steps.wrapping_add(1), false);
-        self.cursor = (plan.is_straight && !is_traced && !self.steps.is_multiple_of(SAMPLE_EVERY)).then_some(0);
+        (self.flow.allows_straight, self.uses_links) = (!is_traced, uses_links);
         self.flow.begin(plan, feeds);
-        if self.cursor.is_none() {
-            self.flow.start_counting(plan, 0);
+        if plan.frames[Frames::ROOT].is_straight && !is_traced && !self.steps.is_multiple_of(SAMPLE_EVERY) {
+            self.flow.straight.push(Task { item: 0, iteration: ROOT });
+        } else if !uses_links {
+            self.flow.start_counting(plan, &plan.roots);
+        } else {
+            self.flow.start_counting(plan, &plan.links.roots);
+            self.awaited_links = plan.links.recvs.len();
+            for &item in &plan.links.recvs {
+                *self.flow.marks(Task { item, iteration: ROOT }) = Count::DEFERRED;
+            }
         }
     }
 
@@ -91,18 +102,20 @@ impl Partition {
         let (crew, plan) = (member.crew, member.crew.plan(part));
         for _ in 0..TURN {
             self.read_mail(crew, part);
-            let more_short = self.run_straight(crew, part) || self.run_short(crew, part);
+            self.run_straight(crew, part);
+            let more_short = !self.flow.ready.is_empty() && self.run_short(crew, part);
             if crew.step.cancel_token().is_cancelled() {
-                self.gave_up |= self.cursor.take().is_some() || !self.flow.ready.is_empty() || !self.long.is_empty();
-                self.flow.ready.clear();
-                self.long.clear();
+                for tasks in [&mut self.flow.straight, &mut self.flow.ready, &mut self.long] {
+                    self.gave_up |= tasks.drain(..).len() > 0;
+                }
+                self.gave_up |= std::mem::take(&mut self.awaited_links) > 0;
                 return Pause::Idle;
             }
-            if more_short {
-                member.checkpoint(part, &mut self.mail);
+            if more_short || !self.flow.straight.is_empty() {
+                member.checkpoint(part, &mut self.post);
             } else if let Some(task) = self.long.pop() {
                 let offloads = self.pick_offloads(crew, part);
-                let (deferred, outcome) = member.away(offloads, Some((part, &mut self.mail)), || {
+                let (deferred, outcome) = member.away(offloads, Some((part, &mut self.post)), || {
                     let mut call = Call { crew, part, task, position: self.flow.position(task), deferred: false };
                     let inputs = self.flow.inputs(&plan.items[task.item as usize], task);
                     let outcome = call.timed(&mut self.flow.slots[inputs], &mut self.outputs, &mut self.deferred_at);
@@ -116,24 +129,22 @@ impl Partition {
         Pause::GaveWay
     }
 
-    /// Runs items in order for about [`LONG`], if it still can. Returns whether it stopped early.
+    /// Runs one iteration's items in order, for about [`LONG`].
     #[inline]
-    fn run_straight(&mut self, crew: &Arc<Crew>, part: usize) -> bool {
-        let Some(first) = self.cursor else { return false };
+    fn run_straight(&mut self, crew: &Arc<Crew>, part: usize) {
+        let Some(first) = self.flow.straight.pop() else { return };
         let plan = crew.plan(part);
-        let (call, stop) = straight::run(crew, part, first, &mut self.flow, &mut self.outputs);
-        self.cursor = None;
+        let (Call { task, deferred, .. }, stop) = straight::run(crew, part, first, &mut self.flow, &mut self.outputs);
         match stop {
             Stop::End => self.flow.finish_straight(),
-            Stop::Checkpoint => self.cursor = Some(call.task.item as usize),
-            Stop::Long => self.flow.start_counting(plan, call.task.item as usize),
+            Stop::Checkpoint => self.flow.straight.push(task),
+            Stop::Declined => self.flow.catch_up(plan, task),
             Stop::Kernel(outcome) => {
-                self.flow.start_counting(plan, call.task.item as usize);
-                self.flow.ready.retain(|task| task.item != call.task.item);
-                self.conclude(crew, plan, call.task, call.deferred, outcome);
+                self.flow.catch_up(plan, task);
+                self.flow.ready.pop(); // That task.
+                self.conclude(crew, plan, task, deferred, outcome);
             }
         }
-        self.cursor.is_some()
     }
 
     /// Runs short tasks for about [`LONG`]. Returns whether it stopped early.
@@ -161,6 +172,18 @@ impl Partition {
                     self.flow.finish(plan, item, task, &mut self.outputs, true);
                     continue;
                 }
+            }
+            if item.role == Role::Send
+                && self.uses_links
+                && let Some(recv) = plan.labels[task.item as usize].link
+            {
+                let inputs = &mut self.flow.slots[inputs];
+                let outcome = read_references(plan, task, inputs).map(|()| {
+                    let (task, value) = (Task { item: recv.item, iteration: ROOT }, [inputs[0].take()]);
+                    self.post.outgoing.push((recv.part as usize, Mail { task, outcome: Ok(Outputs::from_buf(value)) }));
+                });
+                self.conclude(crew, plan, task, false, outcome);
+                continue;
             }
             let cost = item.cost.load(Relaxed);
             if cost >= LONG {
@@ -209,10 +232,14 @@ impl Partition {
 
     fn read_mail(&mut self, crew: &Arc<Crew>, part: usize) {
         let plan = crew.plan(part);
-        while let Some(Mail { task, outcome }) = self.mail.pop() {
-            self.awaited -= 1;
-            *self.flow.marks(task) &= !Count::DEFERRED;
+        while let Some(Mail { task, outcome }) = self.post.incoming.pop() {
             let item = &plan.items[task.item as usize];
+            if item.role == Role::Recv && self.uses_links && plan.labels[task.item as usize].link.is_some() {
+                self.awaited_links = self.awaited_links.saturating_sub(1);
+            } else {
+                self.awaited -= 1;
+            }
+            *self.flow.marks(task) &= !Count::DEFERRED;
             let outcome = outcome.and_then(|outputs| {
                 let slots = &mut self.outputs[..item.outputs as usize];
                 slots.iter_mut().zip(outputs).for_each(|(slot, output)| *slot = output);

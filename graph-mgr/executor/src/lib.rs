@@ -35,6 +35,7 @@ mod collector;
 mod crew;
 mod drive;
 mod flow;
+mod links;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
 mod plan;
@@ -74,17 +75,19 @@ struct Shared {
     plans: Vec<Plan>,
     pool: Pool,
     fetches: usize,
+    has_links: bool,
     /// The states of finished steps, so that a warm step allocates none.
     spare: Mutex<Vec<Vec<Part>>>,
 }
 
 impl Executor {
     /// An executor for `plans`, which run behind one barrier.
-    pub fn new(plans: Vec<Plan>, pool: Pool) -> Result<Self> {
+    pub fn new(mut plans: Vec<Plan>, pool: Pool) -> Result<Self> {
         let limit = Client::MAX_DEVICES;
         ensure!(plans.len() <= limit, InvalidArgument, "{} partitions exceed the limit of {limit}", plans.len());
         let fetches = plans.iter().map(|plan| plan.fetches).max().unwrap_or(0);
-        Ok(Self(Arc::new(Shared { plans, pool, fetches, spare: Mutex::default() })))
+        let has_links = links::pair(&mut plans);
+        Ok(Self(Arc::new(Shared { plans, pool, fetches, has_links, spare: Mutex::default() })))
     }
 
     /// Runs a step, with this thread taking part. `feeds` are the values of the `_Arg` nodes, by index.

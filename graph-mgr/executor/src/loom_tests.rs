@@ -57,3 +57,31 @@ fn the_barrier_reports_the_first_error_once() {
         assert_eq!(outcome.wait(Deadline::NEVER), Ok(Err(status!(DataLoss, "node 'Fail' (Fail): as asked"))));
     });
 }
+
+#[test]
+fn a_linked_send_against_its_receiver_parking() {
+    let ops = ops();
+    model(move || {
+        let (mut sender, mut receiver) = (GraphBuilder::new(), GraphBuilder::new());
+        let (fed, received) = (arg(&mut sender, 0), recv(&mut receiver, "x"));
+        let doubled = sender.apply("Add", &[&fed, &fed]);
+        send(&mut sender, "x", &doubled);
+        fetch(&mut receiver, 0, &received);
+        let fed = arg(&mut receiver, 0);
+        receiver.apply("Add", &[&fed, &fed]);
+        let outcome =
+            executor(&ops, 2, vec![receiver, sender]).run(Step::builder(1).build(), &[5.into()], RunOptions::default());
+        assert_eq!(outcome, Ok(vec![Some(10.into())]));
+    });
+}
+
+#[test]
+fn a_cancellation_against_parking_for_a_link() {
+    let ops = ops();
+    model(move || {
+        let (executor, step) = (executor(&ops, 1, deadlock()), Step::builder(1).build());
+        let token = step.cancel_token().clone();
+        thread::spawn(move || token.cancel(status!(Cancelled, "enough")));
+        assert_eq!(executor.run(step, &[], RunOptions::default()), Err(status!(Cancelled, "enough")));
+    });
+}

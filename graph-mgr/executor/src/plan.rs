@@ -13,6 +13,9 @@ use rondel_kernel::Kernel;
 use rondel_rendezvous::FrameName;
 use rondel_status::{Result, ResultExt, ensure};
 
+use crate::links::{End, Links};
+use crate::straight;
+
 /// What is planned for one partition.
 pub struct Plan {
     pub(crate) device: Arc<Device>,
@@ -28,8 +31,7 @@ pub struct Plan {
     pub(crate) feeds: Vec<usize>,
     pub(crate) fetches: usize,
     pub(crate) max_outputs: usize,
-    /// Whether it has no control flow, transfers or references, so that its items can run in order.
-    pub(crate) is_straight: bool,
+    pub(crate) links: Links,
 }
 
 pub(crate) struct Item {
@@ -73,6 +75,8 @@ pub(crate) struct Label {
     pub op: Arc<str>,
     /// The inputs that arrive as references but are wanted as values. They are read when the node runs.
     pub references: Box<[u32]>,
+    /// For a Send or a Recv, its other end, if they are [linked](crate::links).
+    pub link: Option<End>,
 }
 
 impl std::fmt::Display for Label {
@@ -119,6 +123,10 @@ pub(crate) struct FramePlan {
     pub enters: u32,
     pub exits: Vec<u32>,
     pub parallel_iterations: u32,
+    /// The number of its NextIterations, which are its last items.
+    pub variables: usize,
+    /// Whether its items can run [in order](crate::straight).
+    pub is_straight: bool,
 }
 
 /// The cost of a kernel that has not run yet.
@@ -150,7 +158,7 @@ impl Plan {
         ensure!(fits, ResourceExhausted, "the partition for {device} has too many nodes or edges");
         let frames = Frames::of(graph)?;
         let mut order = graph.order()?;
-        order.sort_by_key(|&id| frames.input_frame(id));
+        order.sort_by_key(|&id| (frames.input_frame(id), graph[id].role() == Role::NextIteration));
 
         let frame_plan = |frame: &rondel_graph::Frame| FramePlan {
             name: FrameName::new(&frame.name),
@@ -159,6 +167,8 @@ impl Plan {
             enters: 0,
             exits: Vec::new(),
             parallel_iterations: frame.parallel_iterations.min(MAX_PARALLEL_ITERATIONS) as u32,
+            variables: 0,
+            is_straight: false,
         };
         let mut plan = Self {
             device,
@@ -171,7 +181,7 @@ impl Plan {
             feeds: Vec::new(),
             fetches: 0,
             max_outputs: 2,
-            is_straight: false,
+            links: Links::default(),
         };
         for &id in &order {
             let kernel = Self::needs_kernel(&graph[id]).then(|| kernel(id)).transpose()?;
@@ -179,19 +189,21 @@ impl Plan {
         }
         plan.add_edges(graph, &order);
         plan.roots.reverse();
-        let is_plain =
-            |item: &Item| matches!(item.role, Role::Compute | Role::Arg | Role::Retval) && !item.reads_references;
-        plan.is_straight = plan.items.iter().all(is_plain);
+        straight::mark_frames(&mut plan);
         Ok(plan)
     }
 
     fn add_item(&mut self, graph: &Graph, frames: &Frames, id: NodeId, kernel: Option<Arc<dyn Kernel>>) -> Result<()> {
         let (node, item, frame) = (&graph[id], self.items.len(), frames.input_frame(id));
+        self.links.offer(node, item as u32, frame == Frames::ROOT && self.device.streams().is_none());
         let action = match (kernel, node.role()) {
             (Some(kernel), _) => Action::Kernel(kernel),
             (None, Role::Switch) => Action::Switch,
             (None, Role::Merge) => Action::Merge,
-            (None, Role::NextIteration) => Action::NextIteration,
+            (None, Role::NextIteration) => {
+                self.frames[frame].variables += 1;
+                Action::NextIteration
+            }
             (None, Role::Enter) => {
                 self.frames[frames.output_frame(id)].enters += 1;
                 Action::Enter { frame: frames.output_frame(id) as u32, is_constant: node.attrs.get("is_constant")? }
@@ -249,6 +261,7 @@ impl Plan {
             name: node.name.as_str().into(),
             op: op.unwrap_or_else(|| node.op().into()),
             references,
+            link: None,
         });
         frame.slots += node.inputs.len();
         frame.items = if frame.items.is_empty() { item } else { frame.items.start }..item + 1;

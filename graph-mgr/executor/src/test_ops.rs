@@ -37,7 +37,52 @@ pub fn ops() -> Registry {
             Ok(())
         })
     });
+    // Defers if its input is a multiple of `every`, and fails at `fails_at`.
+    ops.define("Hiccup(x: int32) -> (y: int32) { every: int, fails_at: int = -1000 }", |spec| {
+        let (every, fails_at): (i32, i32) = (spec.attr("every")?, spec.attr("fails_at")?);
+        kernel(move |context| {
+            let x = context.take_input(0);
+            match x.item::<i32>()? {
+                value if value == fails_at => bail!(DataLoss, "in iteration {}", context.frame().iteration),
+                value if value % every == 0 => context.defer().finish_with(Ok(x)),
+                _ => context.set_output(0, x),
+            }
+            Ok(())
+        })
+    });
+    for op in ["_Send", "_Recv"] {
+        ops.define(op, |_| kernel(|_| bail!(Internal, "it was not linked")));
+    }
     ops
+}
+
+fn transfer(builder: &mut GraphBuilder, key: &str, sent: Option<&str>) -> Output {
+    let node = match sent {
+        Some(tensor) => builder.op("_Send").input(tensor),
+        None => builder.op("_Recv").attr("tensor_type", DType::I32),
+    };
+    let node = node.attr("tensor_name", key).attr("send_device", "a").attr("recv_device", "b");
+    node.attr("send_device_incarnation", 1).finish()
+}
+
+/// A Send that works only if it is linked.
+pub fn send(builder: &mut GraphBuilder, key: &str, tensor: &str) {
+    transfer(builder, key, Some(tensor));
+}
+
+pub fn recv(builder: &mut GraphBuilder, key: &str) -> Output {
+    transfer(builder, key, None)
+}
+
+/// Two partitions, each of which waits for the other.
+pub fn deadlock() -> Vec<GraphBuilder> {
+    let relay = |[from, to]: [&str; 2]| {
+        let mut builder = GraphBuilder::new();
+        let received = recv(&mut builder, from);
+        send(&mut builder, to, &received);
+        builder
+    };
+    [["x", "y"], ["y", "x"]].map(relay).into()
 }
 
 pub fn arg(builder: &mut GraphBuilder, index: usize) -> Output {

@@ -152,7 +152,79 @@ fn a_collector_sees_every_run_of_every_kernel() {
     );
 }
 
+#[test]
+fn links_carry_live_and_dead_tensors_and_end_at_the_deadline() {
+    let (mut sender, mut receiver) = (GraphBuilder::new(), GraphBuilder::new());
+    let [x, y] = [0, 1].map(|index| arg(&mut sender, index));
+    let is_less = sender.apply("Less", &[&x, &y]);
+    let branches = sender.apply("Switch", &[&x, &is_less]);
+    for (index, key) in ["no", "yes"].into_iter().enumerate() {
+        send(&mut sender, key, &branches.output(index));
+        let received = recv(&mut receiver, key);
+        fetch(&mut receiver, index, &received);
+    }
+    let linked = executor(&ops(), 2, vec![receiver, sender]);
+    assert_eq!(run(&linked, &[1, 2]), Ok(vec![None, Some(1.into())]));
+    assert_eq!(run(&linked, &[3]).unwrap_err().code(), Code::InvalidArgument);
+    assert_eq!(run(&linked, &[3, 2]), Ok(vec![Some(3.into()), None]));
+
+    let step = Step::builder(1).deadline(Duration::from_millis(100).into()).build();
+    let error = executor(&ops(), 1, deadlock()).run(step, &[], RunOptions::default()).unwrap_err();
+    assert_eq!((error.code(), error.message().matches("(_Recv) on").count()), (Code::DeadlineExceeded, 2), "{error}");
+}
+
+#[test]
+fn a_failure_deep_in_a_plain_loop_knows_its_iteration() {
+    let mut builder = GraphBuilder::new();
+    let [start, step, limit] = [0, 1, 2].map(|index| arg(&mut builder, index));
+    let total = add_loop(&mut builder, ("loop", 4), [&start, &step, &limit], |b, [total, step, _]| {
+        let total = b.op("Hiccup").input(total).attr("every", 50).attr("fails_at", 777).finish();
+        b.apply("Add", &[&total, step])
+    });
+    fetch(&mut builder, 0, &total);
+    let executor = executor(&ops(), 1, vec![builder]);
+    assert!(executor.0.plans[0].frames[1].is_straight);
+    assert_eq!(run(&executor, &[0, 1, 1000]), Err(status!(DataLoss, "node 'Hiccup' (Hiccup): in iteration 777")));
+    assert_eq!(run(&executor, &[0, 2, 1000]), Ok(vec![Some(1000.into())]));
+}
+
 proptest! {
+    /// Kernels defer at any point of a partition or a loop that runs straight.
+    #[test]
+    fn the_counters_catch_up_anywhere(
+        nodes in prop::collection::vec((any::<[prop::sample::Index; 2]>(), 2..9i32), 1..8), limit in 0..200i32,
+    ) {
+        // Sums of earlier nodes. The value of each is a multiple of `x`.
+        let mut factors = vec![1];
+        for (picks, _) in &nodes {
+            factors.push(picks.iter().map(|pick| pick.get(&factors)).sum::<i32>());
+        }
+        let sums = |b: &mut GraphBuilder, x: &str| {
+            let mut values = vec![x.to_owned()];
+            for (picks, every) in &nodes {
+                let sum = b.apply("Add", &picks.map(|pick| &**pick.get(&values)));
+                values.push(b.op("Hiccup").input(sum).attr("every", *every).finish().to_string());
+            }
+            values.pop().unwrap()
+        };
+        let (mut looping, mut flat) = (GraphBuilder::new(), GraphBuilder::new());
+        let [start, step, end] = [0, 1, 2].map(|index| arg(&mut looping, index));
+        let total = add_loop(&mut looping, ("loop", 3), [&start, &step, &end], |b, [total, step, _]| {
+            let unused = sums(b, total);
+            b.op("Add").inputs([total, step, &format!("^{unused}")]).finish()
+        });
+        fetch(&mut looping, 0, &total);
+        let x = arg(&mut flat, 2);
+        let last = sums(&mut flat, &x);
+        fetch(&mut flat, 1, &last);
+
+        let executor = executor(&ops(), 1, vec![looping, flat]);
+        for limit in limit..limit + 4 {
+            let expected = [limit, limit * factors[nodes.len()]].map(|value| Some(value.into()));
+            prop_assert_eq!(run(&executor, &[0, 1, limit]).unwrap(), expected);
+        }
+    }
+
     #[test]
     fn nested_loops_in_a_branch_equal_plain_rust(
         cases in prop::collection::vec((-5..30i32, 1..5i32, 0..30i32), 3), widths: [u8; 2],

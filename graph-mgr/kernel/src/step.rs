@@ -51,6 +51,12 @@ impl Step {
         &self.rendezvous.get_or_init(|| self.tie(Arc::new(Rendezvous::new()))).0
     }
 
+    /// Whether it was given a rendezvous, or has made one. Until then, nobody else can see its transfers.
+    #[inline]
+    pub fn has_rendezvous(&self) -> bool {
+        self.rendezvous.get().is_some()
+    }
+
     /// [`Exchange::spin_until`], without making a rendezvous for it.
     pub fn spin_until(&self, budget: std::time::Duration, mut ready: impl FnMut() -> bool) -> bool {
         match self.rendezvous.get() {

@@ -2,19 +2,18 @@
 //!
 //! A *task* is an item in an iteration. It becomes ready when its counter reaches zero. A dead tensor is an empty
 //! slot, and kills its consumers, up to a Merge.
-//!
-//! A *loop* is one instance of a frame: a chain of iterations, of which a bounded number are open. The oldest retires
-//! when it has no tasks or inner loops left and no Enter is missing. When the last has retired, the Exits that never
-//! fired send dead tensors, and the loop ends.
+
+mod loops;
 
 use std::ops::Range;
 
+use loops::Loop;
 use rondel_graph::Frames;
 use rondel_rendezvous::FrameIter;
 use rondel_status::{Result, bail, ensure};
 use rondel_tensor::Tensor;
 
-use crate::plan::{Action, Carries, Count, Edge, Item, Plan};
+use crate::plan::{Action, Carries, Count, Edge, FramePlan, Item, Plan};
 
 const NONE: u32 = u32::MAX;
 
@@ -41,28 +40,15 @@ struct Iteration {
     children: Vec<(u32, u32)>,
 }
 
-#[derive(Default)]
-struct Loop {
-    frame: u32,
-    parent: u32,
-    /// Of the iteration that opens next.
-    position: FrameIter,
-    oldest: u32,
-    newest: u32,
-    open: u32,
-    missing_enters: u32,
-    /// What constant Enters gave, for each new iteration.
-    invariants: Vec<(u32, Option<Tensor>)>,
-    /// What NextIterations gave while no more iterations could open.
-    held: Vec<(u32, Option<Tensor>)>,
-    exited: Vec<bool>,
-}
-
 /// The slots and counters of a partition. It is reused from step to step.
 #[derive(Default)]
 pub(crate) struct Flow {
     pub slots: Vec<Option<Tensor>>,
     pub ready: Vec<Task>,
+    /// The next item of each iteration that runs [straight](crate::straight). Their counters are out of date.
+    pub straight: Vec<Task>,
+    /// Whether loops may run straight.
+    pub allows_straight: bool,
     pub feeds: Vec<Option<Tensor>>,
     pub fetched: Vec<(usize, Tensor)>,
     counts: Vec<Count>,
@@ -87,19 +73,38 @@ impl Flow {
         self.feeds.extend(plan.feeds.iter().map(|&index| feeds.get(index).cloned()));
     }
 
-    /// Sets the counters, and finds what is ready, given that the first `done` items have run without them.
-    pub fn start_counting(&mut self, plan: &Plan, done: usize) {
+    /// Starts the step with counters, from `roots`.
+    pub fn start_counting(&mut self, plan: &Plan, roots: &[u32]) {
         let items = plan.frames[Frames::ROOT].items.clone();
-        self.root_items_left = items.len() - done;
-        self.counts[items.clone()].copy_from_slice(&plan.counts[items.clone()]);
-        if done == 0 {
-            return self.ready.extend(plan.roots.iter().map(|&item| Task { item, iteration: ROOT }));
+        self.counts[items.clone()].copy_from_slice(&plan.counts[items]);
+        self.ready.extend(roots.iter().map(|&item| Task { item, iteration: ROOT }));
+    }
+
+    /// Sets the counters of an iteration that has run straight up to `next`, and finds what is ready.
+    pub fn catch_up(&mut self, plan: &Plan, next: Task) {
+        let items = self.frame(plan, next).items.clone();
+        let (iteration, before) = (&mut self.iterations[next.iteration as usize], self.ready.len());
+        let counts = &mut self.counts[iteration.count_offset.wrapping_add(items.start)..][..items.len()];
+        counts.copy_from_slice(&plan.counts[items.clone()]);
+
+        let invariants = self.loops.get(iteration.owner as usize).into_iter().flat_map(|owner| &owner.invariants);
+        let done = (items.start..next.item as usize).chain(invariants.map(|(item, _)| *item as usize));
+        for item in done.map(|item| &plan.items[item]).filter(|item| !matches!(item.action, Action::Exit(_))) {
+            plan.edges_of(item).iter().for_each(|edge| counts[edge.item as usize - items.start].pending -= 1);
         }
-        for edge in &plan.edges[..plan.items[..done].iter().map(|item| item.edges.end as usize).max().unwrap_or(0)] {
-            self.counts[edge.item as usize].pending -= 1;
+        for item in (next.item as usize..items.end).rev() {
+            let count = &mut counts[item - items.start];
+            if matches!(plan.items[item].action, Action::Merge) {
+                *count = Count { pending: 0, marks: 0 }; // Its value came from the iteration before.
+            }
+            if count.pending == 0 {
+                self.ready.push(Task { item: item as u32, ..next });
+            }
         }
-        let ready = (done..items.end).rev().filter(|&item| self.counts[item].pending == 0);
-        self.ready.extend(ready.map(|item| Task { item: item as u32, iteration: ROOT }));
+        iteration.outstanding = (self.ready.len() - before) as u32;
+        if next.iteration == ROOT {
+            self.root_items_left = items.end - next.item as usize;
+        }
     }
 
     /// Notes that every item has run without the counters.
@@ -116,8 +121,19 @@ impl Flow {
     }
 
     #[inline]
+    pub fn frame<'a>(&self, plan: &'a Plan, task: Task) -> &'a FramePlan {
+        let owner = self.loops.get(self.iterations[task.iteration as usize].owner as usize);
+        &plan.frames[owner.map_or(Frames::ROOT, |owner| owner.frame as usize)]
+    }
+
+    #[inline]
+    pub fn first_slot(&self, task: Task) -> usize {
+        self.iterations[task.iteration as usize].first_slot
+    }
+
+    #[inline]
     pub fn inputs(&self, item: &Item, task: Task) -> Range<usize> {
-        let first = self.iterations[task.iteration as usize].first_slot + item.first_slot as usize;
+        let first = self.first_slot(task) + item.first_slot as usize;
         first..first + item.inputs as usize
     }
 
@@ -249,143 +265,6 @@ impl Flow {
             self.release(plan, iteration);
         }
     }
-
-    #[inline]
-    fn release(&mut self, plan: &Plan, iteration: u32) {
-        let iteration = &mut self.iterations[iteration as usize];
-        iteration.outstanding -= 1;
-        if iteration.outstanding == 0 {
-            let owner = iteration.owner;
-            self.retire(plan, owner);
-        }
-    }
-
-    fn enter(&mut self, plan: &Plan, task: Task, frame: u32, is_constant: bool, value: Option<Tensor>) {
-        let known = self.iterations[task.iteration as usize]
-            .children
-            .iter()
-            .find(|child| child.0 == frame)
-            .map(|child| child.1);
-        let index = known.unwrap_or_else(|| self.start_loop(plan, task.iteration, frame));
-        let owner = &mut self.loops[index as usize];
-        owner.missing_enters -= 1;
-        let mut iteration = owner.oldest; // The first, since none retires while an Enter is missing.
-        if is_constant {
-            while iteration != NONE {
-                self.deliver_one(plan, task.item, iteration, value.clone());
-                iteration = self.iterations[iteration as usize].next;
-            }
-            self.loops[index as usize].invariants.push((task.item, value));
-        } else {
-            self.deliver_one(plan, task.item, iteration, value);
-        }
-        self.retire(plan, index);
-        self.leave(plan, task.iteration);
-    }
-
-    fn start_loop(&mut self, plan: &Plan, parent: u32, frame: u32) -> u32 {
-        let index = self.spare_loops.pop().unwrap_or_else(|| {
-            self.loops.push(Loop::default());
-            self.loops.len() as u32 - 1
-        });
-        let (outer, new, frame_plan) =
-            (&mut self.iterations[parent as usize], &mut self.loops[index as usize], &plan.frames[frame as usize]);
-        outer.children.push((frame, index));
-        outer.outstanding = outer.outstanding.wrapping_add(1);
-        (new.frame, new.parent, new.position) = (frame, parent, outer.position.enter(frame_plan.name));
-        new.missing_enters = frame_plan.enters;
-        new.exited.clear();
-        new.exited.resize(frame_plan.exits.len(), false);
-        self.open_iteration(plan, index);
-        index
-    }
-
-    fn next_iteration(&mut self, plan: &Plan, task: Task, value: Tensor) {
-        let Iteration { owner: index, mut next, .. } = self.iterations[task.iteration as usize];
-        if next == NONE {
-            let owner = &mut self.loops[index as usize];
-            if owner.open >= plan.frames[owner.frame as usize].parallel_iterations {
-                return owner.held.push((task.item, Some(value)));
-            }
-            next = self.open_iteration(plan, index);
-        }
-        self.deliver_one(plan, task.item, next, Some(value));
-    }
-
-    fn open_iteration(&mut self, plan: &Plan, index: u32) -> u32 {
-        let frame = self.loops[index as usize].frame as usize;
-        let opened = self.spare_iterations[frame].pop().unwrap_or_else(|| self.new_iteration(plan, frame));
-        let (iteration, owner) = (&mut self.iterations[opened as usize], &mut self.loops[index as usize]);
-        (iteration.owner, iteration.next, iteration.position) = (index, NONE, owner.position);
-        let items = plan.frames[frame].items.clone();
-        self.counts[iteration.count_offset.wrapping_add(items.start)..][..items.len()]
-            .copy_from_slice(&plan.counts[items]);
-
-        match owner.open {
-            0 => owner.oldest = opened,
-            _ => self.iterations[owner.newest as usize].next = opened,
-        }
-        (owner.newest, owner.open) = (opened, owner.open + 1);
-        owner.position.iteration += 1;
-        for position in 0..owner.invariants.len() {
-            let (item, value) = self.loops[index as usize].invariants[position].clone();
-            self.deliver_one(plan, item, opened, value);
-        }
-        while let Some((item, value)) = self.loops[index as usize].held.pop() {
-            self.deliver_one(plan, item, opened, value);
-        }
-        opened
-    }
-
-    fn new_iteration(&mut self, plan: &Plan, frame: usize) -> u32 {
-        let frame = &plan.frames[frame];
-        self.iterations.push(Iteration {
-            first_slot: self.slots.len(),
-            count_offset: self.counts.len().wrapping_sub(frame.items.start),
-            position: FrameIter::default(),
-            owner: NONE,
-            next: NONE,
-            outstanding: 0,
-            children: Vec::new(),
-        });
-        self.slots.resize(self.slots.len() + frame.slots, None);
-        self.counts.extend(&plan.counts[frame.items.clone()]);
-        self.iterations.len() as u32 - 1
-    }
-
-    /// Retires a loop's finished iterations, and ends it after the last.
-    fn retire(&mut self, plan: &Plan, index: u32) {
-        loop {
-            let owner = &mut self.loops[index as usize];
-            let oldest = &mut self.iterations[owner.oldest as usize];
-            if owner.missing_enters > 0 || oldest.outstanding > 0 {
-                return;
-            }
-            clear(&mut self.slots[oldest.first_slot..][..plan.frames[owner.frame as usize].slots]);
-            self.spare_iterations[owner.frame as usize].push(owner.oldest);
-            (owner.oldest, owner.open, oldest.owner) = (oldest.next, owner.open - 1, NONE);
-            if !owner.held.is_empty() {
-                self.open_iteration(plan, index);
-            } else if owner.open == 0 {
-                return self.end_loop(plan, index);
-            }
-        }
-    }
-
-    fn end_loop(&mut self, plan: &Plan, index: u32) {
-        let Loop { frame, parent, .. } = self.loops[index as usize];
-        for (position, &exit) in plan.frames[frame as usize].exits.iter().enumerate() {
-            if !self.loops[index as usize].exited[position] {
-                self.deliver_one(plan, exit, parent, None);
-            }
-        }
-        self.loops[index as usize].invariants.clear();
-        self.spare_loops.push(index);
-        self.iterations[parent as usize].children.retain(|child| child.1 != index);
-        if parent != ROOT {
-            self.release(plan, parent);
-        }
-    }
 }
 
 /// Puts what `edge` carries in its slot. Returns whether the consumer now waits for one thing less.
@@ -417,6 +296,22 @@ fn arrive(
     // An edge arrives once in an iteration, so the slot is empty and there is nothing to drop.
     std::mem::forget(std::mem::replace(&mut slots[edge.slot as usize], value));
     true
+}
+
+/// Moves an item's outputs along its edges, into `slots`, and leaves the counters alone.
+#[inline(always)]
+pub(crate) fn deliver_straight(plan: &Plan, item: &Item, slots: &mut [Option<Tensor>], outputs: &mut [Option<Tensor>]) {
+    for edge in plan.edges_of(item) {
+        let value = match edge.carries {
+            Carries::Control => continue,
+            Carries::Clone => outputs[edge.output as usize].clone(),
+            Carries::Last => outputs[edge.output as usize].take(),
+        };
+        std::mem::forget(std::mem::replace(&mut slots[edge.slot as usize], value)); // The slot is empty.
+    }
+    if item.has_unused_outputs {
+        clear(&mut outputs[..item.outputs as usize]);
+    }
 }
 
 #[inline(always)]
