@@ -1,7 +1,7 @@
 //! How a tensor is laid out.
 //!
 //! A tensor is two words, so that it moves in registers: a host scalar with its type, or a pointer to a [`Body`].
-//! A host scalar of a plain type never has a body.
+//! A host scalar of an [`Element`](crate::Element) type never has a body.
 
 use std::any::Any;
 use std::sync::Arc;

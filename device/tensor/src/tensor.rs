@@ -106,8 +106,10 @@ impl Tensor {
 
     #[inline]
     fn plain(dtype: DType, shape: Shape, allocator: Option<&Arc<dyn Allocator>>) -> Result<Self> {
-        if shape.is_empty() {
-            return Repr::scalar(dtype, 0).map(Self).ok_or_else(|| not_plain(dtype));
+        if shape.is_empty()
+            && let Some(scalar) = Repr::scalar(dtype, 0)
+        {
+            return Ok(Self(scalar));
         }
         let storage = Storage::allocate(byte_len(dtype, &shape)?, allocator)?;
         Ok(Self::with_body(dtype, shape, storage))
@@ -203,10 +205,12 @@ impl Tensor {
     pub fn bitcast(mut self, dtype: DType) -> Result<Self> {
         let fits = dtype.size().is_some() && dtype.size() == self.dtype().size();
         ensure!(fits, InvalidArgument, "cannot read {} as {dtype}", self.dtype());
-        match self.0.parts_mut() {
-            Parts::Scalar(word) => self.0 = Repr::scalar(dtype, *word).expect("it has a size"),
-            Parts::Body(body) => Arc::make_mut(body).dtype = dtype,
+        if self.rank() == 0 && self.device_buffer().is_none() {
+            let mut scalar = Self::plain(dtype, Shape::SCALAR, None)?;
+            scalar.as_bytes_mut()?.copy_from_slice(self.as_bytes()?);
+            return Ok(scalar);
         }
+        self.body_mut().expect("only host scalars have none").dtype = dtype;
         Ok(self)
     }
 

@@ -29,9 +29,10 @@ fn bad_requests_are_errors() {
     assert_eq!(Tensor::allocate(&allocator, DType::F32, [251].into()).unwrap_err().code(), Code::ResourceExhausted);
     assert_eq!(Tensor::zeros(DType::U8, [0, usize::MAX, 2]).unwrap_err().code(), Code::InvalidArgument);
     assert_eq!(
-        Tensor::zeros(DType::from_number(8), []).unwrap_err().message(),
+        Tensor::zeros(DType::from_number(18), []).unwrap_err().message(),
         "tensors of complex128 are not supported"
     );
+    assert_eq!(Tensor::scalar(7i64).bitcast(DType::COMPLEX64).and_then(|z| z.bitcast(DType::I64)), Ok(7i64.into()));
     assert!(Tensor::from_slice([2], &[1]).is_err());
     assert!(Tensor::scalar(1).as_slice::<f32>().is_err());
     assert!(Tensor::scalar(2u8).bitcast(DType::Bool).unwrap().item::<bool>().is_err());
