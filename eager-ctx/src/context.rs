@@ -11,7 +11,8 @@ use rondel_sync::{Mutex, oneshot};
 use rondel_tensor::{DType, Element, Tensor};
 use smallvec::SmallVec;
 
-use crate::dispatch::{Body, Cache, Prepared, Shape, Slots};
+use crate::cache::Cache;
+use crate::dispatch::{Body, Prepared, Shape, Slots};
 use crate::queues::Queues;
 use crate::steps::Steps;
 use crate::{ContextBuilder, Handle, Mode, Op, PlacementPolicy};
@@ -61,7 +62,7 @@ impl Context {
             ops_as_functions: options.ops_as_functions,
             reuse_rendezvous: options.reuse_rendezvous,
             library: Mutex::default(),
-            cache: Cache::default(),
+            cache: Cache::new(),
             graphs_made: AtomicUsize::new(0),
             queues: (options.mode == Mode::Async).then(|| Queues::new(devices)),
         })
@@ -232,7 +233,7 @@ impl Context {
             }
             return Ok(handles);
         };
-        self.enqueue(queues, prepared, step, inputs)
+        self.enqueue(queues, prepared.into_owned(), step, inputs)
     }
 
     fn enqueue(

@@ -3,7 +3,6 @@
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use foldhash::fast::FixedState;
 use rondel_device::Device;
 use rondel_functions::{CompileOptions, Program, Runtime};
@@ -11,12 +10,8 @@ use rondel_graph::{Attr, Attrs, GraphBuilder, Library, Node, NodeDef, Signature,
 use rondel_kernel::{Kernel, KernelSpec, Memory, Step, call_kernel};
 use rondel_partition::Source;
 use rondel_status::{Result, ResultExt, ensure, status};
-use rondel_sync::Mutex;
 use rondel_tensor::{DType, Tensor};
 use smallvec::SmallVec;
-
-/// The cache starts afresh beyond this size, in case a program's attributes never repeat.
-const MAX_CACHED: usize = 1 << 14;
 
 pub(crate) type Slots = SmallVec<[Option<Tensor>; 3]>;
 
@@ -51,51 +46,13 @@ pub(crate) enum Body {
     Joint(Program, usize),
 }
 
-#[derive(Default)]
-pub(crate) struct Cache(Mutex<Entries>);
-
-#[derive(Default)]
-struct Entries {
-    by_hash: HashMap<u64, Vec<Arc<Prepared>>>,
-    len: usize,
-}
-
-impl Cache {
-    #[inline]
-    pub fn get_or_prepare(
-        &self,
-        shape: Shape<'_>,
-        prepare: impl FnOnce() -> Result<Prepared>,
-    ) -> Result<Arc<Prepared>> {
-        let hash = shape.hash();
-        let find =
-            |entries: &Entries| entries.by_hash.get(&hash)?.iter().find(|prepared| prepared.serves(shape)).cloned();
-        if let Some(known) = find(&self.0.lock()) {
-            return Ok(known);
-        }
-        let ours = Arc::new(prepare()?);
-        let _evicted;
-        let mut entries = self.0.lock();
-        if let Some(known) = find(&entries) {
-            return Ok(known); // Another thread was faster, and a stateful kernel must stay the only one.
-        }
-        _evicted = (entries.len >= MAX_CACHED).then(|| std::mem::take(&mut *entries));
-        entries.by_hash.entry(hash).or_default().push(ours.clone());
-        entries.len += 1;
-        Ok(ours)
-    }
-
-    pub fn len(&self) -> usize {
-        self.0.lock().len
-    }
-}
-
 impl Shape<'_> {
     #[inline]
-    fn hash(self) -> u64 {
+    pub fn hash(self) -> u64 {
         let mut hasher = FixedState::default().build_hasher();
         hasher.write(self.op.as_bytes());
         hasher.write_usize(self.device);
+        self.inputs.iter().for_each(|(dtype, _)| dtype.hash(&mut hasher));
         for (_, attr) in self.attrs.iter() {
             match attr {
                 Attr::Int(value) => value.hash(&mut hasher),
@@ -187,7 +144,7 @@ impl Shape<'_> {
 
 impl Prepared {
     #[inline]
-    fn serves(&self, shape: Shape<'_>) -> bool {
+    pub fn serves(&self, shape: Shape<'_>) -> bool {
         self.op == shape.op
             && self.devices[0] == shape.device
             && self.inputs == shape.inputs

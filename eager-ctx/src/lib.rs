@@ -11,11 +11,12 @@
 //! // Any op, with attributes. Those for types and counts follow from the inputs.
 //! let gram = ctx.op("MatMul").inputs([&x, &x]).attr("transpose_b", true).output()?;
 //! assert_eq!(ctx.sum(&gram)?.item::<f32>()?, 52.0);
-//! # Ok::<(), rondel_status::Status>(())
+//! # Ok::<(), rondel_eager_ctx::Status>(())
 //! ```
 #![forbid(unsafe_code)]
 
 mod builder;
+mod cache;
 mod context;
 mod dispatch;
 mod handle;
