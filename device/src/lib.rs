@@ -1,8 +1,7 @@
 //! Devices: where tensors live and kernels run. A [`Client`] holds the devices of one process.
 //!
 //! ```
-//! use rondel_device::{Client, DeviceName};
-//! use rondel_tensor::DType;
+//! use rondel_device::{Client, DType, DeviceName};
 //!
 //! let client = Client::builder().cpus(2).build()?;
 //! let device = client.find(&"/cpu:1".parse::<DeviceName>()?)?;
@@ -10,7 +9,7 @@
 //!
 //! let _tensor = device.allocate(DType::F32, [256].into())?;
 //! assert_eq!(device.allocator().stats().bytes_in_use, 1024);
-//! # Ok::<(), rondel_status::Status>(())
+//! # Ok::<(), rondel_device::Status>(())
 //! ```
 #![forbid(unsafe_code)]
 
@@ -33,4 +32,6 @@ pub use name::DeviceName;
 pub use outfeed::{Listener, OutfeedItem, OutfeedQueue};
 pub use resources::{Resource, Resources};
 pub use rondel_pool::{Guest, Pool, Timer};
+pub use rondel_status::{Code, Result, Status};
+pub use rondel_tensor::{DType, Tensor};
 pub use streams::{Done, Streams};

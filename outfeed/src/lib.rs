@@ -1,8 +1,7 @@
 //! Streams tensors from devices to a callback on the host, while their steps go on.
 //!
 //! ```
-//! use rondel_device::{Client, OutfeedItem};
-//! use rondel_outfeed::Receiver;
+//! use rondel_outfeed::{Client, OutfeedItem, Receiver};
 //!
 //! let client = Client::builder().build()?;
 //! let (sender, seen) = std::sync::mpsc::channel();
@@ -15,7 +14,7 @@
 //!
 //! receiver.finish()?; // Delivers all that was sent.
 //! assert_eq!(seen.recv(), Ok((7, vec![0.5f32.into()])));
-//! # Ok::<(), rondel_status::Status>(())
+//! # Ok::<(), rondel_outfeed::Status>(())
 //! ```
 #![forbid(unsafe_code)]
 
@@ -31,10 +30,11 @@ use std::sync::Arc;
 
 #[cfg(feature = "graph")]
 pub use graph::Value;
-use rondel_device::{Client, Listener, OutfeedItem, OutfeedQueue};
-use rondel_status::{Result, Status};
+pub use rondel_device::{Client, OutfeedItem};
+use rondel_device::{Listener, OutfeedQueue};
+pub use rondel_status::{Code, Result, Status};
 use rondel_sync::{Deadline, Mutex, thread};
-use rondel_tensor::Tensor;
+pub use rondel_tensor::{DType, Tensor};
 
 type Callback = dyn Fn(&str, u32, Vec<Tensor>) -> Result<()> + Send + Sync;
 

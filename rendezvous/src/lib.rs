@@ -13,7 +13,7 @@
 //! let message = steps.find_or_create(7).recv(&key, Duration::from_secs(60).into())?;
 //! assert_eq!((message.value, message.is_dead), (0.25, false));
 //! steps.remove(7);
-//! # Ok::<(), rondel_status::Status>(())
+//! # Ok::<(), rondel_rendezvous::Status>(())
 //! ```
 #![forbid(unsafe_code)]
 
@@ -29,7 +29,7 @@ mod tests;
 pub use frame::{FrameIter, FrameName};
 pub use key::Key;
 pub use local::{Recv, Rendezvous, Ticket};
-use rondel_status::{Result, Status};
+pub use rondel_status::{Code, Result, Status};
 pub use step_table::{GLOBAL_STEP, StepTable};
 
 /// A value in transit. A dead one says that its branch of the graph was not taken, and its value means nothing.

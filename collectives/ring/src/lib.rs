@@ -29,7 +29,7 @@
 //!     }
 //! }
 //! assert!(ranks.iter().all(|(_, values)| values == &[6; 6]));
-//! # Ok::<(), rondel_status::Status>(())
+//! # Ok::<(), rondel_ring::Status>(())
 //! ```
 //!
 //! # Terms
@@ -53,4 +53,5 @@ mod tests;
 
 pub use driver::{Buffer, Callback, Link, Run, run};
 pub use machine::{Action, Machine, Pass, Transfer};
+pub use rondel_status::{Code, Result, Status};
 pub use schedule::{Cut, Rings, Schedule};

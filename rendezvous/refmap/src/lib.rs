@@ -10,7 +10,7 @@
 //!
 //! drop((first, second)); // The last handle destroys the value.
 //! assert!(map.is_empty());
-//! # Ok::<(), rondel_status::Status>(())
+//! # Ok::<(), rondel_refmap::Status>(())
 //! ```
 //!
 //! Factories and destructors run outside the map's lock and may use the map. Only the key's `Hash` and `Eq` run
@@ -31,7 +31,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use rondel_status::{Result, ensure};
+use rondel_status::ensure;
+pub use rondel_status::{Code, Result, Status};
 use rondel_sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rondel_sync::thread::{self, ThreadId};
 use rondel_sync::{Condvar, Deadline, Mutex};
