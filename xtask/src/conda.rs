@@ -12,9 +12,9 @@ pub const OPEN_MPI: &str = "openmpi=5";
 pub const MPICH: &str = "mpich";
 pub const TORCH: &str = "pytorch-cpu";
 
-/// The prefix that holds `package`, which is installed on first use.
+/// The prefix that holds `package`, or several with spaces between them, which is installed on first use.
 pub fn prefix(package: &str) -> Result<PathBuf> {
-    let prefix = tools::folder().join(package.replace('=', "-"));
+    let prefix = tools::folder().join(package.replace(['=', ' '], "-"));
     let marker = prefix.join("installed");
     if !marker.exists() {
         let works = |tool: &&str| Command::new(tool).arg("--version").output().is_ok();
@@ -25,16 +25,9 @@ pub fn prefix(package: &str) -> Result<PathBuf> {
             std::fs::remove_dir_all(&prefix)?;
         }
         Command::new(tool)
-            .args([
-                "create",
-                "--yes",
-                "--quiet",
-                "--override-channels",
-                "--channel",
-                "conda-forge",
-                package,
-                "--prefix",
-            ])
+            .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"])
+            .args(package.split(' '))
+            .arg("--prefix")
             .arg(&prefix)
             .run()?;
         std::fs::write(marker, package)?;

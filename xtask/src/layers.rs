@@ -70,11 +70,18 @@ pub fn check() -> Result<()> {
             ["tokio", "tonic"].iter().any(|name| user.dependencies.iter().any(|dependency| dependency == name));
         ensure!(!is_async || user.name == "rondel-worker", "{} uses tokio, which only the worker may", user.name);
     }
-    for (name, forbidden) in MUST_NOT_NEED {
-        let tree = cargo(["tree", "--edges", "normal", "--prefix", "none", "--package", name]).read()?;
-        let found = tree.lines().filter_map(|line| line.split(' ').next()).find(|used| forbidden.contains(used));
-        ensure!(found.is_none(), "{name} pulls in {}", found.unwrap_or_default());
+    for (name, _) in MUST_NOT_NEED {
+        check_needs(name, &cargo(["tree", "--edges", "normal", "--prefix", "none", "--package", name]).read()?)?;
     }
     eprintln!("The layering of {} crates holds.", crates.len());
+    Ok(())
+}
+
+/// Checks what `cargo tree` lists for a user of the crate `name`.
+pub fn check_needs(name: &str, tree: &str) -> Result<()> {
+    let (_, forbidden) =
+        MUST_NOT_NEED.iter().find(|rule| rule.0 == name).with_context(|| format!("no rule for {name}"))?;
+    let found = tree.lines().filter_map(|line| line.split(' ').next()).find(|used| forbidden.contains(used));
+    ensure!(found.is_none(), "{name} pulls in {}", found.unwrap_or_default());
     Ok(())
 }

@@ -4,6 +4,7 @@
 mod bench;
 mod candle;
 mod conda;
+mod fuzz;
 mod gpu;
 mod hosts;
 mod jobs;
@@ -14,7 +15,10 @@ mod loom;
 mod mutants;
 mod python;
 mod shell;
+mod ship;
+mod suite;
 mod tools;
+mod valgrind;
 mod worker;
 
 use std::path::PathBuf;
@@ -59,6 +63,26 @@ enum Task {
     Python(python::Args),
     /// Lint and test the candle binding, and train its example under `rondel launch` and mpirun.
     Candle,
+    /// Run every property with fresh seeds, under a cap on memory.
+    Fuzz(fuzz::Args),
+    /// Mix steps, cancellations, outfeeds and collectives while ranks are paused and killed. It needs Linux.
+    Soak {
+        /// How long to go on.
+        #[arg(long, default_value = "15")]
+        minutes: String,
+    },
+    /// Run the tests of the crates that hold `unsafe` under Valgrind.
+    Valgrind,
+    /// Check that rondel can be released.
+    Ship {
+        /// What to check [default: everything].
+        checks: Vec<ship::Check>,
+    },
+    /// Check with cargo-semver-checks that programs written against a commit still build.
+    Semver {
+        /// The commit or tag of a release.
+        commit: String,
+    },
     /// Measure rondel beside its peers, which this installs.
     Bench(bench::Args),
 }
@@ -80,6 +104,14 @@ fn main() -> Result<()> {
         Task::Worker(args) => worker::main(&args),
         Task::Python(args) => python::main(&args),
         Task::Candle => candle::all(),
+        Task::Fuzz(args) => fuzz::main(&args),
+        Task::Soak { minutes } => {
+            cargo(["build", "--workspace", "--examples"]).run()?;
+            shell::command(shell::target().join("debug/examples/soak")).arg(minutes).run()
+        }
+        Task::Valgrind => valgrind::all(),
+        Task::Ship { checks } => ship::main(&checks),
+        Task::Semver { commit } => ship::semver(&commit),
         Task::Bench(args) => bench::main(&args),
     }
 }

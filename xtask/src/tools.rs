@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell::{Run, command, target};
+use crate::shell::{Run, cargo, command, target};
 
 /// What the scripts that use TensorFlow need.
 pub const TENSORFLOW: &[&str] = &["tensorflow-cpu==2.22.*", "keras>=3,<4", "scikit-learn"];
@@ -53,4 +53,13 @@ impl Venv {
 fn offline(mut command: Command) -> Command {
     command.envs([("NO_GCE_CHECK", "true"), ("TF_CPP_MIN_LOG_LEVEL", "3")]);
     command
+}
+
+/// A program from crates.io, built on first use.
+pub fn cargo_install(name: &str) -> Result<PathBuf> {
+    let (root, program) = (folder().join(name), folder().join(name).join("bin").join(name));
+    if !program.exists() {
+        cargo(["install", "--locked", name, "--root"]).arg(root).run()?;
+    }
+    Ok(program)
 }

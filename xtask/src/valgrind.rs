@@ -1,0 +1,27 @@
+//! The tests of the crates that hold `unsafe`, under Valgrind's Memcheck.
+
+use anyhow::{Context, Result};
+
+use crate::shell::{Run, command};
+use crate::suite;
+
+/// Each package, with the tests that reach its `unsafe` blocks. The bindings of NVIDIA's libraries need a GPU.
+const CHECKED: &[(&str, &[&str])] = &[
+    ("rondel-simd", &[]),
+    ("rondel-pool", &[]),
+    ("rondel-transport", &[]),
+    ("rondel-collectives", &["values::"]),
+    ("rondel-ops", &["mat", "conv", "gemm"]),
+];
+
+pub fn all() -> Result<()> {
+    command("valgrind").arg("--version").read().context("this needs Valgrind")?;
+    for program in suite::programs()? {
+        let Some((_, tests)) = CHECKED.iter().find(|(package, _)| *package == program.package) else { continue };
+        let mut valgrind = command("valgrind");
+        // Fair scheduling lets a thread that spins for another make progress.
+        valgrind.args(["--quiet", "--error-exitcode=99", "--fair-sched=yes"]).arg(&program.path).args(*tests);
+        valgrind.current_dir(&program.folder).env("PROPTEST_CASES", "4").run()?;
+    }
+    Ok(())
+}
