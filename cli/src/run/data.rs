@@ -127,9 +127,10 @@ mod tests {
 
     use super::*;
 
+    /// A restored run resumes in this order, so no release may change it.
     #[test]
     fn the_shuffled_order_is_fixed() {
-        assert_eq!([0, 1].map(|epoch| shuffled(6, 1, epoch)), [vec![0], vec![0]]);
+        assert_eq!([0, 1].map(|epoch| shuffled(6, 1, epoch)), [[4, 2, 3, 5, 0, 1], [2, 4, 1, 3, 5, 0]]);
     }
 
     proptest! {
