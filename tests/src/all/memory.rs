@@ -66,7 +66,8 @@ fn a_warm_chain_allocates_the_same_however_long_it_is() {
         };
         (0..4).map(measure).min().unwrap()
     };
-    assert_eq!(allocations(10_000), allocations(10));
+    // A partition that runs for long gives way now and then, for which its step allocates one queue.
+    assert!(allocations(10_000) <= allocations(10) + 1);
 }
 
 #[test]

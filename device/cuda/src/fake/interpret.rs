@@ -96,8 +96,9 @@ pub(super) fn run(memory: &mut Memory, actor: &Actor, dtype: DType, command: &Co
     let is_aligned =
         |port: &Port<'_>| port.offset.is_multiple_of(if command.kind() == Kind::Vector { 16 } else { port.size });
     ensure!(ports.iter().all(is_aligned), Internal, "an operand of {command:?} is misaligned");
-    for i in 0..command.count as isize {
-        step(command, &ports, i);
+    match command.kind() {
+        Kind::MatMul => multiply(command, &ports),
+        _ => (0..command.count as isize).for_each(|i| step(command, &ports, i)),
     }
     for (slot, ((low, high), size)) in ports.map(|port| (port.used.get(), port.size)).into_iter().enumerate() {
         if low <= high {
@@ -107,6 +108,24 @@ pub(super) fn run(memory: &mut Memory, actor: &Actor, dtype: DType, command: &Co
         }
     }
     Ok(())
+}
+
+/// A batch of matrix products. Each element is decoded once, since the training cases spend their time here.
+fn multiply(command: &Command, [out, a, b, _]: &[Port<'_>; 4]) {
+    let [m, n, depth, ..] = command.dims.map(|size| size as isize);
+    let [_, left, right, _] = command.strides.map(|all| all.map(|by| by as isize));
+    for batch in 0..(command.count as isize).checked_div(m * n).unwrap_or(0) {
+        let rows =
+            Vec::from_iter((0..depth * n).map(|at| b.get(batch * right[0] + at / n * right[1] + at % n * right[2])));
+        for i in 0..m {
+            let mut sums = vec![0.0; n as usize];
+            for (k, row) in (0..).zip(rows.chunks(n as usize)) {
+                let factor = a.get(batch * left[0] + i * left[1] + k * left[2]);
+                sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += factor * value);
+            }
+            (0..).zip(sums).for_each(|(j, sum)| out.set((batch * m + i) * n + j, sum));
+        }
+    }
 }
 
 /// Computes element or row `i` of the result.
@@ -162,15 +181,7 @@ fn step(command: &Command, ports: &[Port<'_>; 4], i: isize) {
                 out.set(at, if command.extra == 0 { log.exp() - f64::from(is_label) } else { log });
             }
         }
-        Kind::MatMul => {
-            let ([m, n, depth, ..], [_, left, right, _]) = (dims, command.strides.map(|all| all.map(|by| by as isize)));
-            let (first_a, first_b) =
-                (i / n / m * left[0] + i / n % m * left[1], i / n / m * right[0] + i % n * right[2]);
-            out.set(
-                i,
-                (0..depth).fold(0.0, |total, k| total + a.get(first_a + k * left[2]) * b.get(first_b + k * right[1])),
-            );
-        }
+        Kind::MatMul => unreachable!("a product is computed as a whole"),
         Kind::Literal => out.set_bits(i, bytemuck::bytes_of(&command.strides)[i as usize].into()),
     }
 }
