@@ -4,7 +4,7 @@ use rondel_simd::{Accumulator, Function, Simd, math};
 
 use super::elementwise::{UnaryLoops, unary, unary_loops};
 use crate::support::cast::cast;
-use crate::support::number::{floats, numbers, typed};
+use crate::support::number::{Number, floats, numbers, typed};
 use crate::support::prelude::*;
 
 pub(super) const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
@@ -169,9 +169,15 @@ fn erfc(x: f32) -> f32 {
     if x < 0.0 { 2.0 - tail } else { tail }
 }
 
+/// A NaN stays.
+#[inline(always)]
+fn relu<T: Number>(x: T) -> T {
+    if x < T::ZERO { T::ZERO } else { x }
+}
+
 fn activations(ops: &mut Registry) {
     let activation = |name| format!("{name}(features: T) -> (activations: T) {{ T: type }}");
-    ops.define(&activation("Relu"), |spec| numbers!(spec, T => unary(|x: T| if x < T::ZERO { T::ZERO } else { x })));
+    ops.define(&activation("Relu"), |spec| numbers!(spec, T => unary(relu::<T>)));
     ops.define(&activation("Relu6"), |spec| numbers!(spec, T => unary(|x: T| x.clamp(T::ZERO, 6 as T))));
     ops.define("LeakyRelu(features: T) -> (activations: T) { alpha: float = 0.2, T: type = float32 }", |spec| {
         let alpha: f32 = spec.attr("alpha")?;

@@ -157,6 +157,9 @@ fn copy_run<T: Copy>(to: &mut [T], from: &[T]) {
     }
 }
 
+/// Takes the start of a piece, the piece, and scratch memory.
+type Task<'a, T> = dyn Fn(usize, &mut [T], &mut [T]) + Sync + 'a;
+
 /// A convolution whose channels fall into groups. The filter is a matrix with a row for each tap and channel of one
 /// group, and a column for each output channel. A depthwise filter is that too, with a group for each channel.
 pub(super) struct Conv {
@@ -235,13 +238,7 @@ impl Conv {
     }
 
     /// Runs `body` on pieces of `data` in parallel, each with `scratch` elements of its own.
-    fn tasks<T: Real>(
-        context: &Context,
-        data: &mut [T],
-        piece: usize,
-        scratch: usize,
-        body: &(dyn Fn(usize, &mut [T], &mut [T]) + Sync),
-    ) -> Result<()> {
+    fn tasks<T: Real>(context: &Context, data: &mut [T], piece: usize, scratch: usize, body: &Task<T>) -> Result<()> {
         let (device, failure) = (context.device(), std::sync::OnceLock::new());
         pieces(context.pool(), data, piece, &|start, piece| {
             let scratch = device.allocate(T::DTYPE, [scratch].into());
