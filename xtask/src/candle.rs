@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::conda;
-use crate::shell::{Run, cargo, command, root, target};
+use crate::shell::{Run, cargo, command, debug_binary, root, target};
 
 /// Ranks add in another order than one process does.
 const LOSS_TOLERANCE: f64 = 1e-4;
@@ -21,11 +21,9 @@ pub fn all() -> Result<()> {
         .envs([("RUSTC_WORKSPACE_WRAPPER", "clippy-driver"), ("CLIPPY_ARGS", "--deny=warnings")])
         .run()?;
 
-    // This gives the `rondel` that `cargo xtask test` built. `cargo build` would choose other features, and build again.
-    cargo(["test", "--workspace", "--test", "jobs", "--no-run"]).run()?;
     let digits = outputs.join("debug/examples/digits");
     let alone = train(&mut command(&digits), 1)?;
-    let (mut launch, mut mpirun) = (command(target().join("debug/rondel")), conda::open_mpi()?);
+    let (mut launch, mut mpirun) = (command(debug_binary()?), conda::open_mpi()?);
     launch.args(["launch", "-n", "2", "--"]);
     mpirun.args(["--oversubscribe", "-n", "2"]);
     for (name, mut launcher) in [("rondel launch", launch), ("mpirun", mpirun)] {

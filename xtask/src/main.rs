@@ -106,7 +106,7 @@ fn main() -> Result<()> {
         Task::Candle => candle::all(),
         Task::Fuzz(args) => fuzz::main(&args),
         Task::Soak { minutes } => {
-            cargo(["build", "--workspace", "--examples"]).run()?;
+            cargo(["build", "--workspace", "--example", "soak"]).run()?;
             shell::command(shell::target().join("debug/examples/soak")).arg(minutes).run()
         }
         Task::Valgrind => valgrind::all(),

@@ -34,7 +34,7 @@ pub fn cargo<'a>(args: impl IntoIterator<Item = &'a str>) -> Command {
     cargo
 }
 
-/// Builds `rondel` as the tests do, and returns its path.
+/// Builds `rondel` as the tests do, and returns its path. `cargo build` would choose other features, and build again.
 pub fn debug_binary() -> Result<PathBuf> {
     cargo(["test", "--workspace", "--test", "processes", "--no-run"]).run()?;
     Ok(target().join("debug/rondel"))

@@ -11,7 +11,7 @@ const CHECKED: &[(&str, &[&str])] = &[
     ("rondel-pool", &[]),
     ("rondel-transport", &[]),
     ("rondel-collectives", &["values::"]),
-    ("rondel-ops", &["mat", "conv", "gemm"]),
+    ("rondel-gemm", &[]),
 ];
 
 pub fn all() -> Result<()> {

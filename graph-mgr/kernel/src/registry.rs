@@ -21,8 +21,11 @@ pub trait Rewrite: Send + Sync + 'static {
 pub struct Registry {
     ops: HashMap<String, Op>,
     rewrites: Vec<(String, Arc<dyn Rewrite>)>,
-    advice: Vec<(fn(&str) -> bool, &'static str)>,
+    advice: Vec<Advice>,
 }
+
+/// Which missing ops a text is about, and that text.
+type Advice = (fn(&str) -> bool, &'static str);
 
 #[derive(Clone)]
 struct Op {

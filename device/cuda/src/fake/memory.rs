@@ -64,6 +64,9 @@ pub(super) struct Memory {
     end: Address,
 }
 
+/// The allocation that holds an operand, and the offset of its address.
+type Operand<'a> = (&'a [Cell<u8>], usize);
+
 impl Memory {
     pub fn bytes(&self, within: impl Fn(Region) -> bool) -> usize {
         self.allocations.values().filter(|held| within(held.region)).map(|held| held.bytes.len()).sum()
@@ -127,8 +130,8 @@ impl Memory {
         self.touch(actor, address, bytes.len(), true).map(|target| target.copy_from_slice(bytes))
     }
 
-    /// The allocations that hold a kernel's operands, each with the offset of its address. They must be on its card.
-    pub fn operands(&mut self, actor: &Actor, addresses: [Option<Address>; 4]) -> Result<[(&[Cell<u8>], usize); 4]> {
+    /// A kernel's operands. They must be on its card.
+    pub fn operands(&mut self, actor: &Actor, addresses: [Option<Address>; 4]) -> Result<[Operand<'_>; 4]> {
         let mut starts = [None; 4];
         for (start, address) in starts.iter_mut().zip(addresses) {
             *start = address.map(|address| self.start_of(address)).transpose()?;

@@ -46,8 +46,10 @@ fn check(function: &str, result: sys::CUresult) -> Result<()> {
     Err(Status::new(code, format!("{function} failed with {result:?}")))
 }
 
+type Opened = Result<Arc<dyn Driver>>;
+
 /// The number of cards, and the means to open one.
-pub(crate) fn open() -> Result<(usize, impl Fn(usize) -> Result<Arc<dyn Driver>>)> {
+pub(crate) fn open() -> Result<(usize, impl Fn(usize) -> Opened)> {
     let library = Library::load(Path::new("libcuda.so.1"))
         .map_err(|error| status!(FailedPrecondition, "no NVIDIA driver is installed ({})", error.message()))?;
     for symbol in SYMBOLS.split_whitespace() {
