@@ -35,7 +35,10 @@ pub fn define(kernels: &mut Kernels<'_>) {
     });
     kernels.define("BroadcastTo", &[Device, Host], |spec| {
         floats(spec, "T")?;
-        body(|call| repeat(call, Shape::from_signed(&call.vector(1)?)?, &*call.operand(0)?))
+        body(|call| {
+            let (shape, x) = (Shape::from_signed(&call.vector(1)?)?, call.operand(0)?.into_owned());
+            repeat(call, shape, &x)
+        })
     });
     kernels.define("Tile", &[Device, Host], |spec| floats(spec, "T").and_then(|()| body(tile)));
     kernels.define("Transpose", &[Device, Host], |spec| floats(spec, "T").and_then(|()| body(transpose)));
