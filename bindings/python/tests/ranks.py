@@ -9,6 +9,7 @@ from datetime import timedelta
 
 import rondel.torch  # noqa: F401
 import torch
+import torch._dynamo  # DistributedDataParallel and others import it at their first use, in every rank.
 import torch.distributed as dist
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -167,7 +167,7 @@ def test_ctrl_c_from_another_thread_ends_a_wait(wait):
             dist.group.WORLD.abort()
         meet("interrupted")
         with pytest.raises(rondel.Error, match="rank 0 aborted the group"):
-            dist.barrier()
+            dist.recv(torch.ones(1), 1 - rank, tag=1)
         meet("told")
         return True
 

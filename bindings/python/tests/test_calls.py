@@ -1,6 +1,5 @@
 """Each call on Gloo and on rondel, on 2 and 3 ranks. The values are small integers, so every order of sums is exact."""
 
-import functools
 import traceback
 
 import pytest
@@ -198,21 +197,26 @@ def functional_collectives(rank, size):
     return [result + 0 for result in (*results, *functional.all_reduce_coalesced([tensor, tensor + 1], "max", world))]
 
 
-@functools.cache
-def results(backend, size):
+@pytest.fixture(scope="module", params=[2, 3])
+def results(request):
+    """Each rank's results by name, on rondel and on Gloo."""
+    size = request.param
+
     def attempt(body, rank):
         try:
             return body(rank, size)
         except Exception:  # noqa: BLE001  (Its own test reports it.)
             return traceback.format_exc()
 
-    return ranks.run(lambda rank, _: {name: attempt(body, rank) for name, body in CASES.items()}, size, backend)
+    def attempt_all(rank, _):
+        return {name: attempt(body, rank) for name, body in CASES.items()}
+
+    return list(zip(*(ranks.run(attempt_all, size, backend) for backend in ("rondel", "gloo"))))
 
 
-@pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("name", CASES)
-def test_it_matches_gloo(name, size):
-    for ours, theirs in zip(results("rondel", size), results("gloo", size), strict=True):
+def test_it_matches_gloo(name, results):
+    for ours, theirs in results:
         for result in (ours[name], theirs[name]):
             assert not isinstance(result, str), result
         torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=0)

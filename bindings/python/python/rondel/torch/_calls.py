@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _native
 from .._error import Error
-from ._tensors import NUMBERS, common_type, deal, joined, plain, put_back, unsupported
+from ._tensors import NUMBERS, common_type, deal, is_plain, joined, plain, put_back, unsupported
 
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 _LOGICAL = {"SUM": "MAX", "MAX": "MAX", "PRODUCT": "MIN", "MIN": "MIN"}
@@ -39,6 +39,8 @@ class Calls:
     def all_reduce(self, tensor: Tensor, op: str) -> None:
         if op in _BITWISE:
             return put_back(tensor, self._bitwise(tensor, op))
+        if (dtype := NUMBERS.get(tensor.dtype)) and is_plain(tensor):
+            return self._group.all_reduce(tensor, dtype, op)
         values = plain(tensor)
         self._group.all_reduce(values, *_arithmetic(tensor.dtype, op))
         put_back(tensor, values)

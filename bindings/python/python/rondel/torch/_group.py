@@ -20,6 +20,7 @@ from ._work import Collective, Line, Message
 T = TypeVar("T")
 Work = dist.Work | None
 
+_SUM = dist.ReduceOp.SUM
 _OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 # torch.distributed's functions always pass options. These are for those who call a group's methods themselves.
@@ -27,7 +28,8 @@ _DEFAULTS = SimpleNamespace(asyncOp=True, reduceOp=dist.AllreduceOptions().reduc
 
 
 def _op(opts: Any) -> str:
-    return _OPS[opts.reduceOp.op.value]
+    op = opts.reduceOp
+    return "SUM" if op == _SUM else _OPS[op.op.value]  # Each look at an option takes half a microsecond.
 
 
 def _only(items: list[T]) -> T:
