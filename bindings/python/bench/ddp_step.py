@@ -15,7 +15,7 @@ import torch.multiprocessing as mp
 from torch import nn
 
 # The widths of the layers, and the number of steps.
-MODELS = {"small": ([64, 128, 10], 300), "large": ([2048] * 7, 8)}
+MODELS = {"small": ([64, 128, 10], 300), "large": ([2048] * 5, 8)}
 BATCH = 32
 WARM_UP = 3
 
