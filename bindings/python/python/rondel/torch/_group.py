@@ -18,7 +18,7 @@ from ._tensors import plain, unsupported
 from ._work import Collective, Line, Message
 
 T = TypeVar("T")
-Work = dist.Work | None
+Work = Collective | None
 
 _SUM = dist.ReduceOp.SUM
 _OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
@@ -65,7 +65,8 @@ class ProcessGroup(dist.ProcessGroup):
         """A blocking call runs on the caller's thread, unless asynchronous ones are ahead of it."""
         is_async = opts.asyncOp
         if not is_async and not self._line.unfinished:
-            return call(*args)
+            call(*args)
+            return None
         work = Collective(call, args, result)
         self._line.add(work)
         if is_async:
