@@ -27,10 +27,13 @@ pub struct Collectives {
     pub known: Arc<Known>,
 }
 
-/// What each process said, in any order. The last to let go of it reports.
+/// What each process said, in any order.
+type Said = Vec<(usize, Vec<Tensor>)>;
+
+/// Collects that. The last to let go of it reports.
 struct Tally {
-    said: Mutex<Result<Vec<(usize, Vec<Tensor>)>>>,
-    done: Mutex<Option<Done<Vec<(usize, Vec<Tensor>)>>>>,
+    said: Mutex<Result<Said>>,
+    done: Mutex<Option<Done<Said>>>,
 }
 
 impl Drop for Tally {
@@ -43,7 +46,7 @@ impl Drop for Tally {
 
 impl Collectives {
     /// Sends `ours` to the meeting's other processes, and gives what every process sent, if their calls match.
-    fn exchange(&self, meeting: &Meeting, ours: Vec<Tensor>, done: Done<Vec<(usize, Vec<Tensor>)>>) {
+    fn exchange(&self, meeting: &Meeting, ours: Vec<Tensor>, done: Done<Said>) {
         let (hub, key, call) = (&self.steps.hub, meeting.call().key(), meeting.call().to_string());
         let mut others = Vec::from_iter(meeting.peers().into_iter().flatten().map(|peer| peer.process));
         others.retain(|&process| process != hub.rank());
@@ -103,7 +106,7 @@ impl Cluster for Collectives {
 
     fn agree(&self, meeting: &Meeting, done: Done<Option<usize>>) {
         let (key, ours) = (meeting.call().key(), meeting.source().map(|rank| Tensor::scalar(rank as u64)));
-        let source = move |said: Vec<(usize, Vec<Tensor>)>| {
+        let source = move |said: Said| {
             let senders = said.iter().flat_map(|(_, source)| source).map(Tensor::item::<u64>);
             match senders.collect::<Result<Vec<_>>>()?[..] {
                 [] => Ok(None),
@@ -124,7 +127,7 @@ impl Cluster for Collectives {
         let ours = meeting.members().iter().filter_map(|member| member.call().input().cloned()).collect();
         let processes = Vec::from_iter(meeting.peers().into_iter().flatten().map(|peer| peer.process));
         let (key, dtype, shape) = (meeting.call().key(), meeting.call().dtype(), meeting.call().shape().clone());
-        let in_rank_order = move |said: Vec<(usize, Vec<Tensor>)>| {
+        let in_rank_order = move |said: Said| {
             let mut said: HashMap<_, _> =
                 said.into_iter().map(|(process, inputs)| (process, inputs.into_iter())).collect();
             let next = |process: &usize| {

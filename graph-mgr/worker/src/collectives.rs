@@ -38,10 +38,12 @@ pub struct Shared {
     pub known: Mutex<Known>,
 }
 
+type Members = OnceCell<Arc<[Peer]>>;
+
 /// The leader's answers, each of which is asked for once.
 #[derive(Default)]
 pub struct Known {
-    groups: HashMap<(i64, DeviceName), Arc<OnceCell<Arc<[Peer]>>>>,
+    groups: HashMap<(i64, DeviceName), Arc<Members>>,
     devices: HashMap<DeviceName, DeviceAttributes>,
     /// The call, and the sender of a broadcast.
     instances: HashMap<(i64, i64), (String, Option<usize>)>,
