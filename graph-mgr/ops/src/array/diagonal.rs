@@ -73,5 +73,10 @@ fn make(context: &mut Context) -> Result<Tensor> {
         (None, None) => [rows.max(columns); 2],
         (height, width) => [height.unwrap_or(rows), width.unwrap_or(columns)],
     };
-    write(filled(context, args::joined(&[batch, &sizes])?, context.input(4))?, diagonal, offset)
+    let matrices = filled(context, args::joined(&[batch, &sizes])?, context.input(4))?;
+    if *len == 0 && (sizes[0] == rows || sizes[1] == columns) {
+        Ok(matrices)
+    } else {
+        write(matrices, diagonal, offset)
+    }
 }

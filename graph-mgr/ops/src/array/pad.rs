@@ -26,8 +26,10 @@ pub(super) fn define(ops: &mut Registry) {
             };
             single(move |context| {
                 let margins = args::margins(context.input(1), "paddings", context.input(0).rank())?;
-                let mut padded = margins.into_iter().enumerate().filter(|(_, margins)| *margins != [0, 0]);
-                padded.try_fold(context.take_input(0), |x, (axis, margins)| along(context, &x, axis, margins, edge))
+                margins.into_iter().enumerate().try_fold(context.take_input(0), |x, (axis, margins)| match margins {
+                    [0, 0] => check_mirror(x.dims()[axis], margins, edge).map(|()| x),
+                    _ => along(context, &x, axis, margins, edge),
+                })
             })
         });
     }

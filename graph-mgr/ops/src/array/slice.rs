@@ -90,6 +90,7 @@ impl Masks {
                 ensure!(step != 0, InvalidArgument, "strides[{entry}] must not be zero");
                 let from_end = |index: i64| if index < 0 { index + size } else { index };
                 if has(self.shrink, entry) {
+                    ensure!(step > 0, InvalidArgument, "strides[{entry}] belongs to an index, so it must be positive");
                     ensure!(
                         (-size..size).contains(&given),
                         InvalidArgument,
