@@ -5,7 +5,10 @@
 //!
 //! let client = Client::builder().build()?;
 //! let (sender, seen) = std::sync::mpsc::channel();
-//! let report = move |_device: &str, consumer, values| Ok(sender.send((consumer, values)).unwrap());
+//! let report = move |_device: &str, consumer, values| {
+//!     sender.send((consumer, values)).unwrap();
+//!     Ok(())
+//! };
 //! let mut receiver = Receiver::new(report, [&client], 1 << 20)?;
 //! receiver.start()?;
 //!

@@ -18,6 +18,10 @@ fn push(queue: &OutfeedQueue, item: OutfeedItem) -> Result<()> {
     admitted.recv().unwrap()
 }
 
+fn unheard<T>(_: mpsc::SendError<T>) -> Status {
+    Status::new(Code::Internal, "the test has stopped listening")
+}
+
 #[test]
 fn a_failing_callback_is_reported_and_blocks_no_producer() {
     let queue = OutfeedQueue::new("cpu");
@@ -38,7 +42,8 @@ fn a_callback_may_drop_the_receiver() {
     let own = slot.clone();
     let callback = move |_: &str, consumer, _| {
         drop(own.lock().take());
-        Ok(sender.send(consumer).unwrap())
+        sender.send(consumer).unwrap();
+        Ok(())
     };
     (1..4).for_each(|consumer| push(&queue, item(consumer, 0)).unwrap());
     slot.lock().insert(Receiver::on_queues(callback, [&queue], 1 << 10).unwrap()).start().unwrap();
@@ -50,7 +55,7 @@ fn it_outlives_its_client_and_a_queue_has_one_receiver_at_a_time() {
     let (client, (sender, seen)) = (Client::builder().cpus(2).build().unwrap(), mpsc::channel());
     drop(Receiver::new(|_, _, _| Ok(()), [&client], 0).unwrap());
     let receiver =
-        Receiver::new(move |device, _, _| Ok(sender.send(device.to_owned()).unwrap()), [&client], 0).unwrap();
+        Receiver::new(move |device, _, _| sender.send(device.to_owned()).map_err(unheard), [&client], 0).unwrap();
     assert_eq!(
         Receiver::new(|_, _, _| Ok(()), [&client], 0).err().map(|error| error.code()),
         Some(Code::FailedPrecondition)
@@ -85,7 +90,7 @@ proptest! {
     #[test]
     fn order_and_the_byte_limit_hold(sizes in prop::collection::vec(0..900usize, 0..40), limit in 0..2000usize) {
         let (queue, (sender, seen)) = (OutfeedQueue::new("cpu"), mpsc::channel());
-        let mut receiver = Receiver::on_queues(move |_, consumer, _| Ok(sender.send(consumer).unwrap()), [&queue], limit).unwrap();
+        let mut receiver = Receiver::on_queues(move |_, consumer, _| sender.send(consumer).map_err(unheard), [&queue], limit).unwrap();
         let items = Vec::from_iter((1..).zip(&sizes).map(|(consumer, &bytes)| item(consumer, bytes)));
         let alone: Vec<usize> = items.iter().map(OutfeedItem::bytes).collect();
         for (index, item) in items.into_iter().enumerate() {

@@ -52,7 +52,11 @@ fn the_models_need_no_fallback() {
 fn a_constant_is_uploaded_once_and_outfeeds_arrive_in_order_on_the_host() {
     let (fake, (sender, seen)) = (Fake::new(1, 3), std::sync::mpsc::channel());
     let runtime = runtime(&fake.platform(), 1).build().unwrap();
-    let (client, report) = (runtime.client(), move |_: &str, _, values| Ok(sender.send(values).unwrap()));
+    let client = runtime.client();
+    let report = move |_: &str, _, values| {
+        sender.send(values).unwrap();
+        Ok(())
+    };
     let mut receiver = Receiver::new(report, [client], 1 << 20).unwrap();
     receiver.start().unwrap();
 

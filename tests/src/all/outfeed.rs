@@ -23,7 +23,10 @@ fn three_outfeeds(runtime: &Runtime, receiver: &Receiver) -> Session {
 #[test]
 fn items_arrive_in_order_across_steps_and_graphs_and_shapes_are_checked_again() {
     let (runtime, (sender, seen)) = (Runtime::with_cpus(1).unwrap(), mpsc::channel());
-    let record = move |_: &str, consumer, values| Ok(_ = sender.send((consumer, values)));
+    let record = move |_: &str, consumer, values| {
+        sender.send((consumer, values)).unwrap();
+        Ok(())
+    };
     let mut receiver = Receiver::new(record, [runtime.client()], 0).unwrap();
     receiver.start().unwrap();
     let sessions = [(); 2].map(|()| three_outfeeds(&runtime, &receiver));
@@ -57,7 +60,8 @@ fn a_callback_can_run_eager_ops_on_the_context_that_is_sending() {
     let (ctx, (sender, seen)) = (Arc::new(Context::new().unwrap()), mpsc::channel());
     let inner = ctx.clone();
     let square = move |_: &str, _, values: Vec<Tensor>| {
-        Ok(_ = sender.send(inner.square(&inner.constant(values[0].clone()))?.item::<i32>()?))
+        sender.send(inner.square(&inner.constant(values[0].clone()))?.item::<i32>()?).unwrap();
+        Ok(())
     };
     let mut receiver = Receiver::new(square, [ctx.runtime().client()], 0).unwrap();
     receiver.start().unwrap();
