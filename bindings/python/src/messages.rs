@@ -161,12 +161,15 @@ impl Messages {
     }
 }
 
+/// How a transfer ended: with the rank at its other end, or an error.
+type Peer = Result<usize>;
+
 /// A send or a recv that has started.
 #[pyclass(frozen, module = "rondel._native")]
 pub struct Transfer {
     mailbox: Mailbox,
     /// Locked only without the GIL, and never while a signal handler runs.
-    state: Mutex<(Pending<Result<usize>>, Option<Result<usize>>)>,
+    state: Mutex<(Pending<Peer>, Option<Peer>)>,
 }
 
 impl Transfer {
