@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rondel_graph_mgr::{Collector, StepOptions};
 use rondel_rendezvous::{Key, Message};
@@ -16,6 +16,10 @@ use crate::steps::{OnDrop, Started};
 use crate::worker::Worker;
 use crate::{grpc, tensors};
 
+/// A master that hears of a failure before its own partition is waiting reports `Cancelled` in place of the cause, and its
+/// clients do not recover from that. So a failed step answers this late. Its receivers are told at once.
+const FAILURE_DELAY: Duration = Duration::from_millis(20);
+
 type Feeds = Vec<(Key, Tensor)>;
 type Fetched = Result<Vec<Tensor>>;
 
@@ -24,6 +28,7 @@ impl Worker {
         match self.run(&request).await {
             Err(error) if request.errors_in_body => {
                 tracing::warn!(step = request.step, %error, "a step failed");
+                tokio::time::sleep(FAILURE_DELAY).await;
                 Ok(RunGraphResponse {
                     code: error.code().number(),
                     message: grpc::tagged(&error),
