@@ -80,10 +80,24 @@ fn two_cores() -> Result<()> {
         report(workload, 1, || step.call(&[]).map(drop))?;
     }
     // Steps too small to be split, so that only a second caller can use the second core.
-    let (step, count) = (products(1, 2, 32, 16)?, 2_000);
-    for (workload, callers) in [("session-1-caller", 1), ("session-2-callers", 2)] {
+    callers("chain", &chain(1_000)?)?;
+    callers("layers", &products(1, 2, 32, 16)?)
+}
+
+/// `length` additions of scalars, one after another.
+fn chain(length: usize) -> Result<Callable> {
+    let mut graph = GraphBuilder::new();
+    let one = graph.constant(1.0f32);
+    let end = (0..length).fold(one.clone(), |sum, _| graph.apply("AddV2", &[&sum, &one]));
+    Session::builder().optimize(false).build(graph.finish())?.prepare(&[], &[&end], &[])
+}
+
+/// The time of a step while one thread calls the session, and while two do.
+fn callers(name: &str, step: &Callable) -> Result<()> {
+    let count = 2_000;
+    for (setting, callers) in [("1-caller", 1), ("2-callers", 2)] {
         let call = || (0..count).try_for_each(|_| step.call(&[]).map(drop));
-        report(workload, count * callers, || {
+        report(&format!("{name}-{setting}"), count * callers, || {
             std::thread::scope(|scope| {
                 let others: Vec<_> = (1..callers).map(|_| scope.spawn(call)).collect();
                 call().and_then(|()| {

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::conda;
 use crate::shell::{Run, cargo, command, target};
 
 /// What the scripts that use TensorFlow need.
@@ -20,10 +21,20 @@ pub struct Venv(PathBuf);
 impl Venv {
     /// The environment `name`, with `packages` in it.
     pub fn new(name: &str, packages: &[&str]) -> Result<Self> {
+        Self::create(command("python3").args(["-m", "venv"]), name, packages)
+    }
+
+    /// An environment that also sees conda-forge's PyTorch, which, unlike PyPI's, brings no CUDA.
+    pub fn with_torch(name: &str, packages: &[&str]) -> Result<Self> {
+        let python = conda::prefix(conda::TORCH)?.join("bin/python");
+        Self::create(command(python).args(["-m", "venv", "--system-site-packages"]), name, packages)
+    }
+
+    fn create(maker: &mut Command, name: &str, packages: &[&str]) -> Result<Self> {
         let venv = Self(folder().join(name));
         let (stamp, wanted) = (venv.0.join("packages.txt"), packages.join("\n"));
         if std::fs::read_to_string(&stamp).ok().as_ref() != Some(&wanted) {
-            command("python3").args(["-m", "venv"]).arg(&venv.0).run()?;
+            maker.arg(&venv.0).run()?;
             venv.python().args(["-m", "pip", "install", "--quiet", "--no-compile"]).args(packages).run()?;
             std::fs::write(stamp, wanted)?;
         }

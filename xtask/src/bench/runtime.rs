@@ -30,9 +30,12 @@ const OTHERS: [(&str, &str, f64); 4] = [
     ("outfeed-1MiB", "jax-callback-1MiB", 4.0),
 ];
 
-/// Workloads that rondel is compared with itself on: the slower setting, the faster, and the aim.
-const SCALING: [(&str, &str, f64); 2] =
-    [("matmuls-2-threads", "matmuls-1-thread", 1.7), ("session-2-callers", "session-1-caller", 1.7)];
+/// Workloads that rondel is compared with itself on: the faster setting, the slower, and the aim.
+const SCALING: [(&str, &str, f64); 3] = [
+    ("matmuls-2-threads", "matmuls-1-thread", 1.7),
+    ("chain-2-callers", "chain-1-caller", 1.7),
+    ("layers-2-callers", "layers-1-caller", 1.7),
+];
 
 /// One round's times in microseconds, by workload.
 type Times = BTreeMap<String, f64>;
@@ -50,7 +53,7 @@ pub fn main(args: &Args) -> Result<()> {
     cargo(["build", "--release", "--package", "rondel", "--example", "runtime-bench"]).run()?;
     let peers = match args.no_peers {
         true => None,
-        false => Some((Venv::new("tensorflow", TENSORFLOW)?, Venv::new("torch", &["torch", "jax", "numpy"])?)),
+        false => Some((Venv::new("tensorflow", TENSORFLOW)?, Venv::with_torch("jax", &["jax"])?)),
     };
 
     let mut rounds = Vec::new();
