@@ -262,6 +262,7 @@ fn float(function: Function, a: f64, b: f64, c: f64) -> f64 {
         ReluGrad => 0.0,
         TanhGrad => b * (1.0 - a * a),
         SigmoidGrad => b * a * (1.0 - a),
+        SqrtGrad | RsqrtGrad if b == 0.0 => 0.0,
         SqrtGrad => b * 0.5 / a,
         RsqrtGrad => -0.5 * b * a * a * a,
         Copy | Cast | Select | Equal | NotEqual | Less | LessEqual | Greater | GreaterEqual => a,

@@ -92,8 +92,8 @@ __device__ __noinline__ C long_function(int function, C a, C b) {
     case Function_SquaredDifference: return (a - b) * (a - b);
     case Function_TanhGrad: return b * (one - a * a);
     case Function_SigmoidGrad: return b * a * (one - a);
-    case Function_SqrtGrad: return b * half / a;
-    default: return -half * b * a * a * a;  // RsqrtGrad
+    case Function_SqrtGrad: return b == 0 ? 0 : b * half / a;
+    default: return b == 0 ? 0 : -half * (b * a) * (a * a);  // RsqrtGrad
     }
 }
 
