@@ -8,7 +8,7 @@ use crate::failure::Outcome;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Time whole steps of a graph, as a user of the library runs them.
-    Step(step::Args),
+    Step(Box<step::Args>),
     /// Time an all-reduce. Under a launcher it measures that job; otherwise it starts its own ranks.
     AllReduce(all_reduce::Args),
 }
