@@ -31,19 +31,24 @@ impl Cache {
         Self { seats: Box::new([const { OnceLock::new() }; SEATS]), entries: Mutex::default() }
     }
 
+    /// What has been prepared for `shape`, if it has a seat.
+    #[inline(always)]
+    pub fn seated(&self, shape: Shape<'_>) -> Option<&Arc<Prepared>> {
+        self.seats[shape.hash() as usize % SEATS].get().filter(|prepared| prepared.serves(shape))
+    }
+
     #[inline]
     pub fn get_or_prepare(
         &self,
         shape: Shape<'_>,
         prepare: impl FnOnce() -> Result<Prepared>,
     ) -> Result<Cow<'_, Arc<Prepared>>> {
-        let hash = shape.hash();
-        let seat = &self.seats[hash as usize % SEATS];
-        if let Some(seated) = seat.get().filter(|prepared| prepared.serves(shape)) {
+        if let Some(seated) = self.seated(shape) {
             return Ok(Cow::Borrowed(seated));
         }
+        let hash = shape.hash();
         let found = self.look_up(hash, shape, prepare)?;
-        seat.get_or_init(|| found.clone());
+        self.seats[hash as usize % SEATS].get_or_init(|| found.clone());
         Ok(Cow::Owned(found))
     }
 

@@ -180,6 +180,26 @@ impl Context {
         ordinal.ok_or_else(|| status!(InvalidArgument, "a handle on {device} belongs to another context"))
     }
 
+    /// The usual case of [`execute`](Self::execute), with nothing to place, queue or look up under a lock: a known,
+    /// stateless kernel with one output, on host tensors of one device. `None` means that this is another case.
+    #[inline(always)]
+    pub(crate) fn execute_plainly<const N: usize>(&self, op: &str, inputs: [&Handle; N]) -> Option<Result<Handle>> {
+        let home = inputs.first().filter(|_| self.queues.is_none())?.device();
+        let device = self.devices().iter().position(|own| Arc::ptr_eq(own, home))?;
+        let (mut values, mut kinds) = ([const { None }; N], [(DType::Bool, device); N]);
+        for (index, input) in inputs.into_iter().enumerate() {
+            let value = input.on_host().filter(|_| Arc::ptr_eq(input.device(), home))?;
+            (values[index], kinds[index].0) = (Some(value.clone()), value.dtype());
+        }
+        let prepared = self.cache.seated(Shape { op, attrs: &Attrs::new(), device, inputs: &kinds })?;
+        let (Body::Kernel { is_stateful: false, .. }, 1) = (&prepared.body, prepared.outputs.len()) else {
+            return None;
+        };
+        let mut output = [None];
+        let outcome = prepared.run(&self.core.no_step, &mut values, &mut output);
+        Some(outcome.map(|()| Handle::ready(output[0].take().expect("a run sets every output"), home)))
+    }
+
     /// Runs or queues one op. Its device is its variable's, else the one asked for, else its first input's.
     #[inline]
     pub(crate) fn execute(

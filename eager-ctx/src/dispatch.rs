@@ -47,7 +47,7 @@ pub(crate) enum Body {
 }
 
 impl Shape<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn hash(self) -> u64 {
         let mut hasher = FixedState::default().build_hasher();
         hasher.write(self.op.as_bytes());
@@ -143,7 +143,7 @@ impl Shape<'_> {
 }
 
 impl Prepared {
-    #[inline]
+    #[inline(always)]
     pub fn serves(&self, shape: Shape<'_>) -> bool {
         self.op == shape.op
             && self.devices[0] == shape.device

@@ -106,6 +106,15 @@ impl Handle {
         self.tensor()?.item()
     }
 
+    /// The value, if it was there from the start and is in host memory.
+    #[inline]
+    pub(crate) fn on_host(&self) -> Option<&Tensor> {
+        match &self.value {
+            Value::Ready(tensor) if tensor.device_buffer().is_none() => Some(tensor),
+            _ => None,
+        }
+    }
+
     /// The value, wherever it is.
     #[inline]
     pub(crate) fn wait(&self) -> Result<Tensor> {

@@ -12,7 +12,7 @@ use crate::steps::Steps;
 #[test]
 fn reset_against_lookup_of_the_global_rendezvous() {
     model(|| {
-        let steps = Arc::new(Steps::new(None, None, None));
+        let steps = Arc::new(Steps::new(None, None));
         let (old, resetting) = (steps.table.find_or_create(GLOBAL_STEP), steps.clone());
         let reset = thread::spawn(move || resetting.reset_global());
         let found = steps.table.find_or_create(GLOBAL_STEP);
@@ -25,10 +25,10 @@ fn reset_against_lookup_of_the_global_rendezvous() {
 #[test]
 fn drop_against_a_running_step() {
     model(|| {
-        let steps = Arc::new(Steps::new(None, None, None));
+        let steps = Arc::new(Steps::new(None, None));
         let dropping = steps.clone();
         thread::spawn(move || dropping.shut_down());
-        let outcome = steps.run(steps.next_id(), |step| {
+        let outcome = steps.run(steps.next_id(), None, |step| {
             let (promise, mut received) = oneshot();
             step.rendezvous().recv_then(&Key::new("a", 1, "b", "never"), Box::new(|message| promise.set(message)));
             received.wait(Deadline::NEVER).unwrap()

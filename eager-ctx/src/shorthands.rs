@@ -10,7 +10,8 @@ macro_rules! plain_ops {
     ($($(#[$doc:meta])* $method:ident($($input:ident),*) = $op:literal;)*) => {$(
         $(#[$doc])*
         pub fn $method(&self, $($input: &Handle),*) -> Result<Handle> {
-            self.single($op, &Attrs::new(), &[$($input),*], self.policy())
+            self.execute_plainly($op, [$($input),*])
+                .unwrap_or_else(|| self.single($op, &Attrs::new(), &[$($input),*], self.policy()))
         }
     )*};
 }

@@ -206,6 +206,14 @@ impl<T: Element, O: Element> Binary<T, O> {
     /// Out of line, so that the path of scalars needs no frame.
     #[inline(never)]
     fn compute_any(&self, context: &mut Context) -> Result<()> {
+        let (x, y) = (context.input(0), context.input(1));
+        // Small operands of one shape, neither of which can be overwritten, are what eager ops usually get.
+        if x.len() <= GRAIN && x.dims() == y.dims() && self.check.is_none() && !x.is_unique() && !y.is_unique() {
+            let mut output = context.allocate(O::DTYPE, x.shape())?;
+            self.loops.many(output.as_mut_slice()?, Some(x.as_slice()?), Some(y.as_slice()?));
+            context.set_output(0, output);
+            return Ok(());
+        }
         let (x, y) = (context.take_input(0), context.take_input(1));
         self.apply(context, x, y).map(|output| context.set_output(0, output))
     }
