@@ -82,6 +82,8 @@ struct Board {
     /// Pool tasks that will join. They may be late, so nothing that could proceed without them waits for them.
     summoned: usize,
     caller_is_idle: bool,
+    /// Whether the caller has been roused and has not joined yet.
+    caller_is_coming: bool,
     /// Whether the step is cancelled, so that no partition may park for a link.
     links_are_cut: bool,
     /// For a step without a caller: whom to tell, and what watches the deadline.
@@ -152,6 +154,7 @@ impl Crew {
     pub fn run(self: Arc<Self>) -> Result<Fetched> {
         let (mut board, mut deadline) = (self.board.lock(), self.step.deadline());
         loop {
+            board.caller_is_coming = false;
             board = Member { crew: &self, guest: Some(None) }.work(board);
             if board.unfinished == 0 {
                 return self.conclude(board);
@@ -205,7 +208,7 @@ impl Crew {
     fn call_for_help(self: &Arc<Self>, mut board: MutexGuard<'_, Board>) {
         let mut wanted = board.waiting_jobs().min(self.executor.pool.threads().saturating_sub(board.members));
         let wakes_caller = wanted > 0 && self.rouse_caller(&mut board);
-        wanted = wanted.saturating_sub(board.summoned + usize::from(wakes_caller));
+        wanted = wanted.saturating_sub(board.summoned + usize::from(board.caller_is_coming));
         board.summoned += wanted;
         drop(board);
         if wakes_caller {
@@ -226,6 +229,7 @@ impl Crew {
 
     fn rouse_caller(&self, board: &mut Board) -> bool {
         self.caller_is_idle.store(false, Relaxed);
+        board.caller_is_coming |= board.caller_is_idle;
         std::mem::take(&mut board.caller_is_idle)
     }
 
