@@ -18,6 +18,10 @@ use crate::Done;
 /// How long a listener stays awake for the next item. Waking it would cost the producer a system call.
 const SPIN: Duration = Duration::from_micros(20);
 
+/// How long a listener that had caught up lets items gather. Taking each as it comes would pass the queue's cache lines
+/// between the cores for every one. Tuned on `outfeed-64B`.
+const LINGER: Duration = Duration::from_micros(8);
+
 /// One tuple of host tensors for one consumer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OutfeedItem {
@@ -211,7 +215,9 @@ impl Listener {
     /// Waits for the next item. `None` means that the queue was closed or the listener stopped, and all was delivered.
     pub fn next(&self, deadline: Deadline) -> Result<Option<OutfeedItem>> {
         let shared = &self.0.0;
-        spin_until(SPIN, || shared.news.load(Relaxed));
+        if !shared.news.load(Relaxed) && spin_until(SPIN, || shared.news.load(Relaxed)) {
+            spin_until(LINGER, || false);
+        }
         let (mut state, mut timed_out) = (shared.state.lock(), false);
         while state.admitted.is_empty() && !state.closed && state.last_items.is_none() {
             ensure!(!timed_out, DeadlineExceeded, "no outfeed came from {}", shared.device);
