@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import tempfile
+import time
 import traceback
 from datetime import timedelta
 
@@ -23,10 +24,14 @@ def _serve(pipe, body, backend, init_method, rank, size):
     try:
         dist.init_process_group(backend, init_method, timedelta(seconds=PATIENCE / 2), size, rank)
         outcome = body(rank, size), None
-        dist.destroy_process_group()
+        if backend == "rondel":
+            dist.destroy_process_group()
     except BaseException:  # noqa: BLE001  (The parent reports it.)
         outcome = None, traceback.format_exc()
     pipe.send_bytes(pickle.dumps(outcome))
+    if backend == "gloo":
+        # Gloo aborts if one of its own threads drops the last reference to a group. So its ranks wait to be killed.
+        time.sleep(PATIENCE)
 
 
 def run(body, size=2, backend="rondel", init_method=None):
