@@ -19,7 +19,7 @@ use clap::{CommandFactory, Parser};
 #[command(name = "rondel", version)]
 enum Command {
     /// Run a graph or a SavedModel.
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Describe a graph: inputs, outputs, signatures, partitions and unsupported ops.
     Inspect(inspect::Args),
     /// Start a job's ranks on this machine.

@@ -22,7 +22,9 @@ fn source(input: &str) -> &str {
 impl<'a> Survey<'a> {
     pub fn new(graph: &'a GraphDef, ops: &dyn Signatures) -> Self {
         let used: HashSet<&str> = graph.nodes.iter().flat_map(|node| &node.inputs).map(|input| source(input)).collect();
-        let outputs = graph.nodes.iter().filter(|node| !used.contains(&*node.name)).collect();
+        let mut outputs = Vec::from_iter(graph.nodes.iter().filter(|node| !used.contains(&*node.name)));
+        // Those that the author named come before TensorFlow's own, which lie deep in scopes.
+        outputs.sort_by_key(|node| node.name.matches('/').count());
         let (mut devices, mut unsupported) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
         for node in graph.nodes.iter().chain(graph.library.values().flat_map(|function| &function.nodes)) {
             if !node.device.is_empty() {
