@@ -7,8 +7,11 @@ fn a_full_queue_against_shutdown() {
     model(|| {
         let (queue, seen) = (OutfeedQueue::new("cpu"), Arc::new(Mutex::new(Vec::new())));
         let record = seen.clone();
-        let mut receiver =
-            Receiver::on_queues(move |_, consumer, _| Ok(record.lock().push(consumer)), [&queue], 1).unwrap();
+        let note = move |_: &str, consumer, _| {
+            record.lock().push(consumer);
+            Ok(())
+        };
+        let mut receiver = Receiver::on_queues(note, [&queue], 1).unwrap();
         let push = move |consumer| {
             let (promise, admitted) = oneshot();
             queue.push(
