@@ -49,7 +49,7 @@ def replica(
 def build(rng: np.random.Generator) -> None:
     images, labels = load_digits(return_X_y=True)
     train, test = np.split(rng.permutation(len(labels)), [BATCHES * BATCH])
-    images = np.float32(images - images[train].mean(axis=0)) / 8
+    images = (images - images[train].mean(axis=0)).astype(np.float32) / 8
     start = {
         "w1": rng.normal(0, 64**-0.5, (64, 128)).astype(np.float32),
         "b1": np.zeros(128, np.float32),

@@ -32,6 +32,9 @@ pub fn main(args: &Args) -> Result<()> {
     let python = install(args.bench)?;
     if !args.bench {
         cargo(["fmt", "--manifest-path", MANIFEST, "--check"]).run()?;
+        cargo(["clippy", "--manifest-path", MANIFEST, "--all-targets", "--", "--deny", "warnings"])
+            .env("CARGO_TARGET_DIR", target())
+            .run()?;
         return command(python).args(["-m", "pytest", "-q", "-p", "no:cacheprovider", "bindings/python/tests"]).run();
     }
     for (script, arguments, key) in BENCHMARKS {

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::{Args, median, number, records};
-use crate::shell::{Run, cargo, command, release_binary, target};
+use crate::shell::{Run, cargo, command, target};
 use crate::tools::{TENSORFLOW, Venv};
 
 const DIGITS: &str = "tests/conformance/cases/models/train-digits";
@@ -49,8 +49,13 @@ fn add(times: &mut Times, command: &mut Command, name: Option<&str>) -> Result<(
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let (rondel, graphs) = (release_binary()?, target().join("bench/graphs"));
-    cargo(["build", "--release", "--package", "rondel", "--example", "runtime-bench"]).run()?;
+    // One build makes both programs, since a second would choose other features and start again.
+    let (build, profile) = match args.debug {
+        true => ("test --workspace --no-run", "debug"),
+        false => ("build --release --package rondel --bins --example runtime-bench", "release"),
+    };
+    cargo(build.split(' ')).read()?;
+    let (rondel, graphs) = (target().join(profile).join("rondel"), target().join("bench/graphs"));
     let peers = match args.no_peers {
         true => None,
         false => Some((Venv::new("tensorflow", TENSORFLOW)?, Venv::with_torch("jax", &["jax"])?)),
@@ -79,7 +84,7 @@ pub fn main(args: &Args) -> Result<()> {
             command(&rondel).args(["bench", "step", &format!("{DIGITS}/graph.pb")]).args(options),
             Some("train-digits"),
         )?;
-        add(&mut ours, &mut command(target().join("release/examples/runtime-bench")), None)?;
+        add(&mut ours, &mut command(target().join(profile).join("examples/runtime-bench")), None)?;
         theirs.extend(SCALING.iter().filter_map(|(_, base, _)| Some((base.to_string(), *ours.get(*base)?))));
         rounds.push((ours, theirs));
     }
