@@ -10,12 +10,15 @@ use rondel_graph::{FunctionRef, GraphBuilder};
 use rondel_graph_mgr::{Callable, Client, DType, Result, Runtime, Session, Tensor};
 use rondel_outfeed::{Receiver, Value};
 
+/// The first run warms up. An unoptimised build only shows that this works.
+const RUNS: usize = if cfg!(debug_assertions) { 2 } else { 12 };
+
 fn report(workload: &str, items: usize, mut run: impl FnMut() -> Result<()>) -> Result<()> {
     let mut time = || {
         let start = Instant::now();
         run().map(|()| start.elapsed().as_secs_f64() / items as f64)
     };
-    let mut times = (0..12).map(|_| time()).skip(1).collect::<Result<Vec<_>>>()?;
+    let mut times = (0..RUNS).map(|_| time()).skip(1).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
     println!("{}", serde_json::json!({"workload": workload, "median_us": times[times.len() / 2] * 1e6}));
     Ok(())
