@@ -51,7 +51,7 @@ pub fn main(args: &Args) -> Result<()> {
     let sources = sources.lines().map(|file| fs::read_to_string(root().join(file))).collect::<Result<Vec<_>, _>>()?;
     let names = Vec::from_iter(sources.iter().flat_map(|source| properties_in(source)));
 
-    let (programs, mut properties) = (suite::programs()?, Vec::new());
+    let (programs, mut properties) = (suite::programs(&["--workspace"])?, Vec::new());
     for program in &programs {
         for name in program.tests()? {
             let is_wanted =

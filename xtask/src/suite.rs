@@ -15,10 +15,10 @@ pub struct Program {
     pub path: PathBuf,
 }
 
-/// Builds the programs as `cargo xtask test` does.
-pub fn programs() -> Result<Vec<Program>> {
+/// Builds the programs that cargo's options `selection` pick.
+pub fn programs(selection: &[&str]) -> Result<Vec<Program>> {
     let crates = layers::crates()?;
-    let messages = cargo(["test", "--workspace", "--no-run", "--message-format", "json-render-diagnostics"]).read()?;
+    let messages = cargo(["test", "--no-run", "--message-format", "json-render-diagnostics"]).args(selection).read()?;
     let program = |line: &str| {
         let message = serde_json::from_str::<Value>(line).ok().filter(|message| message["profile"]["test"] == true)?;
         let folder = Path::new(message["manifest_path"].as_str()?).parent()?;

@@ -16,7 +16,10 @@ const CHECKED: &[(&str, &[&str])] = &[
 
 pub fn all() -> Result<()> {
     command("valgrind").arg("--version").read().context("this needs Valgrind")?;
-    for program in suite::programs()? {
+    let mut selection = Vec::from_iter(CHECKED.iter().flat_map(|(package, _)| ["--package", package]));
+    // rustix would otherwise ask the kernel where the vDSO is, which Valgrind has unmapped.
+    selection.extend(["--features", "rustix/use-libc-auxv"]);
+    for program in suite::programs(&selection)? {
         let Some((_, tests)) = CHECKED.iter().find(|(package, _)| *package == program.package) else { continue };
         let mut valgrind = command("valgrind");
         // Fair scheduling lets a thread that spins for another make progress.
