@@ -1,7 +1,7 @@
 //! Moving blocks of space into the batch or the channels, and back.
 
 use super::pad::pad;
-use crate::nn::window::Format;
+use crate::nn::sliding::Format;
 use crate::support::args::List;
 use crate::support::copy::{Layout, extract, transpose};
 use crate::support::prelude::*;

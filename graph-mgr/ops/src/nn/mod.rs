@@ -2,16 +2,16 @@
 
 mod bias;
 mod conv;
-mod depthwise;
 mod fuse;
 pub(crate) mod fused;
 mod norm;
 mod patches;
 mod pool;
 mod resize;
+pub(crate) mod sliding;
 mod softmax;
 mod warp;
-pub(crate) mod window;
+mod window;
 
 pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     bias::define(ops);

@@ -1,6 +1,6 @@
 //! Batch normalisation and local response normalisation.
 
-use super::window::Format;
+use super::sliding::Format;
 use crate::math::reduce::Fold;
 use crate::support::number::{Real, floats, vectorize};
 use crate::support::prelude::*;

@@ -1,6 +1,6 @@
 //! The windows of images as channels, with which vision transformers begin.
 
-use super::window::Sliding;
+use super::sliding::Sliding;
 use crate::support::copy::{Mover, zeros};
 use crate::support::prelude::*;
 

@@ -3,7 +3,8 @@
 use rondel_device::Pool;
 use rondel_tensor::Element;
 
-use super::window::{Sliding, Window};
+use super::sliding::Sliding;
+use super::window::Window;
 use crate::math::reduce::Fold;
 use crate::support::number::{Number, Real, as_doubles, floats, numbers, typed, vectorize};
 use crate::support::prelude::*;

@@ -1,8 +1,10 @@
 //! Variables, their optimisers, and the containers that loops fill.
 
+mod container;
 mod list;
 mod optimizer;
 pub(crate) mod parts;
+mod stack;
 mod tensor_array;
 mod variable;
 pub(crate) mod variant;
@@ -18,6 +20,7 @@ fn check_items(count: usize) -> rondel_status::Result<usize> {
 pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     variable::define(ops);
     optimizer::define(ops);
+    stack::define(ops);
     tensor_array::define(ops);
     list::define(ops);
     variant::define(ops);

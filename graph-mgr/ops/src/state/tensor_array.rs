@@ -1,17 +1,13 @@
-//! The mutable containers of the first kind of loop: stacks and TensorArrays.
-//!
-//! A resource handle owns its container. The older ops name theirs by a string, among the step's resources.
+//! TensorArrays, whose elements are each written once, and the arrays that gather their gradients.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use rondel_device::Resource;
-use rondel_kernel::Variable;
 use rondel_sync::Mutex;
 use rondel_tensor::PartialShape;
 
 use super::check_items;
+use super::container::{handles, with};
 use super::list::{concat_outputs, split};
 use crate::array::join::stack;
 use crate::support::args::Ints;
@@ -19,103 +15,11 @@ use crate::support::combine::{Combine, combine_all};
 use crate::support::copy::{row, zeros};
 use crate::support::prelude::*;
 
-/// A resource handle among the step's resources.
-struct Named(Tensor);
-
-impl Resource for Named {}
-
-/// A kernel that gives out a handle to the container from `make`, in the form that the op declares. A second output
-/// is the scalar that orders later ops.
-fn handles<T: Send + 'static>(
-    spec: &KernelSpec,
-    make: impl Fn(&Context) -> Result<Arc<Mutex<T>>> + Send + Sync + 'static,
-) -> Made {
-    let node = spec.node();
-    let (prefix, by_name, by_reference) =
-        (node.name.clone(), node.output_types()[0] == DType::String, node.is_ref_output(0));
-    let count = AtomicU64::new(0);
-    single(move |context| {
-        (1..context.output_count()).for_each(|flow| context.set_output(flow, Tensor::scalar(0.0f32)));
-        let handle = Tensor::resource(make(context)?);
-        if !by_name {
-            return Ok(handle);
-        }
-        let name = format!("{prefix}/{}", count.fetch_add(1, Ordering::Relaxed));
-        context.step().resources().get_or_create("", &name, || Ok(Named(handle)))?;
-        let handle = Tensor::from_strings([2], vec![Default::default(), name.as_bytes().into()])?;
-        if !by_reference {
-            return Ok(handle);
-        }
-        let reference = Variable::new(name, DType::String);
-        reference.lock().set(handle);
-        Ok(Tensor::resource(Arc::new(reference)))
-    })
-}
-
-/// Locks the container that input 0 refers to.
-fn with<T: 'static, R>(context: &Context, action: impl FnOnce(&mut T) -> Result<R>) -> Result<R> {
-    let named;
-    let container: &Mutex<T> = match context.input(0).as_object() {
-        Ok(container) => container,
-        Err(_) => {
-            named = by_name(context)?;
-            named.0.as_object()?
-        }
-    };
-    action(&mut container.lock())
-}
-
-fn by_name(context: &Context) -> Result<Arc<Named>> {
-    let handle = context.variable(0).map_or_else(|_| Ok(context.input(0).clone()), Variable::read)?;
-    let name = handle.as_strings().ok().and_then(<[_]>::last).map(|name| String::from_utf8_lossy(name));
-    let found = name.map_or(Ok(None), |name| context.step().resources().get("", &name))?;
-    found.ok_or_else(|| status!(InvalidArgument, "the handle does not refer to a container of this kind and step"))
-}
-
 pub(super) fn define(ops: &mut Registry) {
-    stacks(ops, "V2", "max_size: int32", "resource");
-    stacks(ops, "", "", "ref string");
     for (version, handle) in [("V3", "resource"), ("V2", "string")] {
         arrays(ops, version, handle);
         array_access(ops, &|name, rest| format!("stateful TensorArray{name}{version}(handle: {handle}{rest}"));
     }
-}
-
-struct Stack {
-    items: Vec<Tensor>,
-    capacity: Option<usize>,
-}
-
-fn stacks(ops: &mut Registry, version: &str, size: &str, handle: &str) {
-    let attrs = "{ elem_type: type, stack_name: string = '' }";
-    ops.define(&format!("stateful Stack{version}({size}) -> (handle: {handle}) {attrs}"), |spec| {
-        handles(spec, |context| {
-            let capacity = context.inputs().next().map_or(Ok(-1), |size| args::int(size, "max_size"))?.try_into().ok();
-            Ok(Arc::new(Mutex::new(Stack { items: Vec::new(), capacity })))
-        })
-    });
-    let signature = |name, rest| format!("stateful Stack{name}{version}(handle: {handle}{rest}");
-    ops.define(&signature("Push", ", elem: T) -> (output: T) { T: type, swap_memory: bool = false }"), |_| {
-        single(|context| {
-            let item = context.take_input(1);
-            with(context, |stack: &mut Stack| {
-                let len = check_items(stack.items.len() + 1)?;
-                ensure!(stack.capacity.is_none_or(|capacity| len <= capacity), InvalidArgument, "the stack is full");
-                stack.items.push(item.clone());
-                Ok(item)
-            })
-        })
-    });
-    ops.define(&signature("Pop", ") -> (elem: elem_type) { elem_type: type }"), |spec| {
-        let dtype: DType = spec.attr("elem_type")?;
-        single(move |context| {
-            let item = with(context, |stack: &mut Stack| Ok(stack.items.pop_if(|item| item.dtype() == dtype)))?;
-            item.ok_or_else(|| status!(InvalidArgument, "the stack has no tensor of {dtype} to pop"))
-        })
-    });
-    ops.define(&signature("Close", ")"), |_| {
-        kernel(|context| with(context, |stack: &mut Stack| Ok(std::mem::take(&mut stack.items))).map(drop))
-    });
 }
 
 #[derive(Clone)]

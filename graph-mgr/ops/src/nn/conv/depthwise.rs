@@ -2,8 +2,8 @@
 
 use rondel_device::Pool;
 
-use super::conv::Conv;
-use super::fused::Epilogue;
+use super::tiles::Conv;
+use crate::nn::fused::Epilogue;
 use crate::support::number::{Real, vectorize};
 use crate::support::{pieces, rows_piece};
 

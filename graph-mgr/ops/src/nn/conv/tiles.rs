@@ -1,14 +1,14 @@
-//! Convolutions and their gradients.
+//! Convolutions as matrix products.
 //!
 //! A tile of output pixels at a time has its windows copied out as *patches*, the rows of a matrix that the filter
 //! multiplies. So scratch memory stays near the size of the second cache, whatever the input's size.
 
 use super::depthwise;
-use super::fused::{Epilogue, Fusion};
-use super::window::{Sliding, Window};
 use crate::math::gemm::{Matrix, MatrixMut, multiply_on};
+use crate::nn::fused::Epilogue;
+use crate::nn::window::Window;
 use crate::support::args::List;
-use crate::support::number::{Real, as_doubles, floats};
+use crate::support::number::Real;
 use crate::support::pieces;
 use crate::support::prelude::*;
 
@@ -17,126 +17,6 @@ const TILE_ELEMENTS: usize = 1 << 16;
 const TILE_PIXELS: usize = 96;
 /// The filter's gradient is summed in at most this many parts, which may run in parallel.
 const FILTER_PARTS: usize = 8;
-
-/// What an op computes from the other two of the input, the filter and the output's gradient.
-#[derive(Clone, Copy, PartialEq)]
-enum Unknown {
-    Output,
-    Input,
-    Filter,
-}
-
-pub(super) fn define(ops: &mut Registry) {
-    use Unknown::{Filter, Input, Output};
-    let planar = "T: type, strides: list(int), padding: string, explicit_paddings: list(int) = [], \
-                  data_format: string = 'NHWC', dilations: list(int) = [1, 1, 1, 1]";
-    let solid = "T: type, strides: list(int), padding: string, data_format: string = 'NDHWC', \
-                 dilations: list(int) = [1, 1, 1, 1, 1]";
-    let (dense, sized) = (format!("{planar}, use_cudnn_on_gpu: bool = true"), format!("{solid}, Tshape: type = int32"));
-    let fused = format!("{planar}, {}", Fusion::ATTRS);
-    let fused_dense = format!(
-        "{dense}, TArgs: list(type), num_host_args: int = 0, filter_format: string = 'HWIO', {}",
-        Fusion::ATTRS
-    );
-    let (forward, both) = ("input: T, filter: T", "input: T, filter: T, out_backprop: T");
-    let input_sizes = "input_sizes: int32, filter: T, out_backprop: T";
-    let filter_sizes = "input: T, filter_sizes: int32, out_backprop: T";
-    for (name, inputs, attrs, unknown) in [
-        ("Conv2D", forward, &*dense, Output),
-        ("Conv2DBackpropInput", input_sizes, &dense, Input),
-        ("Conv2DBackpropInputV2", both, &dense, Input),
-        ("Conv2DBackpropFilter", filter_sizes, &dense, Filter),
-        ("Conv2DBackpropFilterV2", both, &dense, Filter),
-        ("_FusedConv2D", "input: T, filter: T, args: TArgs, host_args: num_host_args*float32", &fused_dense, Output),
-        ("Conv3D", forward, solid, Output),
-        ("Conv3DBackpropInputV2", "input_sizes: Tshape, filter: T, out_backprop: T", &sized, Input),
-        ("Conv3DBackpropFilterV2", filter_sizes, solid, Filter),
-        ("DepthwiseConv2dNative", forward, planar, Output),
-        ("DepthwiseConv2dNativeBackpropInput", input_sizes, planar, Input),
-        ("DepthwiseConv2dNativeBackpropFilter", filter_sizes, planar, Filter),
-        ("_FusedDepthwiseConv2dNative", "input: T, filter: T, args: num_args*T", &fused, Output),
-    ] {
-        ops.define(&format!("{name}({inputs}) -> (output: T) {{ {attrs} }}"), move |spec| {
-            make(spec, if name.contains("3D") { 3 } else { 2 }, unknown)
-        });
-    }
-    ops.define(
-        "Conv(input: T, filter: T) -> (output: T) { T: type, strides: list(int), padding: string, \
-         explicit_paddings: list(int) = [], data_format: string = 'CHANNELS_LAST', dilations: list(int) = [], \
-         batch_dims: int = 1, groups: int = 1 }",
-        |spec| match (spec.attr::<Vec<i64>>("strides")?.len(), spec.attr::<i64>("batch_dims")?) {
-            (axes @ 3..=5, 1) => make(spec, axes - 2, Output),
-            _ => bail!(Unimplemented, "only one batch dimension and 1 to 3 spatial ones are supported"),
-        },
-    );
-}
-
-fn make(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
-    match spec.attr("T")? {
-        DType::I32 if !spec.node().op().starts_with("_Fused") => as_doubles(spec, make_for::<f64>(spec, rank, unknown)),
-        _ => floats!(spec, T => make_for::<T>(spec, rank, unknown)),
-    }
-}
-
-fn make_for<T: Real>(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
-    let (sliding, fusion, depthwise) =
-        (Sliding::new(spec, rank)?, Fusion::new(spec)?, spec.node().op().contains("Depthwise"));
-    single(move |context| {
-        let (conv, [first, second], mut result) = prepare(context, &sliding, depthwise, unknown)?;
-        let (first, second, shape) = (first.as_slice::<T>()?, second.as_slice::<T>()?, result.shape().clone());
-        let values = result.as_mut_slice::<T>()?;
-        match unknown {
-            Unknown::Output => {
-                let epilogue = fusion.bind(context, &shape)?;
-                conv.forward(context, first, second, values, &epilogue)?;
-                result = epilogue.finish(context, result)?;
-            }
-            _ if first.is_empty() || second.is_empty() || values.is_empty() => {}
-            Unknown::Input => conv.input_gradient(context, first, second, values)?,
-            Unknown::Filter => conv.filter_gradient(context, first, second, values)?,
-        }
-        if unknown == Unknown::Filter { Ok(result) } else { sliding.format.restore(context, result) }
-    })
-}
-
-/// Checks the shapes. Returns the two known tensors, and room for the third, which for a gradient holds zeros.
-fn prepare(
-    context: &Context,
-    sliding: &Sliding,
-    depthwise: bool,
-    unknown: Unknown,
-) -> Result<(Conv, [Tensor; 2], Tensor)> {
-    // The unknown's shape is given by a vector of sizes, or by a tensor like it.
-    let shape_in = |index: usize| match context.input(index) {
-        sizes if sizes.dtype().is_integer() => args::shape(sizes),
-        tensor => Ok(tensor.shape().clone()),
-    };
-    let (mut input, filter, rank, format) = (shape_in(0)?, shape_in(1)?, sliding.rank, sliding.format);
-    format.reorder(&mut input);
-    ensure!(filter.rank() == rank + 2, InvalidArgument, "the filter must have the rank {}, not {filter}", rank + 2);
-    if unknown == Unknown::Input && input.rank() == rank {
-        // Just the spatial sizes are given.
-        input = args::joined(&[context.input(2).dims().get(..1).unwrap_or_default(), &input, &[filter[rank]]])?;
-    }
-    let window = sliding.over(&input, &filter[..rank])?;
-    let (channels, depth, count) = (window.channels, filter[rank], filter[rank + 1]);
-    let groups = if depthwise { channels } else { channels.checked_div(depth).unwrap_or(0) };
-    let fits =
-        if depthwise { depth == channels } else { groups > 0 && groups * depth == channels && count % groups == 0 };
-    ensure!(fits, InvalidArgument, "the filter {filter} does not fit an input of {channels} channels");
-    let conv = Conv { window, groups, filters: if depthwise { depth * count } else { count } };
-    let (output, dtype) =
-        (conv.window.output_shape(conv.filters)?, context.input(usize::from(unknown == Unknown::Input)).dtype());
-    if unknown == Unknown::Output {
-        return Ok((conv, [format.read(context, 0)?, context.input(1).clone()], context.allocate(dtype, output)?));
-    }
-    let gradient = format.read(context, 2)?;
-    args::expect_shape(&gradient, "the output's gradient", &output)?;
-    Ok(match unknown {
-        Unknown::Input => (conv, [context.input(1).clone(), gradient], context.zeros(dtype, input)?),
-        _ => (conv, [format.read(context, 0)?, gradient], context.zeros(dtype, filter)?),
-    })
-}
 
 /// Copies between slices of one length, which is not zero. A short one takes two moves that may overlap, and no call.
 #[inline(always)]
@@ -249,7 +129,7 @@ impl Conv {
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    fn forward<T: Real>(
+    pub fn forward<T: Real>(
         &self,
         context: &Context,
         x: &[T],
@@ -284,7 +164,7 @@ impl Conv {
         })
     }
 
-    fn input_gradient<T: Real>(&self, context: &Context, filter: &[T], dy: &[T], dx: &mut [T]) -> Result<()> {
+    pub fn input_gradient<T: Real>(&self, context: &Context, filter: &[T], dy: &[T], dx: &mut [T]) -> Result<()> {
         if self.is_depthwise() {
             depthwise::input_gradient(context.pool(), self, filter, dy, dx);
             return Ok(());
@@ -316,7 +196,7 @@ impl Conv {
         })
     }
 
-    fn filter_gradient<T: Real>(&self, context: &Context, x: &[T], dy: &[T], gradient: &mut [T]) -> Result<()> {
+    pub fn filter_gradient<T: Real>(&self, context: &Context, x: &[T], dy: &[T], gradient: &mut [T]) -> Result<()> {
         let (pixels, size) = (dy.len() / self.filters, gradient.len());
         let (patch, tile) = self.sizes(pixels);
         let share = pixels.div_ceil(tile).div_ceil(FILTER_PARTS) * tile;
