@@ -1,20 +1,14 @@
-//! `run` and `bench step` under a launcher: every process makes the same calls, and rank 0 reports.
+//! Whether the processes of a job were asked for the same work.
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
-use std::process::ExitCode;
-use std::sync::Arc;
+use std::path::Path;
 
 use clap::CommandFactory;
-use rondel_collectives::{Group, Join};
-use rondel_graph_mgr::{Client, Runtime, RuntimeBuilder};
 use rondel_remote::Job;
-use rondel_status::{Result, ResultExt, status};
-use rondel_sync::CancelToken;
+use rondel_status::{Result, ResultExt};
 
-use crate::failure::{Failure, Outcome};
 use crate::run::Args;
 
 /// Options that may differ between processes, or whose paths may. What those paths hold is compared instead.
@@ -23,76 +17,8 @@ const OWN_OPTIONS: &[&str] = &["path", "feed", "restore", "save", "out", "trace"
 /// A feed may be far larger than what a run reads of it, so only this much of each end is compared.
 const SAMPLE_BYTES: u64 = 1 << 20;
 
-/// This process's place among those that a launcher started.
-#[derive(Default)]
-pub struct Process(Option<Job>);
-
-impl Process {
-    /// The job, unless this process is alone.
-    pub fn job(&self) -> Option<&Job> {
-        self.0.as_ref()
-    }
-
-    /// Starts a runtime on the devices of `client` and those of the other processes.
-    pub fn runtime(&self, client: Client) -> Result<RuntimeBuilder> {
-        match self.job() {
-            Some(job) => job.runtime(client),
-            None => Ok(Runtime::builder(client)),
-        }
-    }
-
-    /// Whether this process prints and writes the results.
-    pub fn reports(&self) -> bool {
-        self.job().is_none_or(|job| job.rank() == 0)
-    }
-
-    /// The file of this process's own trace: `trace.json` for rank 0, then `trace.1.json`.
-    pub fn own_file(&self, path: &Path) -> PathBuf {
-        let Some(job) = self.job().filter(|_| !self.reports()) else { return path.into() };
-        path.with_extension(format!("{}.{}", job.rank(), path.extension().unwrap_or("json".as_ref()).display()))
-    }
-
-    /// Rank 0's number, in every process.
-    pub fn first(&self, number: u64) -> Result<u64> {
-        let Some(job) = self.job() else { return Ok(number) };
-        let all = job.gather(&[number.to_string()])?;
-        all[0].first().and_then(|text| text.parse().ok()).ok_or_else(|| status!(DataLoss, "rank 0 sent no number"))
-    }
-}
-
-/// Does `work` in each process. None fails before rank 0 has reported why.
-pub fn together(args: &Args, interrupt: &CancelToken, work: impl FnOnce(&Process) -> Outcome) -> Outcome {
-    let (join, token) = (Join::from_env()?, interrupt.clone());
-    if join.size() == 1 {
-        return work(&Process::default());
-    }
-    let job = Job::new(Group::join(join.interrupt(Arc::new(move || token.check())))?);
-    let (process, handle) = (Process(Some(job.clone())), job.clone());
-    // A process with no device has no step to be interrupted in.
-    let _interrupt = (job.rank() > 0).then(|| interrupt.on_cancel(move |cause| handle.abort(cause)));
-
-    let mut own = compare(args, &job).map_err(Failure::from).and_then(|()| work(&process)).err();
-    let outcome = match &own {
-        None | Some(Failure::OutputClosed) => Ok(()),
-        Some(Failure::Status(error)) => Err(error.clone()),
-        Some(Failure::Usage(text)) => Err(status!(InvalidArgument, "{text}")),
-        Some(_) => Err(status!(Cancelled, "interrupted")),
-    };
-    let mut code = match own {
-        Some(Failure::Usage(_)) => ExitCode::from(2),
-        Some(Failure::Interrupted(_)) => ExitCode::from(130),
-        _ => ExitCode::FAILURE,
-    };
-    let outcome = job.finish(outcome, |outcome| {
-        if let Err(error) = outcome {
-            code = own.take_if(|own| !matches!(own, Failure::OutputClosed)).unwrap_or(error.clone().into()).report();
-        }
-    });
-    outcome.map_err(|_| Failure::Reported(code))
-}
-
 /// Refuses processes that were given different graphs, data or options.
-fn compare(args: &Args, job: &Job) -> Result<()> {
+pub fn compare(args: &Args, job: &Job) -> Result<()> {
     let mut facts = vec![("their version".to_owned(), env!("CARGO_PKG_VERSION").to_owned())];
     let (mut command, mut matches) = (crate::Command::command(), &crate::Command::command().get_matches());
     while let Some((name, inner)) = matches.subcommand() {

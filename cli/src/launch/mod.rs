@@ -1,0 +1,121 @@
+//! `rondel launch`: starts the ranks of a job on this machine, and leaves none of them behind.
+
+mod job;
+mod output;
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use rondel_status::{Result, ResultExt, status};
+use rustix::process::{Pid, Signal};
+
+use self::job::{End, Job};
+use self::output::forward;
+use crate::failure::{Failure, Outcome};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The number of ranks
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    ranks: u16,
+    /// Let the other ranks run on after one has failed, so that they can form a smaller group
+    #[arg(long)]
+    keep_going: bool,
+    /// Do not put the rank before each line of output
+    #[arg(long)]
+    no_labels: bool,
+    /// The program that each rank runs, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+impl Args {
+    /// A job whose output is passed on as it is.
+    pub fn unlabelled(ranks: u16, command: Vec<OsString>) -> Self {
+        Self { ranks, keep_going: false, no_labels: true, command }
+    }
+}
+
+/// Runs the job. The exit status is that of the first rank to fail.
+pub fn main(args: &Args) -> Outcome {
+    let Some((rank, end)) = run(args)? else { return Ok(()) };
+    let who = rank.map_or_else(|| "the job".into(), |rank| format!("rank {rank}"));
+    Err(Failure::Job(format!("{who} {end}"), end.code()))
+}
+
+fn run(args: &Args) -> Result<Option<(Option<u16>, End)>> {
+    let interrupt = Arc::new(AtomicUsize::new(0));
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT].map(Signal::as_raw) {
+        signal_hook::flag::register_usize(signal, interrupt.clone(), signal as usize)?;
+    }
+    let (variables, over) = (variables(args.ranks)?, AtomicBool::new(false));
+    thread::scope(|scope| {
+        let (mut job, (report, ends)) = (Job { ranks: Vec::new(), over: &over }, mpsc::channel());
+        for rank in 0..args.ranks {
+            let mut child =
+                start(&args.command, rank, &variables).context(|| format!("starting {}", args.command[0].display()))?;
+            let (pid, streams) = (Pid::from_child(&child), child.stdout.take().zip(child.stderr.take()));
+            job.ranks.push(child);
+            let label = if args.no_labels { String::new() } else { format!("[{rank}] ") };
+            let (label_too, report, over) = (label.clone(), report.clone(), &over);
+            if let Some((stdout, stderr)) = streams {
+                thread::Builder::new().spawn_scoped(scope, move || forward(stdout, io::stdout(), &label, over))?;
+                thread::Builder::new().spawn_scoped(scope, move || forward(stderr, io::stderr(), &label_too, over))?;
+            }
+            thread::Builder::new().spawn_scoped(scope, move || report.send((rank, End::of(pid))))?;
+        }
+        Ok(job.supervise(&ends, &interrupt, args.keep_going))
+    })
+}
+
+/// What every rank is told. `MASTER_ADDR` and `MASTER_PORT` serve other libraries: rondel's ranks meet on a local socket.
+fn variables(ranks: u16) -> Result<Vec<(&'static str, String)>> {
+    let random = || {
+        let mut bytes = [0; 16];
+        getrandom::fill(&mut bytes).map_err(|error| status!(Unavailable, "no random numbers: {error}"))?;
+        Result::<_>::Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
+    };
+    let mut variables = vec![
+        ("WORLD_SIZE", ranks.to_string()),
+        ("LOCAL_WORLD_SIZE", ranks.to_string()),
+        ("MASTER_ADDR", "127.0.0.1".into()),
+        ("RONDEL_JOB", random()?),
+    ];
+    if let Ok(address) = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()) {
+        variables.push(("MASTER_PORT", address.port().to_string()));
+    }
+    if std::env::var_os("RONDEL_TOKEN").is_none() {
+        variables.push(("RONDEL_TOKEN", random()?));
+    }
+    Ok(variables)
+}
+
+#[allow(unsafe_code)]
+fn start(words: &[OsString], rank: u16, variables: &[(&str, String)]) -> io::Result<Child> {
+    let mut command = Command::new(&words[0]);
+    command
+        .args(&words[1..])
+        .envs(variables.iter().cloned())
+        .env("RANK", rank.to_string())
+        .env("LOCAL_RANK", rank.to_string());
+    // A process outside the terminal's own group would be stopped for reading it.
+    let stdin = if rank == 0 && !io::stdin().is_terminal() { Stdio::inherit() } else { Stdio::null() };
+    command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+    #[cfg(target_os = "linux")]
+    {
+        let launcher = rustix::process::getpid();
+        let end_with_launcher = move || {
+            rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            if rustix::process::getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+        };
+        // SAFETY: between fork and exec, the closure makes two system calls, and neither locks nor allocates.
+        unsafe { command.pre_exec(end_with_launcher) };
+    }
+    command.spawn()
+}
