@@ -59,6 +59,11 @@ pub fn note(line: impl Display) {
     _ = writeln!(io::stderr().lock(), "{}", harmless(line));
 }
 
+/// `1 node`, `2 nodes`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Names come from files, and must not be able to steer a terminal.
 pub fn harmless(text: impl Display) -> String {
     let (text, is_unsafe) = (text.to_string(), |c: char| c.is_control() && c != '\n' && c != '\t');

@@ -10,6 +10,7 @@ use rondel_kernel::KernelSpec;
 use rondel_partition::Partition;
 use rondel_status::{Result, ResultExt};
 
+use crate::failure::counted;
 use crate::processes::Process;
 
 #[derive(clap::Args)]
@@ -51,5 +52,5 @@ pub fn fallbacks(runtime: &Runtime, partitions: &[Partition]) -> Vec<String> {
             }
         }
     }
-    ops.iter().map(|(op, (count, name))| format!("{op}: {count} nodes, such as '{name}'")).collect()
+    ops.iter().map(|(op, (count, name))| format!("{op}: {}, such as '{name}'", counted(*count, "node"))).collect()
 }

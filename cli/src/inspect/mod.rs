@@ -13,7 +13,7 @@ use rondel_tensor::{DType, PartialShape};
 use survey::Survey;
 
 use crate::devices::GraphArgs;
-use crate::failure::{Outcome, print};
+use crate::failure::{Outcome, counted, print};
 
 /// The most lines in one list, unless `--all` is given. Unsupported ops are always listed in full.
 const MAX_LISTED: usize = 20;
@@ -51,12 +51,8 @@ pub fn main(args: &Args) -> Outcome {
     }
 
     let tags = if model.tags.is_empty() { String::new() } else { format!(", tags {}", model.tags.join(",")) };
-    print(format_args!(
-        "{}: {} nodes, {} functions{tags}",
-        args.graph.path.display(),
-        graph.nodes.len(),
-        graph.library.len()
-    ))?;
+    let (nodes, functions) = (counted(graph.nodes.len(), "node"), counted(graph.library.len(), "function"));
+    print(format_args!("{}: {nodes}, {functions}{tags}", args.graph.path.display()))?;
     let limit = if args.all { usize::MAX } else { MAX_LISTED };
     let declared = |ops: &[&str]| {
         let describe = |node: &rondel_graph::NodeDef| {
@@ -80,13 +76,13 @@ pub fn main(args: &Args) -> Outcome {
     )?;
     list(
         "Devices asked for",
-        survey.devices.iter().map(|(device, count)| format!("{device}: {count} nodes")).collect(),
+        survey.devices.iter().map(|(device, &count)| format!("{device}: {}", counted(count, "node"))).collect(),
         limit,
     )?;
     let unsupported = survey
         .unsupported
         .iter()
-        .map(|(op, nodes)| format!("{op}: {} nodes, such as '{}'{}", nodes.len(), nodes[0], ops.advice(op)));
+        .map(|(op, nodes)| format!("{op}: {}, such as '{}'{}", counted(nodes.len(), "node"), nodes[0], ops.advice(op)));
     list("Unsupported ops (they matter only to steps that need them)", unsupported.collect(), usize::MAX)?;
     if survey.unsupported.is_empty() {
         print("\nEvery op is supported.")?;
@@ -94,7 +90,8 @@ pub fn main(args: &Args) -> Outcome {
 
     match partitions {
         Ok(partitions) => {
-            let size = |part: &Partition| format!("{}: {} nodes", part.graph[0].device, part.graph.nodes().len());
+            let size =
+                |part: &Partition| format!("{}: {}", part.graph[0].device, counted(part.graph.nodes().len(), "node"));
             list("Partitions", partitions.iter().map(size).collect(), limit)?;
             let fallbacks = crate::gpus::fallbacks(session.runtime(), &partitions);
             list("Ops on GPUs that fall back to the CPU, with copies", fallbacks, usize::MAX)?;
