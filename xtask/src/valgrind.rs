@@ -10,7 +10,7 @@ const CHECKED: &[(&str, &[&str])] = &[
     ("rondel-simd", &[]),
     ("rondel-pool", &[]),
     ("rondel-transport", &[]),
-    ("rondel-collectives", &["values::"]),
+    ("rondel-collectives", &["values::buffers_that_are_lent", "values::every_type_and_op"]),
     ("rondel-gemm", &[]),
 ];
 

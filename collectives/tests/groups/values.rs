@@ -86,6 +86,14 @@ fn reductions_at_every_length() {
     });
 }
 
+/// It reaches all the code that works on a peer's memory, and is short enough for `cargo xtask valgrind`.
+#[test]
+fn buffers_that_are_lent() {
+    [Links::Threads, Links::Shm]
+        .into_iter()
+        .for_each(|links| on_threads(links, 3, |mut group| check_reductions(&mut group, 70_001)));
+}
+
 #[test]
 fn the_other_calls_at_every_length() {
     everywhere(&[1, 2, 4, 10], |mut group| {

@@ -101,10 +101,11 @@ macro_rules! level {
             for step in (0..b.rows).step_by(DEPTH) {
                 let a = a.slice_columns(step..b.rows.min(step + DEPTH));
                 for column in (0..b.columns).step_by(width) {
-                    let next = is_far.then(|| match column + width < b.columns {
-                        true => panel_at(step, column + width),
-                        false => panel_at(step + DEPTH, 0),
-                    });
+                    let next = match column + width < b.columns {
+                        true if is_far => panel_at(step, column + width),
+                        false if is_far => panel_at(step + DEPTH, 0),
+                        _ => Matrix::new(&[], 0, 0),
+                    };
                     let b = panel_at(step, column);
                     // SAFETY: the instruction set is the caller's. `b` is a panel that is not empty, `a` has a column for
                     // each of its rows, and the output has `a`'s rows, with `b`'s columns from `column` on.
@@ -118,7 +119,7 @@ macro_rules! level {
                             output_stride: output.stride,
                             columns: b.columns,
                             accumulate: accumulate || step > 0,
- next,
+                            next,
                         };
                         match b.columns.div_ceil(V::LANES) {
                             $($vectors => tiles::<V, $rows, $vectors>(&pass, 0, a.rows),)*
@@ -208,15 +209,18 @@ struct Pass<'a, V: Vector> {
     output_stride: usize,
     columns: usize,
     accumulate: bool,
-    /// The next panel, if it is to be fetched ahead.
-    next: Option<Matrix<'a, V::Lane>>,
+    /// The next panel if it is to be fetched ahead, and otherwise empty.
+    next: Matrix<'a, V::Lane>,
 }
 
 impl<V: Vector> Pass<'_, V> {
     /// The strip of the next panel, a cache line wide, that a tile fetches as it goes: its start and its stride in bytes.
     #[inline(always)]
     fn strip(&self, tile: usize) -> Option<(*const V::Lane, usize)> {
-        let (next, size) = (self.next?, size_of::<V::Lane>());
+        let (next, size) = (self.next, size_of::<V::Lane>());
+        if next.rows == 0 {
+            return None;
+        }
         let next = if next.strides[1] == 1 { next } else { next.transposed() };
         let across = (next.columns * size).div_ceil(LINE).max(1);
         let (row, column) = (tile / across * (DEPTH / 2), tile % across * (LINE / size));
