@@ -165,7 +165,7 @@ impl ClientBuilder {
         }
         let pool = self.pool.unwrap_or_default();
         let devices = parts.into_iter().zip(ids).map(|((name, streams), id)| {
-            let allocator = Arc::new(HostAllocator::with_limit(self.memory_limit));
+            let allocator = HostAllocator::with_limit(self.memory_limit);
             Arc::new(Device::new(name, id, allocator, streams, pool.clone()))
         });
         Ok(Client { devices: devices.collect(), pool })

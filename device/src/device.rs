@@ -5,17 +5,18 @@ use std::sync::Arc;
 use rondel_pool::Pool;
 use rondel_status::{Result, status};
 use rondel_sync::Deadline;
-use rondel_tensor::{Allocator, AllocatorStats, DType, Shape, Tensor};
+use rondel_tensor::{Allocator, AllocatorStats, DType, HostAllocator, Shape, Tensor};
 
 use crate::{DeviceName, Done, GlobalDeviceId, OutfeedQueue, Resources, Streams};
 
 /// A place where kernels run. A CPU device uses host memory; any other adds [`Streams`] for its own.
+#[repr(align(128))] // Keeps the reference count, which every eager handle changes, away from the fields.
 pub struct Device {
     name: DeviceName,
     full_name: String,
     global_id: GlobalDeviceId,
     incarnation: u64,
-    allocator: Arc<dyn Allocator>,
+    allocator: HostAllocator,
     streams: Option<Arc<dyn Streams>>,
     pool: Pool,
     resources: Arc<Resources>,
@@ -26,7 +27,7 @@ impl Device {
     pub(crate) fn new(
         name: DeviceName,
         global_id: GlobalDeviceId,
-        allocator: Arc<dyn Allocator>,
+        allocator: HostAllocator,
         streams: Option<Arc<dyn Streams>>,
         pool: Pool,
     ) -> Self {
@@ -64,13 +65,13 @@ impl Device {
     /// The allocator of this device's host memory.
     #[inline]
     pub fn allocator(&self) -> &Arc<dyn Allocator> {
-        &self.allocator
+        self.allocator.for_this_thread()
     }
 
     /// A host tensor with any contents.
     #[inline]
     pub fn allocate(&self, dtype: DType, shape: Shape) -> Result<Tensor> {
-        Tensor::allocate(&self.allocator, dtype, shape)
+        Tensor::allocate(self.allocator(), dtype, shape)
     }
 
     /// The counts of the memory that this device computes in.

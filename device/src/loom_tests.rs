@@ -31,7 +31,7 @@ fn push_against_close() {
         thread::spawn(move || closing.close());
         let pushes = [(); 2].map(|()| push(&queue, &CancelToken::new()));
         let admitted = pushes.map(|mut push| push.wait(Deadline::NEVER).unwrap()).iter().filter(|ok| **ok).count();
-        assert_eq!(std::iter::from_fn(|| listener.next(Deadline::NEVER).unwrap()).count(), admitted);
+        assert_eq!((0..3).flat_map(|_| listener.next_batch(Deadline::NEVER).unwrap()).count(), admitted);
     });
 }
 
@@ -44,5 +44,19 @@ fn a_parking_push_against_cancellation() {
         let cancelling = cancel.clone();
         thread::spawn(move || cancelling.cancel(status!(Cancelled, "stop")));
         assert_eq!(push(&queue, &cancel).wait(Deadline::NEVER), Ok(false));
+    });
+}
+
+#[test]
+fn a_push_that_parks_behind_a_batch_against_the_batch_ending() {
+    model(|| {
+        let (queue, cancel) = (OutfeedQueue::new("cpu"), CancelToken::new());
+        let listener = queue.listen(1000).unwrap();
+        (0..2).for_each(|_| drop(push(&queue, &cancel)));
+        assert_eq!(listener.next_batch(Deadline::NEVER).unwrap().len(), 2);
+        let large = OutfeedItem { consumer: 2, values: vec![[0u8; 1000].into()] };
+        let pushed = large.clone();
+        thread::spawn(move || queue.push(pushed, &cancel, Box::new(Result::unwrap)));
+        assert_eq!(listener.next_batch(Deadline::NEVER).unwrap(), [large]);
     });
 }

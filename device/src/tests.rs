@@ -126,7 +126,7 @@ fn a_parked_producer_ends_by_cancellation_or_with_the_client() {
     cancel.cancel(status!(Cancelled, "stop"));
     drop(client);
     assert_eq!(Vec::from_iter(seen.try_iter()), [Ok(()), Err(Code::Cancelled), Err(Code::FailedPrecondition)]);
-    assert_eq!([(); 2].map(|()| listener.next(Deadline::NEVER).unwrap()), [Some(item(1)), None]);
+    assert_eq!([(); 2].map(|()| listener.next_batch(Deadline::NEVER).unwrap()), [vec![item(1)], vec![]]);
 }
 
 #[test]
@@ -137,7 +137,33 @@ fn a_full_queue_without_a_listener_is_an_error() {
     assert!(queue.try_push(item(1)).unwrap_err().message().contains("no receiver"));
 }
 
+fn tensors() -> impl Strategy<Value = Tensor> {
+    let filled = |(number, dims): (i32, Vec<usize>)| {
+        let mut tensor = Tensor::zeros(DType::from_number(number), dims).unwrap();
+        tensor.as_bytes_mut().into_iter().flatten().zip(1u8..=255).for_each(|(byte, count)| *byte = count);
+        tensor
+    };
+    (1..=9, prop::collection::vec(0..4usize, 0..4)).prop_map(filled)
+}
+
 proptest! {
+    #[test]
+    fn batches_hold_the_items_that_were_pushed(
+        tuples in prop::collection::vec(prop::collection::vec(tensors(), 0..3), 0..20),
+        limit in 0..20_000usize,
+    ) {
+        let (queue, mut taken) = (OutfeedQueue::new("cpu"), Vec::new());
+        let listener = queue.listen(limit).unwrap();
+        let items = Vec::from_iter((1..).zip(tuples).map(|(consumer, values)| OutfeedItem { consumer, values }));
+        items.iter().for_each(|item| queue.push(item.clone(), &CancelToken::new(), Box::new(Result::unwrap)));
+        listener.stop();
+        while let batch = listener.next_batch(Deadline::NEVER).unwrap() && !batch.is_empty() {
+            prop_assert!(batch[1..].iter().map(OutfeedItem::bytes).sum::<usize>() <= limit / 8);
+            taken.extend(batch);
+        }
+        prop_assert_eq!((taken, queue.queued_bytes()), (items, 0));
+    }
+
     #[test]
     fn names_round_trip_and_match_their_completions(
         job in of("[a-z][a-z0-9_]{0,5}"), replica: Option<u32>, task: Option<u32>, kind in of("[A-Z]{1,4}"), index: Option<u32>,

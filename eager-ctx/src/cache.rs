@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use rondel_status::Result;
 use rondel_sync::Mutex;
 
-use crate::dispatch::{Prepared, Shape};
+use crate::dispatch::{Form, Prepared};
 
 /// The map starts afresh beyond this size, in case a program's attributes never repeat.
 const MAX_CACHED: usize = 1 << 14;
@@ -31,36 +31,28 @@ impl Cache {
         Self { seats: Box::new([const { OnceLock::new() }; SEATS]), entries: Mutex::default() }
     }
 
-    /// What has been prepared for `shape`, if it has a seat.
     #[inline(always)]
-    pub fn seated(&self, shape: Shape<'_>) -> Option<&Arc<Prepared>> {
-        self.seats[shape.hash() as usize % SEATS].get().filter(|prepared| prepared.serves(shape))
-    }
-
-    #[inline]
     pub fn get_or_prepare(
         &self,
-        shape: Shape<'_>,
+        form: Form<'_>,
         prepare: impl FnOnce() -> Result<Prepared>,
     ) -> Result<Cow<'_, Arc<Prepared>>> {
-        if let Some(seated) = self.seated(shape) {
+        let hash = form.hash();
+        let seat = &self.seats[hash as usize % SEATS];
+        if let Some(seated) = seat.get()
+            && seated.serves(form)
+        {
             return Ok(Cow::Borrowed(seated));
         }
-        let hash = shape.hash();
-        let found = self.look_up(hash, shape, prepare)?;
-        self.seats[hash as usize % SEATS].get_or_init(|| found.clone());
+        let found = self.look_up(hash, form, prepare)?;
+        seat.get_or_init(|| found.clone());
         Ok(Cow::Owned(found))
     }
 
     #[inline(never)]
-    fn look_up(
-        &self,
-        hash: u64,
-        shape: Shape<'_>,
-        prepare: impl FnOnce() -> Result<Prepared>,
-    ) -> Result<Arc<Prepared>> {
+    fn look_up(&self, hash: u64, form: Form<'_>, prepare: impl FnOnce() -> Result<Prepared>) -> Result<Arc<Prepared>> {
         let find =
-            |entries: &Entries| entries.by_hash.get(&hash)?.iter().find(|prepared| prepared.serves(shape)).cloned();
+            |entries: &Entries| entries.by_hash.get(&hash)?.iter().find(|prepared| prepared.serves(form)).cloned();
         if let Some(known) = find(&self.entries.lock()) {
             return Ok(known);
         }

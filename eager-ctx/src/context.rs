@@ -1,18 +1,17 @@
 use std::sync::Arc;
 
-use rondel_device::{Device, DeviceName};
+use rondel_device::Device;
 use rondel_functions::Runtime;
 use rondel_graph::{Attrs, FunctionDef, Library};
 use rondel_kernel::{Step, Variable};
 use rondel_rendezvous::{GLOBAL_STEP, Rendezvous, StepTable};
-use rondel_status::{Result, bail, ensure, status};
-use rondel_sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use rondel_sync::{Mutex, oneshot};
-use rondel_tensor::{DType, Element, Tensor};
-use smallvec::SmallVec;
+use rondel_status::{Result, ensure};
+use rondel_sync::Mutex;
+use rondel_sync::atomic::AtomicUsize;
+use rondel_tensor::{DType, Element, Shape, Tensor};
 
 use crate::cache::Cache;
-use crate::dispatch::{Body, Prepared, Shape, Slots};
+use crate::execute::Call;
 use crate::queues::Queues;
 use crate::steps::Steps;
 use crate::{ContextBuilder, Handle, Mode, Op, PlacementPolicy};
@@ -21,23 +20,23 @@ use crate::{ContextBuilder, Handle, Mode, Op, PlacementPolicy};
 ///
 /// Dropping it cancels what is still queued or running, and cleans up every step.
 pub struct Context {
-    core: Arc<Core>,
-    policy: PlacementPolicy,
-    ops_as_functions: bool,
-    reuse_rendezvous: bool,
-    library: Mutex<Library>,
-    cache: Cache,
-    graphs_made: AtomicUsize,
+    pub(crate) core: Arc<Core>,
+    pub(crate) policy: PlacementPolicy,
+    pub(crate) ops_as_functions: bool,
+    pub(crate) reuse_rendezvous: bool,
+    pub(crate) library: Mutex<Library>,
+    pub(crate) cache: Cache,
+    pub(crate) graphs_made: AtomicUsize,
     /// In async mode.
-    queues: Option<Queues>,
+    pub(crate) queues: Option<Queues>,
 }
 
 /// What a queued job needs.
-struct Core {
-    runtime: Runtime,
-    steps: Steps,
+pub(crate) struct Core {
+    pub(crate) runtime: Runtime,
+    pub(crate) steps: Steps,
     /// For stateless kernels, which never look at their step.
-    no_step: Arc<Step>,
+    pub(crate) no_step: Arc<Step>,
 }
 
 impl Context {
@@ -79,7 +78,7 @@ impl Context {
     }
 
     /// Puts a copy of `values`, in `shape`, on the first device.
-    pub fn tensor<T: Element>(&self, shape: impl Into<rondel_tensor::Shape>, values: &[T]) -> Result<Handle> {
+    pub fn tensor<T: Element>(&self, shape: impl Into<Shape>, values: &[T]) -> Result<Handle> {
         Tensor::from_slice(shape, values).map(|tensor| self.constant(tensor))
     }
 
@@ -93,7 +92,13 @@ impl Context {
     /// The same value on another device, whatever the placement policy.
     pub fn copy_to(&self, value: &Handle, device: &str) -> Result<Handle> {
         ensure!(value.dtype() != DType::Resource, InvalidArgument, "a variable cannot leave its device");
-        let copy = self.execute("Identity", &Attrs::new(), Some(device), &[value], PlacementPolicy::Silent)?.remove(0);
+        let copy = self.execute_for_one(Call {
+            op: "Identity",
+            attrs: &Attrs::new(),
+            device: Some(device),
+            inputs: &[value],
+            policy: PlacementPolicy::Silent,
+        })?;
         match copy.device().streams().filter(|_| copy.dtype().size().is_some()) {
             // Uploading once, now, saves each op that uses it from doing so.
             Some(streams) if value.is_ready() && value.wait()?.device_buffer().is_none() => {
@@ -154,167 +159,9 @@ impl Context {
         self.cache.len()
     }
 
-    pub(crate) fn policy(&self) -> PlacementPolicy {
-        self.policy
-    }
-
     #[inline]
-    fn devices(&self) -> &[Arc<Device>] {
+    pub(crate) fn devices(&self) -> &[Arc<Device>] {
         self.core.runtime.client().devices()
-    }
-
-    fn find(&self, name: &str) -> Result<usize> {
-        let name: DeviceName = name.parse()?;
-        let is_remote = || self.runtime().targets().iter().any(|target| name.matches(target.name()));
-        match self.runtime().client().find(&name) {
-            Err(_) if is_remote() => {
-                bail!(InvalidArgument, "{name} is in another process, which only a function can reach")
-            }
-            found => self.ordinal(found?),
-        }
-    }
-
-    #[inline]
-    fn ordinal(&self, device: &Arc<Device>) -> Result<usize> {
-        let ordinal = self.devices().iter().position(|own| Arc::ptr_eq(own, device));
-        ordinal.ok_or_else(|| status!(InvalidArgument, "a handle on {device} belongs to another context"))
-    }
-
-    /// The usual case of [`execute`](Self::execute), with nothing to place, queue or look up under a lock: a known,
-    /// stateless kernel with one output, on host tensors of one device. `None` means that this is another case.
-    #[inline(always)]
-    pub(crate) fn execute_plainly<const N: usize>(&self, op: &str, inputs: [&Handle; N]) -> Option<Result<Handle>> {
-        let home = inputs.first().filter(|_| self.queues.is_none())?.device();
-        let device = self.devices().iter().position(|own| Arc::ptr_eq(own, home))?;
-        let (mut values, mut kinds) = ([const { None }; N], [(DType::Bool, device); N]);
-        for (index, input) in inputs.into_iter().enumerate() {
-            let value = input.on_host().filter(|_| Arc::ptr_eq(input.device(), home))?;
-            (values[index], kinds[index].0) = (Some(value.clone()), value.dtype());
-        }
-        let prepared = self.cache.seated(Shape { op, attrs: &Attrs::new(), device, inputs: &kinds })?;
-        let (Body::Kernel { is_stateful: false, .. }, 1) = (&prepared.body, prepared.outputs.len()) else {
-            return None;
-        };
-        let mut output = [None];
-        let outcome = prepared.run(&self.core.no_step, &mut values, &mut output);
-        Some(outcome.map(|()| Handle::ready(output[0].take().expect("a run sets every output"), home)))
-    }
-
-    /// Runs or queues one op. Its device is its variable's, else the one asked for, else its first input's.
-    #[inline]
-    pub(crate) fn execute(
-        &self,
-        op: &str,
-        attrs: &Attrs,
-        device: Option<&str>,
-        inputs: &[&Handle],
-        policy: PlacementPolicy,
-    ) -> Result<SmallVec<[Handle; 1]>> {
-        let mut kinds = SmallVec::<[(DType, usize); 4]>::new();
-        for input in inputs {
-            kinds.push((input.dtype(), self.ordinal(input.device())?));
-        }
-        let asked = device.map(|name| self.find(name)).transpose()?;
-        let variable = kinds.iter().find(|input| input.0 == DType::Resource).map(|input| input.1);
-        let device = variable.or(asked).or(kinds.first().map(|input| input.1)).unwrap_or(0);
-        for (index, &(dtype, home)) in
-            kinds.iter().enumerate().filter(|(_, input)| input.1 != device && input.0 != DType::Resource)
-        {
-            let mismatch = || {
-                format!(
-                    "input {index} of {op} is on {}, but the op runs on {}",
-                    self.devices()[home],
-                    self.devices()[device]
-                )
-            };
-            match (policy, dtype) {
-                (PlacementPolicy::Silent, _) | (PlacementPolicy::SilentForInt32, DType::I32) => {}
-                (PlacementPolicy::Warn, _) => log::warn!("{}, so it is copied", mismatch()),
-                _ => bail!(InvalidArgument, "{}; copy it, or choose another placement policy", mismatch()),
-            }
-        }
-
-        let shape = Shape { op, attrs, device, inputs: &kinds };
-        let prepared = self.cache.get_or_prepare(shape, || {
-            let library = self.library.lock().clone();
-            shape.prepare(self.runtime(), library, self.ops_as_functions, self.graphs_made.fetch_add(1, Relaxed))
-        })?;
-        let step = match prepared.body {
-            Body::Kernel { is_stateful: false, .. } => None,
-            Body::Joint(..) => Some(self.runtime().next_step_id()),
-            Body::Function(_) if !self.reuse_rendezvous => Some(self.core.steps.next_id()),
-            _ => Some(GLOBAL_STEP),
-        };
-        let Some(queues) = &self.queues else {
-            let (mut outputs, mut handles) = (Slots::new(), SmallVec::new());
-            self.core.run(&prepared, step, inputs.iter().copied(), &mut outputs)?;
-            for (output, (_, device)) in outputs.iter_mut().zip(&prepared.outputs) {
-                handles.push(Handle::ready(output.take().expect("a run sets every output"), device));
-            }
-            return Ok(handles);
-        };
-        self.enqueue(queues, prepared.into_owned(), step, inputs)
-    }
-
-    fn enqueue(
-        &self,
-        queues: &Queues,
-        prepared: Arc<Prepared>,
-        step: Option<i64>,
-        inputs: &[&Handle],
-    ) -> Result<SmallVec<[Handle; 1]>> {
-        let pending =
-            prepared.outputs.iter().map(|(dtype, device)| Handle::pending(*dtype, device, self.core.steps.timeout));
-        let (handles, fillers): (SmallVec<_>, Vec<_>) = pending.unzip();
-        let (core, inputs, job) =
-            (self.core.clone(), Vec::from_iter(inputs.iter().copied().cloned()), prepared.clone());
-        queues.push(&prepared.devices, self.core.steps.deadline(), move || {
-            let mut outputs = Slots::new();
-            let outcome = core.steps.check_alive().and_then(|()| core.run(&job, step, inputs.iter(), &mut outputs));
-            for (index, filler) in fillers.iter().enumerate() {
-                filler.fill(outcome.clone().map(|()| outputs[index].take().expect("a run sets every output")));
-            }
-            outcome
-        })?;
-        Ok(handles)
-    }
-}
-
-impl Core {
-    #[inline]
-    fn run<'a>(
-        &self,
-        prepared: &Prepared,
-        step: Option<i64>,
-        handles: impl Iterator<Item = &'a Handle>,
-        outputs: &mut Slots,
-    ) -> Result<()> {
-        let mut inputs = Slots::new();
-        for handle in handles {
-            let mut value = handle.wait()?;
-            if let (Some(_), Body::Kernel { device, .. }) = (value.device_buffer(), &prepared.body) {
-                value = self.transfer(value, handle.device(), device)?;
-            }
-            inputs.push(Some(value));
-        }
-        prepared.outputs.iter().for_each(|_| outputs.push(None));
-        match step {
-            None => prepared.run(&self.no_step, &mut inputs, outputs),
-            Some(id) => {
-                let job = matches!(prepared.body, Body::Joint(..)).then_some(&self.runtime);
-                self.steps.run(id, job, |step| prepared.run(&step, &mut inputs, outputs))
-            }
-        }
-    }
-
-    fn transfer(&self, value: Tensor, from: &Arc<Device>, to: &Arc<Device>) -> Result<Tensor> {
-        if Arc::ptr_eq(from, to) {
-            return Ok(value);
-        }
-        let (promise, mut copy) = oneshot();
-        from.transfer(value, to, Box::new(|outcome| promise.set(outcome)));
-        copy.wait(self.steps.deadline())
-            .unwrap_or_else(|_| Err(status!(DeadlineExceeded, "a copy from {from} to {to} did not finish")))
     }
 }
 

@@ -1,23 +1,26 @@
 //! What is prepared once for an op or a function with given attributes, input types and devices, and how it runs.
 
 use std::hash::{BuildHasher, Hash, Hasher};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use foldhash::fast::FixedState;
 use rondel_device::Device;
 use rondel_functions::{CompileOptions, Program, Runtime};
-use rondel_graph::{Attr, Attrs, GraphBuilder, Library, Node, NodeDef, Signature, Signatures};
+use rondel_graph::{Attr, Attrs, Library, Node, Signature, Signatures};
 use rondel_kernel::{Kernel, KernelSpec, Memory, Step, call_kernel};
-use rondel_partition::Source;
-use rondel_status::{Result, ResultExt, ensure, status};
+use rondel_status::{Result, ResultExt, Status, ensure, status};
 use rondel_tensor::{DType, Tensor};
 use smallvec::SmallVec;
+
+use crate::Handle;
+use crate::wrap::{Devices, wrap};
 
 pub(crate) type Slots = SmallVec<[Option<Tensor>; 3]>;
 
 /// All that decides what is prepared.
 #[derive(Clone, Copy)]
-pub(crate) struct Shape<'a> {
+pub(crate) struct Form<'a> {
     pub op: &'a str,
     pub attrs: &'a Attrs,
     pub device: usize,
@@ -46,7 +49,7 @@ pub(crate) enum Body {
     Joint(Program, usize),
 }
 
-impl Shape<'_> {
+impl Form<'_> {
     #[inline(always)]
     pub fn hash(self) -> u64 {
         let mut hasher = FixedState::default().build_hasher();
@@ -115,24 +118,14 @@ impl Shape<'_> {
         }
 
         // The name keeps this graph's rendezvous keys and stateful kernels apart from those of the others.
-        let (name, mut builder) = (format!("{}_{unique}", self.op), GraphBuilder::new());
-        let mut call = NodeDef::new(&name, self.op);
-        for (index, &(dtype, home)) in self.inputs.iter().enumerate() {
-            let arg = builder.op("_Arg").name(&format!("{name}/_input_{index}")).device(devices[home].full_name());
-            call.inputs.push(arg.attr("index", index).attr("T", dtype).finish().to_string());
-        }
-        for index in 0..node.output_types().len() {
-            let result = builder.op("_Retval").name(&format!("{name}/_result_{index}")).device(device.full_name());
-            result.attr("index", index).input(format!("{name}:{index}")).finish();
-        }
-        (call.device, call.attrs) = (device.full_name().into(), node.attrs.clone());
-        let mut graph = builder.finish();
-        graph.nodes.push(call);
-        graph.library = library;
+        let name = format!("{}_{unique}", self.op);
+        let inputs = self.inputs.iter().map(|&(_, home)| devices[home].full_name()).collect();
+        let places = Devices { inputs, call: device.full_name(), results: vec![device.full_name()] };
+        let nodes = wrap(&node, &name, places, library, runtime.ops())?;
 
         let mut options = CompileOptions::default();
         (options.session, options.placement.default) = (format!("eager {:p}", device), device.name().clone());
-        let program = runtime.compile(Source::new(graph)?.into_whole(runtime.ops())?, &options)?;
+        let program = runtime.compile(nodes, &options)?;
         let is_used = |&ordinal: &usize| {
             ordinal != self.device && program.devices().iter().any(|used| Arc::ptr_eq(used, &devices[ordinal]))
         };
@@ -144,11 +137,26 @@ impl Shape<'_> {
 
 impl Prepared {
     #[inline(always)]
-    pub fn serves(&self, shape: Shape<'_>) -> bool {
-        self.op == shape.op
-            && self.devices[0] == shape.device
-            && self.inputs == shape.inputs
-            && self.attrs == *shape.attrs
+    pub fn serves(&self, form: Form<'_>) -> bool {
+        self.op == form.op
+            && self.devices[0] == form.device
+            && self.inputs.len() == form.inputs.len()
+            && form.inputs.iter().zip(&self.inputs).all(|(theirs, ours)| theirs == ours)
+            && (self.attrs.is_empty() && form.attrs.is_empty() || self.attrs == *form.attrs)
+    }
+
+    /// Runs a kernel on one or two inputs that are at hand, if it [can do so](Kernel::compute_borrowed).
+    #[inline(always)]
+    pub fn run_borrowed(&self, inputs: &[&Handle]) -> Option<Result<Handle>> {
+        let Body::Kernel { kernel, device, is_stateful: false } = &self.body else { return None };
+        let values: &[&Tensor] = match *inputs {
+            [x] => &[x.on_host()?],
+            [x, y] => &[x.on_host()?, y.on_host()?],
+            _ => return None,
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(|| kernel.compute_borrowed(device, values)))
+            .unwrap_or_else(|payload| Some(Err(Status::from_panic("the kernel", &*payload))))?;
+        Some(outcome.context(|| format!("{} on {device}", self.op)).map(|output| Handle::ready(output, device)))
     }
 
     /// Runs it once in `step`. A kernel's inputs are on its device.

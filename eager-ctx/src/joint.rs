@@ -5,32 +5,19 @@
 //! name no device run there, and every device gets the results.
 
 use rondel_functions::{CompileOptions, Program, Runtime};
-use rondel_graph::{GraphBuilder, Library, Node, NodeDef, Role};
-use rondel_partition::Source;
+use rondel_graph::{Library, Node, NodeDef, Role};
 use rondel_status::Result;
+
+use crate::wrap::{Devices, wrap};
 
 /// The program of `call`, if it is joint. Result `i` on target `t` is fetch `t × results + i`.
 pub(crate) fn compile(runtime: &Runtime, call: &Node, library: &Library) -> Result<Option<Program>> {
     if runtime.remote().is_none() || !library.contains_key(call.op()) {
         return Ok(None);
     }
-    let (name, mut builder, results) = (call.op(), GraphBuilder::new(), call.output_types().len());
-    let mut def = NodeDef::new(name, name);
-    for (index, &dtype) in call.input_types().iter().enumerate() {
-        let arg = builder.op("_Arg").name(&format!("{name}/_input_{index}")).device(runtime.targets()[0].full_name());
-        def.inputs.push(arg.attr("index", index).attr("T", dtype).finish().to_string());
-    }
-    for index in 0..results * runtime.targets().len() {
-        let device = runtime.targets()[index / results].full_name();
-        let result = builder.op("_Retval").name(&format!("{name}/_result_{index}")).device(device);
-        result.attr("index", index).input(format!("{name}:{}", index % results)).finish();
-    }
-    def.attrs = call.attrs.clone();
-    let mut graph = builder.finish();
-    graph.nodes.push(def);
-    graph.library = library.clone();
-
-    let nodes = Source::new(graph)?.into_whole(runtime.ops())?;
+    let results = Vec::from_iter(runtime.targets().iter().map(|target| &**target.full_name()));
+    let devices = Devices { inputs: vec![results[0]; call.input_types().len()], call: "", results };
+    let nodes = wrap(call, call.op(), devices, library.clone(), runtime.ops())?;
     let names_a_device =
         |node: &NodeDef| !node.device.is_empty() && !matches!(Role::of(&node.op), Role::Arg | Role::Retval);
     let mut options = CompileOptions::default();

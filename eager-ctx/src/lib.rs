@@ -19,6 +19,7 @@ mod builder;
 mod cache;
 mod context;
 mod dispatch;
+mod execute;
 mod handle;
 mod joint;
 #[cfg(all(test, rondel_loom))]
@@ -29,6 +30,7 @@ mod shorthands;
 mod steps;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
+mod wrap;
 
 pub use builder::{ContextBuilder, Mode, PlacementPolicy};
 pub use context::Context;

@@ -1,7 +1,8 @@
 use rondel_graph::{Attr, Attrs};
-use rondel_status::{Result, ensure};
+use rondel_status::Result;
 use smallvec::SmallVec;
 
+use crate::execute::Call;
 use crate::{Context, Handle};
 
 /// An op or a function call that [`Context::op`] started.
@@ -44,17 +45,21 @@ impl<'a> Op<'a> {
 
     /// Runs it, and returns all its outputs.
     pub fn run(self) -> Result<Vec<Handle>> {
-        self.execute().map(SmallVec::into_vec)
+        self.context.execute(self.call()).map(SmallVec::into_vec)
     }
 
     /// Runs it, and returns its first output.
     pub fn output(self) -> Result<Handle> {
-        let outputs = self.execute()?;
-        ensure!(!outputs.is_empty(), InvalidArgument, "{} has no outputs", self.name);
-        Ok(outputs.into_iter().next().expect("checked above"))
+        self.context.execute_for_one(self.call())
     }
 
-    fn execute(&self) -> Result<SmallVec<[Handle; 1]>> {
-        self.context.execute(self.name, &self.attrs, self.device, &self.inputs, self.context.policy())
+    fn call(&self) -> Call<'_> {
+        Call {
+            op: self.name,
+            attrs: &self.attrs,
+            device: self.device,
+            inputs: &self.inputs,
+            policy: self.context.policy,
+        }
     }
 }

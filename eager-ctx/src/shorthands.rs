@@ -1,17 +1,17 @@
 //! Short calls for common ops.
 
 use rondel_graph::Attrs;
-use rondel_status::{Result, status};
+use rondel_status::Result;
 use rondel_tensor::DType;
 
+use crate::execute::Call;
 use crate::{Context, Handle, PlacementPolicy};
 
 macro_rules! plain_ops {
     ($($(#[$doc:meta])* $method:ident($($input:ident),*) = $op:literal;)*) => {$(
         $(#[$doc])*
         pub fn $method(&self, $($input: &Handle),*) -> Result<Handle> {
-            self.execute_plainly($op, [$($input),*])
-                .unwrap_or_else(|| self.single($op, &Attrs::new(), &[$($input),*], self.policy()))
+            self.plain($op, [$($input),*])
         }
     )*};
 }
@@ -102,17 +102,27 @@ impl Context {
     fn all_reduce(&self, x: &Handle, group: i32, size: i32, final_op: &str) -> Result<Handle> {
         let [size, group, instance] = [size, group, 0].map(|key| self.constant(key));
         let attrs = Attrs::new().with("merge_op", "Add").with("final_op", final_op);
-        self.single("CollectiveReduceV2", &attrs, &[x, &size, &group, &instance], PlacementPolicy::Silent)
+        self.with_constants("CollectiveReduceV2", &attrs, &[x, &size, &group, &instance])
     }
 
-    /// The constant is ours, so the placement policy does not apply to it.
     fn with_constant(&self, op: &str, x: &Handle, constant: Handle) -> Result<Handle> {
-        self.single(op, &Attrs::new(), &[x, &constant], PlacementPolicy::Silent)
+        self.with_constants(op, &Attrs::new(), &[x, &constant])
     }
 
-    fn single(&self, op: &str, attrs: &Attrs, inputs: &[&Handle], policy: PlacementPolicy) -> Result<Handle> {
-        self.execute(op, attrs, None, inputs, policy)?
-            .pop()
-            .ok_or_else(|| status!(InvalidArgument, "{op} has no outputs"))
+    /// Inlined, the name is hashed when this is compiled, and the loops over the inputs unroll.
+    #[inline(always)]
+    fn plain<const N: usize>(&self, op: &str, inputs: [&Handle; N]) -> Result<Handle> {
+        self.execute_for_one(Call {
+            op,
+            attrs: const { &Attrs::new() },
+            device: None,
+            inputs: &inputs,
+            policy: self.policy,
+        })
+    }
+
+    /// The constants among the inputs are ours, so the placement policy does not apply.
+    fn with_constants(&self, op: &str, attrs: &Attrs, inputs: &[&Handle]) -> Result<Handle> {
+        self.execute_for_one(Call { op, attrs, device: None, inputs, policy: PlacementPolicy::Silent })
     }
 }

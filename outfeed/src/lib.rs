@@ -135,8 +135,10 @@ impl Drop for Receiver {
 
 impl Shared {
     fn deliver(&self, listener: &Listener) {
+        let batches =
+            std::iter::from_fn(|| listener.next_batch(Deadline::NEVER).ok().filter(|batch| !batch.is_empty()));
         let device = listener.queue().device();
-        while let Ok(Some(OutfeedItem { consumer, values })) = listener.next(Deadline::NEVER) {
+        for OutfeedItem { consumer, values } in batches.flatten() {
             let outcome = catch_unwind(AssertUnwindSafe(|| (self.callback)(device, consumer, values)));
             if let Err(error) = outcome.unwrap_or_else(|payload| Err(Status::from_panic("it", &*payload))) {
                 let error = error.context(format_args!("the outfeed callback for consumer {consumer} of {device}"));

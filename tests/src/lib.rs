@@ -117,7 +117,10 @@ impl Case {
         let types: Vec<(&str, DType)> =
             self.feeds().zip(&values).map(|((name, _), value)| (name, value.dtype())).collect();
         let (feeds, defaults, fetches) = match self.spec["signature"].as_str() {
-            Some(signature) => session.translate(signature, &types, &self.list("fetches"))?,
+            Some(signature) => {
+                let call = session.translate(signature, &types, &self.list("fetches"))?;
+                (call.feeds, call.defaults, call.fetches)
+            }
             None => (types, Vec::new(), self.list("fetches")),
         };
         values.extend(defaults);

@@ -30,24 +30,30 @@ use workers::Workers;
 #[derive(Clone)]
 pub struct Pool(Arc<Owner>);
 
-struct Owner(Arc<Workers>);
+/// The count of threads is read all the time, so it stays clear of the counts that change.
+#[repr(align(128))]
+struct Owner {
+    threads: usize,
+    workers: Arc<Workers>,
+}
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.shut_down();
+        self.workers.shut_down();
     }
 }
 
 impl Pool {
     /// A pool of at most `threads` workers, and at least one.
     pub fn new(threads: usize) -> Self {
-        Self(Arc::new(Owner(Arc::new(Workers::new(threads.max(1))))))
+        let threads = threads.max(1);
+        Self(Arc::new(Owner { threads, workers: Arc::new(Workers::new(threads)) }))
     }
 
     /// How many threads should work at once, callers that help included.
     #[inline]
     pub fn threads(&self) -> usize {
-        self.workers().limit
+        self.0.threads
     }
 
     /// How many more threads could be put to work right now. It is a hint.
@@ -74,7 +80,7 @@ impl Pool {
 
     #[inline]
     fn workers(&self) -> &Arc<Workers> {
-        &self.0.0
+        &self.0.workers
     }
 }
 

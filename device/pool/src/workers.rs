@@ -17,7 +17,7 @@ type Task = Box<dyn FnOnce() + Send>;
 const SPIN: Duration = Duration::from_micros(200);
 
 pub(crate) struct Workers {
-    pub limit: usize,
+    limit: usize,
     /// Queued tasks, running tasks and guests. Only a hint for sharing work.
     pub busy: AtomicUsize,
     /// Whether `tasks` is non-empty, for spinning without the lock.

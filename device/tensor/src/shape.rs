@@ -145,8 +145,20 @@ impl Extend<usize> for Shape {
 
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        PartialShape::from(self).fmt(f)
+        write_dims(f, self.iter().copied().map(Some))
     }
+}
+
+fn write_dims(f: &mut fmt::Formatter<'_>, dims: impl Iterator<Item = Option<usize>>) -> fmt::Result {
+    f.write_str("[")?;
+    for (axis, size) in dims.enumerate() {
+        f.write_str(if axis == 0 { "" } else { "," })?;
+        match size {
+            Some(size) => write!(f, "{size}")?,
+            None => f.write_str("?")?,
+        }
+    }
+    f.write_str("]")
 }
 
 impl fmt::Debug for Shape {
@@ -211,7 +223,6 @@ impl<S: Into<Shape>> From<S> for PartialShape {
 impl fmt::Display for PartialShape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(dims) = self.dims() else { return f.write_str("[..]") };
-        let dims: Vec<_> = dims.iter().map(|dim| dim.map_or("?".into(), |dim| dim.to_string())).collect();
-        write!(f, "[{}]", dims.join(","))
+        write_dims(f, dims.iter().copied())
     }
 }

@@ -7,6 +7,8 @@ use std::any::Any;
 use std::sync::Arc;
 
 use rondel_status::Result;
+// It has no weak references, so finding that it is unique takes a plain load, and dropping it one atomic operation.
+pub(crate) use triomphe::Arc as Counted;
 
 use crate::{Allocator, Block, ByteString, DType, Shape};
 
@@ -26,7 +28,7 @@ macro_rules! repr {
         #[derive(Clone)]
         pub(crate) enum Repr {
             $($dtype(u64),)*
-            Body(Arc<Body>),
+            Body(Counted<Body>),
         }
 
         impl Repr {
@@ -57,7 +59,7 @@ macro_rules! repr {
             }
 
             #[inline]
-            pub fn parts(&self) -> Parts<&u64, &Arc<Body>> {
+            pub fn parts(&self) -> Parts<&u64, &Counted<Body>> {
                 match self {
                     $(Self::$dtype(word))|* => Parts::Scalar(word),
                     Self::Body(body) => Parts::Body(body),
@@ -65,7 +67,7 @@ macro_rules! repr {
             }
 
             #[inline]
-            pub fn parts_mut(&mut self) -> Parts<&mut u64, &mut Arc<Body>> {
+            pub fn parts_mut(&mut self) -> Parts<&mut u64, &mut Counted<Body>> {
                 match self {
                     $(Self::$dtype(word))|* => Parts::Scalar(word),
                     Self::Body(body) => Parts::Body(body),
@@ -93,7 +95,7 @@ pub(crate) struct Body {
 #[derive(Clone)]
 pub(crate) enum Storage {
     Inline([u64; INLINE_BYTES / 8]),
-    Host { buffer: Arc<HostBuffer>, offset: usize },
+    Host { buffer: Counted<HostBuffer>, offset: usize },
     Strings(Arc<Vec<ByteString>>),
     Object(Arc<dyn Any + Send + Sync>),
     Device { buffer: Arc<dyn DeviceBuffer>, offset: usize },
@@ -113,7 +115,7 @@ impl Storage {
 
     fn on_heap(bytes: usize, allocator: Option<&Arc<dyn Allocator>>) -> Result<Self> {
         let block = allocator.map_or_else(|| Block::zeroed(bytes), |allocator| allocator.allocate(bytes))?;
-        Ok(Self::Host { buffer: Arc::new(HostBuffer { block, allocator: allocator.cloned() }), offset: 0 })
+        Ok(Self::Host { buffer: Counted::new(HostBuffer { block, allocator: allocator.cloned() }), offset: 0 })
     }
 
     /// Whether no other body shares the elements.
@@ -121,7 +123,7 @@ impl Storage {
     pub fn is_unique(&self) -> bool {
         1 == match self {
             Self::Inline(_) => 1,
-            Self::Host { buffer, .. } => Arc::strong_count(buffer),
+            Self::Host { buffer, .. } => Counted::count(buffer),
             Self::Strings(strings) => Arc::strong_count(strings),
             Self::Object(object) => Arc::strong_count(object),
             Self::Device { buffer, .. } => Arc::strong_count(buffer),
@@ -146,7 +148,9 @@ impl Storage {
         }
         Ok(match self {
             Self::Inline(words) => &mut bytemuck::bytes_of_mut(words)[..len],
-            Self::Host { buffer, offset } => &mut Arc::get_mut(buffer).expect("no other owner").block[*offset..][..len],
+            Self::Host { buffer, offset } => {
+                &mut Counted::get_mut(buffer).expect("no other owner").block[*offset..][..len]
+            }
             _ => unreachable!("the caller has checked"),
         })
     }

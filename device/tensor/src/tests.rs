@@ -39,6 +39,26 @@ fn bad_requests_are_errors() {
 }
 
 #[test]
+fn another_threads_cache_gives_way_at_the_limit() {
+    let allocator = HostAllocator::with_limit(4096);
+    let allocate = |bytes: usize| Tensor::allocate(allocator.for_this_thread(), DType::U8, [bytes].into());
+    drop(allocate(4096).unwrap());
+    assert_eq!((allocator.stats().bytes_in_use, allocator.stats().cached_bytes), (0, 4096));
+    let held = std::thread::scope(|scope| scope.spawn(|| allocate(2048)).join().unwrap().unwrap());
+    assert_eq!(allocator.stats().bytes_in_use, held.len());
+    assert_eq!(allocate(4096).unwrap_err().code(), Code::ResourceExhausted);
+}
+
+#[test]
+fn an_alias_shares_the_buffer_but_no_write() {
+    let original = Tensor::vector(&[1u64; 9]);
+    let mut alias = original.alias();
+    assert_eq!(alias.as_bytes().unwrap().as_ptr(), original.as_bytes().unwrap().as_ptr());
+    alias.as_mut_slice::<u64>().unwrap().fill(2);
+    assert_eq!((original, alias), ([1u64; 9].into(), [2u64; 9].into()));
+}
+
+#[test]
 fn text_elides_the_middle_and_escapes_strings() {
     assert_eq!(Tensor::vector(&Vec::from_iter(0..100)).to_string(), "int32[100] [0 1 2 ... 97 98 99]");
     assert_eq!(format!("{:#}", Tensor::from([10.0, 1e-30, 0.5])), "[10 1e-30 0.5]");
@@ -59,16 +79,17 @@ proptest! {
     }
 
     #[test]
-    fn the_allocator_counts_and_bounds_its_cache(sizes in vec((1..100_000usize, any::<bool>()), 1..60)) {
-        let allocator = HostAllocator::default();
-        let mut live = Vec::new();
-        for (bytes, release) in sizes {
+    fn the_allocator_counts_and_bounds_its_cache(sizes in vec((1..100_000usize, any::<bool>()), 1..60), shelves: bool) {
+        let (host, mut live) = (HostAllocator::default(), Vec::new());
+        let allocator: &dyn Allocator = if shelves { &**host.for_this_thread() } else { &host };
+        for (count, (bytes, release)) in (1..).zip(sizes) {
             let block = allocator.allocate(bytes).unwrap();
             prop_assert!((bytes..=(bytes + bytes / 4).max(64)).contains(&block.len()));
             if release { allocator.release(block) } else { live.push(block) }
             let stats = allocator.stats();
             prop_assert_eq!(stats.bytes_in_use, live.iter().map(|block| block.len()).sum::<usize>());
-            prop_assert!(stats.cached_bytes <= 2 * stats.peak_bytes + 1);
+            prop_assert_eq!(stats.allocations, count);
+            prop_assert!(stats.cached_bytes <= 2 * stats.peak_bytes + (usize::from(shelves) << 20));
         }
     }
 

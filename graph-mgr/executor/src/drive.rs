@@ -3,6 +3,9 @@
 //! Kernels are timed: at first, whenever they are long, and in a sample of the steps. Short ones run back to back.
 //! Long ones wait until no short one is ready, since those may feed other devices; and before each, the thread offers
 //! the step's other work to other threads.
+//!
+//! The newest task runs first, since its inputs are in the cache. A loop would then starve all others for as long as it
+//! lasts, so a *turn* ends with the oldest long task, and the next begins with the oldest short ones.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -100,7 +103,7 @@ impl Partition {
     /// Runs ready tasks until there are none, or until others should have a turn.
     pub fn drive(&mut self, member: &mut Member<'_>, part: usize) -> Pause {
         let (crew, plan) = (member.crew, member.crew.plan(part));
-        for _ in 0..TURN {
+        for round in 1..=TURN {
             self.read_mail(crew, part);
             self.run_straight(crew, part);
             let more_short = !self.flow.ready.is_empty() && self.run_short(crew, part);
@@ -111,7 +114,8 @@ impl Partition {
                 self.gave_up |= std::mem::take(&mut self.awaited_links) > 0;
                 return Pause::Idle;
             }
-            if more_short || !self.flow.straight.is_empty() {
+            let is_overdue = round == TURN && favour_oldest(&mut self.long);
+            if (more_short || !self.flow.straight.is_empty()) && !is_overdue {
                 member.checkpoint(part, &mut self.post);
             } else if let Some(task) = self.long.pop() {
                 let offloads = self.pick_offloads(crew, part);
@@ -126,6 +130,8 @@ impl Partition {
                 return Pause::Idle;
             }
         }
+        favour_oldest(&mut self.flow.straight);
+        favour_oldest(&mut self.flow.ready);
         Pause::GaveWay
     }
 
@@ -272,4 +278,10 @@ impl Partition {
         }
         offloads
     }
+}
+
+/// Moves the bottom of a stack to its top. Returns whether there is one.
+fn favour_oldest(tasks: &mut [Task]) -> bool {
+    tasks.rotate_left(tasks.len().min(1));
+    !tasks.is_empty()
 }

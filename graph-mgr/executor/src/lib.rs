@@ -46,6 +46,7 @@ mod test_ops;
 mod tests;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 pub use collector::{Collector, NodeEvent};
 use crew::{Crew, Part};
@@ -53,7 +54,7 @@ pub use plan::Plan;
 use rondel_device::{Client, Done, Pool};
 use rondel_kernel::Step;
 use rondel_status::{Result, ensure};
-use rondel_sync::Mutex;
+use rondel_sync::{Mutex, PerThread};
 use rondel_tensor::Tensor;
 
 /// The values of a step's `_Retval` nodes, by index. `None` is dead, or belongs to another process.
@@ -65,6 +66,9 @@ pub type Fetched = Vec<Option<Tensor>>;
 pub struct RunOptions {
     /// Records the timing and memory use of every kernel.
     pub collector: Option<Arc<Collector>>,
+    /// Lets [`Executor::start`] begin on the calling thread, if the graph has no loop and its last step kept the thread
+    /// that began it for under 100 µs. That saves waking the pool. It never waits there, but a kernel may take long.
+    pub start_here_if_short: bool,
 }
 
 /// The partitions that one process runs for a graph. Any number of steps may run at once.
@@ -72,12 +76,24 @@ pub struct RunOptions {
 pub struct Executor(Arc<Shared>);
 
 struct Shared {
-    plans: Vec<Plan>,
+    plans: Arc<[Plan]>,
+    pool: Pool,
+    fetches: usize,
+    has_links: bool,
+    lanes: PerThread<Arc<Lane>>,
+}
+
+/// What the steps of one calling thread use. Callers on different lanes write to no memory in common.
+#[repr(align(128))]
+struct Lane {
+    plans: Arc<[Plan]>,
     pool: Pool,
     fetches: usize,
     has_links: bool,
     /// The states of finished steps, so that a warm step allocates none.
     spare: Mutex<Vec<Vec<Part>>>,
+    /// For [`RunOptions::start_here_if_short`]. It only steers scheduling, so loom need not see it.
+    starts_quickly: AtomicBool,
 }
 
 impl Executor {
@@ -87,18 +103,34 @@ impl Executor {
         ensure!(plans.len() <= limit, InvalidArgument, "{} partitions exceed the limit of {limit}", plans.len());
         let fetches = plans.iter().map(|plan| plan.fetches).max().unwrap_or(0);
         let has_links = links::pair(&mut plans);
-        Ok(Self(Arc::new(Shared { plans, pool, fetches, has_links, spare: Mutex::default() })))
+        Ok(Self(Arc::new(Shared { plans: plans.into(), pool, fetches, has_links, lanes: PerThread::default() })))
     }
 
     /// Runs a step, with this thread taking part. `feeds` are the values of the `_Arg` nodes, by index.
     ///
     /// The first failure cancels the step, and is returned once every kernel has ended.
     pub fn run(&self, step: Arc<Step>, feeds: &[Tensor], options: RunOptions) -> Result<Fetched> {
-        Crew::new(&self.0, step, feeds, options).run()
+        Crew::new(self.lane(), step, feeds, options).run()
     }
 
     /// Like [`run`](Self::run), but returns at once. The step runs on the pool, where `done` is called.
     pub fn start(&self, step: Arc<Step>, feeds: &[Tensor], options: RunOptions, done: Done<Fetched>) {
-        Crew::new(&self.0, step, feeds, options).start(done);
+        let here_if_short = options.start_here_if_short;
+        Crew::new(self.lane(), step, feeds, options).start(done, here_if_short);
+    }
+
+    #[inline]
+    fn lane(&self) -> &Arc<Lane> {
+        let Shared { ref plans, ref pool, fetches, has_links, ref lanes } = *self.0;
+        lanes.get_or(|| {
+            Arc::new(Lane {
+                plans: plans.clone(),
+                pool: pool.clone(),
+                fetches,
+                has_links,
+                spare: Mutex::default(),
+                starts_quickly: AtomicBool::new(false),
+            })
+        })
     }
 }

@@ -7,8 +7,8 @@
 use std::collections::HashMap;
 
 use rondel_graph::{Node, Role};
+use rondel_kernel::transfer_key;
 use rondel_rendezvous::Key;
-use rondel_status::Result;
 use rondel_tensor::DType;
 
 use crate::plan::Plan;
@@ -40,14 +40,8 @@ impl Links {
             Role::Recv => Some(node.output_types()[0]).filter(|_| node.controls.is_empty()),
             _ => return,
         };
-        self.offers.extend(key(node).ok().map(|key| (key, item, dtype.filter(|_| is_linkable))));
+        self.offers.extend(transfer_key(node).ok().map(|key| (key, item, dtype.filter(|_| is_linkable))));
     }
-}
-
-fn key(node: &Node) -> Result<Key> {
-    let attrs = &node.attrs;
-    let incarnation = attrs.get::<i64>("send_device_incarnation")?.cast_unsigned();
-    Ok(Key::new(attrs.get("send_device")?, incarnation, attrs.get("recv_device")?, attrs.get("tensor_name")?))
 }
 
 /// Links each key that just one Send and one Recv use. Returns whether there is any.

@@ -12,6 +12,7 @@ use rondel_graph::{Frames, Graph, Node, NodeId, Role, Signature};
 use rondel_kernel::Kernel;
 use rondel_rendezvous::FrameName;
 use rondel_status::{Result, ResultExt, ensure};
+use rondel_tensor::Tensor;
 
 use crate::links::{End, Links};
 use crate::straight;
@@ -29,6 +30,8 @@ pub struct Plan {
     pub(crate) roots: Vec<u32>,
     /// The index of the feed behind each [`Action::Arg`].
     pub(crate) feeds: Vec<usize>,
+    /// The value of each [`Action::Constant`].
+    pub(crate) constants: Vec<Tensor>,
     pub(crate) fetches: usize,
     pub(crate) max_outputs: usize,
     pub(crate) links: Links,
@@ -53,6 +56,8 @@ pub(crate) struct Item {
 
 pub(crate) enum Action {
     Kernel(Arc<dyn Kernel>),
+    /// Holds its position in [`Plan::constants`].
+    Constant(u32),
     Switch,
     Merge,
     Enter {
@@ -179,6 +184,7 @@ impl Plan {
             counts: Vec::with_capacity(order.len()),
             roots: Vec::new(),
             feeds: Vec::new(),
+            constants: Vec::new(),
             fetches: 0,
             max_outputs: 2,
             links: Links::default(),
@@ -197,7 +203,13 @@ impl Plan {
         let (node, item, frame) = (&graph[id], self.items.len(), frames.input_frame(id));
         self.links.offer(node, item as u32, frame == Frames::ROOT && self.device.streams().is_none());
         let action = match (kernel, node.role()) {
-            (Some(kernel), _) => Action::Kernel(kernel),
+            (Some(kernel), _) => match kernel.constant() {
+                Some(value) if node.inputs.is_empty() && node.output_types().len() == 1 => {
+                    self.constants.push(value.clone());
+                    Action::Constant(self.constants.len() as u32 - 1)
+                }
+                _ => Action::Kernel(kernel),
+            },
             (None, Role::Switch) => Action::Switch,
             (None, Role::Merge) => Action::Merge,
             (None, Role::NextIteration) => {
@@ -243,7 +255,8 @@ impl Plan {
             graph[input.node].is_ref_output(input.output) && !node.is_ref_input(index as usize)
         };
         let references: Box<[u32]> = (0..inputs).filter(is_read).collect();
-        let frame = &mut self.frames[frame];
+        let (frame, is_timed) =
+            (&mut self.frames[frame], matches!((&action, node.role()), (Action::Kernel(_), Role::Compute)));
         self.items.push(Item {
             action,
             first_slot: frame.slots as u32,
@@ -251,7 +264,7 @@ impl Plan {
             outputs: node.output_types().len() as u32,
             edges: 0..0,
             only_slot: 0,
-            cost: AtomicU32::new(if node.role() == Role::Compute { UNMEASURED } else { TRANSFER_COST }),
+            cost: AtomicU32::new(if is_timed { UNMEASURED } else { TRANSFER_COST }),
             role: node.role(),
             reads_references: !references.is_empty(),
             has_unused_outputs: false,

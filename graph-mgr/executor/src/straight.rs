@@ -36,6 +36,7 @@ pub(crate) fn mark_frames(plan: &mut Plan) {
             straight[index] &= !item.reads_references
                 && match item.action {
                     Action::Kernel(_) => item.role == Role::Compute && has_plain_edges,
+                    Action::Constant(_) => has_plain_edges,
                     Action::Arg(_) | Action::Retval(_) => index == Frames::ROOT,
                     _ if index == Frames::ROOT => false,
                     Action::Merge => (item.inputs, count.marks) == (2, 1) && has_plain_edges,
@@ -114,6 +115,7 @@ fn run_items(call: &mut Call<'_>, flow: &mut Flow, scratch: &mut [Option<Tensor>
                         continue;
                     }
                 }
+                Action::Constant(index) => scratch[0] = Some(flow.constants[*index as usize].clone()),
                 Action::Merge => {
                     let index = usize::from(slots[first].is_none());
                     (scratch[0], scratch[1]) = (slots[first + index].take(), Some(Tensor::scalar(index as i32)));

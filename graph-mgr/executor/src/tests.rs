@@ -120,6 +120,53 @@ fn a_failure_ends_an_endless_loop_and_a_wait_and_the_next_step_is_clean() {
 }
 
 #[test]
+fn an_endless_loop_starves_nothing_in_its_partition() {
+    for (endless_first, is_traced) in [(false, false), (false, true), (true, false), (true, true)] {
+        let mut builder = GraphBuilder::new();
+        let [zero, one, limit] = [0, 1, 2].map(|index| arg(&mut builder, index));
+        let mut loops = [("endless", &zero), ("finite", &one)];
+        loops.rotate_left(usize::from(!endless_first));
+        for (frame, step) in loops {
+            let total = add_loop(&mut builder, (frame, 4), [&zero, step, &limit], |b, [total, step, _]| {
+                b.apply("Add", &[total, step])
+            });
+            builder.op("Hiccup").name(frame).input(total).attr("every", 7).attr("fails_at", 1000).finish();
+        }
+        let executor = executor(&ops(), 1, vec![builder]);
+        // A kernel counts as long until it has been timed.
+        for _ in ["cold", "warm"] {
+            let step = Step::builder(1).deadline(Duration::from_secs(30).into()).build();
+            let options = RunOptions { collector: is_traced.then(Default::default), ..RunOptions::default() };
+            let error = executor.run(step, &[0, 1, 1000].map(Into::into), options).unwrap_err();
+            assert_eq!(error, status!(DataLoss, "node 'finite' (Hiccup): in iteration 0"));
+        }
+    }
+}
+
+#[test]
+fn a_short_step_starts_here_but_neither_waits_nor_loops_here() {
+    let start = |executor: &Executor, step: &Arc<Step>, feeds: [i32; 3]| {
+        executor.lane().starts_quickly.store(true, std::sync::atomic::Ordering::Relaxed);
+        let (options, (sender, outcome)) = (RunOptions { start_here_if_short: true, collector: None }, mpsc::channel());
+        executor.start(step.clone(), &feeds.map(Into::into), options, Box::new(move |o| sender.send(o).unwrap()));
+        outcome
+    };
+    let (mut short, mut waiting) = (GraphBuilder::new(), GraphBuilder::new());
+    let fed = arg(&mut short, 0);
+    fetch(&mut short, 0, &fed);
+    let outcome = start(&executor(&ops(), 1, vec![short]), &Step::builder(1).build(), [7, 0, 0]);
+    assert_eq!(outcome.try_recv(), Ok(Ok(vec![Some(7.into())])));
+
+    get(&mut waiting, "never");
+    for endless in [waiting, counting_loop()] {
+        let step = Step::builder(1).build();
+        let outcome = start(&executor(&ops(), 1, vec![endless]), &step, [0, 0, 1]);
+        step.cancel_token().cancel(status!(Cancelled, "enough"));
+        assert_eq!(outcome.recv().unwrap(), Err(status!(Cancelled, "enough")));
+    }
+}
+
+#[test]
 fn a_deadline_names_what_waits_and_what_runs() {
     let mut waiting = GraphBuilder::new();
     get(&mut waiting, "never");
@@ -141,7 +188,7 @@ fn a_deadline_names_what_waits_and_what_runs() {
 #[test]
 fn a_collector_sees_every_run_of_every_kernel() {
     let collector = Arc::new(Collector::new());
-    let options = RunOptions { collector: Some(collector.clone()) };
+    let options = RunOptions { collector: Some(collector.clone()), ..RunOptions::default() };
     executor(&ops(), 1, vec![counting_loop()])
         .run(Step::builder(7).build(), &[0.into(), 1.into(), 5.into()], options)
         .unwrap();

@@ -43,8 +43,12 @@ pub(crate) struct Shared {
     pub services: Services,
     pub kernels: KernelCache,
     remote: Option<Arc<dyn RemoteRendezvous>>,
-    steps: AtomicI64,
+    steps: StepIds,
 }
+
+/// Every caller writes to it in every step, so it shares no cache line.
+#[repr(align(128))]
+struct StepIds(AtomicI64);
 
 impl Runtime {
     /// A runtime on `count` CPU devices, with the standard ops.
@@ -120,7 +124,7 @@ impl Runtime {
     /// An id for a step. They count up from 1, so processes that run the same steps in the same order agree on them.
     #[inline]
     pub fn next_step_id(&self) -> i64 {
-        self.0.steps.fetch_add(1, Relaxed)
+        self.0.steps.0.fetch_add(1, Relaxed)
     }
 }
 
@@ -186,7 +190,7 @@ impl RuntimeBuilder {
         }
         services.insert(Arc::new(collectives));
         services.insert(Arc::new(builtin::LocalDevices(client.devices().to_vec())));
-        let (kernels, steps) = (KernelCache::default(), AtomicI64::new(1));
+        let (kernels, steps) = (KernelCache::default(), StepIds(AtomicI64::new(1)));
         Ok(Runtime(Arc::new(Shared { client, targets, ops, services, kernels, remote, steps })))
     }
 }

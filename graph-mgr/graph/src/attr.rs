@@ -42,8 +42,8 @@ pub struct Attrs(Vec<(Box<str>, Attr)>);
 
 impl Attrs {
     /// No attributes.
-    pub fn new() -> Self {
-        Self::default()
+    pub const fn new() -> Self {
+        Self(Vec::new())
     }
 
     /// Sets an attribute, replacing an earlier value.

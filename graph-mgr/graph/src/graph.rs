@@ -8,7 +8,7 @@ use rondel_status::{Result, ResultExt, bail, ensure};
 use rondel_tensor::DType;
 use smallvec::SmallVec;
 
-use crate::{Arg, Attr, Attrs, NodeDef, Role, Signature};
+use crate::{Arg, Attr, Attrs, Role, Signature};
 
 /// A node's position in its [`Graph`].
 pub type NodeId = usize;
@@ -136,11 +136,6 @@ impl Graph {
         &self.nodes
     }
 
-    /// The nodes, for rewiring.
-    pub fn nodes_mut(&mut self) -> &mut [Node] {
-        &mut self.nodes
-    }
-
     /// Takes the graph apart.
     pub fn into_nodes(self) -> Vec<Node> {
         self.nodes
@@ -237,17 +232,6 @@ impl Graph {
             node.inputs.iter_mut().for_each(|input| input.node = new_ids[input.node]);
             node.controls.iter_mut().for_each(|control| *control = new_ids[*control]);
         }
-    }
-
-    /// The nodes by name again.
-    pub fn to_defs(&self) -> Vec<NodeDef> {
-        let def = |node: &Node| {
-            let data = node.inputs.iter().map(|input| format!("{}:{}", self[input.node].name, input.output));
-            let inputs = data.chain(node.controls.iter().map(|&control| format!("^{}", self[control].name))).collect();
-            let (device, attrs) = (node.device.to_string(), node.attrs.clone());
-            NodeDef { name: node.name.clone(), op: node.op().into(), inputs, device, attrs }
-        };
-        self.nodes.iter().map(def).collect()
     }
 }
 

@@ -81,12 +81,6 @@ impl<'a> Context<'a> {
         self.inputs[index].take()
     }
 
-    /// Takes an input if it has this type and shape and can be overwritten without a copy.
-    #[inline]
-    pub fn take_if_reusable(&mut self, index: usize, dtype: DType, shape: &Shape) -> Option<Tensor> {
-        self.inputs[index].take_if(|input| input.dtype() == dtype && input.shape() == shape && input.is_unique())
-    }
-
     /// Puts back an input, for a kernel that hands over to another.
     pub fn set_input(&mut self, index: usize, tensor: Tensor) {
         self.inputs[index] = Some(tensor);

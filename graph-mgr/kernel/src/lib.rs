@@ -37,6 +37,7 @@ mod spec;
 mod step;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
+mod transfer;
 mod variable;
 
 pub use cache::{KernelCache, SharedKernel};
@@ -46,10 +47,13 @@ pub use context::{Context, Site};
 pub use files::{FileAccess, Permit};
 pub use random::RandomState;
 pub use registry::{Registry, Rewrite};
+use rondel_device::Device;
 use rondel_rendezvous::FrameIter;
 use rondel_status::Result;
+use rondel_tensor::Tensor;
 pub use spec::{KernelSpec, Services};
 pub use step::{Step, StepBuilder};
+pub use transfer::transfer_key;
 pub use variable::{Variable, VariableGuard};
 
 /// Runs one node. It is made once, and may then run on many threads at once.
@@ -59,6 +63,17 @@ pub use variable::{Variable, VariableGuard};
 pub trait Kernel: Send + Sync + 'static {
     /// Sets every output, or defers.
     fn compute(&self, context: &mut Context<'_>) -> Result<()>;
+
+    /// The only output, from inputs that the caller keeps and that are in host memory. An eager op asks this first, which
+    /// spares it their reference counts. `None` leaves the work to [`compute`](Self::compute).
+    fn compute_borrowed(&self, _device: &Device, _inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        None
+    }
+
+    /// The only output, if it is the same in every run and there are no inputs. An executor then skips the call.
+    fn constant(&self) -> Option<&Tensor> {
+        None
+    }
 
     /// Where an input must be. On a device with its own memory, copies are added to make it so.
     fn input_memory(&self, _index: usize) -> Memory {

@@ -24,6 +24,7 @@ mod deadline;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
 mod oneshot;
+mod per_thread;
 #[cfg_attr(rondel_loom, path = "shim/loom.rs")]
 #[cfg_attr(not(rondel_loom), path = "shim/real.rs")]
 mod shim;
@@ -32,5 +33,6 @@ mod spin;
 pub use cancel::{CancelToken, Registration};
 pub use deadline::Deadline;
 pub use oneshot::{Pending, Promise, WaitError, oneshot};
+pub use per_thread::PerThread;
 pub use shim::*;
 pub use spin::spin_until;

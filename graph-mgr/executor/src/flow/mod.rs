@@ -50,6 +50,8 @@ pub(crate) struct Flow {
     /// Whether loops may run straight.
     pub allows_straight: bool,
     pub feeds: Vec<Option<Tensor>>,
+    /// Aliases of the plan's, so that concurrent steps change no reference count in common.
+    pub constants: Vec<Tensor>,
     pub fetched: Vec<(usize, Tensor)>,
     counts: Vec<Count>,
     iterations: Vec<Iteration>,
@@ -63,7 +65,8 @@ pub(crate) struct Flow {
 
 impl Flow {
     pub fn new(plan: &Plan) -> Self {
-        let mut flow = Self { spare_iterations: vec![Vec::new(); plan.frames.len()], ..Self::default() };
+        let constants = plan.constants.iter().map(Tensor::alias).collect();
+        let mut flow = Self { constants, spare_iterations: vec![Vec::new(); plan.frames.len()], ..Self::default() };
         flow.new_iteration(plan, Frames::ROOT);
         flow
     }
@@ -180,6 +183,7 @@ impl Flow {
         let inputs = &mut self.slots[inputs];
         let mut first = || inputs[0].take().filter(|_| !is_dead);
         match item.action {
+            Action::Constant(index) => outputs[0] = (!is_dead).then(|| self.constants[index as usize].clone()),
             Action::Switch => {
                 if let (Some(data), Some(choice)) = (first(), inputs[1].take()) {
                     outputs[branch(&choice, item.outputs as usize)?] = Some(data);

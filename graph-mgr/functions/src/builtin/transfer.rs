@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use rondel_device::Device;
-use rondel_kernel::{Context, Kernel, KernelSpec, Memory, Outputs, Registry, Step};
+use rondel_kernel::{Context, Kernel, Memory, Outputs, Registry, Step, transfer_key};
 use rondel_rendezvous::{FrameIter, Key, Message};
 use rondel_status::{Result, ensure};
 use rondel_tensor::{DType, Tensor};
@@ -15,7 +15,7 @@ pub(crate) struct LocalDevices(pub Vec<Arc<Device>>);
 pub(super) fn define(ops: &mut Registry) {
     for (op, memory) in [("_Send", Memory::Any), ("_HostSend", Memory::Host)] {
         ops.define(op, move |spec| {
-            let key = key_of(spec)?;
+            let key = transfer_key(spec.node())?;
             let local = spec.service::<LocalDevices>();
             let destination =
                 local.and_then(|local| local.0.iter().find(|device| device.full_name() == key.destination()).cloned());
@@ -23,13 +23,8 @@ pub(super) fn define(ops: &mut Registry) {
         });
     }
     for op in ["_Recv", "_HostRecv"] {
-        ops.define(op, |spec| Ok(Box::new(Recv { key: key_of(spec)?, dtype: spec.attr("tensor_type")? })));
+        ops.define(op, |spec| Ok(Box::new(Recv { key: transfer_key(spec.node())?, dtype: spec.attr("tensor_type")? })));
     }
-}
-
-fn key_of(spec: &KernelSpec<'_>) -> Result<Key> {
-    let incarnation = spec.attr::<i64>("send_device_incarnation")?.cast_unsigned();
-    Ok(Key::new(spec.attr("send_device")?, incarnation, spec.attr("recv_device")?, spec.attr("tensor_name")?))
 }
 
 #[inline]

@@ -1,5 +1,6 @@
 //! Constants, placeholders, and the ops that pass their input on.
 
+use rondel_kernel::Kernel;
 use rondel_tensor::PartialShape;
 
 use crate::support::prelude::*;
@@ -8,12 +9,25 @@ fn identity(_: &KernelSpec) -> Made {
     single(|context| Ok(context.take_input(0)))
 }
 
+struct Const(Tensor);
+
+impl Kernel for Const {
+    fn compute(&self, context: &mut Context) -> Result<()> {
+        context.set_output(0, self.0.clone());
+        Ok(())
+    }
+
+    fn constant(&self) -> Option<&Tensor> {
+        Some(&self.0)
+    }
+}
+
 pub(super) fn define(ops: &mut Registry) {
     ops.define("NoOp", |_| kernel(|_| Ok(())));
     ops.define("Const", |spec| {
         let (value, dtype): (Tensor, DType) = (spec.attr("value")?, spec.attr("dtype")?);
         ensure!(value.dtype() == dtype, InvalidArgument, "it declares {dtype}, but holds {}", value.dtype());
-        single(move |_| Ok(value.clone()))
+        Ok(Box::new(Const(value)))
     });
     for (name, default) in [("Placeholder", " = ?"), ("PlaceholderV2", "")] {
         ops.define(&format!("{name}() -> (output: dtype) {{ dtype: type, shape: shape{default} }}"), |spec| {

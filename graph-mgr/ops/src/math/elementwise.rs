@@ -4,7 +4,7 @@
 //! broadcasting. An operand that repeats as a whole, such as a scalar or a bias, is given to them a period at a time.
 //! Any other is first expanded, and then usually becomes the output.
 
-use rondel_device::Pool;
+use rondel_device::{Device, Pool};
 use rondel_kernel::Kernel;
 use rondel_tensor::Element;
 
@@ -15,6 +15,9 @@ use crate::support::{GRAIN, pieces, rows_piece};
 
 /// Short periods are repeated to about this many elements, which amortises the call of the inner loop.
 const BLOCK: usize = 256;
+
+/// Up to this many elements, a scalar operand is not worth filling a whole block with.
+const LINE: usize = 32;
 
 /// The loops of a function of one element.
 pub(crate) trait UnaryLoops<T, O>: Send + Sync + 'static {
@@ -82,6 +85,15 @@ impl<T: Element, O: Element> Kernel for Unary<T, O> {
             context.set_output(0, y);
         }
         Ok(())
+    }
+
+    fn compute_borrowed(&self, device: &Device, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        let x = inputs[0];
+        (x.rank() > 0 && x.len() <= GRAIN).then(|| {
+            let mut output = Tensor::allocate_like(device.allocator(), O::DTYPE, x)?;
+            self.0.many(output.as_mut_slice()?, Some(x.as_slice()?));
+            Ok(output)
+        })
     }
 }
 
@@ -185,8 +197,11 @@ impl<T: Element, O: Element> Binary<T, O> {
                 self.loops.many(output, from(0, start), from(1, start))
             });
         };
-        let mut block;
-        if period.len() <= BLOCK / 2 {
+        let (mut block, line);
+        if period.len() == 1 && count <= LINE {
+            line = [period[0]; LINE];
+            period = &line[..count];
+        } else if period.len() <= BLOCK / 2 {
             block = [period[0]; BLOCK];
             let block = &mut block[..(BLOCK / period.len() * period.len()).min(count)];
             if period.len() > 1 {
@@ -194,7 +209,8 @@ impl<T: Element, O: Element> Binary<T, O> {
             }
             period = block;
         }
-        pieces(pool, output, rows_piece(period.len(), 1), &|mut start, output| {
+        let piece = if count <= GRAIN { count } else { rows_piece(period.len(), 1) };
+        pieces(pool, output, piece, &|mut start, output| {
             for output in output.chunks_mut(period.len()) {
                 let (x, y) = if side == 0 { (Some(period), from(1, start)) } else { (from(0, start), Some(period)) };
                 self.loops.many(output, x, y);
@@ -206,14 +222,6 @@ impl<T: Element, O: Element> Binary<T, O> {
     /// Out of line, so that the path of scalars needs no frame.
     #[inline(never)]
     fn compute_any(&self, context: &mut Context) -> Result<()> {
-        let (x, y) = (context.input(0), context.input(1));
-        // Small operands of one shape, neither of which can be overwritten, are what eager ops usually get.
-        if x.len() <= GRAIN && x.dims() == y.dims() && self.check.is_none() && !x.is_unique() && !y.is_unique() {
-            let mut output = context.allocate(O::DTYPE, x.shape())?;
-            self.loops.many(output.as_mut_slice()?, Some(x.as_slice()?), Some(y.as_slice()?));
-            context.set_output(0, output);
-            return Ok(());
-        }
         let (x, y) = (context.take_input(0), context.take_input(1));
         self.apply(context, x, y).map(|output| context.set_output(0, output))
     }
@@ -221,7 +229,7 @@ impl<T: Element, O: Element> Binary<T, O> {
 
 /// Expands operands until one has the result's size and the other repeats as a whole. Returns the result's shape.
 fn align(context: &Context, x: &mut Tensor, y: &mut Tensor) -> Result<Shape> {
-    if x.shape() == y.shape() {
+    if x.shape() == y.shape() || y.rank() == 0 {
         return Ok(x.shape().clone());
     }
     let shape = args::broadcast(x.dims(), y.dims())?;
@@ -248,5 +256,14 @@ impl<T: Element, O: Element> Kernel for Binary<T, O> {
         }
         context.set_output(0, Tensor::scalar(self.loops.one(x, y)));
         Ok(())
+    }
+
+    fn compute_borrowed(&self, device: &Device, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        let (x, y) = (inputs[0], inputs[1]);
+        (x.len() <= GRAIN && x.shape() == y.shape() && self.check.is_none()).then(|| {
+            let mut output = Tensor::allocate_like(device.allocator(), O::DTYPE, x)?;
+            self.loops.many(output.as_mut_slice()?, Some(x.as_slice()?), Some(y.as_slice()?));
+            Ok(output)
+        })
     }
 }

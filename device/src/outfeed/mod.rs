@@ -2,7 +2,10 @@
 //!
 //! An item is *admitted* if it fits under the limit, or if the queue is empty. Otherwise its producer *parks*: the
 //! item and a callback wait in line, and no thread does. Only a listener makes room, so without one a full queue is
-//! an error. Items leave in the order in which they were pushed.
+//! an error. Items leave in the order in which they were pushed, a *batch* at a time. All but a batch's first count
+//! against the limit until the listener comes back for more.
+
+mod items;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,8 +14,9 @@ use std::time::Duration;
 use rondel_status::{Result, Status, ensure, status};
 use rondel_sync::atomic::{AtomicBool, Ordering::Relaxed};
 use rondel_sync::{CancelToken, Condvar, Deadline, Mutex, MutexGuard, Registration, spin_until};
-use rondel_tensor::Tensor;
 
+use self::items::Items;
+pub use self::items::OutfeedItem;
 use crate::Done;
 
 /// How long a listener stays awake for the next item. Waking it would cost the producer a system call.
@@ -20,23 +24,10 @@ const SPIN: Duration = Duration::from_micros(20);
 
 /// How long a listener that had caught up lets items gather. Taking each as it comes would pass the queue's cache lines
 /// between the cores for every one. Tuned on `outfeed-64B`.
-const LINGER: Duration = Duration::from_micros(8);
+const LINGER: Duration = Duration::from_micros(20);
 
-/// One tuple of host tensors for one consumer.
-#[derive(Clone, Debug, PartialEq)]
-pub struct OutfeedItem {
-    /// Who it is for.
-    pub consumer: u32,
-    /// The tuple.
-    pub values: Vec<Tensor>,
-}
-
-impl OutfeedItem {
-    /// What it counts for against a queue's limit: its data, and its own size so that empty items are bounded too.
-    pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.values.iter().map(|value| size_of::<Tensor>() + value.byte_len()).sum::<usize>()
-    }
-}
+/// A batch takes at most this part of the limit, so that producers have the rest while it is delivered.
+const BATCH_SHARE: usize = 8;
 
 /// A handle to a bounded queue of [`OutfeedItem`]s, with at most one [`Listener`].
 #[derive(Clone)]
@@ -52,8 +43,10 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    admitted: VecDeque<OutfeedItem>,
+    admitted: Items,
+    /// The bytes of those, and `batch_bytes`.
     bytes: usize,
+    batch_bytes: usize,
     parked: VecDeque<Parked>,
     tickets: u64,
     /// The limit of the listener, if there is one.
@@ -72,13 +65,32 @@ struct Parked {
 
 impl State {
     fn has_room(&self, item: &OutfeedItem) -> bool {
-        self.admitted.is_empty()
-            || self.bytes + item.bytes() <= self.limit.unwrap_or(OutfeedQueue::LIMIT_WITHOUT_LISTENER)
+        self.bytes == 0 || self.bytes + item.bytes() <= self.limit.unwrap_or(OutfeedQueue::LIMIT_WITHOUT_LISTENER)
     }
 
     fn admit(&mut self, item: OutfeedItem) {
-        self.bytes += item.bytes();
-        self.admitted.push_back(item);
+        let bytes = item.bytes();
+        self.bytes += bytes;
+        self.admitted.push(item, bytes);
+    }
+
+    fn take_batch(&mut self) -> Items {
+        let (most, room) = (self.last_items.unwrap_or(usize::MAX), self.limit.unwrap_or(0) / BATCH_SHARE);
+        let mut count = 0;
+        for bytes in self.admitted.sizes().take(most) {
+            match count {
+                0 => self.bytes -= bytes,
+                _ if self.batch_bytes + bytes <= room => self.batch_bytes += bytes,
+                _ => break,
+            }
+            count += 1;
+        }
+        self.last_items = self.last_items.map(|left| left - count);
+        self.admitted.take(count)
+    }
+
+    fn end_batch(&mut self) {
+        self.bytes -= std::mem::take(&mut self.batch_bytes);
     }
 }
 
@@ -97,7 +109,7 @@ impl OutfeedQueue {
         &self.0.device
     }
 
-    /// The bytes of the admitted items.
+    /// The bytes that count against the limit.
     pub fn queued_bytes(&self) -> usize {
         self.0.state.lock().bytes
     }
@@ -141,7 +153,7 @@ impl OutfeedQueue {
         let mut state = self.0.state.lock();
         ensure!(state.limit.is_none(), FailedPrecondition, "the outfeed of {} already has a receiver", self.device());
         state.limit = Some(limit);
-        Ok(Listener(self.clone()))
+        Ok(Listener { queue: self.clone(), is_behind: AtomicBool::new(false) })
     }
 
     /// Fails parked and later pushes. The listener still gets what was admitted.
@@ -204,45 +216,54 @@ impl OutfeedQueue {
 }
 
 /// The receiving end of an [`OutfeedQueue`]. Dropping it fails the parked producers and frees the queue for another.
-pub struct Listener(OutfeedQueue);
+pub struct Listener {
+    queue: OutfeedQueue,
+    /// Whether the last batch left items waiting.
+    is_behind: AtomicBool,
+}
 
 impl Listener {
     /// The queue.
     pub fn queue(&self) -> &OutfeedQueue {
-        &self.0
+        &self.queue
     }
 
-    /// Waits for the next item. `None` means that the queue was closed or the listener stopped, and all was delivered.
-    pub fn next(&self, deadline: Deadline) -> Result<Option<OutfeedItem>> {
-        let shared = &self.0.0;
-        if !shared.news.load(Relaxed) && spin_until(SPIN, || shared.news.load(Relaxed)) {
+    /// Waits for the next items. It gives none once the queue was closed or the listener stopped, and all was delivered.
+    pub fn next_batch(&self, deadline: Deadline) -> Result<Vec<OutfeedItem>> {
+        let shared = &self.queue.0;
+        if !self.is_behind.load(Relaxed) && spin_until(SPIN, || shared.news.load(Relaxed)) {
             spin_until(LINGER, || false);
         }
         let (mut state, mut timed_out) = (shared.state.lock(), false);
+        state.end_batch();
+        if state.admitted.is_empty() && !state.parked.is_empty() {
+            self.queue.admit_parked(state);
+            state = shared.state.lock();
+        }
         while state.admitted.is_empty() && !state.closed && state.last_items.is_none() {
             ensure!(!timed_out, DeadlineExceeded, "no outfeed came from {}", shared.device);
             (state, timed_out) = shared.changed.wait(state, deadline);
         }
-        let item = if state.last_items == Some(0) { None } else { state.admitted.pop_front() };
-        state.last_items = state.last_items.map(|count| count.saturating_sub(1));
-        state.bytes -= item.as_ref().map_or(0, OutfeedItem::bytes);
-        self.0.admit_parked(state);
-        Ok(item)
+        let batch = state.take_batch();
+        self.is_behind.store(!state.admitted.is_empty() || !state.parked.is_empty(), Relaxed);
+        self.queue.admit_parked(state);
+        batch.unpack()
     }
 
-    /// Makes [`next`](Self::next) end after the items pushed so far, the parked ones included.
+    /// Makes [`next_batch`](Self::next_batch) end after the items pushed so far, the parked ones included.
     pub fn stop(&self) {
-        let mut state = self.0.0.state.lock();
+        let mut state = self.queue.0.state.lock();
         let pushed = state.admitted.len() + state.parked.len();
         state.last_items.get_or_insert(pushed);
-        self.0.publish(state);
+        self.queue.publish(state);
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let mut state = self.0.0.state.lock();
+        let mut state = self.queue.0.state.lock();
+        state.end_batch();
         (state.limit, state.last_items) = (None, None);
-        self.0.fail_parked(state, self.0.unheard());
+        self.queue.fail_parked(state, self.queue.unheard());
     }
 }

@@ -1,0 +1,109 @@
+//! Items as a queue stores them.
+//!
+//! A tuple of tiny tensors is *packed* into words, and made anew by the listener. Otherwise its allocations would be made
+//! on one core and freed on another, which costs more than all the rest of an outfeed (`outfeed-64B`).
+
+use std::collections::VecDeque;
+
+use rondel_status::Result;
+use rondel_tensor::{DType, Shape, Tensor};
+
+/// The most bytes in a packed tensor.
+const TINY: usize = 64;
+
+/// One tuple of host tensors for one consumer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OutfeedItem {
+    /// Who it is for.
+    pub consumer: u32,
+    /// The tuple.
+    pub values: Vec<Tensor>,
+}
+
+impl OutfeedItem {
+    /// What it counts for against a queue's limit: its data, and its own size so that empty items are bounded too.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.values.iter().map(|value| size_of::<Tensor>() + value.byte_len()).sum::<usize>()
+    }
+}
+
+/// Items in order.
+#[derive(Default)]
+pub(super) struct Items {
+    heads: VecDeque<Head>,
+    /// For each packed tensor: its type, its rank, its sizes and its elements.
+    words: VecDeque<u64>,
+    whole: VecDeque<Vec<Tensor>>,
+}
+
+struct Head {
+    consumer: u32,
+    /// How many of the words are its own. With none, its tuple is kept whole.
+    words: u32,
+    bytes: usize,
+}
+
+impl Items {
+    pub fn len(&self) -> usize {
+        self.heads.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.heads.is_empty()
+    }
+
+    /// The [bytes](OutfeedItem::bytes) of each.
+    pub fn sizes(&self) -> impl Iterator<Item = usize> {
+        self.heads.iter().map(|head| head.bytes)
+    }
+
+    pub fn push(&mut self, OutfeedItem { consumer, values }: OutfeedItem, bytes: usize) {
+        let is_tiny = |value: &Tensor| {
+            value.dtype().size().is_some() && value.byte_len() <= TINY && value.device_buffer().is_none()
+        };
+        let before = self.words.len();
+        if (1..=usize::from(u8::MAX)).contains(&values.len()) && values.iter().all(is_tiny) {
+            values.iter().for_each(|value| self.pack(value));
+        } else {
+            self.whole.push_back(values);
+        }
+        self.heads.push_back(Head { consumer, words: (self.words.len() - before) as u32, bytes });
+    }
+
+    fn pack(&mut self, value: &Tensor) {
+        let (mut elements, len) = ([0; TINY], value.byte_len());
+        elements[..len].copy_from_slice(value.as_bytes().expect("it holds numbers, on the host"));
+        self.words.extend([value.dtype().number() as u64, value.rank() as u64]);
+        self.words.extend(value.dims().iter().map(|&size| size as u64));
+        self.words.extend(elements.as_chunks().0[..len.div_ceil(8)].iter().map(|&word| u64::from_ne_bytes(word)));
+    }
+
+    /// Removes the first `count` items.
+    pub fn take(&mut self, count: usize) -> Self {
+        let heads: VecDeque<_> = self.heads.drain(..count).collect();
+        let words = self.words.drain(..heads.iter().map(|head| head.words as usize).sum::<usize>()).collect();
+        let whole = self.whole.drain(..heads.iter().filter(|head| head.words == 0).count()).collect();
+        Self { heads, words, whole }
+    }
+
+    pub fn unpack(mut self) -> Result<Vec<OutfeedItem>> {
+        let mut words = &*self.words.make_contiguous();
+        let item = |head: &Head| {
+            let (mut own, mut values) = (words.split_off(..head.words as usize).unwrap_or_default(), Vec::new());
+            while let [dtype, rank, rest @ ..] = own {
+                let (dtype, (dims, rest)) = (DType::from_number(*dtype as i32), rest.split_at(*rank as usize));
+                let mut value = Tensor::zeros(dtype, Shape::from_iter(dims.iter().map(|&size| size as usize)))?;
+                let elements = value.as_bytes_mut()?;
+                elements
+                    .chunks_mut(8)
+                    .zip(rest)
+                    .for_each(|(to, word)| to.copy_from_slice(&word.to_ne_bytes()[..to.len()]));
+                own = &rest[elements.len().div_ceil(8)..];
+                values.push(value);
+            }
+            let values = if head.words == 0 { self.whole.pop_front().unwrap_or_default() } else { values };
+            Ok(OutfeedItem { consumer: head.consumer, values })
+        };
+        self.heads.iter().map(item).collect()
+    }
+}
