@@ -17,7 +17,7 @@ impl Group {
     fn all_reduce_bytes(&mut self, call: Call, element: ElementType, values: &mut [u8], op: ReduceOp) -> Result<()> {
         let (arithmetic, algorithm) = (Arithmetic::new(element, op, self.size()), self.settings.algorithm);
         self.run(call.op(op, algorithm), |engine| {
-            algorithms::all_reduce(&mut engine.mesh, &mut engine.scratch, algorithm, arithmetic, values)
+            algorithms::all_reduce(&mut engine.mesh, &mut engine.scratch.wide, algorithm, arithmetic, values)
         })
     }
 

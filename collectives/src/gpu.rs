@@ -209,7 +209,12 @@ fn on_host(
         _ => reduce::<u8>,
     };
     let reduces = matches!(collective, Collective::AllReduce(_) | Collective::ReduceScatter(_));
-    ensure!(!reduces || input.dtype() != DType::Bool, InvalidArgument, "booleans cannot be reduced");
+    let dtype = input.dtype();
+    ensure!(
+        !reduces || dtype.is_float() || dtype.is_integer(),
+        InvalidArgument,
+        "tensors of {dtype} cannot be reduced"
+    );
     match collective {
         Collective::AllReduce(_) => reduce(group, op, input.as_bytes_mut()?, None).map(|()| input),
         Collective::Broadcast(root) => group.broadcast(input.as_bytes_mut()?, root).map(|()| input),

@@ -38,5 +38,5 @@ pub use record::{CallRecord, Outcome};
 pub use request::Request;
 pub use rondel_simd::{Element, bf16, f16};
 pub use rondel_status::{Code, Result, Status};
-pub use rondel_transport::{Interrupt, Join, Mailbox, RecvId, SharedBuffer, Transport};
+pub use rondel_transport::{Interrupt, Join, Lane, Mailbox, RecvId, SharedBuffer, Transport};
 pub use simulation::{Cost, simulate_all_reduce};

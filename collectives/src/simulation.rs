@@ -99,7 +99,8 @@ pub fn simulate_all_reduce(hosts: usize, ranks_per_host: usize, bytes: usize, al
     let (mut values, mut scratch) = (vec![0f32; bytes / 4], Scratch::default());
     let (values, arithmetic) =
         (bytemuck::cast_slice_mut(&mut values), Arithmetic::new(ElementType::F32, ReduceOp::Sum, size));
-    let cost = simulate(&labels, |wire| algorithms::all_reduce(wire, &mut scratch, algorithm, arithmetic, values))?;
+    let cost =
+        simulate(&labels, |wire| algorithms::all_reduce(wire, &mut scratch.wide, algorithm, arithmetic, values))?;
     let method = algorithms::choose(&Topology::new(labels), algorithm, values.len());
     Ok(Cost { method: format!("{method:?}").to_lowercase(), ..cost })
 }
@@ -190,7 +191,7 @@ mod tests {
             let (size, mut scratch, mut values) = (hosts.len(), Scratch::default(), vec![0u64; words]);
             let (values, arithmetic) = (bytemuck::cast_slice_mut(&mut values), Arithmetic::new(element, ReduceOp::Mean, size));
             for algorithm in [Algorithm::Auto, Algorithm::Ring, Algorithm::Reproducible] {
-                simulate(&hosts, |wire| algorithms::all_reduce(wire, &mut scratch, algorithm, arithmetic, values))?;
+                simulate(&hosts, |wire| algorithms::all_reduce(wire, &mut scratch.wide, algorithm, arithmetic, values))?;
             }
             simulate(&hosts, |wire| algorithms::broadcast(wire, values, root.index(size)))?;
             let (start, zeros) = (|rank: usize| 8 * words * rank * rank / size / size, vec![0; 8 * words]);

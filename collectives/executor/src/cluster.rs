@@ -49,7 +49,13 @@ pub struct Route {
 ///
 /// No method blocks, and each callback is called exactly once.
 pub trait Cluster: Send + Sync + 'static {
-    /// Gives all members, in any order, of the group that `device` belongs to. It is asked for every call.
+    /// The members of a group, if they are known without asking anyone.
+    fn known(&self, _group: i64) -> Option<Arc<[Peer]>> {
+        None
+    }
+
+    /// Gives all members, in any order, of the group that `device` belongs to. It is asked for every call whose group is
+    /// not [known](Self::known).
     fn resolve(&self, group: i64, size: usize, device: &Device, done: Done<Arc<[Peer]>>);
 
     /// Checks that the other processes' calls match the meeting's, and gives the rank of a broadcast's sender.

@@ -125,7 +125,18 @@ impl CollectiveExecutor {
         let member = Member::new(device.clone(), call, token, done);
         match &self.options.cluster {
             None => instance::arrive(self, member, None),
-            Some(cluster) => self.resolve(&**cluster, member),
+            Some(cluster) => match cluster.known(member.call.key.group) {
+                Some(peers) => self.arrive(member, Ok(peers)),
+                None => self.resolve(&**cluster, member),
+            },
+        }
+    }
+
+    fn arrive(&self, member: Member, peers: Result<Arc<[Peer]>>) {
+        let group = member.call.key.group;
+        match peers.and_then(|peers| rank_order(peers, &member)) {
+            Ok(peers) => instance::arrive(self, member, Some(peers)),
+            Err(status) => member.finish(Err(status.context(format_args!("group {group}")))),
         }
     }
 
@@ -141,10 +152,8 @@ impl CollectiveExecutor {
         let executor = self.clone();
         let resolved = move |peers: Result<Arc<[Peer]>>| {
             drop(registration);
-            let Some(member) = take() else { return };
-            match peers.and_then(|peers| rank_order(peers, &member)) {
-                Ok(peers) => instance::arrive(&executor, member, Some(peers)),
-                Err(status) => member.finish(Err(status.context(format_args!("group {group}")))),
+            if let Some(member) = take() {
+                executor.arrive(member, peers);
             }
         };
         cluster.resolve(group, size, &device, Box::new(resolved));

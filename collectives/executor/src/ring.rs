@@ -17,11 +17,28 @@ pub trait RingBuffer: Buffer<Chunk = Tensor> {
     /// Whether it reads the chunks of this process's other members where they are, so that they need no transfer.
     const READS_IN_PLACE: bool = false;
 
-    /// The type of the chunks, which may be wider than the call's.
-    fn chunk_dtype(&self) -> DType;
+    /// All the elements, in the type of the chunks, which may be wider than the call's.
+    fn values(&self) -> &Tensor;
 
-    /// The member's result, once the whole buffer is reduced. For a reduce-scatter that is the member's part.
-    fn into_result(self) -> Result<Tensor>;
+    /// Converts widened values back to the call's type.
+    fn narrow(&self, values: &Tensor, dtype: DType) -> Result<Tensor>;
+}
+
+/// The member's result, which for a reduce-scatter is its part.
+fn result_of(buffer: impl RingBuffer, member: &Member) -> Result<Tensor> {
+    let values = match member.call.op {
+        Op::ReduceScatter(_) => direct::part(buffer.values(), member.rank, member.call.size)?,
+        _ => buffer.values().clone(),
+    };
+    if values.dtype() == member.call.dtype { Ok(values) } else { buffer.narrow(&values, member.call.dtype) }
+}
+
+/// Checks a chunk that came for `len` of the `values`.
+pub(crate) fn check_chunk(values: &Tensor, len: usize, chunk: &Tensor) -> Result<()> {
+    let dtype = values.dtype();
+    let fits = (chunk.dtype(), chunk.len()) == (dtype, len);
+    ensure!(fits, DataLoss, "expected {dtype}[{len}] on the ring, not {}{}", chunk.dtype(), chunk.shape());
+    Ok(())
 }
 
 impl Meeting {
@@ -38,10 +55,11 @@ impl Meeting {
         for (member, buffer) in members.into_iter().zip(buffers) {
             let (machine, link) = (
                 Machine::new(schedule.clone(), member.rank),
-                RingLink(routes.clone(), buffer.chunk_dtype(), B::READS_IN_PLACE),
+                RingLink(routes.clone(), buffer.values().dtype(), B::READS_IN_PLACE),
             );
             routes.turn.record(rondel_ring::run(machine, buffer, link, |buffer| {
-                member.finish(buffer.and_then(B::into_result))
+                let result = buffer.and_then(|buffer| result_of(buffer, &member));
+                member.finish(result);
             }));
         }
     }
@@ -77,26 +95,20 @@ pub struct HostBuffer {
     values: Tensor,
     reducer: Reducer,
     divisor: u32,
-    /// The call's type, to which widened values go back.
-    dtype: DType,
-    /// For a reduce-scatter, the rank and the group's size.
-    part: Option<(usize, usize)>,
 }
 
 impl HostBuffer {
     pub fn open(member: &mut Member, widen: bool) -> Result<Self> {
         let mut values = member.take_input().ok_or_else(|| status!(InvalidArgument, "a reduction needs an input"))?;
         let (call, device) = (&member.call, member.device.clone());
-        let (reduction, part) = match &call.op {
-            Op::AllReduce(reduction) => (reduction, None),
-            Op::ReduceScatter(reduction) => (reduction, Some((member.rank, call.size))),
-            _ => bail!(InvalidArgument, "{call} is no reduction"),
+        let (Op::AllReduce(reduction) | Op::ReduceScatter(reduction)) = &call.op else {
+            bail!(InvalidArgument, "{call} is no reduction");
         };
         if widen && matches!(call.dtype, DType::F16 | DType::BF16) {
             values = convert(&device, &values, DType::F32)?;
         }
         let (reducer, divisor) = (reduction.reducer(values.dtype())?, reduction.divisor(call.size));
-        Ok(Self { device, values, reducer, divisor, dtype: call.dtype, part })
+        Ok(Self { device, values, reducer, divisor })
     }
 
     fn bytes(&self, range: Range<usize>) -> Range<usize> {
@@ -106,14 +118,7 @@ impl HostBuffer {
 
     /// The bytes in `range` and those of a chunk that came for it.
     fn pair<'a>(&'a mut self, range: Range<usize>, chunk: &'a Tensor) -> Result<(&'a mut [u8], &'a [u8])> {
-        let (dtype, len) = (self.values.dtype(), range.len());
-        ensure!(
-            (chunk.dtype(), chunk.len()) == (dtype, len),
-            DataLoss,
-            "expected {dtype}[{len}] on the ring, not {}{}",
-            chunk.dtype(),
-            chunk.shape()
-        );
+        check_chunk(&self.values, range.len(), chunk)?;
         let range = self.bytes(range);
         Ok((&mut self.values.as_bytes_mut()?[range], chunk.as_bytes()?))
     }
@@ -159,15 +164,11 @@ impl Buffer for HostBuffer {
 }
 
 impl RingBuffer for HostBuffer {
-    fn chunk_dtype(&self) -> DType {
-        self.values.dtype()
+    fn values(&self) -> &Tensor {
+        &self.values
     }
 
-    fn into_result(self) -> Result<Tensor> {
-        let values = match self.part {
-            Some((rank, size)) => direct::part(&self.values, rank, size)?,
-            None => self.values,
-        };
-        if values.dtype() == self.dtype { Ok(values) } else { convert(&self.device, &values, self.dtype) }
+    fn narrow(&self, values: &Tensor, dtype: DType) -> Result<Tensor> {
+        convert(&self.device, values, dtype)
     }
 }

@@ -42,10 +42,11 @@ pub enum Collective {
 }
 
 impl Collective {
-    /// Whether NCCL can run it on `dtype`. It reduces no booleans and no integers of 16 bits.
+    /// Whether NCCL can run it on `dtype`. It reduces only real numbers, and no integers of 16 bits.
     pub fn supports(self, dtype: DType) -> bool {
         let reduces = matches!(self, Self::AllReduce(_) | Self::ReduceScatter(_));
-        dtype.size().is_some() && !(reduces && matches!(dtype, DType::Bool | DType::I16 | DType::U16))
+        let is_reducible = dtype.is_float() || dtype.is_integer() && !matches!(dtype, DType::I16 | DType::U16);
+        if reduces { is_reducible } else { dtype.size().is_some() }
     }
 }
 

@@ -130,7 +130,7 @@ impl Area {
 #[derive(Default)]
 pub struct Scratch {
     /// Halves as `f32`.
-    wide: Area,
+    pub wide: Area,
     /// The values of a rank that must keep its own.
     copy: Area,
 }
@@ -215,16 +215,6 @@ pub fn choose(topology: &Topology, algorithm: Algorithm, bytes: usize) -> Method
 
 pub fn all_reduce(
     wire: &mut impl Wire,
-    scratch: &mut Scratch,
-    algorithm: Algorithm,
-    arithmetic: Arithmetic,
-    values: &mut [u8],
-) -> Result<()> {
-    all_reduce_with(wire, &mut scratch.wide, algorithm, arithmetic, values)
-}
-
-fn all_reduce_with(
-    wire: &mut impl Wire,
     wide: &mut Area,
     algorithm: Algorithm,
     arithmetic: Arithmetic,
@@ -264,6 +254,6 @@ pub fn reduce(
             copy.copy_from_slice(segment);
             segment = copy;
         }
-        all_reduce_with(wire, &mut scratch.wide, algorithm, arithmetic, segment)
+        all_reduce(wire, &mut scratch.wide, algorithm, arithmetic, segment)
     })
 }

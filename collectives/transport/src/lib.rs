@@ -18,7 +18,7 @@
 //!
 //! - A [`Mesh`] is one group's *data links*. The calling thread polls them itself, which is what makes collectives fast.
 //! - *Control links* belong to the process's rank and are served by one background thread, so they work while the
-//!   caller computes. They carry aborts, notice deaths, answer where a rank is, and move a [`Mailbox`]'s keyed transfers.
+//!   caller computes. They carry aborts, notice deaths, answer where a rank is, and move a [`Mailbox`]'s transfers and lanes.
 
 #[cfg(not(unix))]
 compile_error!("rondel-transport needs a Unix-like system");
@@ -39,4 +39,4 @@ mod sys;
 pub use join::{Join, Transport};
 pub use memory::SharedBuffer;
 pub use mesh::{Interrupt, Loan, Mesh, Signature, Topology};
-pub use node::{Alarm, Mailbox, RecvId};
+pub use node::{Alarm, Lane, Mailbox, RecvId};

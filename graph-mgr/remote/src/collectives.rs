@@ -3,6 +3,7 @@
 //! Each process sends the others its call as text, which they compare with their own. A small collective's inputs travel
 //! in the same message, so it takes one exchange.
 
+use std::fmt::Write;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -12,12 +13,17 @@ use rondel_rendezvous::GLOBAL_STEP;
 use rondel_status::{Result, Status, bail, ensure, status};
 use rondel_sync::Mutex;
 use rondel_tensor::Tensor;
+use smallvec::{SmallVec, smallvec};
 
+use crate::parts::Part;
 use crate::steps::Steps;
 use crate::wire::Frame;
 
-/// The name of the part that holds a process's call. Those of transfers start with a number.
-const CALL: &str = "call";
+/// The name of the part that holds a process's call. Those of transfers are not empty.
+const OPENING: String = String::new();
+
+/// The bytes that the text of most calls fits in.
+const CALL_ROOM: usize = 96;
 
 type Known = Mutex<HashMap<i64, Arc<[Peer]>>>;
 
@@ -27,70 +33,78 @@ pub struct Collectives {
     pub known: Arc<Known>,
 }
 
-/// What each process said, in any order.
-type Said = Vec<(usize, Vec<Tensor>)>;
+/// The tensors that each process sent, by process.
+type Said = SmallVec<[(usize, Vec<Tensor>); 2]>;
 
 /// Collects that. The last to let go of it reports.
-struct Tally {
-    said: Mutex<Result<Said>>,
-    done: Mutex<Option<Done<Said>>>,
+struct Tally<F: FnOnce(Result<Said>)> {
+    call: String,
+    state: Mutex<Option<(Result<Said>, F)>>,
 }
 
-impl Drop for Tally {
-    fn drop(&mut self) {
-        if let Some(done) = self.done.get_mut().take() {
-            done(std::mem::replace(self.said.get_mut(), Ok(Vec::new())));
+impl<F: FnOnce(Result<Said>)> Tally<F> {
+    fn note(&self, key: Key, [rank, process]: [usize; 2], part: Result<Part>) {
+        let theirs = part.and_then(|Part { call: theirs, tensors }| {
+            let ours = &self.call;
+            ensure!(
+                theirs == *ours,
+                InvalidArgument,
+                "{key}: the calls differ: rank {rank} called {ours}, but rank {process} called {theirs}"
+            );
+            Ok(tensors)
+        });
+        match (&mut *self.state.lock(), theirs) {
+            (Some((Ok(said), _)), Ok(theirs)) => said.push((process, theirs)),
+            (Some((said @ Ok(_), _)), Err(error)) => *said = Err(error),
+            _ => {}
         }
     }
 }
 
+impl<F: FnOnce(Result<Said>)> Drop for Tally<F> {
+    fn drop(&mut self) {
+        if let Some((mut said, done)) = self.state.get_mut().take() {
+            said.iter_mut().for_each(|said| said.sort_unstable_by_key(|&(process, _)| process));
+            done(said);
+        }
+    }
+}
+
+/// The process of each member, in rank order.
+fn processes(meeting: &Meeting) -> SmallVec<[usize; 8]> {
+    meeting.peers().into_iter().flatten().map(|peer| peer.process).collect()
+}
+
 impl Collectives {
     /// Sends `ours` to the meeting's other processes, and gives what every process sent, if their calls match.
-    fn exchange(&self, meeting: &Meeting, ours: Vec<Tensor>, done: Done<Said>) {
-        let (hub, key, call) = (&self.steps.hub, meeting.call().key(), meeting.call().to_string());
-        let mut others = Vec::from_iter(meeting.peers().into_iter().flatten().map(|peer| peer.process));
-        others.retain(|&process| process != hub.rank());
+    fn exchange(&self, meeting: &Meeting, ours: Vec<Tensor>, done: impl FnOnce(Result<Said>) + Send + 'static) {
+        let (hub, key, mut others) = (&self.steps.hub, meeting.call().key(), processes(meeting));
+        let rank = hub.rank();
+        others.retain(|process| *process != rank);
         others.sort_unstable();
         others.dedup();
 
-        let message = ours.iter().cloned().chain([Tensor::string(&call)]).collect();
-        let frame = Frame::Part(key, CALL.into(), message);
+        let mut call = String::with_capacity(CALL_ROOM);
+        _ = write!(call, "{}", meeting.call());
+        let frame = Frame::Part(key, OPENING, Part { call, tensors: ours });
         if let Err(error) = others.iter().try_for_each(|&process| hub.send(process, &frame)) {
             return done(Err(error));
         }
-        let tally = Arc::new(Tally { said: Mutex::new(Ok(vec![(hub.rank(), ours)])), done: Mutex::new(Some(done)) });
+        let Frame::Part(_, _, Part { call, tensors: ours }) = frame else { unreachable!("it was made above") };
+        let tally = Arc::new(Tally { call, state: Mutex::new(Some((Ok(smallvec![(rank, ours)]), done))) });
         for process in others {
-            let (tally, call, rank) = (tally.clone(), call.clone(), hub.rank());
-            let compare = move |mut theirs: Vec<Tensor>| {
-                let text = theirs.pop().ok_or_else(|| status!(DataLoss, "rank {process} sent no call"))?;
-                let text = String::from_utf8_lossy(text.as_strings()?.first().map_or(&[], |text| text));
-                ensure!(
-                    text == call,
-                    InvalidArgument,
-                    "{key}: the calls differ: rank {rank} called {call}, but rank {process} called {text}"
-                );
-                Ok(theirs)
-            };
-            let note = move |theirs: Result<Vec<Tensor>>| {
-                let theirs = theirs.and_then(compare);
-                let mut said = tally.said.lock();
-                match (&mut *said, theirs) {
-                    (Ok(said), Ok(theirs)) => said.push((process, theirs)),
-                    (Ok(_), Err(error)) => *said = Err(error),
-                    (Err(_), _) => {}
-                }
-            };
-            hub.recv_part(key, process, CALL, Box::new(note));
+            let tally = tally.clone();
+            hub.recv_part(key, (process, OPENING), Box::new(move |part| tally.note(key, [rank, process], part)));
         }
     }
 }
 
 impl Cluster for Collectives {
+    fn known(&self, group: i64) -> Option<Arc<[Peer]>> {
+        self.known.lock().get(&group).cloned()
+    }
+
     fn resolve(&self, group: i64, size: usize, device: &Device, done: Done<Arc<[Peer]>>) {
-        let known = self.known.lock().get(&group).cloned();
-        if let Some(peers) = known {
-            return done(Ok(peers));
-        }
         let (Steps { hub, directory }, known) = (self.steps.clone(), self.known.clone());
         let look_up = move |names: Vec<String>| {
             let mut peers = names.iter().map(|name| directory.peer(name).cloned()).collect::<Result<Vec<_>>>()?;
@@ -116,7 +130,7 @@ impl Cluster for Collectives {
                 }
             }
         };
-        self.exchange(meeting, Vec::from_iter(ours), Box::new(move |said| done(said.and_then(source))));
+        self.exchange(meeting, Vec::from_iter(ours), move |said| done(said.and_then(source)));
     }
 
     fn can_share(&self) -> bool {
@@ -125,13 +139,13 @@ impl Cluster for Collectives {
 
     fn share(&self, meeting: &Meeting, done: Done<Vec<Tensor>>) {
         let ours = meeting.members().iter().filter_map(|member| member.call().input().cloned()).collect();
-        let processes = Vec::from_iter(meeting.peers().into_iter().flatten().map(|peer| peer.process));
+        let processes = processes(meeting);
         let (key, dtype, shape) = (meeting.call().key(), meeting.call().dtype(), meeting.call().shape().clone());
         let in_rank_order = move |said: Said| {
-            let mut said: HashMap<_, _> =
+            let mut said: SmallVec<[_; 2]> =
                 said.into_iter().map(|(process, inputs)| (process, inputs.into_iter())).collect();
             let next = |process: &usize| {
-                let input = said.get_mut(process).and_then(Iterator::next);
+                let input = said.binary_search_by_key(process, |said| said.0).ok().and_then(|at| said[at].1.next());
                 input.filter(|input| input.dtype() == dtype && *input.shape() == shape).ok_or_else(|| {
                     status!(
                         InvalidArgument,
@@ -141,19 +155,19 @@ impl Cluster for Collectives {
             };
             processes.iter().map(next).collect()
         };
-        self.exchange(meeting, ours, Box::new(|said| done(said.and_then(in_rank_order))));
+        self.exchange(meeting, ours, |said| done(said.and_then(in_rank_order)));
     }
 
     fn send(&self, route: &Route, tensor: Tensor, done: Done<()>) {
-        done(self.steps.hub.send(route.to.process, &Frame::Part(route.key, route.buffer.clone(), vec![tensor])));
+        let part = Part { tensors: vec![tensor], ..Part::default() };
+        done(self.steps.hub.send(route.to.process, &Frame::Part(route.key, route.buffer.clone(), part)));
     }
 
     fn recv(&self, route: &Route, done: Done<Tensor>) {
-        let only = |mut part: Vec<Tensor>| part.pop().ok_or_else(|| status!(DataLoss, "a transfer holds no tensor"));
+        let only = |mut part: Part| part.tensors.pop().ok_or_else(|| status!(DataLoss, "a transfer holds no tensor"));
         self.steps.hub.recv_part(
             route.key,
-            route.from.process,
-            &route.buffer,
+            (route.from.process, route.buffer.clone()),
             Box::new(move |part| done(part.and_then(only))),
         );
     }

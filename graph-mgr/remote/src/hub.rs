@@ -4,19 +4,19 @@
 //! an abort overtakes a large tensor. Control runs through rank 0, which passes it on. So all processes learn of events
 //! in one order, and only rank 0 has to decide what another's departure means.
 
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::AcqRel, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rondel_collective_executor::Key as CollectiveKey;
-use rondel_collectives::{Group, Mailbox};
+use rondel_collectives::{Group, Lane, Mailbox};
 use rondel_device::Done;
 use rondel_rendezvous::{Exchange, Message};
-use rondel_status::{Result, Status, status};
+use rondel_status::{Code, Result, Status, status};
 use rondel_sync::{Deadline, Mutex, oneshot};
-use rondel_tensor::Tensor;
+use rondel_tensor::{HostAllocator, Tensor};
 
 use crate::groups::Groups;
+use crate::parts::{Address, Part};
 use crate::table::{Entry, Slots, Table, slot};
 use crate::wire::Frame;
 
@@ -28,18 +28,6 @@ pub const SPIN: Duration = Duration::from_micros(1000);
 
 /// The longest that a process which is leaving waits for its last control messages to go out.
 const LINGER: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Lane {
-    Data,
-    Control,
-}
-
-impl Lane {
-    fn key(self) -> &'static [u8] {
-        if self == Self::Data { b"data" } else { b"control" }
-    }
-}
 
 /// The [barriers](Hub::barrier) that rank 0 is releasing, and a failure of the job that came meanwhile.
 #[derive(Default)]
@@ -53,21 +41,21 @@ pub struct Hub {
     pub table: Table,
     pub groups: Groups,
     pub farewells: Slots,
-    /// Control messages that have not left yet.
-    unsent: Arc<AtomicUsize>,
+    /// For the tensors that arrive.
+    allocator: HostAllocator,
     releases: Mutex<Releases>,
     _group: Mutex<Group>,
 }
 
 impl Hub {
     pub fn start(group: Group) -> Arc<Self> {
-        let (table, groups, farewells, unsent, releases) = Default::default();
+        let (table, groups, farewells, allocator, releases) = Default::default();
         let mailbox = group.mailbox().clone();
-        let hub = Arc::new(Self { mailbox, table, groups, farewells, unsent, releases, _group: Mutex::new(group) });
+        let hub = Arc::new(Self { mailbox, table, groups, farewells, allocator, releases, _group: Mutex::new(group) });
         for peer in hub.others() {
-            listen(Arc::downgrade(&hub), peer, Lane::Data);
+            hub.listen(peer, Lane::Bulk);
             if hub.is_first() || peer == 0 {
-                listen(Arc::downgrade(&hub), peer, Lane::Control);
+                hub.listen(peer, Lane::Urgent);
             }
         }
         hub
@@ -86,17 +74,15 @@ impl Hub {
         (0..self.mailbox.size()).filter(move |&other| other != rank)
     }
 
-    /// Sends on the data lane. A failure to deliver needs no report: the peer has gone, and rank 0 fails the job.
+    /// Sends on the bulk lane. A failure to deliver needs no report: the peer has gone, and rank 0 fails the job.
     pub fn send(&self, to: usize, frame: &Frame) -> Result<()> {
-        self.mailbox.send(to, Lane::Data.key(), frame.encode()?, drop);
+        _ = self.mailbox.post(to, Lane::Bulk, frame.encode()?);
         Ok(())
     }
 
-    /// Sends on the control lane, which joins rank 0 to each other rank.
+    /// Sends on the urgent lane, which joins rank 0 to each other rank.
     pub fn tell(&self, to: usize, frame: &Frame) {
-        let (bytes, unsent) = (frame.encode().expect("control holds only numbers and text"), self.unsent.clone());
-        unsent.fetch_add(1, Relaxed);
-        self.mailbox.send(to, Lane::Control.key(), bytes, move |_| _ = unsent.fetch_sub(1, Relaxed));
+        _ = self.mailbox.post(to, Lane::Urgent, frame.encode().expect("control holds only numbers and text"));
     }
 
     /// Tells rank 0, or from there everyone.
@@ -116,11 +102,10 @@ impl Hub {
     /// Fails a collective here. Within a step that is enough, since its kernel then fails the step.
     pub fn abort_collective(&self, key: CollectiveKey, cause: &Status, announce: bool) {
         let Some(entry) = self.table.find(key.step) else { return };
-        entry.with_collective(key, |slots| {
-            if announce && slots.status().is_ok() {
+        entry.parts.abort(key, cause, || {
+            if announce {
                 self.announce(&Frame::AbortCollective(key, cause.clone()));
             }
-            slots.abort(cause.clone());
         });
     }
 
@@ -197,33 +182,33 @@ impl Hub {
     }
 
     /// Calls `done` with a part of a collective.
-    pub fn recv_part(&self, key: CollectiveKey, from: usize, name: &str, done: Done<Vec<Tensor>>) {
-        let Some(entry) = self.table.find(key.step) else { return done(Err(ended(key.step))) };
-        let open = move |part: Result<Message<_>>| done(part.map(|part| part.value));
-        entry.with_collective(key, |slots| slots.recv_then(&slot(from, name), Box::new(open)));
+    pub fn recv_part(&self, key: CollectiveKey, address: Address, done: Done<Part>) {
+        match self.table.find(key.step) {
+            Some(entry) => entry.parts.receive(key, address, done),
+            None => done(Err(ended(key.step))),
+        }
     }
 
-    /// Acts on what came on a lane. Returns whether more can come.
-    fn receive(&self, from: usize, lane: Lane, bytes: Result<Vec<u8>>) -> bool {
-        match bytes.map(|bytes| Frame::decode(&bytes)) {
+    fn listen(self: &Arc<Self>, from: usize, lane: Lane) {
+        let hub = Arc::downgrade(self);
+        self.mailbox.listen(from, lane, move |bytes| _ = hub.upgrade().map(|hub| hub.receive(from, lane, bytes)));
+    }
+
+    fn receive(&self, from: usize, lane: Lane, bytes: Result<Vec<u8>>) {
+        match bytes.map(|bytes| Frame::decode(&bytes, self.allocator.for_this_thread())) {
             Ok(Ok(frame)) => self.deliver(from, frame),
             Ok(Err(error)) => self.fail(&error.context(format_args!("receiving from rank {from}")), true),
-            Err(cause) if lane == Lane::Control => {
+            Err(cause) if lane == Lane::Urgent => {
                 self.fail(&cause, false);
                 if from == 0 {
                     // It queues behind rank 0's farewell, if there was one.
                     _ = self.farewells.send(&slot(0, "end"), Message { value: Vec::new(), is_dead: true });
                 }
-                return false;
             }
             // Rank 0 reports a departure. Any other cause is this process's own.
-            Err(cause) if cause.code() == rondel_status::Code::Unavailable => return false,
-            Err(cause) => {
-                self.fail(&cause, true);
-                return false;
-            }
+            Err(cause) if cause.code() == Code::Unavailable => {}
+            Err(cause) => self.fail(&cause, true),
         }
-        true
     }
 
     fn deliver(&self, from: usize, frame: Frame) {
@@ -232,9 +217,8 @@ impl Hub {
             Frame::Tensor(step, key, message) => {
                 _ = self.table.find(step).map(|entry| entry.tensors.send(&key, message))
             }
-            Frame::Part(key, name, tensors) => {
-                let send = |slots: &Slots| slots.send(&slot(from, &name), Message::live(tensors));
-                _ = self.table.find(key.step).map(|entry| entry.with_collective(key, send));
+            Frame::Part(key, name, part) => {
+                _ = self.table.find(key.step).map(|entry| entry.parts.deliver(key, (from, name), part));
             }
             Frame::Signal(FAREWELL, name, tensors) => {
                 _ = self.farewells.send(&slot(from, &name), Message::live(tensors))
@@ -262,29 +246,9 @@ pub fn ended(step: i64) -> Status {
     status!(Aborted, "Cleanup {step}")
 }
 
-/// Keeps one receive posted on a lane, so that its frames are acted on in order.
-///
-/// A callback may run before its `recv` returns. Of the two, whichever ends last posts the next receive, so a backlog
-/// takes a loop and not the stack.
-fn listen(hub: Weak<Hub>, peer: usize, lane: Lane) {
-    while let Some(mailbox) = hub.upgrade().map(|hub| hub.mailbox.clone()) {
-        let ended = Arc::new(AtomicU8::new(0));
-        let (hub, ended_too) = (hub.clone(), ended.clone());
-        mailbox.recv(peer, lane.key(), move |bytes| {
-            let goes_on = hub.upgrade().is_some_and(|hub| hub.receive(peer, lane, bytes));
-            if goes_on && ended_too.fetch_add(1, AcqRel) == 1 {
-                listen(hub, peer, lane);
-            }
-        });
-        if ended.fetch_add(1, AcqRel) == 0 {
-            return;
-        }
-    }
-}
-
 impl Drop for Hub {
     fn drop(&mut self) {
-        self.mailbox.spin_until(LINGER, &mut || self.unsent.load(Relaxed) == 0);
+        self.mailbox.spin_until(LINGER, &mut || self.mailbox.is_flushed());
         self.groups.fail(&status!(Cancelled, "the job was dropped"));
     }
 }

@@ -38,6 +38,7 @@ mod hub;
 mod job;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
+mod parts;
 mod steps;
 mod table;
 #[cfg(all(test, not(rondel_loom)))]

@@ -1,11 +1,10 @@
 use std::sync::Arc;
 
 use rondel_collective_executor::Key;
-use rondel_rendezvous::Exchange;
 use rondel_status::status;
 use rondel_sync::{model, oneshot, thread};
 
-use crate::table::{Table, slot};
+use crate::table::Table;
 
 #[test]
 fn a_late_message_against_the_clean_up() {
@@ -27,7 +26,7 @@ fn the_jobs_failure_against_a_new_collective() {
         let table_too = table.clone();
         let failure = thread::spawn(move || table_too.fail(&status!(Unavailable, "gone")));
         let (entry, done) = (table.find(1).unwrap(), Box::new(|_| promise.set(())));
-        entry.with_collective(Key::new(1, 1), |slots| slots.recv_then(&slot(1, "call"), done));
+        entry.parts.receive(Key::new(1, 1), (1, String::new()), done);
         failure.join().unwrap();
         assert!(pending.is_ready(), "a receive outlived the job");
     });

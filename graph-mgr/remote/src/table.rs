@@ -7,11 +7,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use rondel_collective_executor::Key as CollectiveKey;
 use rondel_rendezvous::{Exchange, Key, Rendezvous};
 use rondel_status::{Result, Status};
 use rondel_sync::{CancelToken, Mutex};
 use rondel_tensor::Tensor;
+
+use crate::parts::Parts;
 
 /// How many ended steps are remembered. A message is late only by as long as it takes to cross a link.
 const REMEMBERED: usize = 4096;
@@ -30,7 +31,7 @@ pub struct Entry {
     pub signals: Slots,
     /// Only [`fail`](Self::fail) cancels it.
     pub failure: CancelToken,
-    collectives: Mutex<HashMap<CollectiveKey, Arc<Slots>>>,
+    pub parts: Parts,
 }
 
 impl Entry {
@@ -41,27 +42,9 @@ impl Entry {
         if is_first {
             self.tensors.abort(cause.clone());
             self.signals.abort(cause.clone());
-            let collectives = std::mem::take(&mut *self.collectives.lock());
-            collectives.into_values().for_each(|slots| slots.abort(cause.clone()));
+            self.parts.fail(cause);
         }
         is_first
-    }
-
-    /// Uses the slots of a collective, which exist while they hold a part, a waiter or a failure.
-    pub fn with_collective<R>(&self, key: CollectiveKey, visit: impl FnOnce(&Slots) -> R) -> R {
-        let slots = self.collectives.lock().entry(key).or_default().clone();
-        if let Err(cause) = self.failure.check() {
-            slots.abort(cause);
-        }
-        let result = visit(&slots);
-        drop(slots);
-        let mut collectives = self.collectives.lock();
-        let is_unused =
-            |slots: &Arc<Slots>| Arc::strong_count(slots) == 1 && slots.is_empty() && slots.status().is_ok();
-        if collectives.get(&key).is_some_and(is_unused) {
-            collectives.remove(&key);
-        }
-        result
     }
 }
 

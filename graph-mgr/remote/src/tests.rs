@@ -9,9 +9,10 @@ use rondel_graph_mgr::{GraphBuilder, Session, StepOptions};
 use rondel_rendezvous::{FrameIter, Key, Message};
 use rondel_status::{Code, Result, status};
 use rondel_sync::Mutex;
-use rondel_tensor::{DType, Tensor};
+use rondel_tensor::{DType, HostAllocator, Tensor};
 
 use crate::Job;
+use crate::parts::Part;
 use crate::wire::Frame;
 
 fn ranks<T: Send>(size: usize, process: impl Fn(Job) -> T + Sync) -> Vec<T> {
@@ -148,7 +149,11 @@ fn frames() -> impl Strategy<Value = Frame> {
             let key = Key::new("a", 5, "b", "edge;1").at(FrameIter { frame: 9, iteration });
             Frame::Tensor(step, key, Message { value, is_dead })
         }),
-        (key.clone(), list()).prop_map(|(key, tensors)| Frame::Part(key, "call".into(), tensors)),
+        (key.clone(), list()).prop_map(|(key, tensors)| Frame::Part(
+            key,
+            "1:2".into(),
+            Part { call: "sum".into(), tensors }
+        )),
         (any::<i64>(), list()).prop_map(|(step, tensors)| Frame::Signal(step, "done".into(), tensors)),
         (any::<i64>(), cause.clone()).prop_map(|(step, cause)| Frame::AbortStep(step, cause)),
         (key, cause.clone()).prop_map(|(key, cause)| Frame::AbortCollective(key, cause)),
@@ -172,7 +177,7 @@ fn damage(mut bytes: Vec<u8>, at: Index, byte: u8) -> Vec<u8> {
 fn a_damaged_frame_fails_its_job_and_names_the_sender() {
     let outcomes = ranks(2, |job| {
         if job.rank() == 1 {
-            job.hub.mailbox.send(0, b"data", [9u8; 12], drop);
+            job.hub.mailbox.post(0, rondel_collectives::Lane::Bulk, vec![9; 12]).unwrap();
         }
         let outcome = job.agree(&[]).and_then(|()| job.agree(&[]));
         job.finish(outcome, |_| {}).unwrap_err()
@@ -186,10 +191,11 @@ proptest! {
     #[test]
     fn frames_survive_the_wire_and_damage_is_an_error_or_another_frame(frame in frames(), at: Index, byte: u8) {
         let bytes = frame.encode().unwrap();
-        prop_assert_eq!(Frame::decode(&bytes), Ok(frame));
-        prop_assert!(Frame::decode(&bytes[..at.index(bytes.len())]).is_err());
+        let decode = |bytes: &[u8]| Frame::decode(bytes, HostAllocator::default().for_this_thread());
+        prop_assert_eq!(decode(&bytes), Ok(frame));
+        prop_assert!(decode(&bytes[..at.index(bytes.len())]).is_err());
         let bytes = damage(bytes, at, byte);
-        prop_assert!(Frame::decode(&bytes).ok().is_none_or(|frame| frame.encode().unwrap().len() == bytes.len()));
+        prop_assert!(decode(&bytes).ok().is_none_or(|frame| frame.encode().unwrap().len() == bytes.len()));
     }
 
     #[test]

@@ -2,15 +2,19 @@
 //!
 //! Every length is checked against the bytes that remain before anything is allocated for it.
 
+use std::sync::Arc;
+
 use rondel_collective_executor::Key as CollectiveKey;
 use rondel_rendezvous::{FrameIter, Key, Message};
 use rondel_status::{Code, Result, Status, bail, ensure, status};
-use rondel_tensor::{DType, Shape, Tensor};
+use rondel_tensor::{Allocator, DType, Shape, Tensor};
+
+use crate::parts::Part;
 
 /// More than lists and optionals can nest, and few enough for the stack.
 const MAX_DEPTH: usize = 128;
 
-/// Room for names and shapes, so that nothing that follows a tensor makes its bytes move again.
+/// Room for names and shapes, beside the tensors' elements, so that a message is usually allocated once.
 const ROOM: usize = 512;
 
 /// One message.
@@ -19,7 +23,7 @@ pub enum Frame {
     /// What a `_Send` sent in a step.
     Tensor(i64, Key, Message<Tensor>),
     /// A named part of a collective.
-    Part(CollectiveKey, String, Vec<Tensor>),
+    Part(CollectiveKey, String, Part),
     /// A named signal of a step, or of the job itself.
     Signal(i64, String, Vec<Tensor>),
     /// A step has failed.
@@ -34,7 +38,12 @@ pub enum Frame {
 
 impl Frame {
     pub fn encode(&self) -> Result<Vec<u8>> {
-        let mut out = Writer(Vec::with_capacity(ROOM));
+        let payload = match self {
+            Self::Tensor(_, _, message) => message.value.byte_len(),
+            Self::Part(_, _, Part { tensors, .. }) => tensors.iter().map(Tensor::byte_len).sum(),
+            _ => 0,
+        };
+        let mut out = Writer(Vec::with_capacity(payload + ROOM));
         match self {
             Self::Tensor(step, key, Message { value, is_dead }) => {
                 let FrameIter { frame, iteration } = key.frame();
@@ -42,7 +51,10 @@ impl Frame {
                 [key.source(), key.destination(), key.edge_name()].into_iter().for_each(|name| out.bytes(name));
                 out.tensor(value)?;
             }
-            Self::Part(key, name, tensors) => out.words([1]).collective(key).named(name, tensors)?,
+            Self::Part(key, name, Part { call, tensors }) => {
+                out.words([1]).collective(key).bytes(name);
+                out.named(call, tensors)?;
+            }
             Self::Signal(step, name, tensors) => out.words([2, *step as u64]).named(name, tensors)?,
             Self::AbortStep(step, cause) => out.words([3, *step as u64]).status(cause),
             Self::AbortCollective(key, cause) => out.words([4]).collective(key).status(cause),
@@ -52,8 +64,8 @@ impl Frame {
         Ok(out.0)
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let mut input = Reader(bytes);
+    pub fn decode(bytes: &[u8], allocator: &Arc<dyn Allocator>) -> Result<Self> {
+        let mut input = Reader(bytes, allocator);
         let frame = match input.word()? {
             0 => {
                 let [step, incarnation, frame, iteration, is_dead] = input.words()?;
@@ -61,7 +73,10 @@ impl Frame {
                 let message = Message { value: input.tensor()?, is_dead: is_dead != 0 };
                 Self::Tensor(step as i64, key.at(FrameIter { frame, iteration }), message)
             }
-            1 => Self::Part(input.collective()?, input.text()?.into(), input.list(Reader::tensor)?),
+            1 => {
+                let (key, name) = (input.collective()?, input.text()?.into());
+                Self::Part(key, name, Part { call: input.text()?.into(), tensors: input.list(Reader::tensor)? })
+            }
             2 => Self::Signal(input.word()? as i64, input.text()?.into(), input.list(Reader::tensor)?),
             3 => Self::AbortStep(input.word()? as i64, input.status()?),
             4 => Self::AbortCollective(input.collective()?, input.status()?),
@@ -103,7 +118,6 @@ impl Writer {
     }
 
     fn tensors(&mut self, tensors: &[Tensor]) -> Result<()> {
-        self.0.reserve(tensors.iter().map(Tensor::byte_len).sum::<usize>() + ROOM);
         self.words([tensors.len() as u64]);
         tensors.iter().try_for_each(|tensor| self.tensor(tensor))
     }
@@ -124,7 +138,7 @@ impl Writer {
     }
 }
 
-struct Reader<'a>(&'a [u8]);
+struct Reader<'a>(&'a [u8], &'a Arc<dyn Allocator>);
 
 impl<'a> Reader<'a> {
     fn word(&mut self) -> Result<u64> {
@@ -155,7 +169,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The list grows only as its items are read.
-    fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+    fn list<T, L: FromIterator<T>>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<L> {
         (0..self.word()?).map(|_| item(self)).collect()
     }
 
@@ -174,12 +188,12 @@ impl<'a> Reader<'a> {
 
     fn nested(&mut self, depth: usize) -> Result<Tensor> {
         ensure!(depth <= MAX_DEPTH, DataLoss, "variants nest deeper than the limit of {MAX_DEPTH}");
-        let (dtype, dims) = (DType::from_number(self.word()? as i32), self.list(Self::size)?);
-        ensure!(dims.len() <= Shape::MAX_RANK, DataLoss, "a tensor has {} dimensions", dims.len());
+        let (dtype, shape): (_, Shape) = (DType::from_number(self.word()? as i32), self.list(Self::size)?);
+        ensure!(shape.rank() <= Shape::MAX_RANK, DataLoss, "a tensor has {} dimensions", shape.rank());
         match dtype {
-            DType::String => Tensor::from_strings(&dims[..], self.list(|input| input.bytes().map(Into::into))?),
-            DType::Variant => rondel_ops::variant_from_parts(&self.list(|input| input.nested(depth + 1))?),
-            _ => Tensor::from_bytes(dtype, &dims[..], self.bytes()?),
+            DType::String => Tensor::from_strings(shape, self.list(|input| input.bytes().map(Into::into))?),
+            DType::Variant => rondel_ops::variant_from_parts(&self.list::<_, Vec<_>>(|input| input.nested(depth + 1))?),
+            _ => Tensor::from_bytes_in(self.1, dtype, shape, self.bytes()?),
         }
     }
 }

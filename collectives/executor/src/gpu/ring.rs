@@ -11,10 +11,11 @@ use rondel_cuda::{Function, Gpu};
 use rondel_device::Streams;
 use rondel_ring::Buffer;
 use rondel_simd::Merge;
-use rondel_status::{Result, bail, ensure};
+use rondel_status::{Result, bail};
 use rondel_tensor::{DType, Tensor};
 
-use crate::{Member, Op, RingBuffer, direct};
+use crate::ring::check_chunk;
+use crate::{Member, Op, RingBuffer};
 
 /// The most elements in one kernel, which counts them in 31 bits.
 const PIECE: usize = 1 << 30;
@@ -27,10 +28,6 @@ pub struct GpuBuffer {
     values: Tensor,
     merge: Function,
     divisor: u32,
-    /// The call's type, to which widened values go back.
-    dtype: DType,
-    /// For a reduce-scatter, the rank and the group's size.
-    part: Option<(usize, usize)>,
 }
 
 fn view(tensor: &Tensor, range: &Range<usize>) -> Result<Tensor> {
@@ -75,15 +72,12 @@ impl GpuBuffer {
             other => bail!(Unimplemented, "there is no GPU kernel for {other:?}"),
         };
         let (divisor, written) = (reduction.divisor(call.size), HashSet::new());
-        let part = matches!(call.op, Op::ReduceScatter(_)).then_some((member.rank, call.size));
-        Ok(Self { gpu, original, written, values, merge, divisor, dtype: call.dtype, part })
+        Ok(Self { gpu, original, written, values, merge, divisor })
     }
 
     /// The place for a field's new value, which a `chunk` of its length has come for.
     fn target(&mut self, range: Range<usize>, chunk: &Tensor) -> Result<Tensor> {
-        let (dtype, len) = (self.values.dtype(), range.len());
-        let fits = (chunk.dtype(), chunk.len()) == (dtype, len);
-        ensure!(fits, DataLoss, "expected {dtype}[{len}] on the ring, not {}{}", chunk.dtype(), chunk.shape());
+        check_chunk(&self.values, range.len(), chunk)?;
         if self.original.is_some() {
             self.written.insert(range.clone());
         }
@@ -120,15 +114,11 @@ impl Buffer for GpuBuffer {
 impl RingBuffer for GpuBuffer {
     const READS_IN_PLACE: bool = true;
 
-    fn chunk_dtype(&self) -> DType {
-        self.values.dtype()
+    fn values(&self) -> &Tensor {
+        &self.values
     }
 
-    fn into_result(self) -> Result<Tensor> {
-        let values = match self.part {
-            Some((rank, size)) => direct::part(&self.values, rank, size)?,
-            None => self.values,
-        };
-        if values.dtype() == self.dtype { Ok(values) } else { convert(&self.gpu, &values, self.dtype) }
+    fn narrow(&self, values: &Tensor, dtype: DType) -> Result<Tensor> {
+        convert(&self.gpu, values, dtype)
     }
 }

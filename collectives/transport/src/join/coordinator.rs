@@ -14,7 +14,8 @@ use rondel_status::{Code, Result, Status, bail, status};
 use rondel_sync::Deadline;
 use socket2::{SockAddr, Socket};
 
-use super::handshake::{self, Door, Failure, Hello, Patience, Verdict, decode, encode};
+use super::door::{self, Door};
+use super::handshake::{self, Failure, Hello, Patience, Verdict, decode, encode};
 use super::{Join, Meeting, launchers};
 use crate::sys::{self, Watch};
 
@@ -70,14 +71,14 @@ pub fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>, Failure> {
 
 /// Listens at `address`, or on every interface if that address is not this host's own, as behind address translation.
 pub fn listen_at(address: SocketAddr) -> io::Result<Socket> {
-    match handshake::listen(&address.into()) {
+    match door::listen(&address.into()) {
         Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => listen_everywhere(address.port()),
         result => result,
     }
 }
 
 fn listen_everywhere(port: u16) -> io::Result<Socket> {
-    let listen = |ip: IpAddr| handshake::listen(&SocketAddr::new(ip, port).into());
+    let listen = |ip: IpAddr| door::listen(&SocketAddr::new(ip, port).into());
     listen(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| listen(Ipv4Addr::UNSPECIFIED.into()))
 }
 
@@ -109,13 +110,13 @@ impl Place {
 pub fn bind(join: &Join, patience: Patience<'_>) -> Result<Socket> {
     let place = Place::of(join)?;
     let listener = match &place {
-        Place::Local(address) => handshake::listen(address),
+        Place::Local(address) => door::listen(address),
         Place::Tcp(host, port) => {
             let addresses = retry(patience, &format!("the name {host}"), || resolve(host, *port))?;
             let local_by_intent = join.one_host || host == "localhost" || host.parse::<IpAddr>().is_ok();
             // Many systems map their own name to a loopback address, which other hosts do not see.
             let usable = addresses.iter().filter(|address| local_by_intent || !address.ip().is_loopback());
-            let mut attempts = usable.map(|&address| handshake::listen(&address.into()));
+            let mut attempts = usable.map(|&address| door::listen(&address.into()));
             let decisive =
                 attempts.find(|bound| bound.as_ref().err().is_none_or(|e| e.kind() == io::ErrorKind::AddrInUse));
             decisive.unwrap_or_else(|| listen_everywhere(*port))

@@ -1,6 +1,7 @@
 //! Joining a job.
 
 mod coordinator;
+pub(crate) mod door;
 pub(crate) mod handshake;
 mod launchers;
 #[cfg(all(test, not(rondel_loom)))]

@@ -11,7 +11,8 @@ use rondel_status::{Code, Result};
 
 use super::Join;
 use super::coordinator::Star;
-use super::handshake::{Door, MAGIC, Patience, VERSION, decode, encode};
+use super::door::Door;
+use super::handshake::{MAGIC, Patience, VERSION, decode, encode};
 use crate::link::MAX_MESSAGE;
 use crate::mutation::{assert_no_huge_allocation, mutate, mutations};
 

@@ -10,7 +10,8 @@ use rondel_status::{Result, ResultExt, bail};
 use socket2::{SockAddr, Socket};
 
 use super::coordinator::{self, Star};
-use super::handshake::{self, Credentials, Door, Patience};
+use super::door::{self, Door};
+use super::handshake::{self, Credentials, Patience};
 use super::{Join, Transport};
 use crate::node::Node;
 use crate::sys;
@@ -45,7 +46,7 @@ pub fn form(join: &mut Join, patience: Patience<'_>) -> Result<Node> {
     let (rank, size) = (join.rank, join.size);
 
     let name = sys::random()?;
-    let local = sys::local_address(name).and_then(|address| handshake::listen(&address).ok());
+    let local = sys::local_address(name).and_then(|address| door::listen(&address).ok());
     let [high, low] = pack(star.own_address());
     let names = star.all_gather([name, high, low])?;
     let address_of = |rank: usize| sys::local_address(names[rank][0]);

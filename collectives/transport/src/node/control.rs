@@ -49,6 +49,10 @@ pub mod kind {
     pub const CREDIT: u64 = 10;
     /// A prefix of keys whose transfers the sender takes back.
     pub const WITHDRAW: u64 = 11;
+    /// Group, the bytes of the message that follow this piece; the piece.
+    pub const BULK: u64 = 12;
+    /// As `BULK`, on the other lane.
+    pub const URGENT: u64 = 13;
 }
 
 /// Callbacks that became due under the lock.
@@ -177,7 +181,7 @@ impl Shared {
             [&Culprit::of(cause).map_or(u64::MAX, |rank| rank as u64).to_le_bytes(), message.as_bytes()].concat();
         for &rank in &group.members {
             let Some(peer) = state.peers.get_mut(&rank) else { continue };
-            peer.exchange.forget(&prefix(group.id), cause, later);
+            peer.exchange.forget(group.id, cause, later);
             if rank != self.rank && peer.departure.is_none() {
                 peer.exchange.post([kind::ABORT, group.id, spared << 8 | cause.code().number() as u64], &body);
                 self.flush(rank, peer, later);
@@ -193,7 +197,7 @@ impl Shared {
         for &rank in &group.members {
             let Some(peer) = state.peers.get_mut(&rank) else { continue };
             peer.left.remove(&group.id);
-            peer.exchange.forget(&prefix(group.id), &cause, later);
+            peer.exchange.forget(group.id, &cause, later);
             if rank != self.rank && peer.departure.is_none() {
                 peer.exchange.post([kind::LEAVE, group.id, 0], &[]);
                 self.flush(rank, peer, later);
@@ -234,7 +238,7 @@ impl Shared {
         for group in state.groups.values() {
             let member = group.members.iter().position(|&member| member == rank);
             if let Some((member, peer)) = member.zip(state.peers.get_mut(&rank)) {
-                peer.exchange.sever(&prefix(group.id), &group.gone(member, departure), later);
+                peer.exchange.sever(group.id, &group.gone(member, departure), later);
             }
         }
         if was_linked && departure == Departure::Lost {
@@ -295,7 +299,7 @@ impl Shared {
                     let member = group.members.iter().position(|&member| member == rank).ok_or(Closed)?;
                     let peer = self.peer(state, rank);
                     peer.left.insert(id);
-                    peer.exchange.sever(&prefix(id), &group.gone(member, Departure::Left), later);
+                    peer.exchange.sever(id, &group.gone(member, Departure::Left), later);
                 }
             }
             [kind::GOODBYE, ..] => self.depart(state, rank, Departure::Left, later),
@@ -317,6 +321,7 @@ impl Shared {
                 let wanted = live(state, group).is_some();
                 self.peer(state, rank).exchange.offered(head, body, wanted, later)?;
             }
+            [kind::BULK | kind::URGENT, id, _] if live(state, id).is_none() => {}
             _ => self.peer(state, rank).exchange.handle(head, body, later)?,
         }
         Ok(())

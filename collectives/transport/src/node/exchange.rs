@@ -3,12 +3,15 @@
 //! A transfer is announced at once, so those under one key are matched in order. Its data is *pushed* right behind if
 //! the sender has credit, and otherwise stays with the sender until a receiver *accepts* it. So what waits unclaimed at
 //! a receiver is bounded, and holds up nothing else. Data goes in pieces, from all running transfers in turn.
+//!
+//! The messages of [lanes](super::lanes) share the link: urgent ones go as notices, and bulk ones take turns with the data.
 
 use std::collections::{HashMap, VecDeque};
 
 use rondel_status::{Result, Status, status};
 
-use super::control::{Later, kind};
+use super::control::{Later, kind, prefix};
+use super::lanes::{Inlets, Lane};
 use crate::link::{Closed, DEPTH, Head};
 
 /// The bytes that all peers together may push to a rank before it receives them.
@@ -54,16 +57,21 @@ struct Incoming {
     receiver: Option<Receiver>,
 }
 
-impl Incoming {
-    /// Makes room for at least `more` of the bytes that are still to come.
-    fn reserve(&mut self, more: usize) -> Result<()> {
-        let (len, have) = (self.len, self.data.len());
-        if self.data.capacity() - have >= more {
-            return Ok(());
-        }
-        let result = self.data.try_reserve_exact((len - have).min(have.max(FIRST_RESERVATION).max(more)));
-        result.map_err(|_| status!(ResourceExhausted, "no memory for a transfer of {len} bytes"))
+/// A message on the bulk lane.
+struct Parcel {
+    group: u64,
+    bytes: Vec<u8>,
+    sent: usize,
+}
+
+/// Makes room in `data` for at least `more` of the bytes that are still `coming`.
+pub fn reserve(data: &mut Vec<u8>, more: usize, coming: usize) -> Result<()> {
+    let have = data.len();
+    if data.capacity() - have >= more {
+        return Ok(());
     }
+    let result = data.try_reserve_exact(coming.min(have.max(FIRST_RESERVATION).max(more)));
+    result.map_err(|_| status!(ResourceExhausted, "no memory for a transfer of {} bytes", have.saturating_add(coming)))
 }
 
 pub struct Receiver {
@@ -93,6 +101,10 @@ pub struct Exchange {
     flowing: VecDeque<Outgoing>,
     /// Whether the link holds part of the first flowing transfer's next piece, which must then go next.
     mid_piece: bool,
+    parcels: VecDeque<Parcel>,
+    /// Likewise for the first parcel.
+    mid_parcel: bool,
+    pub inlets: Inlets,
     credit: usize,
     next_id: u64,
     incoming: HashMap<u64, Incoming>,
@@ -112,6 +124,9 @@ impl Exchange {
             offered: HashMap::new(),
             flowing: VecDeque::new(),
             mid_piece: false,
+            parcels: VecDeque::new(),
+            mid_parcel: false,
+            inlets: Inlets::default(),
             credit: window,
             next_id: 0,
             incoming: HashMap::new(),
@@ -126,18 +141,46 @@ impl Exchange {
     }
 
     pub fn has_output(&self) -> bool {
-        !self.notices.is_empty() || !self.flowing.is_empty()
+        self.has_notices() || !self.flowing.is_empty() || !self.parcels.is_empty()
+    }
+
+    pub fn has_notices(&self) -> bool {
+        !self.notices.is_empty()
+    }
+
+    pub fn post_on_lane(&mut self, group: u64, lane: Lane, bytes: Vec<u8>) {
+        if lane == Lane::Bulk {
+            return self.parcels.push_back(Parcel { group, bytes, sent: 0 });
+        }
+        if bytes.len() <= self.piece {
+            return self.notices.push_back(([kind::URGENT, group, 0], bytes));
+        }
+        let mut rest = bytes.len();
+        for piece in bytes.chunks(self.piece) {
+            rest -= piece.len();
+            self.post([kind::URGENT, group, rest as u64], piece);
+        }
     }
 
     /// Writes the notices, and a bounded amount of data. Returns whether anything went out.
     pub fn flush(&mut self, write: &mut Writer<'_>, later: &mut Later) -> Result<bool, Closed> {
         let (mut progress, mut pieces) = (false, 0);
         while pieces < 2 * DEPTH {
-            if let Some((head, body)) = self.notices.front().filter(|_| !self.mid_piece) {
+            let is_parcels_turn = self.mid_parcel || !self.mid_piece && (self.flowing.is_empty() || pieces % 2 == 1);
+            if let Some((head, body)) = self.notices.front().filter(|_| !self.mid_piece && !self.mid_parcel) {
                 if !write(head, body)? {
                     break;
                 }
                 self.notices.pop_front();
+            } else if let Some(Parcel { group, bytes, sent }) = self.parcels.front_mut().filter(|_| is_parcels_turn) {
+                let end = bytes.len().min(*sent + self.piece);
+                let rest = bytes.len() - end;
+                self.mid_parcel = !write(&[kind::BULK, *group, rest as u64], &bytes[*sent..end])?;
+                if self.mid_parcel {
+                    break;
+                }
+                (*sent, pieces) = (end, pieces + 1);
+                self.parcels.pop_front_if(|_| rest == 0);
             } else if let Some(transfer) = self.flowing.front_mut() {
                 let rest = (*transfer.payload).as_ref().get(transfer.sent..).unwrap_or_default();
                 let (piece, last) = (&rest[..rest.len().min(self.piece)], rest.len() <= self.piece);
@@ -266,7 +309,8 @@ impl Exchange {
                 if !transfer.flowing || body.len() > transfer.len - transfer.data.len() {
                     return Err(Closed);
                 }
-                if let Err(status) = transfer.reserve(body.len()) {
+                let coming = transfer.len - transfer.data.len();
+                if let Err(status) = reserve(&mut transfer.data, body.len(), coming) {
                     // With no receiver to tell, the transfer would vanish and the next one be taken for it.
                     transfer.receiver.as_ref().ok_or(Closed)?;
                     self.remove(id, Err(status), later);
@@ -278,6 +322,8 @@ impl Exchange {
                     self.remove(id, Ok(()), later);
                 }
             }
+            [kind::BULK, group, rest] => self.inlets.piece(group, Lane::Bulk, body, rest, later)?,
+            [kind::URGENT, group, rest] => self.inlets.piece(group, Lane::Urgent, body, rest, later)?,
             [kind::CREDIT, bytes, _] => self.credit = self.credit.saturating_add(bytes as usize),
             [kind::WITHDRAW, ..] => {
                 let cause = status!(Aborted, "the sender withdrew the transfer");
@@ -333,15 +379,26 @@ impl Exchange {
     }
 
     /// The peer is gone. What has arrived whole can still be received.
-    pub fn sever(&mut self, prefix: &[u8], cause: &Status, later: &mut Later) {
+    pub fn sever(&mut self, group: u64, cause: &Status, later: &mut Later) {
+        let prefix = &prefix(group);
+        self.end_lanes(group, cause, later);
         self.give_up(prefix, cause, later);
         self.drop_incoming(|transfer| transfer.key.starts_with(prefix) && !transfer.complete, cause, later);
     }
 
     /// The group has ended.
-    pub fn forget(&mut self, prefix: &[u8], cause: &Status, later: &mut Later) {
+    pub fn forget(&mut self, group: u64, cause: &Status, later: &mut Later) {
+        let prefix = &prefix(group);
+        self.end_lanes(group, cause, later);
+        self.inlets.remove(group);
         self.give_up(prefix, cause, later);
         self.drop_incoming(|transfer| transfer.key.starts_with(prefix), cause, later);
+    }
+
+    fn end_lanes(&mut self, group: u64, cause: &Status, later: &mut Later) {
+        self.inlets.end(group, cause, later);
+        let mut is_half_written = self.mid_parcel;
+        self.parcels.retain(|parcel| std::mem::take(&mut is_half_written) || parcel.group != group);
     }
 
     fn drop_incoming(&mut self, select: impl Fn(&Incoming) -> bool, cause: &Status, later: &mut Later) {

@@ -2,11 +2,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rondel_status::{Result, Status, ensure};
+use rondel_status::{Result, Status, ensure, status};
 use rondel_sync::{Deadline, spin_until};
 
 use super::control::{Later, kind, prefix};
 use super::exchange::{Callback, Payload, Receiver};
+use super::lanes::{Lane, Listener};
 use super::{Culprit, Membership, Shared, State};
 
 /// The limit on a key's length.
@@ -34,7 +35,7 @@ impl Drop for Alarm {
     }
 }
 
-/// A group's keyed transfers, and the means to abort it. Clones share it, on any thread.
+/// A group's keyed transfers and lanes, and the means to abort it. Clones share it, on any thread.
 ///
 /// No method blocks. Transfers under one key between two ranks are matched in order, each exactly once, and either side
 /// may come first. One that nobody has received yet holds up no other, and they are independent of collective calls.
@@ -105,6 +106,55 @@ impl Mailbox {
         })
     }
 
+    /// Sends `message` to a rank that [listens](Self::listen). That is cheaper than a keyed transfer, but nothing holds
+    /// a sender back: what has no listener yet waits in the receiver's memory. A message for a rank that goes is lost.
+    pub fn post(&self, to: usize, lane: Lane, message: Vec<u8>) -> Result<()> {
+        self.node.update(|state, later| {
+            let (rank, gone) = self.reach(state, to, later)?;
+            gone.map_or(Ok(()), Err)?;
+            let peer = self.node.peer(state, rank);
+            peer.exchange.post_on_lane(self.group.id, lane, message);
+            self.node.flush(rank, peer, later);
+            Ok(())
+        })
+    }
+
+    /// Calls `listener` with each message that a rank posts on `lane`, in order and one at a time. Its last call has an
+    /// error: that the rank has gone, that the group has failed or was dropped, or that the lane has a listener.
+    pub fn listen(&self, from: usize, lane: Lane, listener: impl FnMut(Result<Vec<u8>>) + Send + 'static) {
+        self.listen_boxed(from, lane, Box::new(listener));
+    }
+
+    fn listen_boxed(&self, from: usize, lane: Lane, mut listener: Listener) {
+        let outlet = self.node.update(|state, later| {
+            let (rank, gone) = self.reach(state, from, later)?;
+            let outlet = self.node.peer(state, rank).exchange.inlets.claim(self.group.id, lane);
+            let outlet =
+                outlet.ok_or_else(|| status!(FailedPrecondition, "that lane from rank {from} has a listener"))?;
+            gone.into_iter().for_each(|gone| outlet.push(Err(gone)));
+            Ok(outlet)
+        });
+        match outlet {
+            Ok(outlet) => outlet.drain(Some(listener)),
+            Err(error) => listener(Err(error)),
+        }
+    }
+
+    /// Whether every [urgent](Lane::Urgent) message has left this rank, or never can.
+    pub fn is_flushed(&self) -> bool {
+        self.node.state.lock().peers.values().all(|peer| peer.departure.is_some() || !peer.exchange.has_notices())
+    }
+
+    /// Starts to link a member. Returns its rank in the job, and the error to give if it has gone.
+    fn reach(&self, state: &mut State, member: usize, later: &mut Later) -> Result<(usize, Option<Status>)> {
+        ensure!(member < self.size(), InvalidArgument, "there is no rank {member} in a group of {}", self.size());
+        self.check()?;
+        let rank = self.group.members[member];
+        self.node.reach(state, rank, later);
+        let departure = self.node.peer(state, rank).departure_from(self.group.id);
+        Ok((rank, departure.map(|departure| self.group.gone(member, departure))))
+    }
+
     /// Checks a transfer, and returns the peer's rank in the job and the full key.
     fn open(
         &self,
@@ -114,16 +164,10 @@ impl Mailbox {
         receiving: bool,
         later: &mut Later,
     ) -> Result<(usize, Vec<u8>)> {
-        ensure!(member < self.size(), InvalidArgument, "there is no rank {member} in a group of {}", self.size());
         ensure!(key.len() <= MAX_KEY, InvalidArgument, "a key of {} bytes is longer than {MAX_KEY}", key.len());
-        self.check()?;
-        let (rank, key) = (self.group.members[member], [&prefix(self.group.id), key].concat());
-        self.node.reach(state, rank, later);
-        let peer = self.node.peer(state, rank);
-        match peer.departure_from(self.group.id) {
-            Some(departure) if !(receiving && peer.exchange.has_unclaimed(&key)) => {
-                Err(self.group.gone(member, departure))
-            }
+        let ((rank, gone), key) = (self.reach(state, member, later)?, [&prefix(self.group.id), key].concat());
+        match gone {
+            Some(gone) if !(receiving && self.node.peer(state, rank).exchange.has_unclaimed(&key)) => Err(gone),
             _ => Ok((rank, key)),
         }
     }

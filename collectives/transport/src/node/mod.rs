@@ -5,6 +5,9 @@
 
 mod control;
 mod exchange;
+mod lanes;
+#[cfg(all(test, rondel_loom))]
+mod loom_tests;
 mod mailbox;
 mod service;
 #[cfg(all(test, not(rondel_loom)))]
@@ -21,9 +24,11 @@ use rondel_sync::{CancelToken, Condvar, Deadline, Mutex};
 
 pub use self::control::{Departure, Whereabouts};
 use self::control::{Later, Peer};
+pub use self::lanes::Lane;
 pub use self::mailbox::{Alarm, Mailbox, RecvId};
 use crate::join::Member;
-use crate::join::handshake::{self, CHECK_INTERVAL, Credentials, Door, Failure, Hello, Patience, Verdict};
+use crate::join::door::Door;
+use crate::join::handshake::{self, CHECK_INTERVAL, Credentials, Failure, Hello, Patience, Verdict};
 use crate::link::{Link, Pipe};
 use crate::memory::Registry;
 use crate::sys::Waker;

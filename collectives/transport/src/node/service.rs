@@ -7,7 +7,8 @@ use rondel_sync::Deadline;
 
 use super::control::{Departure, Later, kind};
 use super::{CONTROL, Shared, State};
-use crate::join::handshake::{Door, Verdict};
+use crate::join::door::Door;
+use crate::join::handshake::Verdict;
 use crate::link::{Closed, DEPTH, Link, Want};
 use crate::sys::{self, Watch};
 

@@ -7,9 +7,9 @@ use rondel_status::Code;
 use rondel_sync::oneshot;
 
 use super::control::{Departure, kind, prefix};
-use crate::Mesh;
 use crate::join::handshake::{Patience, decode, encode};
 use crate::mutation::{assert_no_huge_allocation, mutate, mutations};
+use crate::{Lane, Mesh};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -22,6 +22,9 @@ fn conversation(group: u64) -> Vec<Vec<u8>> {
         ([kind::DATA, 2, 0], vec![4, 5]),
         ([kind::DATA, 1, 0], vec![1, 2, 3]),
         ([kind::DATA, 2, 0], vec![6, 7]),
+        ([kind::BULK, group, 1], vec![8]),
+        ([kind::URGENT, group, 0], vec![0]),
+        ([kind::BULK, group, 0], vec![9]),
         ([kind::ACCEPT, 1, 0], vec![]),
         ([kind::CREDIT, 100, 0], vec![]),
         ([kind::WHERE, group, 1], vec![]),
@@ -60,6 +63,41 @@ proptest! {
             prop_assert_eq!(results, [Ok(vec![1, 2, 3]), Ok(vec![4, 5, 6, 7]), Err(Code::Aborted)]);
         }
         assert_no_huge_allocation();
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(16))]
+
+    #[test]
+    fn lanes_keep_their_order_beside_a_transfer_and_end_with_the_sender(
+        messages in prop::collection::vec((any::<bool>(), prop_oneof![0..100usize, 0..400_000usize]), 0..12),
+        listens_late: bool,
+    ) {
+        let mut meshes = Mesh::threads(2).unwrap();
+        let (sender, mailbox) = (meshes.remove(0), meshes[0].mailbox());
+        let listen = || [Lane::Bulk, Lane::Urgent].map(|lane| {
+            let (record, heard) = std::sync::mpsc::channel();
+            mailbox.listen(0, lane, move |message| record.send(message).unwrap());
+            heard
+        });
+        let early = (!listens_late).then(listen);
+        let (promise, mut transfer) = oneshot();
+        mailbox.recv(0, b"beside", |result| promise.set(result));
+        sender.mailbox().send(1, b"beside", vec![7; 300_000], drop);
+        for (index, &(is_urgent, len)) in messages.iter().enumerate() {
+            sender.mailbox().post(1, if is_urgent { Lane::Urgent } else { Lane::Bulk }, vec![index as u8; len]).unwrap();
+        }
+        prop_assert!(transfer.wait(PATIENCE.into()).unwrap() == Ok(vec![7; 300_000]));
+        let heard = early.unwrap_or_else(listen);
+        for (index, &(is_urgent, len)) in messages.iter().enumerate() {
+            prop_assert!(heard[usize::from(is_urgent)].recv().unwrap() == Ok(vec![index as u8; len]));
+        }
+        mailbox.listen(0, Lane::Bulk, |second| assert_eq!(second.unwrap_err().code(), Code::FailedPrecondition));
+        drop(sender);
+        for heard in heard {
+            prop_assert_eq!(Vec::from_iter(heard.iter().map(|end| end.unwrap_err().code())), [Code::Unavailable]);
+        }
     }
 }
 

@@ -1,0 +1,104 @@
+//! Where the parts of one step's collectives meet their receivers, with no I/O.
+
+use std::mem::discriminant;
+
+use foldhash::HashMap;
+use rondel_collective_executor::Key;
+use rondel_device::Done;
+use rondel_status::Status;
+use rondel_sync::Mutex;
+use rondel_tensor::Tensor;
+
+/// What one process sends another for a collective.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Part {
+    /// The sender's call as text, in the part that opens a collective.
+    pub call: String,
+    pub tensors: Vec<Tensor>,
+}
+
+/// A part's sender, and its name. Those with equal addresses are matched in order.
+pub type Address = (usize, String);
+
+#[derive(Default)]
+pub struct Parts(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// Each is here while it holds a part, a receiver or a failure.
+    collectives: HashMap<Key, Collective>,
+    failure: Option<Status>,
+}
+
+#[derive(Default)]
+struct Collective {
+    halves: Vec<(Address, Half)>,
+    failure: Option<Status>,
+}
+
+enum Half {
+    Arrived(Part),
+    Awaited(Done<Part>),
+}
+
+impl Half {
+    fn fail(self, cause: &Status) {
+        if let Self::Awaited(done) = self {
+            done(Err(cause.clone()));
+        }
+    }
+}
+
+impl Parts {
+    pub fn deliver(&self, key: Key, address: Address, part: Part) {
+        self.meet(key, address, Half::Arrived(part));
+    }
+
+    pub fn receive(&self, key: Key, address: Address, done: Done<Part>) {
+        self.meet(key, address, Half::Awaited(done));
+    }
+
+    fn meet(&self, key: Key, address: Address, half: Half) {
+        let mut state = self.0.lock();
+        let State { collectives, failure } = &mut *state;
+        let Collective { halves, failure: own } = collectives.entry(key).or_default();
+        if let Some(cause) = own.clone().or_else(|| failure.clone()) {
+            drop(state);
+            return half.fail(&cause);
+        }
+        let is_other = |(at, other): &(_, Half)| *at == address && discriminant(other) != discriminant(&half);
+        let Some(index) = halves.iter().position(is_other) else { return halves.push((address, half)) };
+        let (_, other) = halves.remove(index);
+        if halves.is_empty() {
+            collectives.remove(&key);
+        }
+        drop(state);
+        if let (Half::Arrived(part), Half::Awaited(done)) | (Half::Awaited(done), Half::Arrived(part)) = (half, other) {
+            done(Ok(part));
+        }
+    }
+
+    /// Fails one collective's receivers, waiting and later ones. If this is its first failure, `tell` runs before them.
+    pub fn abort(&self, key: Key, cause: &Status, tell: impl FnOnce()) {
+        let mut state = self.0.lock();
+        let has_failed = state.failure.is_some();
+        let collective = state.collectives.entry(key).or_default();
+        if has_failed || collective.failure.is_some() {
+            return;
+        }
+        collective.failure = Some(cause.clone());
+        let halves = std::mem::take(&mut collective.halves);
+        drop(state);
+        tell();
+        halves.into_iter().for_each(|(_, half)| half.fail(cause));
+    }
+
+    /// Fails every collective.
+    pub fn fail(&self, cause: &Status) {
+        let mut state = self.0.lock();
+        state.failure = Some(cause.clone());
+        let collectives = std::mem::take(&mut state.collectives);
+        drop(state);
+        collectives.into_values().flat_map(|collective| collective.halves).for_each(|(_, half)| half.fail(cause));
+    }
+}
