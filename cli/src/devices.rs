@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rondel_graph_mgr::{Algorithm, Client, Model, Runtime, Session, SessionBuilder};
+use rondel_graph_mgr::{Algorithm, Client, Model, Runtime, Session, SessionBuilder, cpus_named_by};
 use rondel_status::Result;
 
 use crate::gpus::GpuArgs;
@@ -47,7 +47,7 @@ impl GraphArgs {
     }
 
     pub fn runtime(&self, model: &Model, process: &Process) -> Result<Runtime> {
-        let cpus = self.cpus(model);
+        let cpus = self.cpus.map_or_else(|| cpus_named_by(&model.graph), |count| count as usize);
         let mut client = process.job().map_or_else(|| Ok(Client::builder().cpus(cpus)), |job| job.cpus(cpus))?;
         if let Some(threads) = self.threads {
             client = client.threads(threads.into());
@@ -59,17 +59,5 @@ impl GraphArgs {
         let session = Session::builder().runtime(runtime).optimize(!self.no_optimize).delay_recvs(self.delay_recvs);
         let session = session.on_gpus(self.gpus.on_gpus);
         self.files.iter().fold(session.soft_placement(self.soft_placement), SessionBuilder::allow_files)
-    }
-
-    /// The number of CPU devices of the whole job.
-    fn cpus(&self, model: &Model) -> usize {
-        let highest = || {
-            let nodes =
-                model.graph.nodes.iter().chain(model.graph.library.values().flat_map(|function| &function.nodes));
-            let requests: std::collections::HashSet<&str> = nodes.map(|node| &*node.device).collect();
-            let names = requests.into_iter().filter_map(|request| request.parse::<rondel_device::DeviceName>().ok());
-            names.filter(|name| name.kind.as_deref() == Some("CPU")).filter_map(|name| name.index).max().unwrap_or(0)
-        };
-        self.cpus.map_or_else(|| (highest() as usize + 1).min(Client::MAX_DEVICES), |count| count as usize)
     }
 }

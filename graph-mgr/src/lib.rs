@@ -9,7 +9,7 @@
 //! let x = graph.on("/cpu:0").placeholder("x", DType::F32, [2]);
 //! let y = graph.on("/cpu:1").apply("Square", &[&x]);
 //!
-//! let session = Session::builder().cpus(2).build(graph.finish())?;
+//! let session = Session::builder().build(graph.finish())?;
 //! let fetched = session.run(&[("x", [3.0f32, 4.0].into())], &[&y], &[])?;
 //! assert_eq!(fetched, [Tensor::from([9.0f32, 16.0])]);
 //! # Ok::<(), rondel_graph_mgr::Status>(())
@@ -47,4 +47,4 @@ pub use rondel_graph::{GraphBuilder, GraphDef};
 pub use rondel_status::{Code, Result, Status};
 pub use rondel_sync::CancelToken;
 pub use rondel_tensor::{DType, Tensor};
-pub use session::{Callable, Session, SessionBuilder};
+pub use session::{Callable, Session, SessionBuilder, Translation, cpus_named_by};

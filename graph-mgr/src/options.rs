@@ -12,6 +12,7 @@ pub struct StepOptions {
     timeout: Option<Duration>,
     cancel: Option<CancelToken>,
     collector: Option<Arc<Collector>>,
+    start_here_if_short: bool,
 }
 
 impl StepOptions {
@@ -38,6 +39,13 @@ impl StepOptions {
         self
     }
 
+    /// Lets [`GraphMgr::execute_async`](crate::GraphMgr::execute_async) begin on the calling thread if the graph's last
+    /// step was brief, which saves waking another. It never waits there, but a kernel may take longer than it did before.
+    pub fn start_here_if_short(mut self, enable: bool) -> Self {
+        self.start_here_if_short = enable;
+        self
+    }
+
     #[inline]
     pub(crate) fn deadline(&self) -> Deadline {
         self.timeout.map_or(Deadline::NEVER, Deadline::after)
@@ -56,6 +64,7 @@ impl StepOptions {
     pub(crate) fn run(&self) -> RunOptions {
         let mut options = RunOptions::default();
         options.collector.clone_from(&self.collector);
+        options.start_here_if_short = self.start_here_if_short;
         options
     }
 }

@@ -158,7 +158,7 @@ fn accumulator() -> Session {
     let added = b.apply("AssignAddVariableOp", &[&total, &amount]);
     b.op("ReadVariableOp").name("read").input(total).attr("dtype", DType::F32).after(added).finish();
     b.op("AssignAdd").name("counted").inputs([count, one]).finish();
-    Session::builder().cpus(2).build(b.finish()).unwrap()
+    Session::builder().build(b.finish()).unwrap()
 }
 
 fn accumulate(session: &Session, steps: usize) -> Vec<Tensor> {

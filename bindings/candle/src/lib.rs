@@ -16,6 +16,7 @@
 //!
 //! Every function returns candle's error. If it fails on one rank, it fails the group, so that no other rank is left
 //! waiting; [`GroupHandle::failure`](rondel_collectives::GroupHandle::failure) then has the code and the first cause.
+#![forbid(unsafe_code)]
 
 mod calls;
 mod elements;

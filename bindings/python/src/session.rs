@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyList};
-use rondel_device::DeviceName;
-use rondel_graph_mgr::{CancelToken, Client, DType, GraphDef, Model, SessionBuilder, StepOptions, Tensor};
+use rondel_graph_mgr::{CancelToken, DType, Model, SessionBuilder, StepOptions, Tensor};
 use rondel_status::{Result, ensure};
 use rondel_sync::{WaitError, oneshot};
 use rondel_tensor::Shape;
@@ -45,14 +44,6 @@ fn named<'a>(feeds: &'a [(String, Array<'_>)]) -> PyResult<Vec<(&'a str, Tensor)
 
 fn words(names: &[String]) -> Vec<&str> {
     names.iter().map(String::as_str).collect()
-}
-
-/// As many CPU devices as the graph names.
-fn cpus(graph: &GraphDef) -> usize {
-    let nodes = graph.nodes.iter().chain(graph.library.values().flat_map(|function| &function.nodes));
-    let names = nodes.filter_map(|node| node.device.parse::<DeviceName>().ok());
-    let highest = names.filter(|name| name.kind.as_deref() == Some("CPU")).filter_map(|name| name.index).max();
-    (highest.unwrap_or(0) as usize + 1).min(Client::MAX_DEVICES)
 }
 
 /// Runs a step. Only Python's main thread sees signals, so if they should end the step, another thread runs it.
@@ -99,7 +90,7 @@ impl Session {
     ) -> PyResult<Self> {
         detached(py, || {
             let model = Model::load_with_tags(path, &tags)?;
-            let builder = rondel_graph_mgr::Session::builder().cpus(devices.unwrap_or_else(|| cpus(&model.graph)));
+            let builder = devices.into_iter().fold(rondel_graph_mgr::Session::builder(), SessionBuilder::cpus);
             files
                 .into_iter()
                 .fold(builder.soft_placement(soft_placement), SessionBuilder::allow_files)

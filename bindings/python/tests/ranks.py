@@ -30,7 +30,7 @@ def _serve(pipe, body, backend, init_method, rank, size):
         outcome = None, traceback.format_exc()
     pipe.send_bytes(pickle.dumps(outcome))
     if backend == "gloo":
-        # Gloo aborts if one of its own threads drops the last reference to a group. So its ranks wait to be killed.
+        # Tearing Gloo down is not under test, and may abort the process. So its ranks wait to be killed.
         time.sleep(PATIENCE)
 
 

@@ -49,7 +49,10 @@ impl Job {
             fetches.extend(session.signature(signature)?.outputs.keys().cloned());
         }
         let (feeds, defaults, tensors) = match signature {
-            Some(signature) => session.translate(signature, &data.types(), &words(&fetches))?,
+            Some(signature) => {
+                let call = session.translate(signature, &data.types(), &words(&fetches))?;
+                (call.feeds, call.defaults, call.fetches)
+            }
             None => (data.types(), Vec::new(), words(&fetches)),
         };
         let targets: Vec<&str> = args.target.iter().chain(&watcher).map(String::as_str).collect();

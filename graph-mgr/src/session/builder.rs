@@ -1,6 +1,8 @@
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use rondel_device::{Client, DeviceName};
 use rondel_formats::Model;
 use rondel_functions::{CompileOptions, Runtime};
 use rondel_graph::GraphDef;
@@ -23,7 +25,7 @@ pub struct SessionBuilder {
 }
 
 impl SessionBuilder {
-    /// The number of CPU devices.
+    /// The number of CPU devices. By default there are [as many as the graph names](cpus_named_by).
     pub fn cpus(mut self, count: usize) -> Self {
         self.cpus = Some(count);
         self
@@ -99,7 +101,8 @@ impl SessionBuilder {
 
     /// A session on a graph. No node runs.
     pub fn build(self, graph: GraphDef) -> Result<Session> {
-        let runtime = self.runtime.map_or_else(|| Runtime::with_cpus(self.cpus.unwrap_or(1)), Ok)?;
+        let own_runtime = || Runtime::with_cpus(self.cpus.unwrap_or_else(|| cpus_named_by(&graph)));
+        let runtime = self.runtime.map_or_else(own_runtime, Ok)?;
         let (mut options, mut services) = (self.options, runtime.services().clone());
         let (files, random) = (Arc::<FileAccess>::default(), Arc::default());
         self.folders.iter().try_for_each(|folder| files.permit_writing(folder).map(Permit::keep))?;
@@ -120,6 +123,15 @@ impl SessionBuilder {
             kept,
         })
     }
+}
+
+/// The number of CPU devices that reaches the highest one that a node asks for, within a client's limit.
+pub fn cpus_named_by(graph: &GraphDef) -> usize {
+    let nodes = graph.nodes.iter().chain(graph.library.values().flat_map(|function| &function.nodes));
+    let requests: HashSet<&str> = nodes.map(|node| &*node.device).collect();
+    let names = requests.into_iter().filter_map(|request| request.parse::<DeviceName>().ok());
+    let highest = names.filter(|name| name.kind.as_deref() == Some("CPU")).filter_map(|name| name.index).max();
+    (highest.unwrap_or(0) as usize + 1).min(Client::MAX_DEVICES)
 }
 
 pub(super) fn path_tensor(path: &Path) -> Tensor {

@@ -3,21 +3,23 @@
 mod builder;
 mod callable;
 mod checkpoint;
+mod signatures;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use builder::SessionBuilder;
+pub use builder::{SessionBuilder, cpus_named_by};
 pub use callable::Callable;
 use rondel_formats::{Saver, SignatureDef};
 use rondel_functions::{CompileOptions, Runtime};
-use rondel_graph::{GraphDef, did_you_mean};
+use rondel_graph::GraphDef;
 use rondel_kernel::{FileAccess, RandomState};
 use rondel_partition::{Partition, Request, Source};
 use rondel_refmap::{Handle, RefMap};
-use rondel_status::{Result, ensure, status};
+use rondel_status::Result;
 use rondel_sync::{Deadline, Mutex};
 use rondel_tensor::{DType, Tensor};
+pub use signatures::Translation;
 
 use crate::StepOptions;
 
@@ -61,11 +63,6 @@ impl Session {
         self.source.graph()
     }
 
-    /// A SavedModel's signatures, by name.
-    pub fn signatures(&self) -> &BTreeMap<String, SignatureDef> {
-        &self.signatures
-    }
-
     /// Runs one step: gives the `feeds` their values, runs the `targets`, and returns the `fetches`.
     ///
     /// A tensor is named `node` or `node:output`.
@@ -107,76 +104,10 @@ impl Session {
         self.runtime
             .partition(self.source.extract(&request(feeds, fetches, targets), self.runtime.ops())?, &self.options)
     }
-
-    /// The signature of this name. The error lists those that exist.
-    pub fn signature(&self, name: &str) -> Result<&SignatureDef> {
-        self.signatures
-            .get(name)
-            .ok_or_else(|| status!(NotFound, "the model has no signature '{name}'{}", choices(name, &self.signatures)))
-    }
-
-    /// Calls a SavedModel's signature with inputs by key, and returns all its outputs by key.
-    pub fn call(&self, signature: &str, inputs: &[(&str, Tensor)]) -> Result<BTreeMap<String, Tensor>> {
-        self.call_with(signature, inputs, &StepOptions::default())
-    }
-
-    /// Like [`call`](Self::call), with a time-out, a cancellation token or a collector.
-    pub fn call_with(
-        &self,
-        signature: &str,
-        inputs: &[(&str, Tensor)],
-        options: &StepOptions,
-    ) -> Result<BTreeMap<String, Tensor>> {
-        let (keys, mut values): (Vec<_>, Vec<_>) =
-            inputs.iter().map(|(key, value)| ((*key, value.dtype()), value.clone())).unzip();
-        let outputs: Vec<&str> = self.signature(signature)?.outputs.keys().map(String::as_str).collect();
-        let (feeds, defaults, fetches) = self.translate(signature, &keys, &outputs)?;
-        values.extend(defaults);
-        let fetched = self.prepare(&feeds, &fetches, &[])?.call_with(&values, options)?;
-        Ok(outputs.into_iter().map(String::from).zip(fetched).collect())
-    }
-
-    /// Turns a signature's keys into the graph's names. Returns the feeds, the values of those that were added because
-    /// they have a default, and the fetches.
-    #[allow(clippy::type_complexity)]
-    pub fn translate(
-        &self,
-        signature: &str,
-        inputs: &[(&str, DType)],
-        outputs: &[&str],
-    ) -> Result<(Vec<(&str, DType)>, Vec<Tensor>, Vec<&str>)> {
-        let definition = self.signature(signature)?;
-        let tensor = |what: &str, key: &str| {
-            let infos = if what == "input" { &definition.inputs } else { &definition.outputs };
-            let missing =
-                || status!(InvalidArgument, "the signature '{signature}' has no {what} '{key}'{}", choices(key, infos));
-            let info = infos.get(key).ok_or_else(missing)?;
-            ensure!(!info.name.is_empty(), Unimplemented, "the {what} '{key}' is a sparse or ragged tensor");
-            Ok(&*info.name)
-        };
-        let mut feeds =
-            inputs.iter().map(|&(key, dtype)| Ok((tensor("input", key)?, dtype))).collect::<Result<Vec<_>>>()?;
-        let mut defaults = Vec::new();
-        for (key, value) in definition.defaults.iter().filter(|(key, _)| inputs.iter().all(|input| input.0 != *key)) {
-            feeds.push((tensor("input", key)?, value.dtype()));
-            defaults.push(value.clone());
-        }
-        Ok((feeds, defaults, outputs.iter().map(|key| tensor("output", key)).collect::<Result<_>>()?))
-    }
 }
 
 fn request(feeds: &[(&str, DType)], fetches: &[&str], targets: &[&str]) -> Request {
     let request = feeds.iter().fold(Request::new(), |request, (name, dtype)| request.feed(name, *dtype));
     let request = fetches.iter().fold(request, |request, name| request.fetch(name));
     targets.iter().fold(request, |request, name| request.target(name))
-}
-
-/// The nearest of the keys, or else all of them.
-fn choices<V>(wrong: &str, known: &BTreeMap<String, V>) -> String {
-    let names: Vec<&str> = known.keys().map(String::as_str).collect();
-    match did_you_mean(wrong, names.iter().copied()) {
-        _ if names.is_empty() => "; it has none".into(),
-        hint if hint.is_empty() => format!("; it has '{}'", names.join("', '")),
-        hint => hint,
-    }
 }

@@ -12,7 +12,7 @@ use rondel_tensor::Tensor;
 
 use crate::proto::*;
 use crate::sessions::Session;
-use crate::steps::{OnDrop, Started};
+use crate::steps::{LONG_BYTES, OnDrop, Started};
 use crate::worker::Worker;
 use crate::{grpc, tensors};
 
@@ -108,8 +108,9 @@ fn execute(
     fetches: Vec<Key>,
     collector: Option<Arc<Collector>>,
 ) -> Pending<Fetched> {
-    let options =
-        collector.into_iter().fold(StepOptions::new().cancelled_by(step.cancel.clone()), StepOptions::collector);
+    let is_small = feeds.iter().map(|(_, value)| value.byte_len()).sum::<usize>() < LONG_BYTES;
+    let options = StepOptions::new().cancelled_by(step.cancel.clone()).start_here_if_short(is_small);
+    let options = collector.into_iter().fold(options, StepOptions::collector);
     // Holding the record says that the step still runs.
     let ((promise, outcome), running) = (oneshot(), step.clone());
     let done = move |fetched| {

@@ -175,7 +175,7 @@ impl Exchange<Tensor> for Pulling {
 }
 
 /// Work on this many bytes would hold up the other calls of its thread.
-const LONG_BYTES: usize = 256 << 10;
+pub const LONG_BYTES: usize = 256 << 10;
 
 /// Does `work`, on another thread if it handles many `bytes`.
 pub async fn aside<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {

@@ -1,0 +1,90 @@
+//! Calling a SavedModel by its signatures' keys.
+
+use std::collections::BTreeMap;
+
+use rondel_formats::SignatureDef;
+use rondel_graph::did_you_mean;
+use rondel_status::{Result, ensure, status};
+use rondel_tensor::{DType, Tensor};
+
+use super::Session;
+use crate::StepOptions;
+
+/// A call of a signature in the graph's own names, as [`Session::prepare`] takes them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Translation<'a> {
+    /// The inputs that were named, and then those that have a default.
+    pub feeds: Vec<(&'a str, DType)>,
+    /// The values of those last feeds.
+    pub defaults: Vec<Tensor>,
+    /// The outputs.
+    pub fetches: Vec<&'a str>,
+}
+
+impl Session {
+    /// A SavedModel's signatures, by name.
+    pub fn signatures(&self) -> &BTreeMap<String, SignatureDef> {
+        &self.signatures
+    }
+
+    /// The signature of this name. The error lists those that exist.
+    pub fn signature(&self, name: &str) -> Result<&SignatureDef> {
+        self.signatures
+            .get(name)
+            .ok_or_else(|| status!(NotFound, "the model has no signature '{name}'{}", choices(name, &self.signatures)))
+    }
+
+    /// Calls a SavedModel's signature with inputs by key, and returns all its outputs by key.
+    pub fn call(&self, signature: &str, inputs: &[(&str, Tensor)]) -> Result<BTreeMap<String, Tensor>> {
+        self.call_with(signature, inputs, &StepOptions::default())
+    }
+
+    /// Like [`call`](Self::call), with a time-out, a cancellation token or a collector.
+    pub fn call_with(
+        &self,
+        signature: &str,
+        inputs: &[(&str, Tensor)],
+        options: &StepOptions,
+    ) -> Result<BTreeMap<String, Tensor>> {
+        let (keys, mut values): (Vec<_>, Vec<_>) =
+            inputs.iter().map(|(key, value)| ((*key, value.dtype()), value.clone())).unzip();
+        let outputs: Vec<&str> = self.signature(signature)?.outputs.keys().map(String::as_str).collect();
+        let Translation { feeds, defaults, fetches } = self.translate(signature, &keys, &outputs)?;
+        values.extend(defaults);
+        let fetched = self.prepare(&feeds, &fetches, &[])?.call_with(&values, options)?;
+        Ok(outputs.into_iter().map(String::from).zip(fetched).collect())
+    }
+
+    /// Turns a signature's keys into the graph's names.
+    pub fn translate(&self, signature: &str, inputs: &[(&str, DType)], outputs: &[&str]) -> Result<Translation<'_>> {
+        let definition = self.signature(signature)?;
+        let tensor = |what: &str, key: &str| {
+            let infos = if what == "input" { &definition.inputs } else { &definition.outputs };
+            let missing =
+                || status!(InvalidArgument, "the signature '{signature}' has no {what} '{key}'{}", choices(key, infos));
+            let info = infos.get(key).ok_or_else(missing)?;
+            ensure!(!info.name.is_empty(), Unimplemented, "the {what} '{key}' is a sparse or ragged tensor");
+            Ok(&*info.name)
+        };
+        let mut feeds =
+            inputs.iter().map(|&(key, dtype)| Ok((tensor("input", key)?, dtype))).collect::<Result<Vec<_>>>()?;
+        let mut defaults = Vec::new();
+        for (key, value) in definition.defaults.iter().filter(|(key, _)| inputs.iter().all(|input| input.0 != *key)) {
+            feeds.push((tensor("input", key)?, value.dtype()));
+            defaults.push(value.clone());
+        }
+        let fetches = outputs.iter().map(|key| tensor("output", key)).collect::<Result<_>>()?;
+        Ok(Translation { feeds, defaults, fetches })
+    }
+}
+
+/// The nearest of the keys, or else all of them.
+fn choices<V>(wrong: &str, known: &BTreeMap<String, V>) -> String {
+    let names: Vec<&str> = known.keys().map(String::as_str).collect();
+    match did_you_mean(wrong, names.iter().copied()) {
+        _ if names.is_empty() => "; it has none".into(),
+        hint if hint.is_empty() => format!("; it has '{}'", names.join("', '")),
+        hint => hint,
+    }
+}
