@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 
 use super::{Args, median, number, records};
 use crate::shell::{Run, cargo, command, target};
@@ -40,12 +41,15 @@ const SCALING: [(&str, &str, f64); 3] = [
 /// One round's times in microseconds, by workload.
 type Times = BTreeMap<String, f64>;
 
-fn add(times: &mut Times, command: &mut Command, name: Option<&str>) -> Result<()> {
-    for record in records(&command.read()?) {
+/// Returns the records that are no times.
+fn add(times: &mut Times, command: &mut Command, name: Option<&str>) -> Result<Vec<Value>> {
+    let (footprints, timed): (Vec<_>, _) =
+        records(&command.read()?).into_iter().partition(|record| record["footprint"].is_string());
+    for record in timed {
         let name = name.or(record["workload"].as_str()).context("a measurement without a name")?;
         times.insert(name.into(), number(&record, "median_us")?);
     }
-    Ok(())
+    Ok(footprints)
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -61,7 +65,7 @@ pub fn main(args: &Args) -> Result<()> {
         false => Some((Venv::new("tensorflow", TENSORFLOW)?, Venv::with_torch("jax", &["jax"])?)),
     };
 
-    let mut rounds = Vec::new();
+    let (mut rounds, mut footprints) = (Vec::new(), Vec::new());
     for _ in 0..args.rounds {
         let (mut ours, mut theirs) = (Times::new(), Times::new());
         if let Some((tensorflow, torch)) = &peers {
@@ -84,7 +88,7 @@ pub fn main(args: &Args) -> Result<()> {
             command(&rondel).args(["bench", "step", &format!("{DIGITS}/graph.pb")]).args(options),
             Some("train-digits"),
         )?;
-        add(&mut ours, &mut command(target().join(profile).join("examples/runtime-bench")), None)?;
+        footprints = add(&mut ours, &mut command(target().join(profile).join("examples/runtime-bench")), None)?;
         theirs.extend(SCALING.iter().filter_map(|(_, base, _)| Some((base.to_string(), *ours.get(*base)?))));
         rounds.push((ours, theirs));
     }
@@ -99,6 +103,11 @@ pub fn main(args: &Args) -> Result<()> {
             "| {name} | {ours:.3} | {} | {theirs} | {ratio} | {aim} |",
             if peer == name { "TensorFlow" } else { peer }
         );
+    }
+    println!("\n| In the last round | |\n|---|--:|");
+    for record in footprints {
+        let [what, unit] = ["footprint", "unit"].map(|key| record[key].as_str().unwrap_or_default());
+        println!("| {what} | {} {unit} |", record["value"]);
     }
     Ok(())
 }

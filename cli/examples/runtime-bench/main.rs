@@ -1,27 +1,42 @@
 //! What `cargo xtask bench runtime` measures through the library: eager ops, outfeeds, and the use of two cores.
-//! Each line is JSON, with the median time of one item.
+//! Each line is JSON, with the median time of one item, or with a [footprint].
+
+mod footprint;
 
 use std::hint::black_box;
 use std::sync::mpsc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rondel_eager_ctx::Context;
 use rondel_graph::{FunctionRef, GraphBuilder};
 use rondel_graph_mgr::{Callable, Client, DType, Result, Runtime, Session, Tensor};
 use rondel_outfeed::{Receiver, Value};
 
-/// The first run warms up. An unoptimised build only shows that this works.
-const RUNS: usize = if cfg!(debug_assertions) { 2 } else { 12 };
+/// How long each workload is repeated, which outlasts a slow spell. An unoptimised build only shows that this works.
+const DURATION: Duration = if cfg!(debug_assertions) { Duration::ZERO } else { Duration::from_millis(1500) };
+
+/// The results of `run`, which is called once to warm up, and then for [`DURATION`].
+fn repeat<T>(mut run: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
+    let (start, mut results) = (run().map(|_| Instant::now())?, Vec::new());
+    while results.is_empty() || start.elapsed() < DURATION {
+        results.push(run()?);
+    }
+    Ok(results)
+}
+
+/// The seconds that `run` takes for each of the items that it counts.
+fn time(run: impl FnOnce() -> Result<usize>) -> Result<f64> {
+    let start = Instant::now();
+    run().map(|items| start.elapsed().as_secs_f64() / items as f64)
+}
 
 fn report(workload: &str, items: usize, mut run: impl FnMut() -> Result<()>) -> Result<()> {
-    let mut time = || {
-        let start = Instant::now();
-        run().map(|()| start.elapsed().as_secs_f64() / items as f64)
-    };
-    let mut times = (0..RUNS).map(|_| time()).skip(1).collect::<Result<Vec<_>>>()?;
+    repeat(|| time(|| run().map(|()| items))).map(|times| print(workload, times))
+}
+
+fn print(workload: &str, mut times: Vec<f64>) {
     times.sort_by(f64::total_cmp);
     println!("{}", serde_json::json!({"workload": workload, "median_us": times[times.len() / 2] * 1e6}));
-    Ok(())
 }
 
 fn eager_add() -> Result<()> {
@@ -95,26 +110,40 @@ fn chain(length: usize) -> Result<Callable> {
     Session::builder().optimize(false).build(graph.finish())?.prepare(&[], &[&end], &[])
 }
 
-/// The time of a step while one thread calls the session, and while two do.
+/// The time of a step while two threads call the session in turn, and while they do so at once. They count their steps
+/// for a fixed time, so that neither a slow spell nor one core's speed decides.
 fn callers(name: &str, step: &Callable) -> Result<()> {
-    let count = 2_000;
-    for (setting, callers) in [("1-caller", 1), ("2-callers", 2)] {
-        let call = || (0..count).try_for_each(|_| step.call(&[]).map(drop));
-        report(&format!("{name}-{setting}"), count * callers, || {
-            std::thread::scope(|scope| {
-                let others: Vec<_> = (1..callers).map(|_| scope.spawn(call)).collect();
-                call().and_then(|()| {
-                    others.into_iter().try_for_each(|other| other.join().expect("steps return their failures"))
-                })
-            })
-        })?;
-    }
+    const TURN: Duration = Duration::from_millis(30);
+    const RETURNS: &str = "steps return their failures";
+    let count = || {
+        let (start, mut steps) = (Instant::now(), 0);
+        while start.elapsed() < TURN {
+            steps += step.call(&[]).map(|_| 1)?;
+        }
+        Result::<usize>::Ok(steps)
+    };
+    let count_in_turn = || Ok(count()? + std::thread::scope(|scope| scope.spawn(count).join()).expect(RETURNS)?);
+    let count_both = || {
+        std::thread::scope(|scope| {
+            let other = scope.spawn(count);
+            Ok(count()? + other.join().expect(RETURNS)?)
+        })
+    };
+    let (alone, together) = repeat(|| Ok((time(count_in_turn)?, time(count_both)?)))?.into_iter().unzip();
+    print(&format!("{name}-1-caller"), alone);
+    print(&format!("{name}-2-callers"), together);
     Ok(())
 }
 
+/// With an argument, it runs only that group of workloads.
 fn main() -> Result<()> {
-    eager_add()?;
-    outfeed("outfeed-64B", 16, 2_000)?;
-    outfeed("outfeed-1MiB", 1 << 18, 200)?;
-    two_cores()
+    type Group = fn() -> Result<()>;
+    let groups: [(_, Group); 4] = [
+        ("footprint", footprint::main),
+        ("eager", eager_add),
+        ("outfeed", || outfeed("outfeed-64B", 16, 2_000).and_then(|()| outfeed("outfeed-1MiB", 1 << 18, 200))),
+        ("cores", two_cores),
+    ];
+    let wanted = std::env::args().nth(1);
+    groups.iter().filter(|(name, _)| wanted.as_ref().is_none_or(|wanted| wanted == name)).try_for_each(|(_, run)| run())
 }
