@@ -155,6 +155,31 @@ fn batches_are_joined_in_the_files_order_and_a_restore_resumes_at_the_same_batch
     assert_eq!(run("--fetch double --restore half"), run("--fetch double"), "other work starts from the top");
 }
 
+/// `stored/1` was written by the first release, with `--steps 3 --save`. No later one may read it differently.
+#[test]
+fn a_checkpoint_of_the_first_format_resumes_its_variables_its_draws_and_its_batches() {
+    let (folder, mut builder) = (Folder::new(), GraphBuilder::new());
+    let [total, _never_set] = ["total", "never_set"].map(|name| {
+        builder.op("VariableV2").name(name).attr("dtype", DType::I32).attr("shape", PartialShape::UNKNOWN).finish()
+    });
+    let [zero, thousand] = [0, 1000].map(|value| builder.constant(value));
+    builder.op("Assign").name("init").inputs([&total, &zero]).finish();
+    let (rows, scalar) = (builder.placeholder("x", DType::I32, PartialShape::UNKNOWN), builder.constant([0; 0]));
+    let draw = builder.op("RandomUniformInt").inputs([&scalar, &zero, &thousand]).attr("seed", 1).finish();
+    let sum = builder.apply("Sum", &[&rows, &zero]);
+    let term = builder.apply("Mul", &[&draw, &sum]);
+    builder.op("AssignAdd").name("train").inputs([&total, &term]).finish();
+    folder.write("graph.pb", builder);
+    rondel_npy::write(folder.path("x.npy"), &Tensor::from([1, 2, 4, 8, 16, 32, 64, 128])).unwrap();
+
+    let line = "run graph.pb --init init --feed x=x.npy --batch 2 --shuffle 5 --epochs 2 --fetch train";
+    let stored = root().join("cli/tests/stored/1/checkpoint").display().to_string();
+    let (unbroken, resumed) =
+        (folder.succeeds(line, ""), folder.command(&format!("{line} --restore GRAPH"), &stored).output().unwrap());
+    assert!(String::from_utf8_lossy(&resumed.stderr).contains("resuming with step 4, up to step 8"), "{resumed:?}");
+    assert_eq!([&*unbroken, str::from_utf8(&resumed.stdout).unwrap()], ["train = 233991\n"; 2]);
+}
+
 #[test]
 fn a_saved_model_that_is_saved_halfway_trains_to_the_same_bits() {
     let (folder, model) = (Folder::new(), case("models/saved-module-training"));
