@@ -78,8 +78,12 @@ impl Items {
         self.words.extend(elements.as_chunks().0[..len.div_ceil(8)].iter().map(|&word| u64::from_ne_bytes(word)));
     }
 
-    /// Removes the first `count` items.
+    /// Removes the first `count` items. If those are all, it reads none of them, so a producer hardly waits for it.
     pub fn take(&mut self, count: usize) -> Self {
+        if count == self.len() {
+            let (heads, words) = (VecDeque::with_capacity(2 * count), VecDeque::with_capacity(2 * self.words.len()));
+            return std::mem::replace(self, Self { heads, words, whole: VecDeque::new() });
+        }
         let heads: VecDeque<_> = self.heads.drain(..count).collect();
         let words = self.words.drain(..heads.iter().map(|head| head.words as usize).sum::<usize>()).collect();
         let whole = self.whole.drain(..heads.iter().filter(|head| head.words == 0).count()).collect();

@@ -16,7 +16,7 @@ use rondel_tensor::Tensor;
 use crate::call::{Call, check_outputs};
 use crate::crew::Crew;
 use crate::drive::{LONG, NODE_COST};
-use crate::flow::{Flow, ROOT, Task, clear, deliver_straight};
+use crate::flow::{Flow, ROOT, Task, clear, deliver_straight, fill};
 use crate::plan::{Action, Carries, Edge, FramePlan, Item, Plan};
 
 /// Sets [`FramePlan::is_straight`].
@@ -115,19 +115,21 @@ fn run_items(call: &mut Call<'_>, flow: &mut Flow, scratch: &mut [Option<Tensor>
                         continue;
                     }
                 }
-                Action::Constant(index) => scratch[0] = Some(flow.constants[*index as usize].clone()),
+                Action::Constant(index) => fill(&mut scratch[0], Some(flow.constants[*index as usize].clone())),
                 Action::Merge => {
                     let index = usize::from(slots[first].is_none());
-                    (scratch[0], scratch[1]) = (slots[first + index].take(), Some(Tensor::scalar(index as i32)));
-                    slots[first + 1] = None;
+                    fill(&mut scratch[0], slots[first + index].take());
+                    fill(&mut scratch[1], Some(Tensor::scalar(index as i32)));
+                    drop(slots[first + 1].take());
                 }
                 Action::Switch => {
                     if slots[first + 1].as_ref().and_then(Tensor::as_scalar) != Some(true) {
                         return Stop::Declined;
                     }
-                    (scratch[1], slots[first + 1]) = (slots[first].take(), None);
+                    fill(&mut scratch[1], slots[first].take());
+                    drop(slots[first + 1].take());
                 }
-                Action::Pass | Action::NextIteration if item.inputs > 0 => scratch[0] = slots[first].take(),
+                Action::Pass | Action::NextIteration if item.inputs > 0 => fill(&mut scratch[0], slots[first].take()),
                 Action::Arg(index) => match flow.feeds[*index as usize].take() {
                     None => return Stop::Kernel(Err(status!(InvalidArgument, "it was not fed"))),
                     fed => scratch[0] = fed,

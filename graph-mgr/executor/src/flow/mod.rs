@@ -297,8 +297,7 @@ fn arrive(
         return true;
     }
     let value = if edge.carries == Carries::Last { output.take() } else { output.clone() };
-    // An edge arrives once in an iteration, so the slot is empty and there is nothing to drop.
-    std::mem::forget(std::mem::replace(&mut slots[edge.slot as usize], value));
+    fill(&mut slots[edge.slot as usize], value); // An edge arrives once in an iteration.
     true
 }
 
@@ -311,20 +310,28 @@ pub(crate) fn deliver_straight(plan: &Plan, item: &Item, slots: &mut [Option<Ten
             Carries::Clone => outputs[edge.output as usize].clone(),
             Carries::Last => outputs[edge.output as usize].take(),
         };
-        std::mem::forget(std::mem::replace(&mut slots[edge.slot as usize], value)); // The slot is empty.
+        fill(&mut slots[edge.slot as usize], value);
     }
     if item.has_unused_outputs {
         clear(&mut outputs[..item.outputs as usize]);
     }
 }
 
+/// Assigns to an empty slot. A plain assignment may have to drop the old value, so the new one waits on the stack, and
+/// loading it from there in one piece stalls the processor.
+#[inline(always)]
+pub(crate) fn fill(slot: &mut Option<Tensor>, value: Option<Tensor>) {
+    debug_assert!(slot.is_none(), "the slot is taken");
+    std::mem::forget(std::mem::replace(slot, value));
+}
+
 #[inline(always)]
 pub(crate) fn clear(slots: &mut [Option<Tensor>]) {
     match slots {
         [] => {}
-        [only] => *only = None,
-        [first, second] => (*first, *second) = (None, None),
-        _ => slots.iter_mut().for_each(|slot| *slot = None),
+        [only] => drop(only.take()),
+        [first, second] => drop((first.take(), second.take())),
+        _ => slots.iter_mut().for_each(|slot| drop(slot.take())),
     }
 }
 
