@@ -16,7 +16,7 @@ use rondel_tensor::Tensor;
 use crate::call::{Call, check_outputs};
 use crate::crew::Crew;
 use crate::drive::{LONG, NODE_COST};
-use crate::flow::{Flow, ROOT, Task, clear, deliver_straight, fill};
+use crate::flow::{Flow, ROOT, Task, clear, deliver_straight, pass_on};
 use crate::plan::{Action, Carries, Edge, FramePlan, Item, Plan};
 
 /// Sets [`FramePlan::is_straight`].
@@ -110,37 +110,36 @@ fn run_items(call: &mut Call<'_>, flow: &mut Flow, scratch: &mut [Option<Tensor>
                     if outcome.is_err() || call.deferred || outputs.iter().any(Option::is_none) {
                         return interrupted(item, outcome, call.deferred, outputs);
                     }
-                    if is_direct {
-                        call.task.item += 1;
-                        continue;
+                    if !is_direct {
+                        deliver_straight(plan, item, slots, scratch);
                     }
                 }
-                Action::Constant(index) => fill(&mut scratch[0], Some(flow.constants[*index as usize].clone())),
+                Action::Constant(index) => pass_on(plan, item, slots, 0, Some(flow.constants[*index as usize].clone())),
                 Action::Merge => {
                     let index = usize::from(slots[first].is_none());
-                    fill(&mut scratch[0], slots[first + index].take());
-                    fill(&mut scratch[1], Some(Tensor::scalar(index as i32)));
+                    let value = slots[first + index].take();
                     drop(slots[first + 1].take());
+                    pass_on(plan, item, slots, 0, value);
+                    pass_on(plan, item, slots, 1, Some(Tensor::scalar(index as i32)));
                 }
                 Action::Switch => {
                     if slots[first + 1].as_ref().and_then(Tensor::as_scalar) != Some(true) {
                         return Stop::Declined;
                     }
-                    fill(&mut scratch[1], slots[first].take());
-                    drop(slots[first + 1].take());
+                    let (value, _choice) = (slots[first].take(), slots[first + 1].take());
+                    pass_on(plan, item, slots, 1, value);
                 }
-                Action::Pass | Action::NextIteration if item.inputs > 0 => fill(&mut scratch[0], slots[first].take()),
+                Action::Pass | Action::NextIteration if item.inputs > 0 => {
+                    let value = slots[first].take();
+                    pass_on(plan, item, slots, 0, value);
+                }
                 Action::Arg(index) => match flow.feeds[*index as usize].take() {
                     None => return Stop::Kernel(Err(status!(InvalidArgument, "it was not fed"))),
-                    fed => scratch[0] = fed,
+                    fed => pass_on(plan, item, slots, 0, fed),
                 },
                 Action::Retval(index) => flow.fetched.extend(slots[first].take().map(|value| (*index as usize, value))),
-                _ => {
-                    call.task.item += 1;
-                    continue;
-                }
+                _ => {}
             }
-            deliver_straight(plan, item, slots, scratch);
             call.task.item += 1;
         }
         if call.task.iteration == ROOT {

@@ -61,19 +61,21 @@ impl Crew {
         for (part, plan) in parts.iter_mut().zip(&*lane.plans) {
             part.state.as_mut().expect("a finished step owns no partition").begin(plan, feeds, is_traced, uses_links);
         }
-        let cut_links = |crew: Weak<Self>| move |_| crew.upgrade().iter().for_each(Self::cut_links);
-        Arc::new_cyclic(|crew| Self {
-            _cuts_links: match uses_links {
-                true => step.cancel_token().on_cancel(cut_links(crew.clone())),
-                false => Registration::default(),
-            },
+        let cancel = uses_links.then(|| step.cancel_token().clone());
+        let new = |_cuts_links| Self {
+            _cuts_links,
             step,
             collector: options.collector,
             lane: lane.clone(),
             board: Mutex::new(Board { unfinished: parts.len(), parts, ..Board::default() }),
             caller_is_idle: AtomicBool::new(false),
             wake_caller: Condvar::new(),
-        })
+        };
+        let cut_links = |crew: Weak<Self>| move |_| crew.upgrade().iter().for_each(Self::cut_links);
+        match cancel {
+            Some(cancel) => Arc::new_cyclic(|crew| new(cancel.on_cancel(cut_links(crew.clone())))),
+            None => Arc::new(new(Registration::default())), // It takes two atomic operations fewer.
+        }
     }
 
     /// Works on the step until it ends.

@@ -7,7 +7,7 @@
 use rondel_rendezvous::FrameIter;
 use rondel_tensor::Tensor;
 
-use super::{Flow, Iteration, NONE, ROOT, Task, clear, deliver_straight};
+use super::{Flow, Iteration, NONE, ROOT, Task, clear, pass_on};
 use crate::plan::Plan;
 use crate::straight;
 
@@ -141,7 +141,7 @@ impl Flow {
         let (iteration, owner) = (&mut self.iterations[opened as usize], &mut self.loops[index as usize]);
         iteration.outstanding = 1; // Until its counters catch up.
         for (item, value) in owner.held.drain(..).chain(owner.invariants.iter().cloned()) {
-            deliver_straight(plan, &plan.items[item as usize], &mut self.slots[iteration.first_slot..], &mut [value]);
+            pass_on(plan, &plan.items[item as usize], &mut self.slots[iteration.first_slot..], 0, value);
         }
         self.straight.push(Task { item: frame.items.start as u32, iteration: opened });
     }
@@ -154,7 +154,7 @@ impl Flow {
         iteration.position = owner.position;
         owner.position.iteration += 1;
         for (item, value) in &owner.invariants {
-            deliver_straight(plan, &plan.items[*item as usize], slots, &mut [value.clone()]);
+            pass_on(plan, &plan.items[*item as usize], slots, 0, value.clone());
         }
         iteration.position
     }

@@ -317,10 +317,22 @@ pub(crate) fn deliver_straight(plan: &Plan, item: &Item, slots: &mut [Option<Ten
     }
 }
 
+/// Like [`deliver_straight`] for one output, which stays in registers.
+#[inline(always)]
+pub(crate) fn pass_on(plan: &Plan, item: &Item, slots: &mut [Option<Tensor>], output: u32, mut value: Option<Tensor>) {
+    for edge in plan.edges_of(item).iter().filter(|edge| edge.output == output) {
+        match edge.carries {
+            Carries::Control => {}
+            Carries::Clone => fill(&mut slots[edge.slot as usize], value.clone()),
+            Carries::Last => return fill(&mut slots[edge.slot as usize], value.take()),
+        }
+    }
+}
+
 /// Assigns to an empty slot. A plain assignment may have to drop the old value, so the new one waits on the stack, and
 /// loading it from there in one piece stalls the processor.
 #[inline(always)]
-pub(crate) fn fill(slot: &mut Option<Tensor>, value: Option<Tensor>) {
+fn fill(slot: &mut Option<Tensor>, value: Option<Tensor>) {
     debug_assert!(slot.is_none(), "the slot is taken");
     std::mem::forget(std::mem::replace(slot, value));
 }
