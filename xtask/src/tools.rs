@@ -43,7 +43,7 @@ impl Venv {
 
     /// One of its programs.
     pub fn command(&self, program: &str) -> Command {
-        offline(command(self.0.join("bin").join(program)))
+        prepared(command(self.0.join("bin").join(program)))
     }
 
     pub fn python(&self) -> Command {
@@ -54,15 +54,16 @@ impl Venv {
     pub fn shell(&self, more: &Path, script: &str) -> Result<Command> {
         let inherited = std::env::var_os("PATH").unwrap_or_default();
         let folders = [more.into(), self.0.join("bin")].into_iter().chain(std::env::split_paths(&inherited));
-        let mut shell = offline(command("sh"));
+        let mut shell = prepared(command("sh"));
         shell.args(["-ec", script]).env("PATH", std::env::join_paths(folders)?);
         Ok(shell)
     }
 }
 
-/// TensorFlow would otherwise look for a cloud's metadata server, and talk about it.
-fn offline(mut command: Command) -> Command {
-    command.envs([("NO_GCE_CHECK", "true"), ("TF_CPP_MIN_LOG_LEVEL", "3")]);
+/// TensorFlow would otherwise look for a cloud's metadata server, and talk about it. Packages are installed uncompiled, so
+/// Python must keep its bytecode, or each start would compile them again.
+pub fn prepared(mut command: Command) -> Command {
+    command.envs([("NO_GCE_CHECK", "true"), ("TF_CPP_MIN_LOG_LEVEL", "3")]).env_remove("PYTHONDONTWRITEBYTECODE");
     command
 }
 

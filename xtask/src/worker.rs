@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::bench::{median, number, records};
 use crate::shell::{Run, command, debug_binary, release_binary};
-use crate::tools::{TENSORFLOW, Venv};
+use crate::tools::{TENSORFLOW, Venv, prepared};
 
 /// Each metric of `check.py --bench`, its unit, and whether more is better.
 const METRICS: [(&str, &str, bool); 4] = [
@@ -65,7 +65,7 @@ fn check(tensorflow: &Venv, worker: &str) -> Command {
     };
     let mut python = tensorflow.python();
     match isolated("true".as_ref()).read() {
-        Ok(_) => python = isolated(python.get_program()),
+        Ok(_) => python = prepared(isolated(python.get_program())),
         Err(_) => eprintln!("warning: no network namespace can be made, so TensorFlow listens on every interface"),
     }
     python.args(["tests/tf-worker/check.py", "--worker", worker]);

@@ -20,6 +20,7 @@ mod cluster;
 mod collectives;
 mod grpc;
 mod leader;
+mod listen;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
 mod peers;

@@ -1,7 +1,7 @@
 //! Starting and stopping a task.
 
 use std::fmt;
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,10 +10,10 @@ use std::time::Duration;
 use rondel_device::{DeviceName, Pool};
 use rondel_kernel::{FileAccess, Permit};
 use rondel_status::{Result, ResultExt, ensure, status};
-use tonic::transport::server::TcpIncoming;
 
 use crate::cluster::task_of;
-use crate::peers::{FRAME, KEEPALIVE, Peers, WINDOW};
+use crate::listen::{bind, serve};
+use crate::peers::Peers;
 use crate::service::Service;
 use crate::worker::{Common, Identity, Task, Worker};
 use crate::{ClusterSpec, Hosts};
@@ -177,43 +177,5 @@ impl ServerBuilder {
         }
         tracing::info!(task = %worker.own.peers.task, ?addresses, ?folders, "serving");
         Ok(Server { worker, addresses, tokio: Some(tokio) })
-    }
-}
-
-/// Binds each address of a host, such as both of `localhost`, apart from those that this machine lacks.
-fn bind(address: &str) -> Result<Vec<TcpListener>> {
-    let mut addresses = Vec::from_iter(address.to_socket_addrs()?);
-    addresses.sort();
-    addresses.dedup();
-    let mut listeners = Vec::new();
-    for address in addresses {
-        match TcpListener::bind(address) {
-            Ok(listener) => listeners.push(listener),
-            Err(error)
-                if matches!(error.kind(), std::io::ErrorKind::AddrInUse | std::io::ErrorKind::PermissionDenied) =>
-            {
-                return Err(error.into());
-            }
-            Err(error) => tracing::debug!(%address, %error, "cannot listen"),
-        }
-    }
-    ensure!(!listeners.is_empty(), InvalidArgument, "it is not an address of this machine; give one with --listen");
-    Ok(listeners)
-}
-
-async fn serve(listener: tokio::net::TcpListener, service: Service) {
-    let connections = TcpIncoming::from(listener)
-        .with_nodelay(Some(true))
-        .with_keepalive(Some(KEEPALIVE))
-        .with_keepalive_interval(Some(KEEPALIVE))
-        .with_keepalive_retries(Some(3));
-    let server = tonic::transport::Server::builder()
-        .initial_stream_window_size(WINDOW)
-        .initial_connection_window_size(WINDOW)
-        .max_frame_size(FRAME)
-        // A master cancels all of a step's calls at once, which HTTP/2's default takes for an attack.
-        .http2_max_pending_accept_reset_streams(Some(1 << 16));
-    if let Err(error) = server.serve_with_incoming(service, connections).await {
-        tracing::error!(%error, "stopped listening");
     }
 }
