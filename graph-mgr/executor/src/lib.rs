@@ -110,13 +110,12 @@ impl Executor {
     ///
     /// The first failure cancels the step, and is returned once every kernel has ended.
     pub fn run(&self, step: Arc<Step>, feeds: &[Tensor], options: RunOptions) -> Result<Fetched> {
-        Crew::new(self.lane(), step, feeds, options).run()
+        Crew::run(self.lane(), step, feeds, options)
     }
 
     /// Like [`run`](Self::run), but returns at once. The step runs on the pool, where `done` is called.
     pub fn start(&self, step: Arc<Step>, feeds: &[Tensor], options: RunOptions, done: Done<Fetched>) {
-        let here_if_short = options.start_here_if_short;
-        Crew::new(self.lane(), step, feeds, options).start(done, here_if_short);
+        Crew::start(self.lane(), step, feeds, options, done);
     }
 
     #[inline]

@@ -17,6 +17,7 @@ pub struct Step {
 
 impl Step {
     /// Starts a step with no deadline and a rendezvous of its own.
+    #[inline]
     pub fn builder(id: i64) -> StepBuilder {
         let (cancel, rendezvous, resources) = Default::default();
         StepBuilder(Self {
@@ -81,6 +82,7 @@ pub struct StepBuilder(Step);
 
 impl StepBuilder {
     /// Sets the deadline.
+    #[inline]
     pub fn deadline(mut self, deadline: Deadline) -> Self {
         self.0.deadline = deadline;
         self
@@ -99,6 +101,7 @@ impl StepBuilder {
     }
 
     /// The step.
+    #[inline]
     pub fn build(self) -> Arc<Step> {
         Arc::new(self.0)
     }

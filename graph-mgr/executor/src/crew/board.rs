@@ -70,12 +70,31 @@ impl Board {
         self.jobs.pop_front()
     }
 
+    pub(super) fn join(&mut self) {
+        (self.members, self.attentive) = (self.members + 1, self.attentive + 1);
+    }
+
+    /// Takes a queued partition, with its mail.
+    pub(super) fn claim(&mut self, part: usize) -> Box<Partition> {
+        let mut state = self.parts[part].state.take().expect("a partition is queued once");
+        self.exchange(part, &mut state.post);
+        state
+    }
+
+    /// Joins a new step and takes its first partition, if it has any.
+    pub(super) fn claim_first(&mut self) -> Option<Box<Partition>> {
+        self.next_job()?;
+        self.join();
+        Some(self.claim(0))
+    }
+
     pub(super) fn post(&mut self, part: usize, mail: Mail) {
         self.parts[part].inbox.push(mail);
         self.unpark(part);
     }
 
     /// Sends a partition's mail, and fetches what has come for it.
+    #[inline]
     pub(super) fn exchange(&mut self, part: usize, post: &mut Post) {
         while let Some((to, mail)) = post.outgoing.pop() {
             self.post(to, mail);

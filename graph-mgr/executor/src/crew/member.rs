@@ -8,7 +8,7 @@ use rondel_sync::MutexGuard;
 use super::Crew;
 use super::board::{Board, Job, Post};
 use crate::call::Offload;
-use crate::drive::Pause;
+use crate::drive::{Partition, Pause};
 
 /// A thread while it works for a crew.
 pub(crate) struct Member<'a> {
@@ -18,12 +18,26 @@ pub(crate) struct Member<'a> {
 }
 
 impl<'a> Member<'a> {
-    /// Does jobs until there are none.
-    pub(super) fn work(mut self, mut board: MutexGuard<'a, Board>) -> MutexGuard<'a, Board> {
-        (board.members, board.attentive) = (board.members + 1, board.attentive + 1);
+    /// Joins, and does jobs until there are none.
+    pub(super) fn work(self, mut board: MutexGuard<'a, Board>) -> MutexGuard<'a, Board> {
+        board.join();
+        self.go_on(board)
+    }
+
+    /// Like [`work`](Self::work), for one who [joined and claimed a partition](Board::claim_first) before the board was shared.
+    pub(super) fn begin(mut self, first: Box<Partition>) -> MutexGuard<'a, Board> {
+        let board = self.drive(0, first);
+        self.go_on(board)
+    }
+
+    fn go_on(mut self, mut board: MutexGuard<'a, Board>) -> MutexGuard<'a, Board> {
         while let Some(job) = board.next_job() {
             board = match job {
-                Job::Drive(part) => self.drive(board, part),
+                Job::Drive(part) => {
+                    let state = board.claim(part);
+                    drop(board);
+                    self.drive(part, state)
+                }
                 Job::Offload(offload) => {
                     drop(board);
                     let crew = self.crew;
@@ -38,10 +52,7 @@ impl<'a> Member<'a> {
         board
     }
 
-    fn drive(&mut self, mut board: MutexGuard<'a, Board>, index: usize) -> MutexGuard<'a, Board> {
-        let mut state = board.parts[index].state.take().expect("a partition is queued once");
-        board.exchange(index, &mut state.post);
-        drop(board);
+    fn drive(&mut self, index: usize, mut state: Box<Partition>) -> MutexGuard<'a, Board> {
         let pause = state.drive(self, index);
 
         let mut board = self.crew.board.lock();

@@ -52,7 +52,15 @@ pub(crate) struct Crew {
 }
 
 impl Crew {
-    pub fn new(lane: &Arc<Lane>, step: Arc<Step>, feeds: &[Tensor], options: RunOptions) -> Arc<Self> {
+    /// `prepare` gets the board while that needs no lock.
+    #[inline(always)]
+    fn new(
+        lane: &Arc<Lane>,
+        step: Arc<Step>,
+        feeds: &[Tensor],
+        options: RunOptions,
+        prepare: impl FnOnce(&mut Board),
+    ) -> Arc<Self> {
         let new_part = |plan| Part { state: Some(Box::new(Partition::new(plan))), is_parked: false, inbox: Vec::new() };
         let spare = lane.spare.lock().pop();
         let mut parts = spare.unwrap_or_else(|| lane.plans.iter().map(new_part).collect());
@@ -61,13 +69,15 @@ impl Crew {
         for (part, plan) in parts.iter_mut().zip(&*lane.plans) {
             part.state.as_mut().expect("a finished step owns no partition").begin(plan, feeds, is_traced, uses_links);
         }
+        let mut board = Board { unfinished: parts.len(), parts, ..Board::default() };
+        prepare(&mut board);
         let cancel = uses_links.then(|| step.cancel_token().clone());
         let new = |_cuts_links| Self {
             _cuts_links,
             step,
             collector: options.collector,
             lane: lane.clone(),
-            board: Mutex::new(Board { unfinished: parts.len(), parts, ..Board::default() }),
+            board: Mutex::new(board),
             caller_is_idle: AtomicBool::new(false),
             wake_caller: Condvar::new(),
         };
@@ -78,12 +88,18 @@ impl Crew {
         }
     }
 
-    /// Works on the step until it ends.
-    pub fn run(self: Arc<Self>) -> Result<Fetched> {
-        let (mut board, mut deadline) = (self.board.lock(), self.step.deadline());
+    /// Works on a new step until it ends.
+    pub fn run(lane: &Arc<Lane>, step: Arc<Step>, feeds: &[Tensor], options: RunOptions) -> Result<Fetched> {
+        let mut first = None;
+        let crew = Self::new(lane, step, feeds, options, |board| first = board.claim_first());
+        let Some(first) = first else { return Ok(Fetched::new()) };
+        crew.stay(Member { crew: &crew, guest: Some(None) }.begin(first))
+    }
+
+    /// Waits for the step's end, and helps whenever it is roused.
+    fn stay<'a>(self: &'a Arc<Self>, mut board: MutexGuard<'a, Board>) -> Result<Fetched> {
+        let mut deadline = self.step.deadline();
         loop {
-            board.caller_is_coming = false;
-            board = Member { crew: &self, guest: Some(None) }.work(board);
             if board.unfinished == 0 {
                 return self.conclude(board);
             }
@@ -101,11 +117,18 @@ impl Crew {
                     (board, deadline) = (self.board.lock(), Deadline::NEVER); // Cancelled kernels end by themselves.
                 }
             }
+            board.caller_is_coming = false;
+            board = Member { crew: self, guest: Some(None) }.work(board);
         }
     }
 
-    /// Leaves the step to the pool, unless it may start here.
-    pub fn start(self: Arc<Self>, done: Done<Fetched>, here_if_short: bool) {
+    /// Leaves a new step to the pool, unless it may start here.
+    pub fn start(lane: &Arc<Lane>, step: Arc<Step>, feeds: &[Tensor], options: RunOptions, done: Done<Fetched>) {
+        let here_if_short = options.start_here_if_short;
+        Self::new(lane, step, feeds, options, |_| ()).hand_over(done, here_if_short);
+    }
+
+    fn hand_over(self: Arc<Self>, done: Done<Fetched>, here_if_short: bool) {
         let timer = self.step.deadline().instant().map(|when| {
             let crew = Arc::downgrade(&self);
             self.lane.pool.spawn_at(when, move || crew.upgrade().iter().for_each(|crew| crew.time_out()))
