@@ -13,9 +13,12 @@ pub(super) fn define(ops: &mut Registry) {
 fn band_part(context: &mut Context) -> Result<Tensor> {
     let x = context.input(0);
     let &[.., rows, columns] = x.dims() else { bail!(InvalidArgument, "{} holds no matrices", x.shape()) };
-    // A negative count, which keeps the whole triangle, becomes a huge one.
-    let lower = args::int(context.input(1), "num_lower")? as usize;
-    let upper = args::int(context.input(2), "num_upper")? as usize;
+    let count = |input, what, most: usize| {
+        let count = args::int(context.input(input), what)?;
+        ensure!(count <= most as i64, InvalidArgument, "{what} is {count}, which exceeds the shape {}", x.shape());
+        Ok(count as usize) // A negative count, which keeps the whole triangle, becomes a huge one.
+    };
+    let (lower, upper) = (count(1, "num_lower", rows)?, count(2, "num_upper", columns)?);
     let mut output = zeros(context, x.dtype(), x.shape().clone())?;
     let mut mover = Mover::new(&mut output, x)?;
     for line in 0..x.len() / columns.max(1) {

@@ -20,7 +20,10 @@ pub(super) fn define(ops: &mut Registry) {
         });
         ops.define(&format!("{name}(input: T, {}, block_size: int }}", tail(old_index)), move |spec| {
             let block = spec.attr("block_size")?;
-            single(move |context| apply(context, &[block; 2], context.input(1)))
+            single(move |context| {
+                args::dims::<4>(context.input(0), "the input")?;
+                apply(context, &[block; 2], context.input(1))
+            })
         });
     }
     for (name, to_depth) in [("SpaceToDepth", true), ("DepthToSpace", false)] {

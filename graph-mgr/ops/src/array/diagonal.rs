@@ -1,82 +1,139 @@
-//! Making, reading and writing a diagonal of each matrix in a batch. The newer versions choose the diagonal in input `k`.
+//! Making, reading and writing diagonals of each matrix in a batch. The newer versions choose them in input `k`.
+//!
+//! Outside its matrix, a band of diagonals is *packed*: a row for each, the uppermost first, padded to the longest. A
+//! band of one has no axis for those rows.
 
-use crate::support::copy::{Layout, Mover, extract, filled, zeros};
+use crate::support::copy::{Layout, Mover, filled, zeros};
 use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
+    type Compute = fn(&mut Context, Band) -> Result<Tensor>;
     for (version, align) in [("", ""), ("V2", ""), ("V3", ", align: string = 'RIGHT_LEFT'")] {
-        let mut define = |name, inputs, newer, output, compute: fn(&mut Context) -> Result<Tensor>| {
-            let newer = if version.is_empty() { "" } else { newer };
+        let mut define = |name, inputs: &str, newer, output, compute: Compute| {
+            let (newer, k) = if version.is_empty() { ("", None) } else { (newer, Some(inputs.split(',').count())) };
             let signature = format!("Matrix{name}{version}({inputs}{newer}) -> ({output}: T) {{ T: type{align} }}");
-            ops.define(&signature, move |_| single(compute));
+            ops.define(&signature, move |spec| {
+                let left = alignment(if align.is_empty() { "LEFT_LEFT" } else { spec.attr("align")? })?;
+                single(move |context| compute(context, Band::new(k.map(|k| context.input(k)), left)?))
+            });
         };
         define("Diag", "diagonal: T", ", k: int32, num_rows: int32, num_cols: int32, padding_value: T", "output", make);
-        define("DiagPart", "input: T", ", k: int32, padding_value: T", "diagonal", |context| {
-            let (layout, shape) = locate(context.input(0).dims(), offset(context, 1)?)?;
-            extract(context, context.input(0), &layout, shape)
-        });
-        define("SetDiag", "input: T, diagonal: T", ", k: int32", "output", |context| {
-            let offset = offset(context, 2)?;
-            write(context.take_input(0), context.input(1), offset)
+        define("DiagPart", "input: T", ", k: int32, padding_value: T", "diagonal", read);
+        define("SetDiag", "input: T, diagonal: T", ", k: int32", "output", |context, band| {
+            let matrices = context.take_input(0);
+            args::expect_shape(context.input(1), "the diagonal", &band.packed_shape(matrices.dims())?)?;
+            band.write(matrices, context.input(1))
         });
     }
 }
 
-/// How far above the main diagonal the one in an input lies.
-fn offset(context: &Context, input: usize) -> Result<i64> {
-    if input >= context.input_count() {
-        return Ok(0);
-    }
-    match args::ints(context.input(input), "k")?[..] {
-        [k] => Ok(k),
-        [low, high] if low == high => Ok(low),
-        [low, high] if low < high => bail!(Unimplemented, "a band of several diagonals is not supported"),
-        _ => bail!(InvalidArgument, "k must be a diagonal, or a lower and an upper one"),
+/// Whether the diagonals above the main one, and those below it, are packed to the left.
+fn alignment(align: &str) -> Result<[bool; 2]> {
+    match align.split_once('_') {
+        Some((above @ ("LEFT" | "RIGHT"), below @ ("LEFT" | "RIGHT"))) => Ok([above, below].map(|side| side == "LEFT")),
+        _ => bail!(InvalidArgument, "align must be LEFT_LEFT, LEFT_RIGHT, RIGHT_LEFT or RIGHT_RIGHT, not {align:?}"),
     }
 }
 
-/// The row and the column at which a diagonal starts.
-fn corner(offset: i64) -> [usize; 2] {
-    [-offset, offset].map(|start| start.max(0) as usize)
+/// The diagonals from `low` to `high` places above the main one.
+#[derive(Clone, Copy)]
+struct Band {
+    low: i64,
+    high: i64,
+    left: [bool; 2],
 }
 
-/// Where a diagonal of each matrix lies, and the shape of them all.
-fn locate(dims: &[usize], offset: i64) -> Result<(Layout, Shape)> {
-    let ([batch @ .., rows, columns], [row, column]) = (dims, corner(offset)) else {
-        bail!(InvalidArgument, "{} holds no matrices", Shape::from(dims));
-    };
-    let inside = offset == 0 || row < *rows && column < *columns;
-    ensure!(inside, InvalidArgument, "the matrices of {} have no diagonal {offset}", Shape::from(dims));
-    let mut layout = Layout { start: row * columns + column, ..Layout::dense(dims) };
-    layout.strides.pop();
-    layout.strides[batch.len()] += 1;
-    Ok((layout, args::joined(&[batch, &[(rows - row).min(columns - column)]])?))
-}
-
-fn write(mut matrices: Tensor, diagonal: &Tensor, offset: i64) -> Result<Tensor> {
-    let (layout, shape) = locate(matrices.dims(), offset)?;
-    args::expect_shape(diagonal, "the diagonal", &shape)?;
-    Mover::new(&mut matrices, diagonal)?.copy(&layout, &Layout::dense(&shape), &shape);
-    Ok(matrices)
-}
-
-fn make(context: &mut Context) -> Result<Tensor> {
-    let (diagonal, offset) = (context.input(0), offset(context, 1)?);
-    let Some((len, batch)) = diagonal.dims().split_last() else { bail!(InvalidArgument, "a diagonal is not a scalar") };
-    if context.input_count() == 1 {
-        return write(zeros(context, diagonal.dtype(), args::joined(&[batch, &[*len; 2]])?)?, diagonal, 0);
+impl Band {
+    fn new(k: Option<&Tensor>, left: [bool; 2]) -> Result<Self> {
+        match k.map(|k| args::ints(k, "k")).transpose()?.as_deref() {
+            None => Ok(Self { low: 0, high: 0, left }),
+            Some(&[k]) => Ok(Self { low: k, high: k, left }),
+            Some(&[low, high]) if low <= high => Ok(Self { low, high, left }),
+            Some(k) => bail!(InvalidArgument, "k must be a diagonal, or a lower and an upper one, but is {k:?}"),
+        }
     }
-    // A negative size is the least that fits, and two of them make a square.
-    let [rows, columns] = corner(offset).map(|start| start + len);
-    let given = |input| args::int(context.input(input), "a size").map(|size| usize::try_from(size).ok());
-    let sizes = match (given(2)?, given(3)?) {
-        (None, None) => [rows.max(columns); 2],
-        (height, width) => [height.unwrap_or(rows), width.unwrap_or(columns)],
-    };
-    let matrices = filled(context, args::joined(&[batch, &sizes])?, context.input(4))?;
-    if *len == 0 && (sizes[0] == rows || sizes[1] == columns) {
+
+    /// The axis for its rows when it is packed, if it has one.
+    fn rows(self) -> Option<usize> {
+        (self.low < self.high).then(|| (self.high - self.low) as usize + 1)
+    }
+
+    /// The row and the column at which its longest diagonal starts.
+    fn corner(self) -> [usize; 2] {
+        [-self.high, self.low].map(|start| start.max(0) as usize)
+    }
+
+    /// The packed shape for matrices of `dims`, which must have all its diagonals.
+    fn packed_shape(self, dims: &[usize]) -> Result<Shape> {
+        let &[ref batch @ .., rows, columns] = dims else {
+            bail!(InvalidArgument, "{} holds no matrices", Shape::from(dims));
+        };
+        for offset in [self.low, self.high] {
+            let inside = offset == 0 || -(rows as i64) < offset && offset < columns as i64;
+            ensure!(inside, InvalidArgument, "the matrices of {} have no diagonal {offset}", Shape::from(dims));
+        }
+        let [row, column] = self.corner();
+        args::joined(&[batch, self.rows().as_slice(), &[(rows - row).min(columns - column)]])
+    }
+
+    /// Visits each diagonal that the matrices have: where it lies in them, where it lies packed, and its shape.
+    fn for_each(self, matrices: &[usize], packed: &[usize], mut visit: impl FnMut(&Layout, &Layout, &[usize])) {
+        let (&[ref batch @ .., rows, columns], &[.., longest], false) = (matrices, packed, packed.contains(&0)) else {
+            return;
+        };
+        let (count, size, lines) = (batch.iter().product(), rows * columns, self.rows().unwrap_or(1));
+        let layout =
+            |start, strides: [usize; 2]| Layout { start, strides: strides.iter().map(|&it| it as _).collect() };
+        for (line, offset) in (self.low..=self.high).rev().enumerate() {
+            let [row, column] = Self { low: offset, high: offset, ..self }.corner();
+            let len = rows.saturating_sub(row).min(columns.saturating_sub(column));
+            let padding = if self.left[usize::from(offset < 0)] { 0 } else { longest - len };
+            let inside = layout(row * columns + column, [size, columns + 1]);
+            visit(&inside, &layout(line * longest + padding, [lines * longest, 1]), &[count, len]);
+        }
+    }
+
+    fn write(self, mut matrices: Tensor, packed: &Tensor) -> Result<Tensor> {
+        let shape = matrices.shape().clone();
+        let mut mover = Mover::new(&mut matrices, packed)?;
+        self.for_each(&shape, packed.dims(), |inside, outside, dims| mover.copy(inside, outside, dims));
         Ok(matrices)
-    } else {
-        write(matrices, diagonal, offset)
     }
+}
+
+/// A tensor full of the padding in an input, or of zeros in the version that has none.
+fn background(context: &Context, shape: Shape, input: usize) -> Result<Tensor> {
+    match context.inputs().nth(input) {
+        Some(padding) => filled(context, shape, padding),
+        None => zeros(context, context.input(0).dtype(), shape),
+    }
+}
+
+fn read(context: &mut Context, band: Band) -> Result<Tensor> {
+    let matrices = context.input(0);
+    let shape = band.packed_shape(matrices.dims())?;
+    let mut packed = background(context, shape.clone(), 2)?;
+    let mut mover = Mover::new(&mut packed, matrices)?;
+    band.for_each(matrices.dims(), &shape, |inside, outside, dims| mover.copy(outside, inside, dims));
+    Ok(packed)
+}
+
+fn make(context: &mut Context, band: Band) -> Result<Tensor> {
+    let packed = context.input(0);
+    let Some((len, rest)) = packed.dims().split_last() else { bail!(InvalidArgument, "a diagonal is not a scalar") };
+    let Some(batch) = rest.strip_suffix(band.rows().as_slice()) else {
+        bail!(InvalidArgument, "{} lacks a row for each diagonal from {} to {}", packed.shape(), band.low, band.high);
+    };
+    // A size of -1 is the least that fits, and two of them make a square.
+    let [rows, columns] = band.corner().map(|start| (start + len) as i64);
+    let given = |input, what| context.inputs().nth(input).map_or(Ok(-1), |size| args::int(size, what));
+    let sizes = match [given(2, "num_rows")?, given(3, "num_cols")?] {
+        [-1, -1] => [rows.max(columns); 2],
+        [-1, width] => [rows, width],
+        [height, -1] => [height, columns],
+        sizes => sizes,
+    };
+    let fits = (sizes[0] - rows).min(sizes[1] - columns) == 0;
+    ensure!(fits, InvalidArgument, "diagonals of {len} need {rows} by {columns}, or more of one, but not {sizes:?}");
+    band.write(background(context, args::joined(&[batch, &Shape::from_signed(&sizes)?])?, 4)?, packed)
 }

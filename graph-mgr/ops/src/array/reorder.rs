@@ -46,6 +46,7 @@ pub(super) fn define(ops: &mut Registry) {
     });
     ops.define("Reverse(tensor: T, dims: bool) -> (output: T) { T: type }", |_| {
         single(|context| {
+            args::expect_shape(context.input(1), "dims", &[context.input(0).rank()])?;
             let marks = context.input(1).as_slice::<bool>()?.iter().zip(0..);
             reverse(context, &marks.filter(|(marked, _)| **marked).map(|(_, axis)| axis).collect::<List<i64>>())
         })

@@ -36,7 +36,10 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define(
         "SparseToDense(sparse_indices: Tindices, output_shape: Tindices, sparse_values: T, default_value: T) \
          -> (dense: T) { validate_indices: bool = true, T: type, Tindices: type }",
-        |_| single(sparse_to_dense),
+        |spec| {
+            let ordered = spec.attr("validate_indices")?;
+            single(move |context| sparse_to_dense(context, ordered))
+        },
     );
     for name in ["DynamicStitch", "ParallelDynamicStitch"] {
         ops.define(&format!("{name}(indices: N*int32, data: N*T) -> (merged: T) {{ N: int, T: type }}"), |_| {
@@ -45,13 +48,21 @@ pub(super) fn define(ops: &mut Registry) {
     }
 }
 
-fn sparse_to_dense(context: &mut Context) -> Result<Tensor> {
+/// With `ordered`, the points must rise in row-major order, so that none repeats.
+fn sparse_to_dense(context: &mut Context, ordered: bool) -> Result<Tensor> {
     let (indices, shape) = (context.take_input(0), args::shape(context.input(1))?);
     let count = indices.dims().first().copied().unwrap_or(1);
-    let (indices, values) =
-        (indices.reshape([count, shape.rank()])?, expand(context, context.input(2), &[count].into())?);
-    let mut output = filled(context, shape, context.input(3))?;
-    scatter_points(&mut output, &indices, &values, Combine::Update, false).map(|()| output)
+    let (indices, values) = (indices.reshape([count, shape.rank()])?, context.input(2));
+    args::expect_shape(values, "the values", if values.rank() == 0 { &[] } else { &indices.dims()[..1] })?;
+    if ordered {
+        let coordinates = Ints::of(&indices)?;
+        let point = |at: usize| (at * shape.rank()..(at + 1) * shape.rank()).map(|at| coordinates.get(at));
+        if let Some(at) = (1..count).find(|&at| point(at).le(point(at - 1))) {
+            bail!(InvalidArgument, "indices[{at}] = {:?} repeats or is out of order", Vec::from_iter(point(at)));
+        }
+    }
+    let (values, mut output) = (expand(context, values, &[count].into())?, filled(context, shape, context.input(3))?);
+    update_points(&mut output, &indices, &values, Combine::Update, false).map(|()| output)
 }
 
 /// Updates the runs that `indices` name. A wrong index changes nothing.
@@ -64,7 +75,7 @@ pub(crate) fn scatter_points(
 ) -> Result<()> {
     args::expect_rank(target, "the target", 1)?;
     args::expect_rank(updates, "the updates", 1)?;
-    let shape = target.shape().clone();
+    let shape = target.shape();
     let stray = (indices.is_empty() != updates.is_empty()) || target.is_empty() && !indices.is_empty();
     ensure!(
         !stray,
@@ -75,6 +86,17 @@ pub(crate) fn scatter_points(
     );
     // A vector holds points of one coordinate each.
     let indices = &if indices.rank() == 1 { indices.clone().reshape([indices.len(), 1])? } else { indices.clone() };
+    update_points(target, indices, updates, combine, lenient)
+}
+
+fn update_points(
+    target: &mut Tensor,
+    indices: &Tensor,
+    updates: &Tensor,
+    combine: Combine,
+    lenient: bool,
+) -> Result<()> {
+    let shape = target.shape().clone();
     let points = Points::new(indices, &shape, lenient)?;
     args::expect_shape(updates, "the updates", &points.shape)?;
     (0..points.count).try_for_each(|point| points.start(point).map(drop))?;

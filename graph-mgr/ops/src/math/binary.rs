@@ -87,9 +87,9 @@ pub(super) fn define(ops: &mut Registry) {
         from_output("SigmoidGrad") => |y, dy| dy * y * (1.0 - y),
         from_output("SqrtGrad") => |y, dy| if dy == 0.0 { 0.0 } else { 0.5 * dy / y },
         from_output("RsqrtGrad") => |y, dy| if dy == 0.0 { 0.0 } else { -0.5 * (dy * y) * (y * y) },
-        from_output("ReciprocalGrad") => |y, dy| -dy * y * y,
+        from_output("ReciprocalGrad") => |y, dy| if dy == 0.0 { 0.0 } else { -dy * y * y },
         backprop("EluGrad", "outputs") => |dy, y| if y < 0.0 { (y + 1.0) * dy } else { dy },
-        backprop("SeluGrad", "outputs") => |dy, y| dy * if y < 0.0 { y + SELU_SCALE_ALPHA as T } else { SELU_SCALE as T },
+        backprop("SeluGrad", "outputs") => |dy, y| dy * if y >= 0.0 { SELU_SCALE as T } else { y + SELU_SCALE_ALPHA as T },
         backprop("SoftplusGrad", "features") => |dy, x| dy / ((-x).exp() + 1.0),
         backprop("SoftsignGrad", "features") => |dy, x| dy / (1.0 + x.abs()).powi(2),
     }
@@ -112,6 +112,9 @@ pub(super) fn define(ops: &mut Registry) {
             let (at_most, at_least) = (Binary::new(T::lesser), Binary::new(T::greater));
             single(move |context| {
                 let [x, low, high] = [0, 1, 2].map(|index| context.take_input(index));
+                for bound in [&low, &high].into_iter().filter(|bound| bound.rank() > 0) {
+                    args::expect_shape(bound, "a bound that is no scalar", x.dims())?;
+                }
                 at_least.apply(context, at_most.apply(context, x, high)?, low)
             })
         })

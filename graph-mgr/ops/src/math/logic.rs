@@ -39,10 +39,10 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define("Select(condition: bool, t: T, e: T) -> (output: T) { T: type }", |_| {
         single(|context| {
             let [condition, t, e] = [0, 1, 2].map(|index| context.take_input(index));
+            args::expect_shape(&e, "the second branch", t.dims())?;
             if let Some(holds) = condition.as_scalar() {
                 return Ok(if holds { t } else { e });
             }
-            args::expect_shape(&e, "the second branch", t.dims())?;
             let covered = if condition.rank() == 1 { t.rank().min(1) } else { t.rank() }; // A vector picks whole rows.
             args::expect_shape(&condition, "the condition", &t.dims()[..covered])?;
             select(&condition, t, e)

@@ -39,8 +39,11 @@ pub(super) fn define(ops: &mut Registry) {
     ] {
         ops.define(&format!("{head}, {attrs} }}"), |spec| {
             let (adjoints, dtype) = ([spec.attr("adj_x")?, spec.attr("adj_y")?], spec.node().output_types()[0]);
+            let broadcasts = spec.node().op() != "BatchMatMul";
             typed!(spec, dtype, T: f32 | f64 | i32 | i64 | u64 => single(move |context| {
                 let (x, y) = (context.take_input(0), context.take_input(1));
+                let alike = x.dims().iter().rev().skip(2).eq(y.dims().iter().rev().skip(2));
+                ensure!(broadcasts || alike, InvalidArgument, "the batches of {} and {} differ", x.shape(), y.shape());
                 batched::<T>(context, &cast(context, x, wide(dtype))?, &cast(context, y, wide(dtype))?, adjoints)
             }))
         });

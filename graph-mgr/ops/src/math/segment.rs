@@ -42,7 +42,7 @@ fn unsorted(context: &Context, combine: Combine) -> Result<Tensor> {
     let mut output = filled(context, args::joined(&[&[count], rest])?, &cast(context, start, data.dtype())?)?;
     let (ids, width) = (Ints::of(ids)?, rest.iter().product());
     let mut combiner = Combiner::new(combine, &mut output, data)?;
-    for row in (0..ids.len()).filter(|&row| ids.get(row) >= 0) {
+    for row in (0..ids.len()).filter(|&row| width > 0 && ids.get(row) >= 0) {
         combiner.run(ids.index(row, count)? * width, row * width, width);
     }
     Ok(output)

@@ -60,14 +60,16 @@ impl Resize {
             sizes => Shape::from_signed(&args::per_axis(sizes, "the size", 2)?)?,
         };
         let shape = args::joined(&[&[batch], &sizes, &[channels]])?;
-        ensure!(
-            height > 0 && width > 0 && !sizes.contains(&0),
-            InvalidArgument,
-            "cannot resize {} to {shape}",
-            x.shape()
-        );
+        // These are the sizes that TensorFlow does not let be zero.
+        let needed: &[usize] = match (backward, self.method) {
+            (false, _) => &[height, width, channels],
+            (true, Method::Nearest) => &[],
+            (true, _) => &[height, width],
+        };
+        let fits = !sizes.contains(&0) && !needed.contains(&0);
+        ensure!(fits, InvalidArgument, "cannot resize {} to {shape}", x.shape());
         if x.is_empty() {
-            return context.allocate(x.dtype(), shape);
+            return context.zeros(x.dtype(), shape);
         }
         for axis in [2, 1] {
             let ([_, from, inner], to, mut shape) = (args::around(x.dims(), axis), sizes[axis - 1], x.shape().clone());

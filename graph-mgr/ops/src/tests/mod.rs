@@ -1,6 +1,7 @@
 //! What TensorFlow's answers cannot check. Those are the conformance cases, in the workspace's `tests`.
 
 mod arbitrary;
+mod corners;
 mod listing;
 
 use std::sync::{Arc, LazyLock};
@@ -92,26 +93,6 @@ fn a_complex_tensor_cannot_be_cast() {
         let error = run_with(&Services::default(), "Cast", Attrs::new().with("DstT", to), vec![x]).unwrap_err();
         assert_eq!(error.code(), Code::Unimplemented);
     }
-}
-
-#[test]
-fn corners_are_as_in_tensorflow() {
-    let backwards_index = vec![noise([3]), [1].into(), [0].into(), [-1].into()];
-    let empty_mirror = vec![noise([0]), Tensor::zeros(DType::I32, [1, 2]).unwrap()];
-    for (op, attrs, inputs) in [
-        ("StridedSlice", Attrs::new().with("shrink_axis_mask", 1), backwards_index),
-        ("MirrorPad", Attrs::new().with("mode", "REFLECT"), empty_mirror),
-        ("Sum", Attrs::new(), vec![noise([3]), [0, -1].into()]),
-        ("ConcatV2", Attrs::new(), vec![1.into(), 2.into(), 0.into()]),
-    ] {
-        assert_eq!(
-            run_with(&Services::default(), op, attrs, inputs).unwrap_err().code(),
-            Code::InvalidArgument,
-            "{op}"
-        );
-    }
-    let no_diagonal = vec![noise([0]), 1.into(), (-1).into(), (-1).into(), 7.0f32.into()];
-    assert_eq!(run("MatrixDiagV3", Attrs::new(), no_diagonal), Tensor::from_slice([1, 1], &[7.0f32]).unwrap());
 }
 
 #[test]

@@ -55,11 +55,27 @@ pub(super) fn define(ops: &mut Registry) {
         "Conv(input: T, filter: T) -> (output: T) { T: type, strides: list(int), padding: string, \
          explicit_paddings: list(int) = [], data_format: string = 'CHANNELS_LAST', dilations: list(int) = [], \
          batch_dims: int = 1, groups: int = 1 }",
-        |spec| match (spec.attr::<Vec<i64>>("strides")?.len(), spec.attr::<i64>("batch_dims")?) {
-            (axes @ 3..=5, 1) => make(spec, axes - 2, Output),
-            _ => bail!(Unimplemented, "only one batch dimension and 1 to 3 spatial ones are supported"),
+        |spec| match spec.attr::<Vec<i64>>("strides")?.len() {
+            axes @ 3..=5 => with_batch_axes(make(spec, axes - 2, Output)?, spec.attr("batch_dims")?),
+            axes => bail!(InvalidArgument, "there must be 3 to 5 strides, for 1 to 3 spatial axes, not {axes}"),
         },
     );
+}
+
+/// Adapts a kernel for one axis of the batch to `count` of them.
+fn with_batch_axes(inner: Box<dyn rondel_kernel::Kernel>, count: usize) -> Made {
+    kernel(move |context| {
+        let x = context.take_input(0);
+        args::expect_rank(&x, "the input", count)?;
+        let (batch, image) = x.dims().split_at(count);
+        context.set_input(0, x.clone().reshape(args::joined(&[&[batch.iter().product()], image])?)?);
+        inner.compute(context)?;
+        if let Some(y) = context.take_output(0) {
+            let shape = args::joined(&[batch, &y.dims()[1..]])?;
+            context.set_output(0, y.reshape(shape)?);
+        }
+        Ok(())
+    })
 }
 
 fn make(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
