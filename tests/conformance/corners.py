@@ -32,7 +32,7 @@ SPECIFIED_OUTPUTS = {"FusedBatchNormV3": 3, "FusedBatchNormGradV3": 3}
 # What TensorFlow's kernels for a CPU refuse, though the op has a meaning there. A binary may answer.
 GAPS = ("do not yet support dilation", "only support NHWC", "Unhandled input dimensions", "No WhereOp", "currently supported")
 GAPS += ("Invalid input first dimension. Found 0", "0 was not less than 0", "filter must not have zero elements")
-GAPS += ("Convolutions are not supported yet", "filter_size does not have enough elements")
+GAPS += ("Convolutions are not supported yet", "filter_size does not have enough elements", "TileOp : The input data type")
 
 # These weigh a gradient of float32 by factors of float32, even where the result is wider.
 SINGLE_PRECISION = ("ResizeBilinearGrad", "ResizeBicubicGrad")

@@ -116,7 +116,9 @@ fn max(spec: &KernelSpec) -> Made {
 fn max_of_channels(spec: &KernelSpec, size: usize) -> Made {
     let apart = spec.attr::<Vec<i64>>("strides")? == [1, 1, 1, size as i64];
     ensure!(apart, Unimplemented, "a window along the channels must move by its own size");
-    ensure!(spec.attr("padding") != Ok("EXPLICIT"), Unimplemented, "a window along the channels takes no padding");
+    let padded = spec.attr::<Vec<i64>>("explicit_paddings").is_ok_and(|pads| pads.iter().any(|&pad| pad != 0));
+    ensure!(!padded, InvalidArgument, "a window along the channels takes no padding");
+    ensure!(spec.attr("padding") != Ok("EXPLICIT"), Unimplemented, "a window along the channels needs SAME or VALID");
     numbers!(spec, T => single(move |context| {
         let x = context.take_input(0);
         let [batch, height, width, channels] = args::dims(&x, "the input")?;

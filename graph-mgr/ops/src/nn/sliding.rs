@@ -134,11 +134,10 @@ impl Sliding {
                     ((output.saturating_sub(1) * stride + span).saturating_sub(input) / 2, output)
                 }
                 Padding::Explicit(margins) => {
-                    let room = (input + margins[at][0] + margins[at][1] + stride).checked_sub(span);
-                    let Some(room) = room else {
-                        bail!(InvalidArgument, "a window of {span} does not fit {}", shape())
-                    };
-                    (margins[at][0], room / stride)
+                    // TensorFlow rounds towards zero, so a window that lacks less than two strides gives no output.
+                    let room = input + margins[at][0] + margins[at][1] + stride;
+                    ensure!(span < room + stride, InvalidArgument, "a window of {span} does not fit {}", shape());
+                    (margins[at][0], room.saturating_sub(span) / stride)
                 }
             };
             axes[at] = Axis { input, taps, stride, dilation, before, output };

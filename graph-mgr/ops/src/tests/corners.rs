@@ -42,6 +42,13 @@ fn inputs_without_elements_leave_the_background() {
 }
 
 #[test]
+fn a_window_that_lacks_less_than_two_strides_gives_no_output() {
+    let inputs = |taps| vec![noise([1, 2, 2, 1]), noise([taps, 1, 1, 1])];
+    assert_eq!(run("Conv2D", sliding(2, "VALID"), inputs(5)), noise([1, 0, 1, 1]));
+    assert_eq!(refusal("Conv2D", sliding(2, "VALID"), inputs(6)), Some(Code::InvalidArgument));
+}
+
+#[test]
 fn a_band_of_diagonals_is_packed_as_it_is_aligned() {
     let (matrix, band) = (ints([3, 3], &[1, 2, 0, 4, 5, 6, 0, 8, 9]), Tensor::from([-1, 1]));
     for (align, packed) in [

@@ -24,7 +24,7 @@ on which it has a meaning. Complex and quantised types are not supported.
 - Channels may come first, and the gradients of convolutions take dilations and groups.
 - Convolutions of `int32` and `MaxPoolGrad` of integers compute in `float64`, which is exact below 2⁵³.
 - A scatter can replace strings, but cannot add them, so `ScatterNd` takes none.
-- A convolution's window must fit its input, even if that has no elements.
+- `Unique` and `ListDiff` take 0 and -0 for one value in every type, also in those of 16 bits.
 - Seeded and stateless random ops draw TensorFlow's numbers, by Philox. ThreeFry is not supported.
 - `tf.data`, queues, lookup tables, `ParseExample`, `PyFunc` and XLA's ops are missing, and their errors say so.
 ";
