@@ -4,7 +4,7 @@ use rondel_simd::{Accumulator, Simd};
 use rondel_tensor::Element;
 
 use crate::support::args::{Ints, List};
-use crate::support::number::{Number, floats, numbers, typed, vectorize};
+use crate::support::number::{Number, computed_in, floats, numbers, summed_in, typed, vectorize};
 use crate::support::prelude::*;
 use crate::support::{pieces, rows_piece};
 
@@ -160,16 +160,7 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define(&numeric("Prod"), |spec| numbers!(spec, T => Fold::<T>::product().kernel(spec)));
     ops.define(&numeric("Max"), |spec| numbers!(spec, T => Fold::<T>::max(spec.attr("T")?).kernel(spec)));
     ops.define(&numeric("Min"), |spec| numbers!(spec, T => Fold::<T>::min(spec.attr("T")?).kernel(spec)));
-    ops.define(&numeric("Mean"), |spec| {
-        typed!(spec, spec.attr("T")?, T:
-            f32 | f64 => Fold::<T>::sum().kernel_with(spec, Some(|sums, count| {
-                sums.iter_mut().for_each(|sum| *sum /= count as T);
-            })),
-            i32 | i64 | u64 => Fold::<T>::sum().kernel_with(spec, Some(|sums, count| {
-                sums.iter_mut().for_each(|sum| *sum = (i128::from(*sum) / count.max(1) as i128) as T);
-            })),
-        )
-    });
+    ops.define(&numeric("Mean"), mean);
     let logical = |name| format!("{name}(input: bool, reduction_indices: Tidx) -> (output: bool) {{ {attrs} }}");
     ops.define(&logical("All"), |spec| {
         Fold { start: true, along: |run| !run.contains(&false), across: |a, b| across(a, b, |a, b| a & b) }.kernel(spec)
@@ -188,6 +179,19 @@ pub(super) fn define(ops: &mut Registry) {
     let running = |name| format!("{name}(x: T, axis: Tidx) -> (out: T) {{ {attrs} }}");
     ops.define(&running("Cumsum"), |spec| numbers!(spec, T => scan(spec, T::ZERO, T::plus)));
     ops.define(&running("Cumprod"), |spec| numbers!(spec, T => scan(spec, T::ONE, T::times)));
+}
+
+fn mean(spec: &KernelSpec) -> Made {
+    let dtype = spec.attr("T")?;
+    let inner = typed!(spec, summed_in(dtype), T:
+        f32 | f64 => Fold::<T>::sum().kernel_with(spec, Some(|sums, count| {
+            sums.iter_mut().for_each(|sum| *sum /= count as T);
+        })),
+        i64 | u64 => Fold::<T>::sum().kernel_with(spec, Some(|sums, count| {
+            sums.iter_mut().for_each(|sum| *sum /= count.max(1) as T);
+        })),
+    );
+    computed_in(spec, dtype, summed_in(dtype), inner)
 }
 
 /// The least and the greatest value of `dtype`, which may be narrower than `T`.

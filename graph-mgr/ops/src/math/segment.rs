@@ -7,6 +7,7 @@ use crate::support::args::Ints;
 use crate::support::cast::cast;
 use crate::support::combine::{Combine, Combiner};
 use crate::support::copy::filled;
+use crate::support::number::{computed_in, summed_in};
 use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
@@ -20,7 +21,11 @@ pub(super) fn define(ops: &mut Registry) {
     }
     for (kind, combine) in kinds.into_iter().chain([("Mean", Combine::Add)]) {
         let signature = format!("Segment{kind}({inputs}) -> (output: T) {{ {attrs} }}");
-        ops.define(&signature, move |_| single(move |context| sorted(context, combine, kind == "Mean")));
+        ops.define(&signature, move |spec| {
+            let (dtype, mean): (DType, _) = (spec.attr("T")?, kind == "Mean");
+            let inner = single(move |context| sorted(context, combine, mean));
+            if mean { computed_in(spec, dtype, summed_in(dtype), inner) } else { inner }
+        });
     }
 }
 

@@ -79,9 +79,19 @@ pub(crate) fn wide(dtype: DType) -> DType {
     }
 }
 
+/// The [`Number`] that a mean sums in. Integers take 64 bits, since a sum may overflow where the mean does not.
+pub(crate) fn summed_in(dtype: DType) -> DType {
+    if wide(dtype) == DType::I32 { DType::I64 } else { wide(dtype) }
+}
+
 /// Adapts a kernel for `wide(dtype)` to a node of `dtype`.
 pub(crate) fn widened(spec: &KernelSpec, dtype: DType, inner: Made) -> Made {
-    if wide(dtype) == dtype {
+    computed_in(spec, dtype, wide(dtype), inner)
+}
+
+/// Adapts a kernel for `wider` to a node of `dtype`.
+pub(crate) fn computed_in(spec: &KernelSpec, dtype: DType, wider: DType, inner: Made) -> Made {
+    if wider == dtype {
         return inner;
     }
     let (inner, outputs): (Box<dyn Kernel>, _) = (inner?, spec.node().output_types().to_vec());
@@ -89,7 +99,7 @@ pub(crate) fn widened(spec: &KernelSpec, dtype: DType, inner: Made) -> Made {
         for index in 0..context.input_count() {
             if context.input(index).dtype() == dtype {
                 let narrow = context.take_input(index);
-                context.set_input(index, cast(context, narrow, wide(dtype))?);
+                context.set_input(index, cast(context, narrow, wider)?);
             }
         }
         inner.compute(context)?;

@@ -83,3 +83,12 @@ fn a_convolution_takes_several_axes_of_batches() {
     let expected = convolve(noise([6, 5, 5, 3]), 1).reshape([2, 3, 5, 5, 4]).unwrap();
     assert_eq!(convolve(noise([2, 3, 5, 5, 3]), 2), expected);
 }
+
+#[test]
+fn a_mean_of_integers_is_right_where_their_sum_overflows() {
+    let mean = |x| run("Mean", Attrs::new(), vec![x, 0.into()]);
+    assert_eq!(mean([i32::MIN, -7, -5, -4].into()), (-536_870_916).into());
+    assert_eq!(mean(Tensor::from_slice([70_000], &vec![u16::MAX; 70_000]).unwrap()), u16::MAX.into());
+    let segment = vec![[200_u8; 256].into(), [0; 256].into()];
+    assert_eq!(run("SegmentMean", Attrs::new(), segment), [200_u8].into());
+}

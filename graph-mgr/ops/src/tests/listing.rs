@@ -20,6 +20,7 @@ on which it has a meaning. Complex and quantised types are not supported.
 ## Differences from TensorFlow on a CPU
 
 - Types below 32 bits compute in 32 and are rounded once, at the end of an op, so their sums are more exact.
+- Means of integers sum in 64 bits, also in `SegmentMean`.
 - The bits of a result do not depend on the number of threads. Indices that repeat in a scatter apply in order.
 - Channels may come first, and the gradients of convolutions take dilations and groups.
 - Convolutions of `int32` and `MaxPoolGrad` of integers compute in `float64`, which is exact below 2⁵³.
