@@ -70,7 +70,8 @@ pub fn reserve(data: &mut Vec<u8>, more: usize, coming: usize) -> Result<()> {
     if data.capacity() - have >= more {
         return Ok(());
     }
-    let result = data.try_reserve_exact(coming.min(have.max(FIRST_RESERVATION).max(more)));
+    let allowed = FIRST_RESERVATION.saturating_sub(have).max(have).max(more);
+    let result = data.try_reserve_exact(coming.min(allowed));
     result.map_err(|_| status!(ResourceExhausted, "no memory for a transfer of {} bytes", have.saturating_add(coming)))
 }
 

@@ -112,6 +112,16 @@ fn an_announced_length_is_not_allocated_before_its_data_comes() {
 }
 
 #[test]
+fn a_message_that_grows_after_its_first_piece_stays_within_the_first_reservation() {
+    let meshes = Mesh::threads(2).unwrap();
+    let (node, group) = (&meshes[1].mailbox().node, meshes[1].mailbox().group.id);
+    for rest in [1, 1 << 31] {
+        node.update(|state, later| node.handle(state, 0, [kind::BULK, group, rest], &[7, 7], later)).unwrap();
+    }
+    assert_no_huge_allocation();
+}
+
+#[test]
 fn a_link_for_messages_of_another_size_is_refused() {
     let mut meshes = Mesh::threads(2).unwrap();
     let (node, group) = (&meshes[0].mailbox().node, meshes[0].mailbox().group.id);
