@@ -94,11 +94,12 @@ fn reshape(context: &mut Context) -> Result<Tensor> {
     let Some(open) = sizes.iter().position(|&size| size == -1) else { return x.reshape(Shape::from_signed(&sizes)?) };
     sizes[open] = 1;
     let mut shape = Shape::from_signed(&sizes)?;
-    // Beside a zero, the open size follows from the sizes that are not zero.
+    // Beside a zero, the open size follows from the sizes that are not zero, rounded down: any would fit.
     let skip_zeros = shape.contains(&0);
     let span = |dims: &[usize]| dims.iter().filter(|&&size| size > 0 || !skip_zeros).product::<usize>();
     let (total, known) = (span(x.dims()), span(&shape));
-    ensure!(total % known == 0, InvalidArgument, "cannot reshape {} to {:#}", x.shape(), context.input(1));
+    let fits = if skip_zeros { x.is_empty() } else { total % known == 0 };
+    ensure!(fits, InvalidArgument, "cannot reshape {} to {:#}", x.shape(), context.input(1));
     shape[open] = total / known;
     x.reshape(shape)
 }

@@ -92,3 +92,9 @@ fn a_mean_of_integers_is_right_where_their_sum_overflows() {
     let segment = vec![[200_u8; 256].into(), [0; 256].into()];
     assert_eq!(run("SegmentMean", Attrs::new(), segment), [200_u8].into());
 }
+
+#[test]
+fn the_open_size_of_an_empty_reshape_rounds_down() {
+    let empty = Tensor::from_slice::<u8>([3, 3, 0, 2], &[]).unwrap();
+    assert_eq!(run("Reshape", Attrs::new(), vec![empty, [-1, 4, 2, 0].into()]).dims(), [2, 4, 2, 0]);
+}
