@@ -46,6 +46,9 @@ pub(super) fn define(ops: &mut Registry) {
     });
     ops.define("Reverse(tensor: T, dims: bool) -> (output: T) { T: type }", |_| {
         single(|context| {
+            if context.input(0).rank() == 0 {
+                return Ok(context.take_input(0));
+            }
             args::expect_shape(context.input(1), "dims", &[context.input(0).rank()])?;
             let marks = context.input(1).as_slice::<bool>()?.iter().zip(0..);
             reverse(context, &marks.filter(|(marked, _)| **marked).map(|(_, axis)| axis).collect::<List<i64>>())
@@ -82,10 +85,11 @@ pub(super) fn define(ops: &mut Registry) {
 
 fn reverse(context: &Context, axes: &[i64]) -> Result<Tensor> {
     let x = context.input(0);
-    let mut layout = Layout::dense(x.dims());
+    let (mut layout, mut flipped) = (Layout::dense(x.dims()), List::new());
     for &axis in axes {
         let axis = args::axis(axis, x.rank())?;
-        ensure!(layout.strides[axis] >= 0, InvalidArgument, "the axis {axis} is given twice");
+        ensure!(!flipped.contains(&axis), InvalidArgument, "the axis {axis} is given twice");
+        flipped.push(axis);
         layout.flip(axis, x.dims()[axis]);
     }
     extract(context, x, &layout, x.shape().clone())

@@ -17,6 +17,7 @@ pub(super) fn define(ops: &mut Registry) {
         let masks = Masks::new(spec)?;
         single(move |context| {
             let mut output = zeros(context, context.input(4).dtype(), args::shape(context.input(0))?)?;
+            args::expect_shape(context.input(4), "dy", &masks.locate(context, output.dims())?.1)?;
             masks.assign(context, &mut output).map(|()| output)
         })
     });
@@ -115,6 +116,10 @@ impl Masks {
     /// Writes input 4, broadcast, into the slice of `target`.
     pub fn assign(&self, context: &Context, target: &mut Tensor) -> Result<()> {
         let (layout, shape) = self.locate(context, target.dims())?;
+        // As in TensorFlow, an empty slice takes a value of any shape.
+        if shape.contains(&0) {
+            return Ok(());
+        }
         let value = expand(context, context.input(4), &shape)?;
         Mover::new(target, &value)?.copy(&layout, &Layout::dense(&shape), &shape);
         Ok(())

@@ -18,6 +18,8 @@ fn arguments_that_are_slightly_wrong_are_refused() {
         ("StridedSlice", none().with("shrink_axis_mask", 1), backwards_index),
         ("MirrorPad", none().with("mode", "REFLECT"), vec![noise([0]), ints([1, 2], &[0, 0])]),
         ("Sum", none(), vec![noise([3]), [0, -1].into()]),
+        ("ReverseV2", none(), vec![noise([5, 3, 0]), [0, 0].into()]),
+        ("StridedSliceGrad", none(), vec![[2].into(), [0].into(), [0].into(), [1].into(), noise([3])]),
         ("ConcatV2", none(), vec![1.into(), 2.into(), 0.into()]),
         ("MatrixBandPart", none(), vec![noise([2, 2]), 3.into(), 0.into()]),
         ("Reverse", none(), vec![noise([2, 2]), [true].into()]),
@@ -97,4 +99,11 @@ fn a_mean_of_integers_is_right_where_their_sum_overflows() {
 fn the_open_size_of_an_empty_reshape_rounds_down() {
     let empty = Tensor::from_slice::<u8>([3, 3, 0, 2], &[]).unwrap();
     assert_eq!(run("Reshape", Attrs::new(), vec![empty, [-1, 4, 2, 0].into()]).dims(), [2, 4, 2, 0]);
+}
+
+#[test]
+fn an_argument_with_nothing_to_act_on_may_have_any_shape() {
+    assert_eq!(run("Reverse", Attrs::new(), vec![2.into(), [false; 3].into()]), 2.into());
+    let empty_slice = vec![[1, 2].into(), [0].into(), [0].into(), [1].into(), [7, 8, 9].into()];
+    assert_eq!(run("TensorStridedSliceUpdate", Attrs::new(), empty_slice), [1, 2].into());
 }
