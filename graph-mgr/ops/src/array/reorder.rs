@@ -42,7 +42,10 @@ pub(super) fn define(ops: &mut Registry) {
         })
     });
     ops.define("ReverseV2(tensor: T, axis: Tidx) -> (output: T) { Tidx: type = int32, T: type }", |_| {
-        single(|context| reverse(context, &args::ints(context.input(1), "the axes")?))
+        single(|context| {
+            let axes = args::ints(context.input(1), "the axes")?;
+            reverse(context, &args::axis_set(axes.into_iter(), context.input(0).rank())?)
+        })
     });
     ops.define("Reverse(tensor: T, dims: bool) -> (output: T) { T: type }", |_| {
         single(|context| {
@@ -50,8 +53,7 @@ pub(super) fn define(ops: &mut Registry) {
                 return Ok(context.take_input(0));
             }
             args::expect_shape(context.input(1), "dims", &[context.input(0).rank()])?;
-            let marks = context.input(1).as_slice::<bool>()?.iter().zip(0..);
-            reverse(context, &marks.filter(|(marked, _)| **marked).map(|(_, axis)| axis).collect::<List<i64>>())
+            reverse(context, context.input(1).as_slice()?)
         })
     });
     ops.define(
@@ -83,13 +85,10 @@ pub(super) fn define(ops: &mut Registry) {
     );
 }
 
-fn reverse(context: &Context, axes: &[i64]) -> Result<Tensor> {
+fn reverse(context: &Context, flipped: &[bool]) -> Result<Tensor> {
     let x = context.input(0);
-    let (mut layout, mut flipped) = (Layout::dense(x.dims()), List::new());
-    for &axis in axes {
-        let axis = args::axis(axis, x.rank())?;
-        ensure!(!flipped.contains(&axis), InvalidArgument, "the axis {axis} is given twice");
-        flipped.push(axis);
+    let mut layout = Layout::dense(x.dims());
+    for axis in (0..x.rank()).filter(|&axis| flipped[axis]) {
         layout.flip(axis, x.dims()[axis]);
     }
     extract(context, x, &layout, x.shape().clone())

@@ -17,8 +17,10 @@ pub(super) fn define(ops: &mut Registry) {
         let masks = Masks::new(spec)?;
         single(move |context| {
             let mut output = zeros(context, context.input(4).dtype(), args::shape(context.input(0))?)?;
-            args::expect_shape(context.input(4), "dy", &masks.locate(context, output.dims())?.1)?;
-            masks.assign(context, &mut output).map(|()| output)
+            let (layout, shape) = masks.locate(context, output.dims())?;
+            args::expect_shape(context.input(4), "dy", &shape)?;
+            Mover::new(&mut output, context.input(4))?.copy(&layout, &Layout::dense(&shape), &shape);
+            Ok(output)
         })
     });
     ops.define(&format!("TensorStridedSliceUpdate(input: T, {bounds}, value: T) -> (output: T) {attrs}"), |spec| {

@@ -139,11 +139,8 @@ impl<T: Element> Fold<T> {
 
 /// Which axes are reduced, the result's shape, and how many elements go into each result.
 fn plan(dims: &[usize], axes: &Tensor, keep_dims: bool) -> Result<(List<bool>, Shape, usize)> {
-    let (mut reduced, mut shape, mut count) = (List::from_elem(false, dims.len()), Shape::SCALAR, 1);
-    for axis in Ints::of(axes)?.iter() {
-        let axis = args::axis(axis, dims.len())?;
-        ensure!(!std::mem::replace(&mut reduced[axis], true), InvalidArgument, "the axis {axis} is given twice");
-    }
+    let reduced = args::axis_set(Ints::of(axes)?.iter(), dims.len())?;
+    let (mut shape, mut count) = (Shape::SCALAR, 1);
     for (&size, &reduced) in dims.iter().zip(&reduced) {
         count *= if reduced { size } else { 1 };
         if keep_dims || !reduced {

@@ -86,6 +86,16 @@ pub(crate) fn ints(tensor: &Tensor, what: &str) -> Result<List<i64>> {
     Ok(Ints::of(tensor)?.iter().collect())
 }
 
+/// For each of `rank` axes, whether `axes` names it. None may be named twice.
+pub(crate) fn axis_set(axes: impl Iterator<Item = i64>, rank: usize) -> Result<List<bool>> {
+    let mut named = List::from_elem(false, rank);
+    for given in axes {
+        let axis = axis(given, rank)?;
+        ensure!(!std::mem::replace(&mut named[axis], true), InvalidArgument, "the axis {axis} is given twice");
+    }
+    Ok(named)
+}
+
 /// A vector with an integer for each of `count` axes.
 pub(crate) fn per_axis(tensor: &Tensor, what: &str, count: usize) -> Result<List<i64>> {
     let values = ints(tensor, what)?;
