@@ -48,7 +48,8 @@ impl GraphArgs {
 
     pub fn runtime(&self, model: &Model, process: &Process) -> Result<Runtime> {
         let cpus = self.cpus.map_or_else(|| cpus_named_by(&model.graph), |count| count as usize);
-        let mut client = process.job().map_or_else(|| Ok(Client::builder().cpus(cpus)), |job| job.cpus(cpus))?;
+        let mut client =
+            process.job().map_or_else(|| Ok(Client::builder().cpus(cpus)), |job| job.cpus(cpus))?;
         if let Some(threads) = self.threads {
             client = client.threads(threads.into());
         }
@@ -56,8 +57,13 @@ impl GraphArgs {
     }
 
     pub fn session(&self, runtime: Runtime) -> SessionBuilder {
-        let session = Session::builder().runtime(runtime).optimize(!self.no_optimize).delay_recvs(self.delay_recvs);
+        let session = Session::builder()
+            .runtime(runtime)
+            .optimize(!self.no_optimize)
+            .delay_recvs(self.delay_recvs);
         let session = session.on_gpus(self.gpus.on_gpus);
-        self.files.iter().fold(session.soft_placement(self.soft_placement), SessionBuilder::allow_files)
+        self.files
+            .iter()
+            .fold(session.soft_placement(self.soft_placement), SessionBuilder::allow_files)
     }
 }

@@ -35,7 +35,9 @@ impl Failure {
     pub fn report(self) -> ExitCode {
         let (text, code) = match self {
             Self::Status(status) => (format!("error: {status}"), 1),
-            Self::Usage(text) => (format!("error: {text}\n\nFor more information, try '--help'."), 2),
+            Self::Usage(text) => {
+                (format!("error: {text}\n\nFor more information, try '--help'."), 2)
+            }
             Self::Interrupted(text) => (text, 130),
             Self::Job(text, code) => (format!("error: {text}"), code),
             Self::Reported(code) => return code,
@@ -70,5 +72,7 @@ pub fn harmless(text: impl Display) -> String {
     if !text.contains(is_unsafe) {
         return text;
     }
-    text.chars().map(|c| if is_unsafe(c) { c.escape_debug().to_string() } else { c.into() }).collect()
+    text.chars()
+        .map(|c| if is_unsafe(c) { c.escape_debug().to_string() } else { c.into() })
+        .collect()
 }

@@ -24,18 +24,29 @@ pub struct GpuArgs {
 }
 
 impl GpuArgs {
-    /// A runtime on the devices of `client` and the GPUs. CUDA is not touched unless there are some.
-    pub fn runtime(&self, client: ClientBuilder, cpus: usize, process: &Process) -> Result<RuntimeBuilder> {
+    /// A runtime on the devices of `client` and the GPUs. CUDA is not touched unless there are
+    /// some.
+    pub fn runtime(
+        &self,
+        client: ClientBuilder,
+        cpus: usize,
+        process: &Process,
+    ) -> Result<RuntimeBuilder> {
         let count = self.gpus.map_or(if self.on_gpus { cpus } else { 0 }, |count| count as usize);
         if count == 0 {
             return process.runtime(client.build()?);
         }
         let option = if self.gpus.is_some() { "--gpus" } else { "--on-gpus" };
         // A launcher's processes on one host start from a card each.
-        let local_rank = std::env::var("LOCAL_RANK").ok().and_then(|rank| rank.parse().ok()).unwrap_or(0usize);
-        let platform = Platform::open().context(|| option)?.starting_at(local_rank.wrapping_mul(count));
+        let local_rank =
+            std::env::var("LOCAL_RANK").ok().and_then(|rank| rank.parse().ok()).unwrap_or(0usize);
+        let platform =
+            Platform::open().context(|| option)?.starting_at(local_rank.wrapping_mul(count));
         let client = platform.add_gpus(client, count).build()?;
-        Ok(process.runtime(client)?.ops(rondel_ops_cuda::install).collectives(rondel_ops_cuda::collectives))
+        Ok(process
+            .runtime(client)?
+            .ops(rondel_ops_cuda::install)
+            .collectives(rondel_ops_cuda::collectives))
     }
 }
 
@@ -52,5 +63,7 @@ pub fn fallbacks(runtime: &Runtime, partitions: &[Partition]) -> Vec<String> {
             }
         }
     }
-    ops.iter().map(|(op, (count, name))| format!("{op}: {}, such as '{name}'", counted(*count, "node"))).collect()
+    ops.iter()
+        .map(|(op, (count, name))| format!("{op}: {}, such as '{name}'", counted(*count, "node")))
+        .collect()
 }

@@ -14,7 +14,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-/// A distributed runtime for ML: runs TensorFlow graphs across devices, and collectives across processes.
+/// A distributed runtime for ML: runs TensorFlow graphs across devices, and collectives across
+/// processes.
 #[derive(Parser)]
 #[command(name = "rondel", version)]
 enum Command {

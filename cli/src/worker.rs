@@ -22,7 +22,8 @@ pub struct Args {
     /// This task's index in its job [default: the index in TF_CONFIG, or else 0].
     #[arg(long, value_name = "N", help_heading = "Cluster")]
     task: Option<u32>,
-    /// The task that leads collectives, such as /job:worker/task:0 [default: chief 0, or else worker 0].
+    /// The task that leads collectives, such as /job:worker/task:0 [default: chief 0, or else
+    /// worker 0].
     #[arg(long, value_name = "TASK", help_heading = "Cluster")]
     leader: Option<DeviceName>,
 
@@ -36,10 +37,12 @@ pub struct Args {
     /// Where to listen [default: only this task's address in the cluster].
     #[arg(long, value_name = "HOST:PORT", help_heading = "Access")]
     listen: Option<String>,
-    /// A host, an address or a network (10.0.0.0/8) that may call, beside loopback and the cluster's hosts.
+    /// A host, an address or a network (10.0.0.0/8) that may call, beside loopback and the
+    /// cluster's hosts.
     #[arg(long, value_name = "HOSTS", value_delimiter = ',', help_heading = "Access")]
     allow: Vec<Hosts>,
-    /// A folder in which graphs may read and write files [default: the working and the temporary folder].
+    /// A folder in which graphs may read and write files [default: the working and the temporary
+    /// folder].
     #[arg(long, value_name = "FOLDER", help_heading = "Access")]
     files: Vec<PathBuf>,
 
@@ -49,23 +52,32 @@ pub struct Args {
 }
 
 fn parse_job(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(job, addresses)| (job.into(), addresses.into())).ok_or("expected JOB=HOST:PORT,...")
+    text.split_once('=')
+        .map(|(job, addresses)| (job.into(), addresses.into()))
+        .ok_or("expected JOB=HOST:PORT,...")
 }
 
 pub fn main(args: &Args) -> Outcome {
     let config = std::env::var("TF_CONFIG").ok().filter(|text| !text.trim().is_empty());
     let config: TfConfig = config.map(|text| text.parse()).transpose()?.unwrap_or_default();
     let Some(job) = args.job.as_ref().or(config.job.as_ref()) else {
-        let example = "rondel worker --cluster ps=localhost:2222 --cluster worker=localhost:2223 --job ps";
-        return Err(Failure::Usage(format!("which task is this? Set TF_CONFIG, or give flags, as in `{example}`")));
+        let example =
+            "rondel worker --cluster ps=localhost:2222 --cluster worker=localhost:2223 --job ps";
+        return Err(Failure::Usage(format!(
+            "which task is this? Set TF_CONFIG, or give flags, as in `{example}`"
+        )));
     };
     let add = |cluster: ClusterSpec, (job, addresses): &(String, String)| {
         cluster.job(job, addresses.split(',').map(str::trim))
     };
-    let cluster =
-        if args.cluster.is_empty() { config.cluster } else { args.cluster.iter().fold(ClusterSpec::new(), add) };
+    let cluster = if args.cluster.is_empty() {
+        config.cluster
+    } else {
+        args.cluster.iter().fold(ClusterSpec::new(), add)
+    };
 
-    let mut server = Server::builder(cluster, job, args.task.or(config.index).unwrap_or(0)).cpus(args.cpus.into());
+    let mut server = Server::builder(cluster, job, args.task.or(config.index).unwrap_or(0))
+        .cpus(args.cpus.into());
     server = args.threads.into_iter().fold(server, |server, count| server.threads(count.into()));
     server = args.listen.iter().fold(server, |server, address| server.listen(address));
     server = args.leader.iter().fold(server, |server, task| server.leader(task));
@@ -73,8 +85,13 @@ pub fn main(args: &Args) -> Outcome {
     server = folders(args)?.into_iter().fold(server, |server, folder| server.allow_files(folder));
 
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    let filter = Targets::new().with_target("rondel_worker", args.log).with_default(args.log.min(LevelFilter::ERROR));
-    tracing_subscriber::registry().with(lines.with_ansi(std::io::stderr().is_terminal())).with(filter).init();
+    let filter = Targets::new()
+        .with_target("rondel_worker", args.log)
+        .with_default(args.log.min(LevelFilter::ERROR));
+    tracing_subscriber::registry()
+        .with(lines.with_ansi(std::io::stderr().is_terminal()))
+        .with(filter)
+        .init();
 
     let (stop, stopped) = std::sync::mpsc::channel();
     ctrlc::set_handler(move || _ = stop.send(()))
@@ -92,7 +109,7 @@ fn folders(args: &Args) -> Outcome<Vec<PathBuf>> {
         return Ok(args.files.clone());
     }
     // Services and containers start in the root, which would open every file.
-    let working =
-        Some(std::env::current_dir().context(|| "the working folder")?).filter(|folder| folder.parent().is_some());
+    let working = Some(std::env::current_dir().context(|| "the working folder")?)
+        .filter(|folder| folder.parent().is_some());
     Ok(working.into_iter().chain([std::env::temp_dir()]).collect())
 }

@@ -43,7 +43,8 @@ fn each_ranks_lines_are_labelled() {
 
 #[test]
 fn the_first_failure_is_passed_on_and_no_child_is_left() {
-    let output = launch("-n 3", r#"trap "" TERM; sleep 600 & echo $!; [ $RANK = 1 ] && exit 7; wait"#);
+    let output =
+        launch("-n 3", r#"trap "" TERM; sleep 600 & echo $!; [ $RANK = 1 ] && exit 7; wait"#);
     assert_eq!(
         (output.status.code(), sorted_lines(&output.stderr)),
         (Some(7), vec!["error: rank 1 exited with status 7"])
@@ -54,7 +55,10 @@ fn the_first_failure_is_passed_on_and_no_child_is_left() {
 #[test]
 fn survivors_can_be_spared() {
     let output = launch("-n 2 --keep-going", "[ $RANK = 0 ] && kill -9 $$; sleep 2; echo spared");
-    assert_eq!((output.status.code(), sorted_lines(&output.stdout)), (Some(137), vec!["[1] spared"]));
+    assert_eq!(
+        (output.status.code(), sorted_lines(&output.stdout)),
+        (Some(137), vec!["[1] spared"])
+    );
 }
 
 #[test]
@@ -66,8 +70,11 @@ fn ranks_end_with_the_launcher() {
             .stderr(Stdio::null())
             .spawn()
             .unwrap();
-        let ranks: Vec<_> =
-            BufReader::new(launcher.stdout.take().unwrap()).lines().take(2).map(Result::unwrap).collect();
+        let ranks: Vec<_> = BufReader::new(launcher.stdout.take().unwrap())
+            .lines()
+            .take(2)
+            .map(Result::unwrap)
+            .collect();
         kill_process(Pid::from_child(&launcher), signal).unwrap();
         assert_eq!(launcher.wait().unwrap().code(), (signal == Signal::INT).then_some(130));
         ranks.iter().for_each(|line| assert_ends(line));
@@ -84,7 +91,8 @@ fn wrong_calls_are_explained() {
     ] {
         let output = rondel(words).output().unwrap();
         assert!(
-            output.status.code() == Some(code) && String::from_utf8_lossy(&output.stderr).contains(part),
+            output.status.code() == Some(code)
+                && String::from_utf8_lossy(&output.stderr).contains(part),
             "{words}: {output:?}"
         );
     }
@@ -98,14 +106,21 @@ fn the_benchmark_prints_a_line_for_each_size() {
         "--transport tcp --algorithm ring",
         "--ranks 1",
     ] {
-        let output = rondel(&format!("bench all-reduce --json --bytes 8,1KiB {options}")).output().unwrap();
-        let records: Vec<serde_json::Value> =
-            output.stdout.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
+        let output =
+            rondel(&format!("bench all-reduce --json --bytes 8,1KiB {options}")).output().unwrap();
+        let records: Vec<serde_json::Value> = output
+            .stdout
+            .lines()
+            .map(|line| serde_json::from_str(&line.unwrap()).unwrap())
+            .collect();
         assert_eq!(
             records.iter().map(|record| &record["bytes"]).collect::<Vec<_>>(),
             [8, 1024],
             "{options}: {output:?}"
         );
-        assert!(output.status.success() && records.iter().all(|record| record["median_us"].as_f64() > Some(0.0)));
+        assert!(
+            output.status.success()
+                && records.iter().all(|record| record["median_us"].as_f64() > Some(0.0))
+        );
     }
 }

@@ -22,12 +22,17 @@ fn rondel(words: &str) -> Command {
 /// Starts a process for each command, as Open MPI would, which names a job and gives no address.
 fn start(commands: &[&str]) -> Vec<Child> {
     static JOBS: AtomicUsize = AtomicUsize::new(0);
-    let (name, size) =
-        (format!("test-{}-{}", std::process::id(), JOBS.fetch_add(1, Relaxed)), commands.len().to_string());
+    let (name, size) = (
+        format!("test-{}-{}", std::process::id(), JOBS.fetch_add(1, Relaxed)),
+        commands.len().to_string(),
+    );
     let start = |(rank, words): (usize, &&str)| {
         let mut command = rondel(words);
         command.env("OMPI_COMM_WORLD_RANK", rank.to_string()).env("PMIX_NAMESPACE", &name);
-        command.envs([("OMPI_COMM_WORLD_SIZE", &size), ("OMPI_COMM_WORLD_LOCAL_SIZE", &size)]).spawn().unwrap()
+        command
+            .envs([("OMPI_COMM_WORLD_SIZE", &size), ("OMPI_COMM_WORLD_LOCAL_SIZE", &size)])
+            .spawn()
+            .unwrap()
     };
     commands.iter().enumerate().map(start).collect()
 }
@@ -56,10 +61,13 @@ fn rank_0_prints_what_one_process_would_and_a_third_is_idle() {
 #[test]
 fn only_rank_0_reports_an_error_and_all_fail() {
     let ranks = finish(start(
-        &["run errors/assert-while-ring-waits/graph.pbtxt --fetch CollectiveReduceV2 --fetch CollectiveReduceV2_2"; 2],
+        &["run errors/assert-while-ring-waits/graph.pbtxt --fetch CollectiveReduceV2 --fetch CollectiveReduceV2_2";
+            2],
     ));
     assert!(
-        ranks[0].0 == 1 && ranks[0].2.starts_with("error: InvalidArgument") && ranks[0].2.contains("culprit"),
+        ranks[0].0 == 1
+            && ranks[0].2.starts_with("error: InvalidArgument")
+            && ranks[0].2.contains("culprit"),
         "{ranks:?}"
     );
     assert_eq!(ranks[1], (1, String::new(), String::new()));
@@ -74,7 +82,10 @@ fn processes_that_differ_are_refused() {
         (TRAIN.replace("graph.pb", "absent.pb"), "NotFound: rank 1: models/train-digits/absent.pb"),
     ] {
         let ranks = finish(start(&[TRAIN, &theirs]));
-        assert!(ranks.iter().all(|rank| rank.0 == 1) && ranks[0].2.contains(complaint), "{ranks:?}");
+        assert!(
+            ranks.iter().all(|rank| rank.0 == 1) && ranks[0].2.contains(complaint),
+            "{ranks:?}"
+        );
     }
 }
 
@@ -82,16 +93,22 @@ fn processes_that_differ_are_refused() {
 fn a_killed_process_is_named_and_the_job_resumes_to_the_same_result() {
     let folder = tempfile::tempdir().unwrap();
     let prefix = folder.path().join("model").display().to_string();
-    let mut ranks = start(&[&*format!("{TRAIN} --steps 1000000000 --watch loss --save {prefix} --save-every 1"); 2]);
+    let mut ranks = start(
+        &[&*format!("{TRAIN} --steps 1000000000 --watch loss --save {prefix} --save-every 1"); 2],
+    );
     let mut lines = BufReader::new(ranks[0].stdout.take().unwrap()).lines();
     assert!(lines.nth(3).unwrap().unwrap().starts_with("step 4"));
     ranks[1].kill().unwrap();
     ranks.pop().unwrap().wait().unwrap();
     let done = 4 + lines.count();
     let (code, _, error) = finish(ranks).remove(0);
-    assert!(code == 1 && error.contains("Unavailable") && error.contains("rank 1 is gone"), "{error}");
+    assert!(
+        code == 1 && error.contains("Unavailable") && error.contains("rank 1 is gone"),
+        "{error}"
+    );
 
-    // However far it got, the unbroken run and the resumed one must be asked to end at the same step.
+    // However far it got, the unbroken run and the resumed one must be asked to end at the same
+    // step.
     let steps = format!("--steps {}", done + 5);
     let unbroken = said(rondel(&format!("{TRAIN} {steps}")).output().unwrap());
     let resumed = finish(start(&[&*format!("{TRAIN} {steps} --restore {prefix}"); 2])).remove(0);

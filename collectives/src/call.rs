@@ -23,18 +23,21 @@ pub enum ReduceOp {
     Max,
 }
 
-const OPS: [ReduceOp; 5] = [ReduceOp::Sum, ReduceOp::Mean, ReduceOp::Product, ReduceOp::Min, ReduceOp::Max];
+const OPS: [ReduceOp; 5] =
+    [ReduceOp::Sum, ReduceOp::Mean, ReduceOp::Product, ReduceOp::Min, ReduceOp::Max];
 
 /// How reductions are computed. All ranks must make the same choice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// The fastest for the size and the hosts. The order of additions, and so the rounding, may depend on those.
+    /// The fastest for the size and the hosts. The order of additions, and so the rounding, may
+    /// depend on those.
     #[default]
     Auto,
     /// The ring, for all-reduce and reduce.
     Ring,
-    /// Sums in rank order, which gives the same bits whatever the length, the transport and the hosts.
+    /// Sums in rank order, which gives the same bits whatever the length, the transport and the
+    /// hosts.
     Reproducible,
 }
 
@@ -46,7 +49,10 @@ impl FromStr for Algorithm {
             "auto" => Ok(Self::Auto),
             "ring" => Ok(Self::Ring),
             "reproducible" => Ok(Self::Reproducible),
-            _ => bail!(InvalidArgument, "{name:?} is not an algorithm; use auto, ring or reproducible"),
+            _ => bail!(
+                InvalidArgument,
+                "{name:?} is not an algorithm; use auto, ring or reproducible"
+            ),
         }
     }
 }
@@ -68,7 +74,10 @@ impl Arithmetic {
             ReduceOp::Min => Merge::Min,
             ReduceOp::Max => Merge::Max,
         };
-        Self { merge: Reducer::new(element, merge), divisor: if op == ReduceOp::Mean { size as u32 } else { 1 } }
+        Self {
+            merge: Reducer::new(element, merge),
+            divisor: if op == ReduceOp::Mean { size as u32 } else { 1 },
+        }
     }
 
     /// Merges and then divides.
@@ -112,8 +121,9 @@ kinds! {
     AllToAllUneven "all_to_all_uneven",
 }
 
-/// The first word holds a byte each for the kind, the type, the op and the options, and then the root. All but the kind
-/// and the options count from one, so zero means "none". The second word is the count.
+/// The first word holds a byte each for the kind, the type, the op and the options, and then the
+/// root. All but the kind and the options count from one, so zero means "none". The second word is
+/// the count.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Call(pub [u64; 2]);
 
@@ -175,10 +185,16 @@ pub fn describe([first, count]: [u64; 2]) -> String {
         let _ = write!(text, ", {op:?}");
     }
     if let Some(root) = (first >> 32).checked_sub(1) {
-        let role = [(Kind::Send, "to"), (Kind::Recv, "from")].into_iter().find(|&(known, _)| known as usize == kind);
+        let role = [(Kind::Send, "to"), (Kind::Recv, "from")]
+            .into_iter()
+            .find(|&(known, _)| known as usize == kind);
         let _ = write!(text, ", {} {root}", role.map_or("root", |(_, role)| role));
     }
-    for (bit, note) in [(RING, ", on the ring"), (REPRODUCIBLE, ", reproducibly"), (INVALID, ", with a bad argument")] {
+    for (bit, note) in [
+        (RING, ", on the ring"),
+        (REPRODUCIBLE, ", reproducibly"),
+        (INVALID, ", with a bad argument"),
+    ] {
         text += if first & bit != 0 { note } else { "" };
     }
     text + ")"

@@ -11,19 +11,43 @@ use crate::{Group, ReduceOp};
 impl Group {
     /// Replaces `values` on every rank by the elementwise reduction of all ranks' values.
     pub fn all_reduce<T: Element>(&mut self, values: &mut [T], op: ReduceOp) -> Result<()> {
-        self.all_reduce_bytes(Call::of::<T>(Kind::AllReduce, values.len()), T::TYPE, cast_slice_mut(values), op)
+        self.all_reduce_bytes(
+            Call::of::<T>(Kind::AllReduce, values.len()),
+            T::TYPE,
+            cast_slice_mut(values),
+            op,
+        )
     }
 
-    fn all_reduce_bytes(&mut self, call: Call, element: ElementType, values: &mut [u8], op: ReduceOp) -> Result<()> {
-        let (arithmetic, algorithm) = (Arithmetic::new(element, op, self.size()), self.settings.algorithm);
+    fn all_reduce_bytes(
+        &mut self,
+        call: Call,
+        element: ElementType,
+        values: &mut [u8],
+        op: ReduceOp,
+    ) -> Result<()> {
+        let (arithmetic, algorithm) =
+            (Arithmetic::new(element, op, self.size()), self.settings.algorithm);
         self.run(call.op(op, algorithm), |engine| {
-            algorithms::all_reduce(&mut engine.mesh, &mut engine.scratch.wide, algorithm, arithmetic, values)
+            algorithms::all_reduce(
+                &mut engine.mesh,
+                &mut engine.scratch.wide,
+                algorithm,
+                arithmetic,
+                values,
+            )
         })
     }
 
     /// As [`all_reduce`](Self::all_reduce), but only the `values` of `root` change.
-    pub fn reduce<T: Element>(&mut self, values: &mut [T], op: ReduceOp, root: usize) -> Result<()> {
-        let (arithmetic, algorithm) = (Arithmetic::new(T::TYPE, op, self.size()), self.settings.algorithm);
+    pub fn reduce<T: Element>(
+        &mut self,
+        values: &mut [T],
+        op: ReduceOp,
+        root: usize,
+    ) -> Result<()> {
+        let (arithmetic, algorithm) =
+            (Arithmetic::new(T::TYPE, op, self.size()), self.settings.algorithm);
         let call = Call::of::<T>(Kind::Reduce, values.len()).op(op, algorithm).root(root);
         self.check_root(call, root)?;
         self.run(call, |engine| {
@@ -42,7 +66,9 @@ impl Group {
     pub fn broadcast<T: Element>(&mut self, values: &mut [T], root: usize) -> Result<()> {
         let call = Call::of::<T>(Kind::Broadcast, values.len()).root(root);
         self.check_root(call, root)?;
-        self.run(call, |engine| algorithms::broadcast(&mut engine.mesh, cast_slice_mut(values), root))
+        self.run(call, |engine| {
+            algorithms::broadcast(&mut engine.mesh, cast_slice_mut(values), root)
+        })
     }
 
     /// Fills `all` with every rank's `mine`, in rank order. All are equally long.
@@ -50,7 +76,12 @@ impl Group {
         let (call, part) = (Call::of::<T>(Kind::AllGather, mine.len()), size_of_val(mine));
         self.check_parts(call, all.len(), mine.len())?;
         self.run(call, |engine| {
-            algorithms::all_gather(&mut engine.mesh, cast_slice(mine), cast_slice_mut(all), &|rank| rank * part)
+            algorithms::all_gather(
+                &mut engine.mesh,
+                cast_slice(mine),
+                cast_slice_mut(all),
+                &|rank| rank * part,
+            )
         })
     }
 
@@ -59,16 +90,22 @@ impl Group {
         let (mut all, mut counts) = (Vec::new(), vec![0u64; self.size()]);
         self.run(Call::of::<T>(Kind::AllGatherUneven, 0), |engine| {
             let mesh = &mut engine.mesh;
-            algorithms::all_gather(mesh, &(mine.len() as u64).to_ne_bytes(), cast_slice_mut(&mut counts), &|rank| {
-                8 * rank
-            })?;
+            algorithms::all_gather(
+                mesh,
+                &(mine.len() as u64).to_ne_bytes(),
+                cast_slice_mut(&mut counts),
+                &|rank| 8 * rank,
+            )?;
             let mut starts = vec![0usize];
             for &count in &counts {
-                starts.push(starts[starts.len() - 1].saturating_add(count.try_into().unwrap_or(usize::MAX)));
+                starts.push(
+                    starts[starts.len() - 1].saturating_add(count.try_into().unwrap_or(usize::MAX)),
+                );
             }
             let total = starts[counts.len()];
-            all.try_reserve_exact(total)
-                .map_err(|_| mesh.fail(status!(ResourceExhausted, "no memory for {total} elements")))?;
+            all.try_reserve_exact(total).map_err(|_| {
+                mesh.fail(status!(ResourceExhausted, "no memory for {total} elements"))
+            })?;
             all.resize(total, T::zeroed());
             algorithms::all_gather(mesh, cast_slice(mine), cast_slice_mut(&mut all), &|rank| {
                 starts[rank] * size_of::<T>()
@@ -77,13 +114,24 @@ impl Group {
         Ok((all, counts.into_iter().map(|count| count as usize).collect()))
     }
 
-    /// Reduces the ranks' `all` in rank order, and leaves each rank its own part of the result in `mine`.
-    pub fn reduce_scatter<T: Element>(&mut self, all: &[T], mine: &mut [T], op: ReduceOp) -> Result<()> {
+    /// Reduces the ranks' `all` in rank order, and leaves each rank its own part of the result in
+    /// `mine`.
+    pub fn reduce_scatter<T: Element>(
+        &mut self,
+        all: &[T],
+        mine: &mut [T],
+        op: ReduceOp,
+    ) -> Result<()> {
         let call = Call::of::<T>(Kind::ReduceScatter, mine.len()).op(op, crate::Algorithm::Auto);
         self.check_parts(call, all.len(), mine.len())?;
         let arithmetic = Arithmetic::new(T::TYPE, op, self.size());
         self.run(call, |engine| {
-            algorithms::reduce_scatter(&mut engine.mesh, arithmetic, cast_slice(all), cast_slice_mut(mine))
+            algorithms::reduce_scatter(
+                &mut engine.mesh,
+                arithmetic,
+                cast_slice(all),
+                cast_slice_mut(mine),
+            )
         })
     }
 
@@ -94,12 +142,19 @@ impl Group {
         self.check_parts(call, output.len(), count)?;
         let part = |rank: usize| rank * count * size_of::<T>()..(rank + 1) * count * size_of::<T>();
         self.run(call, |engine| {
-            algorithms::deal(&mut engine.mesh, cast_slice(input), &part, cast_slice_mut(output), &part)
+            algorithms::deal(
+                &mut engine.mesh,
+                cast_slice(input),
+                &part,
+                cast_slice_mut(output),
+                &part,
+            )
         })
     }
 
-    /// As [`all_to_all`](Self::all_to_all), with parts of any lengths: `sent[r]` elements go to rank `r`, and
-    /// `received[r]` come from it. If the two ends of a part differ on its length, the group fails.
+    /// As [`all_to_all`](Self::all_to_all), with parts of any lengths: `sent[r]` elements go to
+    /// rank `r`, and `received[r]` come from it. If the two ends of a part differ on its length,
+    /// the group fails.
     pub fn all_to_all_uneven<T: Element>(
         &mut self,
         input: &[T],
@@ -110,17 +165,23 @@ impl Group {
         let (call, rank, size) = (Call::of::<T>(Kind::AllToAllUneven, 0), self.rank(), self.size());
         for (counts, len) in [(sent, input.len()), (received, output.len())] {
             if counts.len() != size
-                || counts.iter().try_fold(0, |sum: usize, &count| sum.checked_add(count)) != Some(len)
+                || counts.iter().try_fold(0, |sum: usize, &count| sum.checked_add(count))
+                    != Some(len)
             {
-                return self.reject(call, format_args!("a slice of {len} elements is not {size} parts of {counts:?}"));
+                return self.reject(
+                    call,
+                    format_args!("a slice of {len} elements is not {size} parts of {counts:?}"),
+                );
             }
         }
         let parts = |counts: &[usize]| {
             let lens = counts.iter().map(|count| count * size_of::<T>());
             Vec::from_iter(lens.scan(0, |end, len| Some(std::mem::replace(end, *end + len)..*end)))
         };
-        let (outgoing, incoming, word) = (parts(sent), parts(received), |rank: usize| 8 * rank..8 * (rank + 1));
-        let (ours, mut theirs) = (Vec::from_iter(sent.iter().map(|&count| count as u64)), vec![0u64; size]);
+        let (outgoing, incoming, word) =
+            (parts(sent), parts(received), |rank: usize| 8 * rank..8 * (rank + 1));
+        let (ours, mut theirs) =
+            (Vec::from_iter(sent.iter().map(|&count| count as u64)), vec![0u64; size]);
         self.run(call, |engine| {
             let mesh = &mut engine.mesh;
             algorithms::deal(mesh, cast_slice(&ours), &word, cast_slice_mut(&mut theirs), &word)?;
@@ -132,14 +193,20 @@ impl Group {
                 )));
             }
             let (input, output) = (cast_slice(input), cast_slice_mut(output));
-            algorithms::deal(mesh, input, &|to| outgoing[to].clone(), output, &|from| incoming[from].clone())
+            algorithms::deal(mesh, input, &|to| outgoing[to].clone(), output, &|from| {
+                incoming[from].clone()
+            })
         })
     }
 
-    /// Fills the `all` of `root` with every rank's `mine`, in rank order. The other ranks' `all` is ignored.
+    /// Fills the `all` of `root` with every rank's `mine`, in rank order. The other ranks' `all` is
+    /// ignored.
     pub fn gather<T: Element>(&mut self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
-        let (call, part, is_root) =
-            (Call::of::<T>(Kind::Gather, mine.len()).root(root), size_of_val(mine), self.rank() == root);
+        let (call, part, is_root) = (
+            Call::of::<T>(Kind::Gather, mine.len()).root(root),
+            size_of_val(mine),
+            self.rank() == root,
+        );
         self.check_root(call, root)?;
         if is_root {
             self.check_parts(call, all.len(), mine.len())?;
@@ -147,14 +214,24 @@ impl Group {
         let outgoing = |to: usize| if to == root { 0..part } else { 0..0 };
         let incoming = |from: usize| if is_root { from * part..(from + 1) * part } else { 0..0 };
         self.run(call, |engine| {
-            algorithms::deal(&mut engine.mesh, cast_slice(mine), &outgoing, cast_slice_mut(all), &incoming)
+            algorithms::deal(
+                &mut engine.mesh,
+                cast_slice(mine),
+                &outgoing,
+                cast_slice_mut(all),
+                &incoming,
+            )
         })
     }
 
-    /// Fills each rank's `mine` with its part of the `all` of `root`. The other ranks' `all` is ignored.
+    /// Fills each rank's `mine` with its part of the `all` of `root`. The other ranks' `all` is
+    /// ignored.
     pub fn scatter<T: Element>(&mut self, all: &[T], mine: &mut [T], root: usize) -> Result<()> {
-        let (call, part, is_root) =
-            (Call::of::<T>(Kind::Scatter, mine.len()).root(root), size_of_val(mine), self.rank() == root);
+        let (call, part, is_root) = (
+            Call::of::<T>(Kind::Scatter, mine.len()).root(root),
+            size_of_val(mine),
+            self.rank() == root,
+        );
         self.check_root(call, root)?;
         if is_root {
             self.check_parts(call, all.len(), mine.len())?;
@@ -162,7 +239,13 @@ impl Group {
         let outgoing = |to: usize| if is_root { to * part..(to + 1) * part } else { 0..0 };
         let incoming = |from: usize| if from == root { 0..part } else { 0..0 };
         self.run(call, |engine| {
-            algorithms::deal(&mut engine.mesh, cast_slice(all), &outgoing, cast_slice_mut(mine), &incoming)
+            algorithms::deal(
+                &mut engine.mesh,
+                cast_slice(all),
+                &outgoing,
+                cast_slice_mut(mine),
+                &incoming,
+            )
         })
     }
 

@@ -13,17 +13,22 @@ use rondel_tensor::{DType, Shape, Tensor};
 use crate::{Element, Group, ReduceOp, bf16, f16};
 
 impl Group {
-    /// Gives every rank the leader's new NCCL id. All ranks call this, and each is one process of the clique.
+    /// Gives every rank the leader's new NCCL id. All ranks call this, and each is one process of
+    /// the clique.
     pub fn nccl_id(&mut self, request: &IdRequest<'_>) -> Result<UniqueId> {
         // Only the leader's bytes are not zeros, so nobody needs to know its rank.
-        let made = if request.is_leader { request.nccl.unique_id() } else { Ok(UniqueId([0; 128])) };
+        let made =
+            if request.is_leader { request.nccl.unique_id() } else { Ok(UniqueId([0; 128])) };
         let mut id = made.inspect_err(|error| self.abort(error))?;
         self.all_reduce(&mut id.0, ReduceOp::Max).map(|()| id)
     }
 
-    /// [`nccl_id`](Self::nccl_id) as a callback for [`Cliques::with_id_callback`]. The processes must set up their
-    /// cliques in the same order, one at a time. A [`subgroup`](Self::subgroup) of all ranks is a group to spare.
-    pub fn into_id_callback(self) -> impl Fn(&IdRequest<'_>) -> Result<UniqueId> + Send + Sync + 'static {
+    /// [`nccl_id`](Self::nccl_id) as a callback for [`Cliques::with_id_callback`]. The processes
+    /// must set up their cliques in the same order, one at a time. A [`subgroup`](Self::subgroup)
+    /// of all ranks is a group to spare.
+    pub fn into_id_callback(
+        self,
+    ) -> impl Fn(&IdRequest<'_>) -> Result<UniqueId> + Send + Sync + 'static {
         let group = Mutex::new(self);
         move |request| {
             let mut group = group.lock();
@@ -33,7 +38,8 @@ impl Group {
     }
 }
 
-/// A [`Group`] whose ranks each have a GPU. Calls are checked and timed as the group's are, and return when done.
+/// A [`Group`] whose ranks each have a GPU. Calls are checked and timed as the group's are, and
+/// return when done.
 ///
 /// ```
 /// use rondel_collectives::{GpuGroup, Group, ReduceOp};
@@ -56,7 +62,8 @@ pub struct GpuGroup {
 }
 
 impl GpuGroup {
-    /// All ranks call this. If each has NCCL and a card of its own they use NCCL, and otherwise go through the host.
+    /// All ranks call this. If each has NCCL and a card of its own they use NCCL, and otherwise go
+    /// through the host.
     pub fn new(group: Group, gpu: Arc<Gpu>) -> Result<Self> {
         let nccl = (group.size() > 1).then(|| Nccl::open().ok()).flatten();
         Self::with_nccl(group, gpu, nccl)
@@ -65,16 +72,26 @@ impl GpuGroup {
     /// Like [`new`](Self::new), with a library of the caller's choice, or none.
     pub fn with_nccl(mut group: Group, gpu: Arc<Gpu>, nccl: Option<Nccl>) -> Result<Self> {
         let mut offers = vec![[0u8; 17]; group.size()];
-        group.all_gather(&[&gpu.uuid()[..], &[nccl.is_some().into()]].concat(), offers.as_flattened_mut())?;
+        group.all_gather(
+            &[&gpu.uuid()[..], &[nccl.is_some().into()]].concat(),
+            offers.as_flattened_mut(),
+        )?;
         offers.sort_unstable();
-        let suits = offers.iter().all(|offer| offer[16] == 1) && offers.windows(2).all(|pair| pair[0] != pair[1]);
-        let Some(nccl) = nccl.filter(|_| suits) else { return Ok(Self { group, gpu, clique: None }) };
+        let suits = offers.iter().all(|offer| offer[16] == 1)
+            && offers.windows(2).all(|pair| pair[0] != pair[1]);
+        let Some(nccl) = nccl.filter(|_| suits) else {
+            return Ok(Self { group, gpu, clique: None });
+        };
 
         let key = CliqueKey::new((0..group.size() as u32).map(GlobalDeviceId))?;
-        let (local, deadline) =
-            ([(GlobalDeviceId(group.rank() as u32), gpu.clone())], Deadline::after(group.settings.timeout));
-        let clique = Cliques::new(nccl)
-            .acquire_with(key, local, deadline, &CancelToken::new(), |request| group.nccl_id(request));
+        let (local, deadline) = (
+            [(GlobalDeviceId(group.rank() as u32), gpu.clone())],
+            Deadline::after(group.settings.timeout),
+        );
+        let clique =
+            Cliques::new(nccl).acquire_with(key, local, deadline, &CancelToken::new(), |request| {
+                group.nccl_id(request)
+            });
         let clique = clique.inspect_err(|error| group.abort(error))?;
         group.barrier().map(|()| Self { group, gpu, clique: Some(clique) })
     }
@@ -89,17 +106,28 @@ impl GpuGroup {
         &mut self.group
     }
 
-    /// Replaces `values` on every rank by the reduction of all ranks' values, in place unless another holds them.
+    /// Replaces `values` on every rank by the reduction of all ranks' values, in place unless
+    /// another holds them.
     pub fn all_reduce(&mut self, values: &mut Tensor, op: ReduceOp) -> Result<()> {
-        *values =
-            self.run(Collective::AllReduce(translate(op)), op, values, values.shape().clone(), values.is_unique())?;
+        *values = self.run(
+            Collective::AllReduce(translate(op)),
+            op,
+            values,
+            values.shape().clone(),
+            values.is_unique(),
+        )?;
         Ok(())
     }
 
     /// Replaces `values` on every rank by those of `root`.
     pub fn broadcast(&mut self, values: &mut Tensor, root: usize) -> Result<()> {
-        *values =
-            self.run(Collective::Broadcast(root), ReduceOp::Sum, values, values.shape().clone(), values.is_unique())?;
+        *values = self.run(
+            Collective::Broadcast(root),
+            ReduceOp::Sum,
+            values,
+            values.shape().clone(),
+            values.is_unique(),
+        )?;
         Ok(())
     }
 
@@ -134,17 +162,24 @@ impl GpuGroup {
             } else {
                 self.gpu.allocate(input.dtype(), shape.clone())?
             };
-            let Some(clique) = self.clique.as_ref().filter(|_| collective.supports(input.dtype())) else {
-                let input =
-                    if input.device_buffer().is_some() { self.gpu.read(input, deadline)? } else { input.clone() };
+            let Some(clique) = self.clique.as_ref().filter(|_| collective.supports(input.dtype()))
+            else {
+                let input = if input.device_buffer().is_some() {
+                    self.gpu.read(input, deadline)?
+                } else {
+                    input.clone()
+                };
                 return self
                     .gpu
                     .copy(&output, &on_host(&mut self.group, collective, op, input, &shape)?)
                     .map(|()| output);
             };
-            let mut running = clique.start(collective, &[(&*self.gpu.reach(input)?, &output)], deadline)?;
+            let mut running =
+                clique.start(collective, &[(&*self.gpu.reach(input)?, &output)], deadline)?;
             let group = self.group.handle();
-            while !spin_until(Duration::from_micros(200), || running.poll().unwrap_or(true)) && !deadline.has_passed() {
+            while !spin_until(Duration::from_micros(200), || running.poll().unwrap_or(true))
+                && !deadline.has_passed()
+            {
                 if let Some(cause) = group.failure() {
                     return Err(cause);
                 }
@@ -163,9 +198,15 @@ impl GpuGroup {
         const WIDTH: usize = 72;
         let (mine, mut all) = (format!("{call:WIDTH$.WIDTH$}"), vec![0; WIDTH * self.group.size()]);
         self.group.all_gather(mine.as_bytes(), &mut all)?;
-        if let Some((rank, theirs)) = all.chunks(WIDTH).enumerate().find(|(_, theirs)| *theirs != mine.as_bytes()) {
-            let (me, theirs) = (self.group.rank(), String::from_utf8_lossy(theirs.trim_ascii_end()));
-            bail!(InvalidArgument, "the calls differ: rank {me} called {call}, but rank {rank} called {theirs}");
+        if let Some((rank, theirs)) =
+            all.chunks(WIDTH).enumerate().find(|(_, theirs)| *theirs != mine.as_bytes())
+        {
+            let (me, theirs) =
+                (self.group.rank(), String::from_utf8_lossy(theirs.trim_ascii_end()));
+            bail!(
+                InvalidArgument,
+                "the calls differ: rank {me} called {call}, but rank {rank} called {theirs}"
+            );
         }
         Ok(())
     }
@@ -188,9 +229,18 @@ fn on_host(
     mut input: Tensor,
     shape: &Shape,
 ) -> Result<Tensor> {
-    fn reduce<T: Element>(group: &mut Group, op: ReduceOp, input: &mut [u8], part: Option<&mut [u8]>) -> Result<()> {
+    fn reduce<T: Element>(
+        group: &mut Group,
+        op: ReduceOp,
+        input: &mut [u8],
+        part: Option<&mut [u8]>,
+    ) -> Result<()> {
         match part {
-            Some(part) => group.reduce_scatter::<T>(bytemuck::cast_slice(input), bytemuck::cast_slice_mut(part), op),
+            Some(part) => group.reduce_scatter::<T>(
+                bytemuck::cast_slice(input),
+                bytemuck::cast_slice_mut(part),
+                op,
+            ),
             None => group.all_reduce::<T>(bytemuck::cast_slice_mut(input), op),
         }
     }

@@ -31,8 +31,8 @@ pub(crate) struct Settings {
 
 /// One rank's membership of a group. All ranks make the same collective calls in the same order.
 ///
-/// Dropping it waits for no other rank, and fails none that has made the same calls. If non-blocking calls are still
-/// in flight, it aborts the group.
+/// Dropping it waits for no other rank, and fails none that has made the same calls. If
+/// non-blocking calls are still in flight, it aborts the group.
 pub struct Group {
     pub(crate) worker: Option<Worker>,
     pub(crate) engine: Option<Box<Engine>>,
@@ -50,8 +50,8 @@ pub struct GroupHandle {
 }
 
 impl GroupHandle {
-    /// Fails the group's current and later calls on every rank. Their errors are `Aborted`, and carry this rank's
-    /// number and `cause`. Only a group's first failure counts.
+    /// Fails the group's current and later calls on every rank. Their errors are `Aborted`, and
+    /// carry this rank's number and `cause`. Only a group's first failure counts.
     pub fn abort(&self, cause: impl fmt::Display) {
         self.mailbox.abort(status!(Aborted, "{cause}"));
     }
@@ -61,8 +61,8 @@ impl GroupHandle {
         self.mailbox.check().err()
     }
 
-    /// The rank whose death, departure or silence failed the group, if one did. After several faults at once, or a
-    /// cut link, ranks may name different ones.
+    /// The rank whose death, departure or silence failed the group, if one did. After several
+    /// faults at once, or a cut link, ranks may name different ones.
     pub fn culprit(&self) -> Option<usize> {
         self.mailbox.culprit()
     }
@@ -74,9 +74,11 @@ impl GroupHandle {
 }
 
 impl Group {
-    /// Joins the job that a launcher started, and waits for all of its ranks. With no launcher, the group has one rank.
+    /// Joins the job that a launcher started, and waits for all of its ranks. With no launcher, the
+    /// group has one rank.
     ///
-    /// It reads `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`, or what mpirun, srun or Kubernetes set.
+    /// It reads `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`, or what mpirun, srun or
+    /// Kubernetes set.
     pub fn from_env() -> Result<Self> {
         Self::join(Join::from_env()?)
     }
@@ -105,14 +107,20 @@ impl Group {
     }
 
     fn new(mesh: Mesh, algorithm: Algorithm) -> Self {
-        let settings = Settings { algorithm, timeout: mesh.timeout(), interrupt: mesh.interrupt().cloned() };
+        let settings =
+            Settings { algorithm, timeout: mesh.timeout(), interrupt: mesh.interrupt().cloned() };
         let handle = GroupHandle {
             mailbox: mesh.mailbox().clone(),
             record: Arc::default(),
             sequences: Arc::default(),
             hosts: mesh.topology().host_sizes().len(),
         };
-        Self { worker: None, engine: Some(Box::new(Engine { mesh, scratch: Scratch::default() })), handle, settings }
+        Self {
+            worker: None,
+            engine: Some(Box::new(Engine { mesh, scratch: Scratch::default() })),
+            handle,
+            settings,
+        }
     }
 
     /// No rank may use the group, or leave it, before all have their links.
@@ -123,15 +131,18 @@ impl Group {
         Ok(Self::new(mesh, algorithm))
     }
 
-    /// Forms a group of some of this one's ranks, numbered as listed. Exactly those ranks call this, with the same list.
+    /// Forms a group of some of this one's ranks, numbered as listed. Exactly those ranks call
+    /// this, with the same list.
     ///
-    /// It needs no other rank, not even rank 0, and works after this group has failed, so survivors can go on. The new
-    /// group starts with this one's settings, and is independent of it from then on.
+    /// It needs no other rank, not even rank 0, and works after this group has failed, so survivors
+    /// can go on. The new group starts with this one's settings, and is independent of it from then
+    /// on.
     pub fn subgroup(&mut self, members: &[usize]) -> Result<Self> {
         Self::form(self.engine()?.mesh.subgroup(members)?, self.settings.algorithm)
     }
 
-    /// Forms a subgroup of the ranks that give the same `colour`, in their present order. All ranks call this.
+    /// Forms a subgroup of the ranks that give the same `colour`, in their present order. All ranks
+    /// call this.
     pub fn split(&mut self, colour: u64) -> Result<Self> {
         let mut colours = vec![0u64; self.size()];
         self.run(Call::new(Kind::Split), |engine| {
@@ -157,7 +168,8 @@ impl Group {
         self.handle.mailbox.size()
     }
 
-    /// The number of hosts. Ranks that share memory are on one, and a rank that insists on TCP counts as its own.
+    /// The number of hosts. Ranks that share memory are on one, and a rank that insists on TCP
+    /// counts as its own.
     pub fn hosts(&self) -> usize {
         self.handle.hosts
     }
@@ -173,7 +185,8 @@ impl Group {
         self.settings.algorithm = algorithm;
     }
 
-    /// Lets blocking calls be interrupted, for instance by Ctrl-C in an interpreter. It is asked on the calling thread.
+    /// Lets blocking calls be interrupted, for instance by Ctrl-C in an interpreter. It is asked on
+    /// the calling thread.
     pub fn set_interrupt(&mut self, interrupt: Option<Interrupt>) {
         self.settings.interrupt = interrupt;
         self.apply_settings();
@@ -186,10 +199,12 @@ impl Group {
         }
     }
 
-    /// Allocates `len` zeros that the ranks on this host read in place, which makes large all-reduces faster when every
-    /// rank passes such a buffer, or a part of one. Only this rank takes part.
+    /// Allocates `len` zeros that the ranks on this host read in place, which makes large
+    /// all-reduces faster when every rank passes such a buffer, or a part of one. Only this rank
+    /// takes part.
     ///
-    /// The buffer owns its memory, all of which exists at once. If shared memory cannot be had, it is private.
+    /// The buffer owns its memory, all of which exists at once. If shared memory cannot be had, it
+    /// is private.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
         self.handle.mailbox.alloc(len)
     }
@@ -209,26 +224,35 @@ impl Group {
         self.handle.recent_calls()
     }
 
-    /// Keyed, non-blocking transfers of bytes between the ranks. Keys that start with the byte 255 are reserved.
+    /// Keyed, non-blocking transfers of bytes between the ranks. Keys that start with the byte 255
+    /// are reserved.
     pub fn mailbox(&self) -> &Mailbox {
         &self.handle.mailbox
     }
 
     /// Runs one collective call, after the non-blocking ones that were started before it.
     #[inline]
-    pub(crate) fn run(&mut self, call: Call, work: impl FnOnce(&mut Engine) -> Result<()>) -> Result<()> {
+    pub(crate) fn run(
+        &mut self,
+        call: Call,
+        work: impl FnOnce(&mut Engine) -> Result<()>,
+    ) -> Result<()> {
         self.engine()?;
         let (Some(engine), record) = (&mut self.engine, &self.handle.record) else {
             unreachable!("it was just fetched")
         };
         let number = record.begin(call);
-        let result = engine.mesh.begin(call.signature()).and_then(|()| work(engine)).map(|()| engine.mesh.end());
+        let result = engine
+            .mesh
+            .begin(call.signature())
+            .and_then(|()| work(engine))
+            .map(|()| engine.mesh.end());
         record.end(number, result.as_ref().copied());
         result
     }
 
-    /// Fails a call whose arguments are wrong. The ranks still compare calls, so that none waits for this one. If all
-    /// made the same mistake, the group stays usable.
+    /// Fails a call whose arguments are wrong. The ranks still compare calls, so that none waits
+    /// for this one. If all made the same mistake, the group stays usable.
     #[cold]
     pub(crate) fn reject(&mut self, call: Call, problem: impl fmt::Display) -> Result<()> {
         self.run(call.invalid(), |engine| {
@@ -236,7 +260,8 @@ impl Group {
             Err(match algorithms::barrier(&mut engine.mesh).map(|()| engine.mesh.end()) {
                 Ok(()) => status!(InvalidArgument, "{what}: {problem}"),
                 Err(failure) => {
-                    status!(InvalidArgument, "{what}: {problem}; then {}", failure.message()).with_cause(failure)
+                    status!(InvalidArgument, "{what}: {problem}; then {}", failure.message())
+                        .with_cause(failure)
                 }
             })
         })
@@ -253,7 +278,10 @@ impl Drop for Group {
 
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Group").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+        f.debug_struct("Group")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
     }
 }
 

@@ -1,4 +1,5 @@
-//! Collectives on slices, among threads, processes and hosts. They need no C library, and never hang.
+//! Collectives on slices, among threads, processes and hosts. They need no C library, and never
+//! hang.
 //!
 //! ```
 //! use rondel_collectives::{Group, ReduceOp};
@@ -13,11 +14,13 @@
 //!
 //! # What a [`Group`] promises
 //! - **Equal bits.** All ranks get the same result. `f16` and `bf16` accumulate in `f32`.
-//! - **Checked calls.** Ranks that differ in call, count, type, op or root get an error that shows both calls. No rank
-//!   returns `Ok` before all are known to match.
-//! - **No hang.** When a rank dies, aborts or stays away, every other rank gets an error that names it.
-//! - **A way on.** A failed group stays failed, but its survivors can form a [`subgroup`](Group::subgroup). After a
-//!   failed call, the contents of its output are unspecified.
+//! - **Checked calls.** Ranks that differ in call, count, type, op or root get an error that shows
+//!   both calls. No rank returns `Ok` before all are known to match.
+//! - **No hang.** When a rank dies, aborts or stays away, every other rank gets an error that names
+//!   it.
+//! - **A way on.** A failed group stays failed, but its survivors can form a
+//!   [`subgroup`](Group::subgroup). After a failed call, the contents of its output are
+//!   unspecified.
 
 mod algorithms;
 mod call;

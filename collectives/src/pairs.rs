@@ -1,7 +1,8 @@
 //! Send and receive between two ranks, over the mailbox.
 //!
-//! A message is a header with its type and count, and then pieces; a small one's values ride with the header. Each is one keyed transfer, whose key holds the
-//! message's number among those between the two ranks. The receiver asks for one piece at a time, which bounds its memory.
+//! A message is a header with its type and count, and then pieces; a small one's values ride with
+//! the header. Each is one keyed transfer, whose key holds the message's number among those between
+//! the two ranks. The receiver asks for one piece at a time, which bounds its memory.
 
 use std::collections::HashMap;
 use std::marker::PhantomData;
@@ -45,14 +46,32 @@ struct Message {
 
 impl Message {
     fn open<T: Element>(group: &Group, kind: Kind, peer: usize, count: usize) -> Result<Self> {
-        let (call, size, timeout) = (Call::of::<T>(kind, count).root(peer), group.size(), group.settings.timeout);
+        let (call, size, timeout) =
+            (Call::of::<T>(kind, count).root(peer), group.size(), group.settings.timeout);
         let what = describe(call.0);
-        ensure!(peer < size, InvalidArgument, "{what}: there is no rank {peer} in a group of {size}");
-        let late = status!(DeadlineExceeded, "{what}: timed out after {timeout:?} waiting for rank {peer}");
+        ensure!(
+            peer < size,
+            InvalidArgument,
+            "{what}: there is no rank {peer} in a group of {size}"
+        );
+        let late = status!(
+            DeadlineExceeded,
+            "{what}: timed out after {timeout:?} waiting for rank {peer}"
+        );
         let _alarm = group.mailbox().fail_at(timeout.into(), late)?;
-        let sent = Call::of::<T>(Kind::Send, count).root(if kind == Kind::Send { peer } else { group.rank() });
+        let sent = Call::of::<T>(Kind::Send, count).root(if kind == Kind::Send {
+            peer
+        } else {
+            group.rank()
+        });
         let group = group.handle();
-        let sequence = *group.sequences.0.lock().entry((peer, kind)).and_modify(|next| *next += 1).or_default();
+        let sequence = *group
+            .sequences
+            .0
+            .lock()
+            .entry((peer, kind))
+            .and_modify(|next| *next += 1)
+            .or_default();
         let number = group.record.begin(call);
         Ok(Self {
             group,
@@ -81,7 +100,11 @@ impl Message {
     }
 
     fn range(&self, piece: usize) -> Range<usize> {
-        if piece == 0 { 0..self.inline() } else { (piece - 1) * PIECE_BYTES..self.len.min(piece * PIECE_BYTES) }
+        if piece == 0 {
+            0..self.inline()
+        } else {
+            (piece - 1) * PIECE_BYTES..self.len.min(piece * PIECE_BYTES)
+        }
     }
 
     fn encode(&self, piece: usize, values: &[u8]) -> Vec<u8> {
@@ -90,8 +113,10 @@ impl Message {
     }
 
     fn accept(&self, piece: usize, data: &[u8], values: &mut [u8]) -> Result<()> {
-        let (header, data) = data.split_at(if piece == 0 { HEADER_BYTES.min(data.len()) } else { 0 });
-        let theirs = bytemuck::try_pod_read_unaligned(header).unwrap_or([u64::MAX; 2]).map(u64::from_le);
+        let (header, data) =
+            data.split_at(if piece == 0 { HEADER_BYTES.min(data.len()) } else { 0 });
+        let theirs =
+            bytemuck::try_pod_read_unaligned(header).unwrap_or([u64::MAX; 2]).map(u64::from_le);
         if piece == 0 && theirs != self.sent.0 {
             let theirs = describe(theirs);
             let (peer, rank, mine) = (self.peer, self.group.mailbox.rank(), describe(self.call.0));
@@ -101,8 +126,15 @@ impl Message {
             );
             return Err(self.group.mailbox.abort(cause));
         }
-        let Some(target) = values.get_mut(self.range(piece)).filter(|target| target.len() == data.len()) else {
-            bail!(DataLoss, "rank {} sent a piece of {} bytes, which does not fit", self.peer, data.len());
+        let Some(target) =
+            values.get_mut(self.range(piece)).filter(|target| target.len() == data.len())
+        else {
+            bail!(
+                DataLoss,
+                "rank {} sent a piece of {} bytes, which does not fit",
+                self.peer,
+                data.len()
+            );
         };
         target.copy_from_slice(data);
         Ok(())
@@ -143,29 +175,42 @@ struct Piece<T, B>(Arc<Flight<T, B>>, Range<usize>);
 
 impl<T: Element, B: AsRef<[T]>> AsRef<[u8]> for Piece<T, B> {
     fn as_ref(&self) -> &[u8] {
-        self.0.parts.as_ref().map_or(&[], |(_, values, _)| &cast_slice(values.as_ref())[self.1.clone()])
+        self.0
+            .parts
+            .as_ref()
+            .map_or(&[], |(_, values, _)| &cast_slice(values.as_ref())[self.1.clone()])
     }
 }
 
-fn receive_from<T: Element, B: AsMut<[T]> + Send + 'static>(piece: usize, mut flight: Flight<T, B>) {
-    let Some((message, ..)) = flight.parts.as_ref().filter(|(message, ..)| message.pieces().contains(&piece)) else {
+fn receive_from<T: Element, B: AsMut<[T]> + Send + 'static>(
+    piece: usize,
+    mut flight: Flight<T, B>,
+) {
+    let Some((message, ..)) =
+        flight.parts.as_ref().filter(|(message, ..)| message.pieces().contains(&piece))
+    else {
         return;
     };
     let (mailbox, peer, key) = (message.group.mailbox.clone(), message.peer, message.key(piece));
     mailbox.recv(peer, &key, move |data| {
         let Some((message, values, _)) = &mut flight.parts else { return };
-        if message.note(data.and_then(|data| message.accept(piece, &data, cast_slice_mut(values.as_mut())))).is_ok() {
+        if message
+            .note(
+                data.and_then(|data| message.accept(piece, &data, cast_slice_mut(values.as_mut()))),
+            )
+            .is_ok()
+        {
             receive_from(piece + 1, flight);
         }
     });
 }
 
 impl Group {
-    /// Sends `values` to one rank, which receives its messages from this rank in order. Messages are independent of
-    /// collective calls.
+    /// Sends `values` to one rank, which receives its messages from this rank in order. Messages
+    /// are independent of collective calls.
     ///
-    /// A small message is buffered, so this may return before the receiver has called. A large one waits for it: two
-    /// ranks that send to each other should use [`start_send`](Self::start_send).
+    /// A small message is buffered, so this may return before the receiver has called. A large one
+    /// waits for it: two ranks that send to each other should use [`start_send`](Self::start_send).
     pub fn send<T: Element>(&mut self, values: &[T], to: usize) -> Result<()> {
         let message = Message::open::<T>(self, Kind::Send, to, values.len())?;
         message.note(message.pieces().try_for_each(|piece| {
@@ -176,7 +221,8 @@ impl Group {
         }))
     }
 
-    /// Fills `values` with the next message from one rank. Another type or count is an error, and fails the group.
+    /// Fills `values` with the next message from one rank. Another type or count is an error, and
+    /// fails the group.
     pub fn recv<T: Element>(&mut self, values: &mut [T], from: usize) -> Result<()> {
         let message = Message::open::<T>(self, Kind::Recv, from, values.len())?;
         message.note(message.pieces().try_for_each(|piece| {
@@ -201,16 +247,31 @@ impl Group {
                 shared.parts.iter().for_each(|(message, ..)| drop(message.note(result.clone())))
             };
             match piece {
-                0 => self.mailbox().send(to, &key, message.encode(0, cast_slice(values.as_ref())), done),
-                _ => self.mailbox().send(to, &key, Piece::<T, B>(flight.clone(), message.range(piece)), done),
+                0 => self.mailbox().send(
+                    to,
+                    &key,
+                    message.encode(0, cast_slice(values.as_ref())),
+                    done,
+                ),
+                _ => self.mailbox().send(
+                    to,
+                    &key,
+                    Piece::<T, B>(flight.clone(), message.range(piece)),
+                    done,
+                ),
             }
         }
         request
     }
 
     /// Starts a [`recv`](Self::recv). It waits behind no other call.
-    pub fn start_recv<T: Element, B: AsMut<[T]> + Send + 'static>(&mut self, mut values: B, from: usize) -> Request<B> {
-        let (flight, request) = self.take_off::<T, B>(Kind::Recv, from, values.as_mut().len(), values);
+    pub fn start_recv<T: Element, B: AsMut<[T]> + Send + 'static>(
+        &mut self,
+        mut values: B,
+        from: usize,
+    ) -> Request<B> {
+        let (flight, request) =
+            self.take_off::<T, B>(Kind::Recv, from, values.as_mut().len(), values);
         receive_from(0, flight);
         request
     }
@@ -224,7 +285,13 @@ impl Group {
         self.block_on(request)
     }
 
-    fn take_off<T: Element, B>(&self, kind: Kind, peer: usize, count: usize, values: B) -> (Flight<T, B>, Request<B>) {
+    fn take_off<T: Element, B>(
+        &self,
+        kind: Kind,
+        peer: usize,
+        count: usize,
+        values: B,
+    ) -> (Flight<T, B>, Request<B>) {
         let (promise, request) = Request::new();
         let parts = match Message::open::<T>(self, kind, peer, count) {
             Ok(message) => Some((message, values, promise)),

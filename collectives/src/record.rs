@@ -64,8 +64,10 @@ impl Record {
     }
 
     pub fn end(&self, number: u64, result: Result<(), &Status>) {
-        if let Some((.., outcome)) = self.0.lock().iter_mut().rfind(|(known, ..)| *known == number) {
-            *outcome = result.map_or_else(|status| Outcome::Failed(status.clone()), |()| Outcome::Done);
+        if let Some((.., outcome)) = self.0.lock().iter_mut().rfind(|(known, ..)| *known == number)
+        {
+            *outcome =
+                result.map_or_else(|status| Outcome::Failed(status.clone()), |()| Outcome::Done);
         }
     }
 

@@ -1,4 +1,5 @@
-//! Non-blocking collectives. One background thread for each group runs them in the order in which they were started.
+//! Non-blocking collectives. One background thread for each group runs them in the order in which
+//! they were started.
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -20,9 +21,11 @@ use crate::{Group, ReduceOp};
 /// How often a wait asks its interrupt.
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// A call in flight, which owns its buffer and gives it back. Block on it or await it, under any executor.
+/// A call in flight, which owns its buffer and gives it back. Block on it or await it, under any
+/// executor.
 ///
-/// It ends by the group's time limit at the latest, counted from when its turn comes. Dropping it does not stop the call.
+/// It ends by the group's time limit at the latest, counted from when its turn comes. Dropping it
+/// does not stop the call.
 #[must_use = "the result holds the buffer, or the error"]
 pub struct Request<B>(Pending<Result<B>>);
 
@@ -52,7 +55,9 @@ impl<B> Request<B> {
 }
 
 fn settle<B>(result: Result<Result<B>, WaitError>) -> Result<B> {
-    result.unwrap_or_else(|_| Err(status!(FailedPrecondition, "the request's result has already been taken")))
+    result.unwrap_or_else(|_| {
+        Err(status!(FailedPrecondition, "the request's result has already been taken"))
+    })
 }
 
 impl<B> Future for Request<B> {
@@ -83,7 +88,11 @@ impl Worker {
     fn spawn(mut view: Group) -> Result<Self> {
         let (jobs, queue) = crossbeam_channel::unbounded::<Job>();
         // A job catches its own work's panic. This one is for a waker's or a buffer's.
-        let serve = move || queue.into_iter().for_each(|job| drop(catch_unwind(AssertUnwindSafe(|| job(&mut view)))));
+        let serve = move || {
+            queue
+                .into_iter()
+                .for_each(|job| drop(catch_unwind(AssertUnwindSafe(|| job(&mut view)))))
+        };
         let thread = std::thread::Builder::new().name("rondel-calls".into()).spawn(serve)?;
         Ok(Self { jobs: Some(jobs), in_flight: Arc::default(), thread: Some(thread) })
     }
@@ -101,14 +110,16 @@ impl Drop for Worker {
     fn drop(&mut self) {
         self.jobs = None;
         // A waker may drop the group on that thread, which then ends by itself.
-        let other = self.thread.take().filter(|thread| thread.thread().id() != std::thread::current().id());
+        let other =
+            self.thread.take().filter(|thread| thread.thread().id() != std::thread::current().id());
         other.map(JoinHandle::join);
     }
 }
 
 impl Group {
-    /// Runs `work` in the background, after all calls started before it and before all later ones, blocking or not. It
-    /// may make any calls on the group. The other `start_` methods are shorthands for this.
+    /// Runs `work` in the background, after all calls started before it and before all later ones,
+    /// blocking or not. It may make any calls on the group. The other `start_` methods are
+    /// shorthands for this.
     ///
     /// ```
     /// # use rondel_collectives::{Group, ReduceOp};
@@ -125,7 +136,12 @@ impl Group {
     ) -> Request<B> {
         let (promise, request) = Request::new();
         let settings = Settings { interrupt: None, ..self.settings.clone() };
-        let view = || Group { worker: None, engine: None, handle: self.handle.clone(), settings: settings.clone() };
+        let view = || Group {
+            worker: None,
+            engine: None,
+            handle: self.handle.clone(),
+            settings: settings.clone(),
+        };
         let worker = match self.worker.take().map_or_else(|| Worker::spawn(view()), Ok) {
             Ok(worker) => self.worker.insert(worker),
             Err(status) => {
@@ -138,8 +154,9 @@ impl Group {
         worker.push(Box::new(move |view| {
             (view.engine, view.settings) = (engine.or(view.engine.take()), settings);
             view.apply_settings();
-            let result = catch_unwind(AssertUnwindSafe(|| work(view)))
-                .unwrap_or_else(|panic| Err(view.mailbox().abort(Status::from_panic("a started call", &*panic))));
+            let result = catch_unwind(AssertUnwindSafe(|| work(view))).unwrap_or_else(|panic| {
+                Err(view.mailbox().abort(Status::from_panic("a started call", &*panic)))
+            });
             // The work may have started calls of its own.
             let _ = view.engine();
             in_flight.fetch_sub(1, Relaxed);
@@ -148,7 +165,8 @@ impl Group {
         request
     }
 
-    /// Starts an [`all_reduce`](Self::all_reduce) of a `Vec`, a buffer from [`alloc`](Self::alloc), or the like.
+    /// Starts an [`all_reduce`](Self::all_reduce) of a `Vec`, a buffer from [`alloc`](Self::alloc),
+    /// or the like.
     pub fn start_all_reduce<T: Element, B: AsMut<[T]> + Send + 'static>(
         &mut self,
         mut values: B,
@@ -177,7 +195,10 @@ impl Group {
     }
 
     /// Starts an [`all_gather`](Self::all_gather) into a new vector.
-    pub fn start_all_gather<T: Element>(&mut self, mine: impl AsRef<[T]> + Send + 'static) -> Request<Vec<T>> {
+    pub fn start_all_gather<T: Element>(
+        &mut self,
+        mine: impl AsRef<[T]> + Send + 'static,
+    ) -> Request<Vec<T>> {
         self.start(move |group| {
             let mut all = vec![T::zeroed(); mine.as_ref().len() * group.size()];
             group.all_gather(mine.as_ref(), &mut all).map(|()| all)
@@ -197,7 +218,10 @@ impl Group {
     }
 
     /// Starts an [`all_to_all`](Self::all_to_all) into a new vector.
-    pub fn start_all_to_all<T: Element>(&mut self, input: impl AsRef<[T]> + Send + 'static) -> Request<Vec<T>> {
+    pub fn start_all_to_all<T: Element>(
+        &mut self,
+        input: impl AsRef<[T]> + Send + 'static,
+    ) -> Request<Vec<T>> {
         self.start(move |group| {
             let mut output = vec![T::zeroed(); input.as_ref().len()];
             group.all_to_all(input.as_ref(), &mut output).map(|()| output)
@@ -213,7 +237,11 @@ impl Group {
     }
 
     /// Starts a [`gather`](Self::gather) into a new vector, which is empty except at the root.
-    pub fn start_gather<T: Element>(&mut self, mine: impl AsRef<[T]> + Send + 'static, root: usize) -> Request<Vec<T>> {
+    pub fn start_gather<T: Element>(
+        &mut self,
+        mine: impl AsRef<[T]> + Send + 'static,
+        root: usize,
+    ) -> Request<Vec<T>> {
         self.start(move |group| {
             let parts = if group.rank() == root { group.size() } else { 0 };
             let mut all = vec![T::zeroed(); mine.as_ref().len() * parts];
@@ -248,10 +276,9 @@ impl Group {
     #[cold]
     fn recall(&mut self) {
         let (promise, request) = Request::new();
-        self.worker
-            .iter()
-            .zip([promise])
-            .for_each(|(worker, promise)| worker.push(Box::new(|view| promise.set(Ok(view.engine.take())))));
+        self.worker.iter().zip([promise]).for_each(|(worker, promise)| {
+            worker.push(Box::new(|view| promise.set(Ok(view.engine.take()))))
+        });
         self.engine = self.block_on(request).ok().flatten();
         self.apply_settings();
     }

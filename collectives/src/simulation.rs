@@ -1,7 +1,7 @@
 //! Runs the real algorithms without a network, to count what they cost at any scale.
 //!
-//! Each rank runs alone against a wire that notes its sends and receives. The notes are then replayed together, over
-//! links as deep as the real ones.
+//! Each rank runs alone against a wire that notes its sends and receives. The notes are then
+//! replayed together, over links as deep as the real ones.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
@@ -63,7 +63,12 @@ impl Wire for Recorder<'_> {
     }
 
     fn send(&mut self, to: usize, body: &[u8]) -> Result<()> {
-        ensure!(body.len() <= self.zeros.len(), Internal, "a message of {} bytes does not fit a link", body.len());
+        ensure!(
+            body.len() <= self.zeros.len(),
+            Internal,
+            "a message of {} bytes does not fit a link",
+            body.len()
+        );
         self.events.push_back(Event::Send { to, len: body.len() });
         Ok(())
     }
@@ -83,7 +88,8 @@ impl Wire for Recorder<'_> {
     }
 }
 
-/// Simulates an `f32` all-reduce of `bytes` among `hosts × ranks_per_host` ranks: up to 4,096 ranks and 1 GiB.
+/// Simulates an `f32` all-reduce of `bytes` among `hosts × ranks_per_host` ranks: up to 4,096 ranks
+/// and 1 GiB.
 ///
 /// ```
 /// use rondel_collectives::{Algorithm, simulate_all_reduce};
@@ -91,32 +97,48 @@ impl Wire for Recorder<'_> {
 /// assert_eq!(simulate_all_reduce(128, 8, 4, Algorithm::Auto)?.steps, 10);
 /// # Ok::<(), rondel_collectives::Status>(())
 /// ```
-pub fn simulate_all_reduce(hosts: usize, ranks_per_host: usize, bytes: usize, algorithm: Algorithm) -> Result<Cost> {
+pub fn simulate_all_reduce(
+    hosts: usize,
+    ranks_per_host: usize,
+    bytes: usize,
+    algorithm: Algorithm,
+) -> Result<Cost> {
     let size = hosts.saturating_mul(ranks_per_host);
-    let within_limits = (1..=MAX_RANKS).contains(&size) && bytes <= MAX_BYTES && size * bytes <= MAX_WORK;
+    let within_limits =
+        (1..=MAX_RANKS).contains(&size) && bytes <= MAX_BYTES && size * bytes <= MAX_WORK;
     ensure!(within_limits, InvalidArgument, "cannot simulate {size} ranks with {bytes} bytes each");
     let labels: Vec<_> = (0..size).map(|rank| rank / ranks_per_host).collect();
     let (mut values, mut scratch) = (vec![0f32; bytes / 4], Scratch::default());
-    let (values, arithmetic) =
-        (bytemuck::cast_slice_mut(&mut values), Arithmetic::new(ElementType::F32, ReduceOp::Sum, size));
-    let cost =
-        simulate(&labels, |wire| algorithms::all_reduce(wire, &mut scratch.wide, algorithm, arithmetic, values))?;
+    let (values, arithmetic) = (
+        bytemuck::cast_slice_mut(&mut values),
+        Arithmetic::new(ElementType::F32, ReduceOp::Sum, size),
+    );
+    let cost = simulate(&labels, |wire| {
+        algorithms::all_reduce(wire, &mut scratch.wide, algorithm, arithmetic, values)
+    })?;
     let method = algorithms::choose(&Topology::new(labels), algorithm, values.len());
     Ok(Cost { method: format!("{method:?}").to_lowercase(), ..cost })
 }
 
-/// Fails if the ranks would deadlock, or disagree about a message. `hosts` holds a label below the size for each rank.
-pub(crate) fn simulate(hosts: &[usize], mut call: impl FnMut(&mut Recorder<'_>) -> Result<()>) -> Result<Cost> {
+/// Fails if the ranks would deadlock, or disagree about a message. `hosts` holds a label below the
+/// size for each rank.
+pub(crate) fn simulate(
+    hosts: &[usize],
+    mut call: impl FnMut(&mut Recorder<'_>) -> Result<()>,
+) -> Result<Cost> {
     let (size, topology) = (hosts.len(), Topology::new(hosts.iter().copied()));
     let zeros = vec![0u64; topology.max_message() / 8];
     let (mut cost, mut leaving, mut scripts) = (Cost::default(), vec![0; size], Vec::new());
     for rank in 0..size {
         let (events, zeros) = (VecDeque::new(), bytemuck::cast_slice(&zeros));
-        let mut recorder = Recorder { rank, topology: &topology, events, zeros, received: vec![0; size] };
+        let mut recorder =
+            Recorder { rank, topology: &topology, events, zeros, received: vec![0; size] };
         call(&mut recorder)?;
         let (mut peers, mut sent) = (BTreeSet::new(), 0);
         for &event in &recorder.events {
-            let (Event::Send { to: peer, .. } | Event::Recv { from: peer, .. } | Event::Release { from: peer }) = event;
+            let (Event::Send { to: peer, .. }
+            | Event::Recv { from: peer, .. }
+            | Event::Release { from: peer }) = event;
             peers.insert(peer);
             if let Event::Send { len, .. } = event {
                 sent += len;
@@ -127,7 +149,11 @@ pub(crate) fn simulate(hosts: &[usize], mut call: impl FnMut(&mut Recorder<'_>) 
         cost.connections = cost.connections.max(peers.len() + topology.watched_by(rank).len());
         scripts.push(recorder.events);
     }
-    Ok(Cost { steps: replay(scripts)?, bytes_per_host: leaving.into_iter().max().unwrap_or(0), ..cost })
+    Ok(Cost {
+        steps: replay(scripts)?,
+        bytes_per_host: leaving.into_iter().max().unwrap_or(0),
+        ..cost
+    })
 }
 
 fn replay(mut scripts: Vec<VecDeque<Event>>) -> Result<usize> {
@@ -143,11 +169,21 @@ fn replay(mut scripts: Vec<VecDeque<Event>>) -> Result<usize> {
                         link => link.push_back((len, clocks[rank] + 1)),
                     },
                     Event::Recv { from, len } => {
-                        let Some(&(sent, step)) = links.get(&(from, rank)).and_then(VecDeque::front) else { break };
-                        ensure!(sent == len, Internal, "rank {from} sends {sent} bytes, but rank {rank} expects {len}");
+                        let Some(&(sent, step)) =
+                            links.get(&(from, rank)).and_then(VecDeque::front)
+                        else {
+                            break;
+                        };
+                        ensure!(
+                            sent == len,
+                            Internal,
+                            "rank {from} sends {sent} bytes, but rank {rank} expects {len}"
+                        );
                         clocks[rank] = step.max(clocks[rank]);
                     }
-                    Event::Release { from } => drop(links.entry((from, rank)).or_default().pop_front()),
+                    Event::Release { from } => {
+                        drop(links.entry((from, rank)).or_default().pop_front())
+                    }
                 }
                 script.pop_front();
                 moved = true;
@@ -175,7 +211,10 @@ mod tests {
     #[test]
     fn large_messages_cross_each_hosts_link_less_than_twice() {
         let cost = simulate_all_reduce(4, 8, 4 << 20, Algorithm::Auto).unwrap();
-        assert_eq!((cost.bytes_per_rank, cost.bytes_per_host), (2 * 31 * (4 << 20) / 32, 2 * 31 * (4 << 20) / 32));
+        assert_eq!(
+            (cost.bytes_per_rank, cost.bytes_per_host),
+            (2 * 31 * (4 << 20) / 32, 2 * 31 * (4 << 20) / 32)
+        );
     }
 
     proptest! {

@@ -22,7 +22,11 @@ pub struct DeviceAssignment {
 
 impl DeviceAssignment {
     /// An assignment from distinct ids, given replica by replica.
-    pub fn new(replicas: usize, partitions: usize, ids: impl IntoIterator<Item = GlobalDeviceId>) -> Result<Self> {
+    pub fn new(
+        replicas: usize,
+        partitions: usize,
+        ids: impl IntoIterator<Item = GlobalDeviceId>,
+    ) -> Result<Self> {
         let ids: Vec<_> = ids.into_iter().collect();
         let fits = !ids.is_empty() && replicas.checked_mul(partitions) == Some(ids.len());
         ensure!(
@@ -52,7 +56,10 @@ impl DeviceAssignment {
 
     /// The replica and the partition that a device runs.
     pub fn position(&self, id: GlobalDeviceId) -> Option<(usize, usize)> {
-        self.ids.iter().position(|&other| other == id).map(|index| (index / self.partitions, index % self.partitions))
+        self.ids
+            .iter()
+            .position(|&other| other == id)
+            .map(|index| (index / self.partitions, index % self.partitions))
     }
 
     /// All the ids, replica by replica.

@@ -82,18 +82,21 @@ impl ClientBuilder {
         self
     }
 
-    /// The number of CPU devices. They are logical: all share the pool, whatever the number of cores.
+    /// The number of CPU devices. They are logical: all share the pool, whatever the number of
+    /// cores.
     pub fn cpus(self, count: usize) -> Self {
         self.cpu_range(0..count)
     }
 
-    /// The CPU devices by the indices in their names, for a process that holds a block of a job's devices.
+    /// The CPU devices by the indices in their names, for a process that holds a block of a job's
+    /// devices.
     pub fn cpu_range(mut self, indices: std::ops::Range<usize>) -> Self {
         self.cpus = indices;
         self
     }
 
-    /// Adds a device of `kind` with its own memory. `open` gets the device's name when the client is built.
+    /// Adds a device of `kind` with its own memory. `open` gets the device's name when the client
+    /// is built.
     pub fn accelerator(
         mut self,
         kind: &str,
@@ -109,9 +112,14 @@ impl ClientBuilder {
         self
     }
 
-    /// Makes a CPU device for each of the global ids `own`, named after its place in `assignment`: partition `p` of
-    /// replica `r` is `CPU:{r × partitions + p}`. So a graph's names say what a device does, and the ids where it is.
-    pub fn assigned(mut self, assignment: &DeviceAssignment, own: impl IntoIterator<Item = GlobalDeviceId>) -> Self {
+    /// Makes a CPU device for each of the global ids `own`, named after its place in `assignment`:
+    /// partition `p` of replica `r` is `CPU:{r × partitions + p}`. So a graph's names say what a
+    /// device does, and the ids where it is.
+    pub fn assigned(
+        mut self,
+        assignment: &DeviceAssignment,
+        own: impl IntoIterator<Item = GlobalDeviceId>,
+    ) -> Self {
         let own = Vec::from_iter(own);
         self.assignment = Some(assignment.clone());
         self.cpus(own.len()).global_ids(own)
@@ -136,7 +144,8 @@ impl ClientBuilder {
 
     /// Opens the devices.
     pub fn build(self) -> Result<Client> {
-        let (count, limit) = (self.cpus.len().saturating_add(self.accelerators.len()), Client::MAX_DEVICES);
+        let (count, limit) =
+            (self.cpus.len().saturating_add(self.accelerators.len()), Client::MAX_DEVICES);
         ensure!(count <= limit, InvalidArgument, "{count} devices exceed the limit of {limit}");
         ensure!(
             u32::try_from(self.cpus.end).is_ok(),
@@ -145,15 +154,24 @@ impl ClientBuilder {
             self.cpus.end
         );
         self.task.to_string().parse::<DeviceName>()?;
-        let ids = self.global_ids.unwrap_or_else(|| (0..count as u32).map(GlobalDeviceId).collect());
-        ensure!(ids.len() == count, InvalidArgument, "{} global ids were given for {count} devices", ids.len());
+        let ids =
+            self.global_ids.unwrap_or_else(|| (0..count as u32).map(GlobalDeviceId).collect());
+        ensure!(
+            ids.len() == count,
+            InvalidArgument,
+            "{} global ids were given for {count} devices",
+            ids.len()
+        );
         ensure_distinct(&ids)?;
 
         let cpu = |(index, id): (usize, &GlobalDeviceId)| {
-            let index =
-                self.assignment.as_ref().map_or(Some(index), |all| all.ids().iter().position(|other| other == id));
-            let index =
-                index.ok_or_else(|| status!(InvalidArgument, "the assignment lacks the global device id {id}"))?;
+            let index = self
+                .assignment
+                .as_ref()
+                .map_or(Some(index), |all| all.ids().iter().position(|other| other == id));
+            let index = index.ok_or_else(|| {
+                status!(InvalidArgument, "the assignment lacks the global device id {id}")
+            })?;
             Ok((self.task.with_device("CPU", index as u32), None))
         };
         let mut parts = self.cpus.zip(&ids).map(cpu).collect::<Result<Vec<_>>>()?;

@@ -9,7 +9,8 @@ use rondel_tensor::{Allocator, AllocatorStats, DType, HostAllocator, Shape, Tens
 
 use crate::{DeviceName, Done, GlobalDeviceId, OutfeedQueue, Resources, Streams};
 
-/// A place where kernels run. A CPU device uses host memory; any other adds [`Streams`] for its own.
+/// A place where kernels run. A CPU device uses host memory; any other adds [`Streams`] for its
+/// own.
 #[repr(align(128))] // Keeps the reference count, which every eager handle changes, away from the fields.
 pub struct Device {
     name: DeviceName,
@@ -34,7 +35,17 @@ impl Device {
         let full_name = name.to_string();
         let incarnation = RandomState::new().hash_one(&full_name).max(1); // Its keys come from the system.
         let (resources, outfeed) = (Arc::default(), OutfeedQueue::new(&full_name));
-        Self { name, full_name, global_id, incarnation, allocator, streams, pool, resources, outfeed }
+        Self {
+            name,
+            full_name,
+            global_id,
+            incarnation,
+            allocator,
+            streams,
+            pool,
+            resources,
+            outfeed,
+        }
     }
 
     /// The name, with no part open.
@@ -101,7 +112,8 @@ impl Device {
         &self.outfeed
     }
 
-    /// Gives `tensor`, which is this device's, in host memory. A host tensor is passed on at once, uncopied.
+    /// Gives `tensor`, which is this device's, in host memory. A host tensor is passed on at once,
+    /// uncopied.
     pub fn to_host(&self, tensor: Tensor, done: Done<Tensor>) {
         match self.holder_of(&tensor) {
             Ok(None) => done(Ok(tensor)),
@@ -125,14 +137,17 @@ impl Device {
         match (tensor.device_buffer(), &self.streams) {
             (None, _) => Ok(None),
             (Some(buffer), Some(streams)) if buffer.device() == self.full_name => Ok(Some(streams)),
-            (Some(buffer), _) => Err(status!(InvalidArgument, "the tensor is on {}, not {self}", buffer.device())),
+            (Some(buffer), _) => {
+                Err(status!(InvalidArgument, "the tensor is on {}, not {self}", buffer.device()))
+            }
         }
     }
 
     /// Gives `tensor`, which is this device's, to `destination`.
     ///
-    /// A host tensor is shared, not copied: a kernel that wants it in its own memory uploads it. One in this device's
-    /// memory is copied through the streams, directly if `destination` can reach it and otherwise to the host.
+    /// A host tensor is shared, not copied: a kernel that wants it in its own memory uploads it.
+    /// One in this device's memory is copied through the streams, directly if `destination` can
+    /// reach it and otherwise to the host.
     pub fn transfer(&self, tensor: Tensor, destination: &Device, done: Done<Tensor>) {
         if tensor.device_buffer().is_none_or(|buffer| buffer.device() == destination.full_name) {
             return done(Ok(tensor));

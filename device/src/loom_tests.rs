@@ -19,7 +19,11 @@ fn two_creators_of_a_resource() {
 
 fn push(queue: &OutfeedQueue, cancel: &CancelToken) -> Pending<bool> {
     let (promise, admitted) = oneshot();
-    queue.push(OutfeedItem { consumer: 1, values: vec![] }, cancel, Box::new(|outcome| promise.set(outcome.is_ok())));
+    queue.push(
+        OutfeedItem { consumer: 1, values: vec![] },
+        cancel,
+        Box::new(|outcome| promise.set(outcome.is_ok())),
+    );
     admitted
 }
 
@@ -30,8 +34,15 @@ fn push_against_close() {
         let (listener, closing) = (queue.listen(1).unwrap(), queue.clone());
         thread::spawn(move || closing.close());
         let pushes = [(); 2].map(|()| push(&queue, &CancelToken::new()));
-        let admitted = pushes.map(|mut push| push.wait(Deadline::NEVER).unwrap()).iter().filter(|ok| **ok).count();
-        assert_eq!((0..3).flat_map(|_| listener.next_batch(Deadline::NEVER).unwrap()).count(), admitted);
+        let admitted = pushes
+            .map(|mut push| push.wait(Deadline::NEVER).unwrap())
+            .iter()
+            .filter(|ok| **ok)
+            .count();
+        assert_eq!(
+            (0..3).flat_map(|_| listener.next_batch(Deadline::NEVER).unwrap()).count(),
+            admitted
+        );
     });
 }
 

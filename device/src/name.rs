@@ -5,8 +5,9 @@ use rondel_status::{Result, Status, status};
 
 /// A device's name, or a pattern for one: any part may be left open.
 ///
-/// It parses from `/job:w/replica:0/task:1/device:GPU:0`, from any subset of those parts, from the legacy `/cpu:1`
-/// and from `CPU:1`; `*` leaves a part open. Names order by job, replica, task, kind and index, as ranks do.
+/// It parses from `/job:w/replica:0/task:1/device:GPU:0`, from any subset of those parts, from the
+/// legacy `/cpu:1` and from `CPU:1`; `*` leaves a part open. Names order by job, replica, task,
+/// kind and index, as ranks do.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct DeviceName {
@@ -76,11 +77,15 @@ impl DeviceName {
             _ => text.parse().ok().filter(|_| !text.starts_with('+')).map(Some),
         };
         match part.split_once(':')? {
-            ("job", job) => self.job = open_or(job, |c| c.is_ascii_alphanumeric() || c == '_' || c == '-')?,
+            ("job", job) => {
+                self.job = open_or(job, |c| c.is_ascii_alphanumeric() || c == '_' || c == '-')?
+            }
             ("replica", replica) => self.replica = number(replica)?,
             ("task", task) => self.task = number(task)?,
             (key, rest) => {
-                let legacy = |kind: &str| kind.eq_ignore_ascii_case("cpu") || kind.eq_ignore_ascii_case("gpu");
+                let legacy = |kind: &str| {
+                    kind.eq_ignore_ascii_case("cpu") || kind.eq_ignore_ascii_case("gpu")
+                };
                 let (kind, index) = match key {
                     "device" => rest.split_once(':').unwrap_or((rest, "*")),
                     _ if legacy(key) => (key, rest),
@@ -102,7 +107,10 @@ impl FromStr for DeviceName {
         let mut name = Self::default();
         for part in text.trim().split('/').filter(|part| !part.is_empty()) {
             name.read_part(part).ok_or_else(|| {
-                status!(InvalidArgument, "{text:?} is not a device name like /job:w/task:0/device:CPU:1 (see {part:?})")
+                status!(
+                    InvalidArgument,
+                    "{text:?} is not a device name like /job:w/task:0/device:CPU:1 (see {part:?})"
+                )
             })?;
         }
         Ok(name)

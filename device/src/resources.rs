@@ -7,16 +7,19 @@ use rondel_sync::Mutex;
 
 /// State that kernels find by name.
 pub trait Resource: Any + Send + Sync {
-    /// Returns to the state that it was created in. Kernels keep their handles, so clearing cannot replace it.
+    /// Returns to the state that it was created in. Kernels keep their handles, so clearing cannot
+    /// replace it.
     fn reset(&self) {}
 }
 
-/// Resources by container and name. A device has one set, which outlives steps, and each step has its own.
+/// Resources by container and name. A device has one set, which outlives steps, and each step has
+/// its own.
 #[derive(Default)]
 pub struct Resources(Mutex<BTreeMap<(String, String), Arc<dyn Resource>>>);
 
 impl Resources {
-    /// The resource of this name, or else a new one from `create`. If callers race, all get the same one.
+    /// The resource of this name, or else a new one from `create`. If callers race, all get the
+    /// same one.
     pub fn get_or_create<T: Resource>(
         &self,
         container: &str,
@@ -27,7 +30,12 @@ impl Resources {
             return Ok(found);
         }
         let ours: Arc<dyn Resource> = Arc::new(create()?);
-        let winner = self.0.lock().entry((container.into(), name.into())).or_insert_with(|| ours.clone()).clone();
+        let winner = self
+            .0
+            .lock()
+            .entry((container.into(), name.into()))
+            .or_insert_with(|| ours.clone())
+            .clone();
         downcast(winner, name)
     }
 
@@ -55,14 +63,21 @@ impl Resources {
     /// Drops the resources of a container, and resets those that are still in use.
     pub fn clear(&self, container: &str) {
         let mut table = self.0.lock();
-        let _unused: Vec<_> =
-            table.extract_if(.., |key, held| key.0 == container && Arc::strong_count(held) == 1).collect();
-        let used: Vec<_> = table.iter().filter(|(key, _)| key.0 == container).map(|(_, held)| held.clone()).collect();
+        let _unused: Vec<_> = table
+            .extract_if(.., |key, held| key.0 == container && Arc::strong_count(held) == 1)
+            .collect();
+        let used: Vec<_> = table
+            .iter()
+            .filter(|(key, _)| key.0 == container)
+            .map(|(_, held)| held.clone())
+            .collect();
         drop(table);
         used.iter().for_each(|resource| resource.reset());
     }
 }
 
 fn downcast<T: Resource>(resource: Arc<dyn Any + Send + Sync>, name: &str) -> Result<Arc<T>> {
-    resource.downcast().map_err(|_| status!(InvalidArgument, "the resource '{name}' is not a {}", type_name::<T>()))
+    resource.downcast().map_err(|_| {
+        status!(InvalidArgument, "the resource '{name}' is not a {}", type_name::<T>())
+    })
 }

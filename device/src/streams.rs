@@ -9,8 +9,9 @@ pub type Done<T> = Box<dyn FnOnce(Result<T>) + Send>;
 
 /// The memory and the queues of a device that has its own, such as a GPU.
 ///
-/// Only the methods with a deadline wait for the device. Work runs in the order of the calls as far as any tensor can
-/// tell, and a buffer lives until the work that uses it is done. A device's kernels downcast this to their own type.
+/// Only the methods with a deadline wait for the device. Work runs in the order of the calls as far
+/// as any tensor can tell, and a buffer lives until the work that uses it is done. A device's
+/// kernels downcast this to their own type.
 pub trait Streams: Any + Send + Sync {
     /// A tensor in this device's memory, with any contents.
     fn allocate(&self, dtype: DType, shape: Shape) -> Result<Tensor>;
@@ -21,7 +22,8 @@ pub trait Streams: Any + Send + Sync {
     /// Queues a copy of one of this device's tensors to the host.
     fn download(&self, tensor: &Tensor, done: Done<Tensor>);
 
-    /// Copies one of this device's tensors to the host and waits for it. It may be called from a [`Done`].
+    /// Copies one of this device's tensors to the host and waits for it. It may be called from a
+    /// [`Done`].
     fn read(&self, tensor: &Tensor, deadline: Deadline) -> Result<Tensor>;
 
     /// Queues a copy of another device's tensor, if this device can reach it without the host.

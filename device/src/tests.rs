@@ -19,14 +19,17 @@ fn names_parse_in_full_partial_and_legacy_forms() {
     ] {
         assert_eq!(text.parse::<DeviceName>().unwrap().to_string(), canonical);
     }
-    for text in ["cpu", "/cpu:-1", "/job:", "/tpu:0", "/task:x", "/device:CPU:0:0", "/task:99999999999"] {
+    for text in
+        ["cpu", "/cpu:-1", "/job:", "/tpu:0", "/task:x", "/device:CPU:0:0", "/task:99999999999"]
+    {
         assert_eq!(text.parse::<DeviceName>().unwrap_err().code(), Code::InvalidArgument, "{text}");
     }
 }
 
 #[test]
 fn each_start_has_new_incarnations() {
-    let [first, second] = [(); 2].map(|()| Client::builder().build().unwrap().devices()[0].incarnation());
+    let [first, second] =
+        [(); 2].map(|()| Client::builder().build().unwrap().devices()[0].incarnation());
     assert_ne!(first, second);
 }
 
@@ -46,7 +49,11 @@ impl Streams for DisguisingStreams {
         self.upload(&Tensor::zeros(dtype, shape)?)
     }
     fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
-        Tensor::on_device(tensor.dtype(), tensor.shape().clone(), Arc::new(Disguised(self.0.clone(), tensor.clone())))
+        Tensor::on_device(
+            tensor.dtype(),
+            tensor.shape().clone(),
+            Arc::new(Disguised(self.0.clone(), tensor.clone())),
+        )
     }
     fn download(&self, tensor: &Tensor, done: Done<Tensor>) {
         done(self.read(tensor, rondel_sync::Deadline::NEVER));
@@ -68,8 +75,9 @@ impl Streams for DisguisingStreams {
 
 #[test]
 fn a_transfer_shares_host_memory_and_copies_other_memory() {
-    let builder =
-        Client::builder().cpus(2).accelerator("GPU", |name| Ok(Arc::new(DisguisingStreams(name.to_string()))));
+    let builder = Client::builder()
+        .cpus(2)
+        .accelerator("GPU", |name| Ok(Arc::new(DisguisingStreams(name.to_string()))));
     let client = builder.build().unwrap();
     let transfer = |from: usize, tensor, to: usize| {
         let (sender, seen) = mpsc::channel();
@@ -81,7 +89,10 @@ fn a_transfer_shares_host_memory_and_copies_other_memory() {
         seen.recv().unwrap()
     };
     let host = Tensor::vector(&[1u64; 8]);
-    assert_eq!(transfer(0, host.clone(), 1).unwrap().as_bytes().unwrap().as_ptr(), host.as_bytes().unwrap().as_ptr());
+    assert_eq!(
+        transfer(0, host.clone(), 1).unwrap().as_bytes().unwrap().as_ptr(),
+        host.as_bytes().unwrap().as_ptr()
+    );
     let uploaded = client.devices()[2].streams().unwrap().upload(&host).unwrap();
     assert!(uploaded.as_bytes().is_err() && transfer(0, uploaded.clone(), 1).is_err());
     assert_eq!(transfer(2, uploaded, 0).unwrap(), host);
@@ -99,7 +110,9 @@ impl Resource for Counter {
 #[test]
 fn clearing_a_container_resets_what_is_held_and_drops_the_rest() {
     let resources = Resources::default();
-    let make = |container, name| resources.get_or_create(container, name, || Ok(Counter(Mutex::new(5)))).unwrap();
+    let make = |container, name| {
+        resources.get_or_create(container, name, || Ok(Counter(Mutex::new(5)))).unwrap()
+    };
     let (held, elsewhere) = (make("a", "held"), make("b", "held"));
     make("a", "unused");
     resources.clear("a");
@@ -112,7 +125,8 @@ fn item(consumer: u32) -> OutfeedItem {
 
 #[test]
 fn a_parked_producer_ends_by_cancellation_or_with_the_client() {
-    let (client, cancel, (sender, seen)) = (Client::builder().build().unwrap(), CancelToken::new(), mpsc::channel());
+    let (client, cancel, (sender, seen)) =
+        (Client::builder().build().unwrap(), CancelToken::new(), mpsc::channel());
     let queue = client.devices()[0].outfeed().clone();
     let listener = queue.listen(1).unwrap();
     for (consumer, cancel) in [(1, &cancel), (2, &cancel), (3, &CancelToken::new())] {
@@ -125,8 +139,14 @@ fn a_parked_producer_ends_by_cancellation_or_with_the_client() {
     }
     cancel.cancel(status!(Cancelled, "stop"));
     drop(client);
-    assert_eq!(Vec::from_iter(seen.try_iter()), [Ok(()), Err(Code::Cancelled), Err(Code::FailedPrecondition)]);
-    assert_eq!([(); 2].map(|()| listener.next_batch(Deadline::NEVER).unwrap()), [vec![item(1)], vec![]]);
+    assert_eq!(
+        Vec::from_iter(seen.try_iter()),
+        [Ok(()), Err(Code::Cancelled), Err(Code::FailedPrecondition)]
+    );
+    assert_eq!(
+        [(); 2].map(|()| listener.next_batch(Deadline::NEVER).unwrap()),
+        [vec![item(1)], vec![]]
+    );
 }
 
 #[test]
@@ -140,7 +160,12 @@ fn a_full_queue_without_a_listener_is_an_error() {
 fn tensors() -> impl Strategy<Value = Tensor> {
     let filled = |(number, dims): (i32, Vec<usize>)| {
         let mut tensor = Tensor::zeros(DType::from_number(number), dims).unwrap();
-        tensor.as_bytes_mut().into_iter().flatten().zip(1u8..=255).for_each(|(byte, count)| *byte = count);
+        tensor
+            .as_bytes_mut()
+            .into_iter()
+            .flatten()
+            .zip(1u8..=255)
+            .for_each(|(byte, count)| *byte = count);
         tensor
     };
     (1..=9, prop::collection::vec(0..4usize, 0..4)).prop_map(filled)

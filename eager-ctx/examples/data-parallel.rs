@@ -1,5 +1,5 @@
-//! Fits a line on two devices. Each has its own weights and its own half of the data, and an all-reduce averages
-//! their gradients. In async mode, one thread drives both.
+//! Fits a line on two devices. Each has its own weights and its own half of the data, and an
+//! all-reduce averages their gradients. In async mode, one thread drives both.
 
 use rondel_eager_ctx::{Context, DType, Handle, Mode, Result};
 
@@ -29,8 +29,12 @@ impl Replica {
 
     /// Queues one step of gradient descent, and returns this shard's loss.
     fn step(&self, ctx: &Context) -> Result<Handle> {
-        let errors = ctx.sub(&ctx.matmul(&self.inputs, &ctx.read(&self.weights, DType::F32)?)?, &self.targets)?;
-        let gradient = ctx.op("MatMul").inputs([&self.inputs, &errors]).attr("transpose_a", true).output()?;
+        let errors = ctx.sub(
+            &ctx.matmul(&self.inputs, &ctx.read(&self.weights, DType::F32)?)?,
+            &self.targets,
+        )?;
+        let gradient =
+            ctx.op("MatMul").inputs([&self.inputs, &errors]).attr("transpose_a", true).output()?;
         let gradient = ctx.all_reduce_mean(&gradient, 1, DEVICES.len() as i32)?;
         ctx.assign_sub(&self.weights, &ctx.mul(&gradient, &ctx.constant(0.5 / ROWS as f32))?)?;
         ctx.mean(&ctx.square(&errors)?)

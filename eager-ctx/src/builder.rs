@@ -56,7 +56,8 @@ impl ContextBuilder {
         self
     }
 
-    /// Runs on a runtime of one's own, for other devices, more ops or remote devices. It replaces [`cpus`](Self::cpus).
+    /// Runs on a runtime of one's own, for other devices, more ops or remote devices. It replaces
+    /// [`cpus`](Self::cpus).
     pub fn runtime(mut self, runtime: Runtime) -> Self {
         self.runtime = Some(runtime);
         self
@@ -80,14 +81,15 @@ impl ContextBuilder {
         self
     }
 
-    /// Makes functions use the [global rendezvous](Context::global_rendezvous), not one for each call.
+    /// Makes functions use the [global rendezvous](Context::global_rendezvous), not one for each
+    /// call.
     pub fn reuse_rendezvous_for_functions(mut self, enable: bool) -> Self {
         self.reuse_rendezvous = enable;
         self
     }
 
-    /// Makes the rendezvous of each function call, given its step id. It comes before the runtime's remote rendezvous
-    /// and the context's own table.
+    /// Makes the rendezvous of each function call, given its step id. It comes before the runtime's
+    /// remote rendezvous and the context's own table.
     pub fn rendezvous_creator(
         mut self,
         create: impl Fn(i64) -> Arc<dyn Exchange<Tensor>> + Send + Sync + 'static,
@@ -96,7 +98,8 @@ impl ContextBuilder {
         self
     }
 
-    /// Bounds each op, function, read and [`sync`](Context::sync). By default they may take any time.
+    /// Bounds each op, function, read and [`sync`](Context::sync). By default they may take any
+    /// time.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self

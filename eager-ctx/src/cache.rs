@@ -15,7 +15,8 @@ const MAX_CACHED: usize = 1 << 14;
 const SEATS: usize = 512;
 
 pub(crate) struct Cache {
-    /// An entry keeps the seat that its hash picks, if it comes first. It is then found with no lock and no count.
+    /// An entry keeps the seat that its hash picks, if it comes first. It is then found with no
+    /// lock and no count.
     seats: Box<[OnceLock<Arc<Prepared>>; SEATS]>,
     entries: Mutex<Entries>,
 }
@@ -50,9 +51,15 @@ impl Cache {
     }
 
     #[inline(never)]
-    fn look_up(&self, hash: u64, form: Form<'_>, prepare: impl FnOnce() -> Result<Prepared>) -> Result<Arc<Prepared>> {
-        let find =
-            |entries: &Entries| entries.by_hash.get(&hash)?.iter().find(|prepared| prepared.serves(form)).cloned();
+    fn look_up(
+        &self,
+        hash: u64,
+        form: Form<'_>,
+        prepare: impl FnOnce() -> Result<Prepared>,
+    ) -> Result<Arc<Prepared>> {
+        let find = |entries: &Entries| {
+            entries.by_hash.get(&hash)?.iter().find(|prepared| prepared.serves(form)).cloned()
+        };
         if let Some(known) = find(&self.entries.lock()) {
             return Ok(known);
         }

@@ -51,7 +51,8 @@ impl Context {
     }
 
     pub(crate) fn build(options: ContextBuilder) -> Result<Self> {
-        let runtime = options.runtime.map_or_else(|| Runtime::with_cpus(options.cpus.unwrap_or(1)), Ok)?;
+        let runtime =
+            options.runtime.map_or_else(|| Runtime::with_cpus(options.cpus.unwrap_or(1)), Ok)?;
         let devices = runtime.client().devices().len();
         ensure!(devices > 0, InvalidArgument, "an eager context needs a device");
         let steps = Steps::new(options.creator, options.timeout);
@@ -84,14 +85,21 @@ impl Context {
 
     /// A new variable on the device of its first value. It lives as long as its handles do.
     pub fn variable(&self, value: &Handle) -> Result<Handle> {
-        let variable = Handle::ready(Tensor::resource(Arc::new(Variable::new("eager", value.dtype()))), value.device());
+        let variable = Handle::ready(
+            Tensor::resource(Arc::new(Variable::new("eager", value.dtype()))),
+            value.device(),
+        );
         self.assign(&variable, value)?;
         Ok(variable)
     }
 
     /// The same value on another device, whatever the placement policy.
     pub fn copy_to(&self, value: &Handle, device: &str) -> Result<Handle> {
-        ensure!(value.dtype() != DType::Resource, InvalidArgument, "a variable cannot leave its device");
+        ensure!(
+            value.dtype() != DType::Resource,
+            InvalidArgument,
+            "a variable cannot leave its device"
+        );
         let copy = self.execute_for_one(Call {
             op: "Identity",
             attrs: &Attrs::new(),
@@ -113,11 +121,12 @@ impl Context {
         Op::new(self, name)
     }
 
-    /// Adds a function, which [`call`](Self::call) and other functions can then use. Its name must be new, or stand
-    /// for an equal function.
+    /// Adds a function, which [`call`](Self::call) and other functions can then use. Its name must
+    /// be new, or stand for an equal function.
     pub fn register(&self, function: FunctionDef) -> Result<()> {
         let (name, function) = (function.signature.name.clone(), Arc::new(function));
-        let known = self.library.lock().entry(name.clone()).or_insert_with(|| function.clone()).clone();
+        let known =
+            self.library.lock().entry(name.clone()).or_insert_with(|| function.clone()).clone();
         ensure!(known == function, AlreadyExists, "another function is already called '{name}'");
         Ok(())
     }
@@ -127,8 +136,8 @@ impl Context {
         self.op(name).inputs(inputs.iter().copied()).run()
     }
 
-    /// Waits for all queued work, and returns the first error in it. It also replaces the global rendezvous, which
-    /// would otherwise remember a failure.
+    /// Waits for all queued work, and returns the first error in it. It also replaces the global
+    /// rendezvous, which would otherwise remember a failure.
     pub fn sync(&self) -> Result<()> {
         let deadline = self.core.steps.deadline();
         let mut outcome = self.queues.as_ref().map_or(Ok(()), |queues| queues.sync(deadline));
@@ -144,7 +153,8 @@ impl Context {
         self.steps().find_or_create(GLOBAL_STEP)
     }
 
-    /// Aborts the global rendezvous and puts a new one in its place. Holders of the old one keep a valid handle.
+    /// Aborts the global rendezvous and puts a new one in its place. Holders of the old one keep a
+    /// valid handle.
     pub fn reset_global_rendezvous(&self) {
         self.core.steps.reset_global();
     }

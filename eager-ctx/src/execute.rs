@@ -53,7 +53,8 @@ impl Context {
         first.ok_or_else(|| status!(InvalidArgument, "{} has no outputs", call.op))
     }
 
-    /// Places a call: on its variable's device, else on the one asked for, else on its first input's.
+    /// Places a call: on its variable's device, else on the one asked for, else on its first
+    /// input's.
     #[inline(always)]
     fn prepare(&self, call: Call<'_>) -> Result<Cow<'_, Arc<Prepared>>> {
         let (mut few, mut many) = ([(DType::Bool, 0); FEW_INPUTS], Vec::new());
@@ -73,19 +74,33 @@ impl Context {
         }
         self.cache.get_or_prepare(form, move || {
             let library = self.library.lock().clone();
-            form.prepare(self.runtime(), library, self.ops_as_functions, self.graphs_made.fetch_add(1, Relaxed))
+            form.prepare(
+                self.runtime(),
+                library,
+                self.ops_as_functions,
+                self.graphs_made.fetch_add(1, Relaxed),
+            )
         })
     }
 
-    fn apply_policy(&self, Form { op, device, inputs, .. }: Form<'_>, policy: PlacementPolicy) -> Result<()> {
-        let is_elsewhere = |(_, input): &(_, &(DType, usize))| input.1 != device && input.0 != DType::Resource;
+    fn apply_policy(
+        &self,
+        Form { op, device, inputs, .. }: Form<'_>,
+        policy: PlacementPolicy,
+    ) -> Result<()> {
+        let is_elsewhere =
+            |(_, input): &(_, &(DType, usize))| input.1 != device && input.0 != DType::Resource;
         for (index, &(dtype, home)) in inputs.iter().enumerate().filter(is_elsewhere) {
             let (home, device) = (&self.devices()[home], &self.devices()[device]);
-            let mismatch = format_args!("input {index} of {op} is on {home}, but the op runs on {device}");
+            let mismatch =
+                format_args!("input {index} of {op} is on {home}, but the op runs on {device}");
             match (policy, dtype) {
                 (PlacementPolicy::Silent, _) | (PlacementPolicy::SilentForInt32, DType::I32) => {}
                 (PlacementPolicy::Warn, _) => log::warn!("{mismatch}, so it is copied"),
-                _ => bail!(InvalidArgument, "{mismatch}; copy it, or choose another placement policy"),
+                _ => bail!(
+                    InvalidArgument,
+                    "{mismatch}; copy it, or choose another placement policy"
+                ),
             }
         }
         Ok(())
@@ -93,10 +108,14 @@ impl Context {
 
     fn find(&self, name: &str) -> Result<usize> {
         let name: DeviceName = name.parse()?;
-        let is_remote = || self.runtime().targets().iter().any(|target| name.matches(target.name()));
+        let is_remote =
+            || self.runtime().targets().iter().any(|target| name.matches(target.name()));
         match self.runtime().client().find(&name) {
             Err(_) if is_remote() => {
-                bail!(InvalidArgument, "{name} is in another process, which only a function can reach")
+                bail!(
+                    InvalidArgument,
+                    "{name} is in another process, which only a function can reach"
+                )
             }
             found => self.ordinal(found?),
         }
@@ -105,10 +124,16 @@ impl Context {
     #[inline]
     fn ordinal(&self, device: &Arc<Device>) -> Result<usize> {
         let ordinal = self.devices().iter().position(|own| Arc::ptr_eq(own, device));
-        ordinal.ok_or_else(|| status!(InvalidArgument, "a handle on {device} belongs to another context"))
+        ordinal.ok_or_else(|| {
+            status!(InvalidArgument, "a handle on {device} belongs to another context")
+        })
     }
 
-    fn run(&self, prepared: Cow<'_, Arc<Prepared>>, inputs: &[&Handle]) -> Result<SmallVec<[Handle; 1]>> {
+    fn run(
+        &self,
+        prepared: Cow<'_, Arc<Prepared>>,
+        inputs: &[&Handle],
+    ) -> Result<SmallVec<[Handle; 1]>> {
         let step = match prepared.body {
             Body::Kernel { is_stateful: false, .. } => None,
             Body::Joint(..) => Some(self.runtime().next_step_id()),
@@ -133,16 +158,25 @@ impl Context {
         step: Option<i64>,
         inputs: &[&Handle],
     ) -> Result<SmallVec<[Handle; 1]>> {
-        let pending =
-            prepared.outputs.iter().map(|(dtype, device)| Handle::pending(*dtype, device, self.core.steps.timeout));
+        let pending = prepared
+            .outputs
+            .iter()
+            .map(|(dtype, device)| Handle::pending(*dtype, device, self.core.steps.timeout));
         let (handles, fillers): (SmallVec<_>, Vec<_>) = pending.unzip();
         let (core, inputs, job) =
             (self.core.clone(), Vec::from_iter(inputs.iter().copied().cloned()), prepared.clone());
         queues.push(&prepared.devices, self.core.steps.deadline(), move || {
             let mut outputs = Slots::new();
-            let outcome = core.steps.check_alive().and_then(|()| core.run(&job, step, inputs.iter(), &mut outputs));
+            let outcome = core
+                .steps
+                .check_alive()
+                .and_then(|()| core.run(&job, step, inputs.iter(), &mut outputs));
             for (index, filler) in fillers.iter().enumerate() {
-                filler.fill(outcome.clone().map(|()| outputs[index].take().expect("a run sets every output")));
+                filler.fill(
+                    outcome
+                        .clone()
+                        .map(|()| outputs[index].take().expect("a run sets every output")),
+                );
             }
             outcome
         })?;
@@ -162,7 +196,8 @@ impl Core {
         let mut inputs = Slots::new();
         for handle in handles {
             let mut value = handle.wait()?;
-            if let (Some(_), Body::Kernel { device, .. }) = (value.device_buffer(), &prepared.body) {
+            if let (Some(_), Body::Kernel { device, .. }) = (value.device_buffer(), &prepared.body)
+            {
                 value = self.transfer(value, handle.device(), device)?;
             }
             inputs.push(Some(value));
@@ -183,7 +218,8 @@ impl Core {
         }
         let (promise, mut copy) = oneshot();
         from.transfer(value, to, Box::new(|outcome| promise.set(outcome)));
-        copy.wait(self.steps.deadline())
-            .unwrap_or_else(|_| Err(status!(DeadlineExceeded, "a copy from {from} to {to} did not finish")))
+        copy.wait(self.steps.deadline()).unwrap_or_else(|_| {
+            Err(status!(DeadlineExceeded, "a copy from {from} to {to} did not finish"))
+        })
     }
 }

@@ -9,8 +9,8 @@ use rondel_tensor::{DType, Element, Shape, Tensor};
 
 /// A tensor on a device, or the promise of one. It is cheap to clone, and may outlive its context.
 ///
-/// In async mode, the methods that need the value wait for it, and return the error of the op that should have made
-/// it or of any op that this depended on.
+/// In async mode, the methods that need the value wait for it, and return the error of the op that
+/// should have made it or of any op that this depended on.
 #[derive(Clone)]
 pub struct Handle {
     device: Arc<Device>,
@@ -58,8 +58,13 @@ impl Handle {
         Self { device: device.clone(), value: Value::Ready(tensor) }
     }
 
-    pub(crate) fn pending(dtype: DType, device: &Arc<Device>, timeout: Option<Duration>) -> (Self, Filler) {
-        let slot = Arc::new(Slot { dtype, timeout, outcome: Mutex::new(None), filled: Condvar::new() });
+    pub(crate) fn pending(
+        dtype: DType,
+        device: &Arc<Device>,
+        timeout: Option<Duration>,
+    ) -> (Self, Filler) {
+        let slot =
+            Arc::new(Slot { dtype, timeout, outcome: Mutex::new(None), filled: Condvar::new() });
         (Self { device: device.clone(), value: Value::Pending(slot.clone()) }, Filler(slot))
     }
 
@@ -133,7 +138,12 @@ impl Slot {
             if let Some(outcome) = &*outcome {
                 return outcome.clone();
             }
-            ensure!(!timed_out, DeadlineExceeded, "an op on {device} has not produced its {} result", self.dtype);
+            ensure!(
+                !timed_out,
+                DeadlineExceeded,
+                "an op on {device} has not produced its {} result",
+                self.dtype
+            );
             (outcome, timed_out) = self.filled.wait(outcome, deadline);
         }
     }

@@ -18,7 +18,10 @@ fn reset_against_lookup_of_the_global_rendezvous() {
         let found = steps.table.find_or_create(GLOBAL_STEP);
         reset.join().unwrap();
         assert!(old.status().is_err());
-        assert_eq!(found.status().is_ok(), Arc::ptr_eq(&found, &steps.table.find_or_create(GLOBAL_STEP)));
+        assert_eq!(
+            found.status().is_ok(),
+            Arc::ptr_eq(&found, &steps.table.find_or_create(GLOBAL_STEP))
+        );
     });
 }
 
@@ -30,7 +33,10 @@ fn drop_against_a_running_step() {
         thread::spawn(move || dropping.shut_down());
         let outcome = steps.run(steps.next_id(), None, |step| {
             let (promise, mut received) = oneshot();
-            step.rendezvous().recv_then(&Key::new("a", 1, "b", "never"), Box::new(|message| promise.set(message)));
+            step.rendezvous().recv_then(
+                &Key::new("a", 1, "b", "never"),
+                Box::new(|message| promise.set(message)),
+            );
             received.wait(Deadline::NEVER).unwrap()
         });
         assert!(matches!(outcome.unwrap_err().code(), Code::Cancelled | Code::Aborted));
@@ -48,6 +54,9 @@ fn a_pending_handle_against_its_failure() {
             move || handle.tensor()
         });
         thread::spawn(move || filler.fill(Err(status!(DataLoss, "failed"))));
-        assert_eq!([handle.tensor(), reader.join().unwrap()], [(); 2].map(|()| Err(status!(DataLoss, "failed"))));
+        assert_eq!(
+            [handle.tensor(), reader.join().unwrap()],
+            [(); 2].map(|()| Err(status!(DataLoss, "failed")))
+        );
     });
 }

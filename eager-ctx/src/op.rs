@@ -37,7 +37,8 @@ impl<'a> Op<'a> {
         self
     }
 
-    /// Asks for a device. Otherwise it runs where its first input is. An op on a variable always runs with that.
+    /// Asks for a device. Otherwise it runs where its first input is. An op on a variable always
+    /// runs with that.
     pub fn device(mut self, device: &'a str) -> Self {
         self.device = Some(device);
         self

@@ -1,7 +1,8 @@
 //! Async mode: a thread for each device, which runs that device's jobs in order.
 //!
-//! A job that touches several devices runs on the first one's thread, while the others' wait at a fence. Jobs enter all
-//! their queues under one lock, so every queue agrees on their order and fences cannot wait in a circle.
+//! A job that touches several devices runs on the first one's thread, while the others' wait at a
+//! fence. Jobs enter all their queues under one lock, so every queue agrees on their order and
+//! fences cannot wait in a circle.
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -63,10 +64,12 @@ impl Queues {
                 lanes[device] = Some(Lane { jobs, thread });
             }
         }
-        let send = |device: usize, job: Job| _ = lanes[device].as_ref().map(|lane| lane.jobs.send(job));
+        let send =
+            |device: usize, job: Job| _ = lanes[device].as_ref().map(|lane| lane.jobs.send(job));
         let fence = |&device: &usize| {
             let (arrive, arrived) = bounded::<()>(0);
-            // The first send meets the job as it starts. The second fails when the job ends and drops the receiver.
+            // The first send meets the job as it starts. The second fails when the job ends and
+            // drops the receiver.
             send(device, Box::new(move || _ = (arrive.send(()), arrive.send(()))));
             arrived
         };
@@ -98,7 +101,12 @@ impl Progress {
     fn wait_below(&self, limit: usize, deadline: Deadline) -> Result<MutexGuard<'_, Tally>> {
         let (mut tally, mut timed_out) = (self.tally.lock(), false);
         while tally.in_flight >= limit {
-            ensure!(!timed_out, DeadlineExceeded, "{} queued ops have not finished", tally.in_flight);
+            ensure!(
+                !timed_out,
+                DeadlineExceeded,
+                "{} queued ops have not finished",
+                tally.in_flight
+            );
             (tally, timed_out) = self.changed.wait(tally, deadline);
         }
         Ok(tally)

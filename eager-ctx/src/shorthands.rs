@@ -87,9 +87,11 @@ impl Context {
         self.call("AssignSubVariableOp", &[variable, value]).map(drop)
     }
 
-    /// The sum of `x` over the `size` devices of `group`, each of which makes this call with its own `x`.
+    /// The sum of `x` over the `size` devices of `group`, each of which makes this call with its
+    /// own `x`.
     ///
-    /// A group's calls match in order. In sync mode each member needs its own thread, since the call waits for all.
+    /// A group's calls match in order. In sync mode each member needs its own thread, since the
+    /// call waits for all.
     pub fn all_reduce_sum(&self, x: &Handle, group: i32, size: i32) -> Result<Handle> {
         self.all_reduce(x, group, size, "Id")
     }
@@ -123,6 +125,12 @@ impl Context {
 
     /// The constants among the inputs are ours, so the placement policy does not apply.
     fn with_constants(&self, op: &str, attrs: &Attrs, inputs: &[&Handle]) -> Result<Handle> {
-        self.execute_for_one(Call { op, attrs, device: None, inputs, policy: PlacementPolicy::Silent })
+        self.execute_for_one(Call {
+            op,
+            attrs,
+            device: None,
+            inputs,
+            policy: PlacementPolicy::Silent,
+        })
     }
 }

@@ -24,7 +24,13 @@ pub(crate) struct Steps {
 
 impl Steps {
     pub fn new(creator: Option<Creator>, timeout: Option<Duration>) -> Self {
-        Self { table: StepTable::new(), timeout, creator, ids: AtomicI64::new(1), alive: CancelToken::new() }
+        Self {
+            table: StepTable::new(),
+            timeout,
+            creator,
+            ids: AtomicI64::new(1),
+            alive: CancelToken::new(),
+        }
     }
 
     pub fn deadline(&self) -> Deadline {
@@ -36,11 +42,17 @@ impl Steps {
         self.ids.fetch_add(1, Relaxed)
     }
 
-    /// Runs `work` with the rendezvous of `id`, and then cleans that up unless it is the global one. `job` is given for a
-    /// call that all its processes make.
-    pub fn run<R>(&self, id: i64, job: Option<&Runtime>, work: impl FnOnce(Arc<Step>) -> Result<R>) -> Result<R> {
+    /// Runs `work` with the rendezvous of `id`, and then cleans that up unless it is the global
+    /// one. `job` is given for a call that all its processes make.
+    pub fn run<R>(
+        &self,
+        id: i64,
+        job: Option<&Runtime>,
+        work: impl FnOnce(Arc<Step>) -> Result<R>,
+    ) -> Result<R> {
         self.alive.check()?;
-        // Kernels always see the global id, so that the members of a collective match across separate calls.
+        // Kernels always see the global id, so that the members of a collective match across
+        // separate calls.
         let step = Step::builder(GLOBAL_STEP).deadline(self.deadline()).cancelled_by(&self.alive);
         match (&self.creator, job) {
             _ if id == GLOBAL_STEP => work(step.rendezvous(self.table.find_or_create(id)).build()),

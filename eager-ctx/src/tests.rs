@@ -17,7 +17,10 @@ fn across_devices(builder: ContextBuilder) -> Context {
     let quotient = body.op("FloorDiv").name("culprit").inputs(["x", "y"]).device("/cpu:1").finish();
     let square = body.on("/cpu:0").apply("Square", &[&quotient]);
     let ctx = builder.cpus(2).build().unwrap();
-    ctx.register(body.into_function("f(x: int32, y: int32) -> (z: int32)".parse().unwrap(), [square])).unwrap();
+    ctx.register(
+        body.into_function("f(x: int32, y: int32) -> (z: int32)".parse().unwrap(), [square]),
+    )
+    .unwrap();
     ctx
 }
 
@@ -40,7 +43,10 @@ fn kernels_are_cached_by_type_and_wrong_calls_explain_themselves() {
     assert!(ctx.call("Matmul", &[]).unwrap_err().message().ends_with("did you mean 'MatMul'?"));
     assert!(Context::new().unwrap().neg(&int).unwrap_err().message().contains("another context"));
     ctx.register(FunctionDef::new("f()".parse().unwrap())).unwrap();
-    assert_eq!(ctx.register(FunctionDef::new("f(x: bool)".parse().unwrap())).unwrap_err().code(), Code::AlreadyExists);
+    assert_eq!(
+        ctx.register(FunctionDef::new("f(x: bool)".parse().unwrap())).unwrap_err().code(),
+        Code::AlreadyExists
+    );
 }
 
 #[test]
@@ -60,13 +66,27 @@ fn each_placement_policy_decides_about_foreign_inputs() {
     log::set_max_level(log::LevelFilter::Warn);
 
     use PlacementPolicy::*;
-    for (policy, copies, warnings) in
-        [(Explicit, [false; 2], 0), (Silent, [true; 2], 0), (SilentForInt32, [true, false], 0), (Warn, [true; 2], 2)]
-    {
+    for (policy, copies, warnings) in [
+        (Explicit, [false; 2], 0),
+        (Silent, [true; 2], 0),
+        (SilentForInt32, [true, false], 0),
+        (Warn, [true; 2], 2),
+    ] {
         let ctx = Context::builder().cpus(2).placement_policy(policy).build().unwrap();
         let negate = |x: &Handle| ctx.op("Neg").input(x).device("/cpu:1").output();
-        assert_eq!([ctx.constant(1), ctx.constant(1.0)].map(|x| negate(&x).is_ok()), copies, "{policy:?}");
-        assert_eq!(negate(&ctx.copy_to(&ctx.constant(1.0), "/cpu:1").unwrap()).unwrap().device().name().index, Some(1));
+        assert_eq!(
+            [ctx.constant(1), ctx.constant(1.0)].map(|x| negate(&x).is_ok()),
+            copies,
+            "{policy:?}"
+        );
+        assert_eq!(
+            negate(&ctx.copy_to(&ctx.constant(1.0), "/cpu:1").unwrap())
+                .unwrap()
+                .device()
+                .name()
+                .index,
+            Some(1)
+        );
         assert_eq!(WARNINGS.0.lock().unwrap().len(), warnings);
     }
 }
@@ -85,9 +105,11 @@ fn async_calls_return_while_a_kernel_is_blocked_and_an_error_poisons_its_depende
             })
         });
     });
-    let ctx = Context::builder().runtime(runtime.build().unwrap()).mode(Mode::Async).build().unwrap();
+    let ctx =
+        Context::builder().runtime(runtime.build().unwrap()).mode(Mode::Async).build().unwrap();
     let (zero, one) = (ctx.op("Hold").output().unwrap(), ctx.constant(1));
-    let (poisoned, healthy) = (ctx.neg(&ctx.div(&one, &zero).unwrap()).unwrap(), ctx.add(&one, &zero).unwrap());
+    let (poisoned, healthy) =
+        (ctx.neg(&ctx.div(&one, &zero).unwrap()).unwrap(), ctx.add(&one, &zero).unwrap());
     assert!(!zero.is_ready() && !healthy.is_ready());
     gate.wait();
 
@@ -98,10 +120,16 @@ fn async_calls_return_while_a_kernel_is_blocked_and_an_error_poisons_its_depende
 
 #[test]
 fn a_failure_beside_a_waiting_recv_gives_its_cause_and_sync_recovers() {
-    for (mode, reuse) in [(Mode::Sync, false), (Mode::Sync, true), (Mode::Async, false), (Mode::Async, true)] {
-        let ctx = across_devices(Context::builder().mode(mode).reuse_rendezvous_for_functions(reuse));
+    for (mode, reuse) in
+        [(Mode::Sync, false), (Mode::Sync, true), (Mode::Async, false), (Mode::Async, true)]
+    {
+        let ctx =
+            across_devices(Context::builder().mode(mode).reuse_rendezvous_for_functions(reuse));
         let error = f(&ctx, 6, 0).unwrap_err();
-        assert!(error.code() == Code::InvalidArgument && error.message().contains("culprit"), "{error}");
+        assert!(
+            error.code() == Code::InvalidArgument && error.message().contains("culprit"),
+            "{error}"
+        );
         assert_eq!(f(&ctx, 6, 2).is_err(), reuse, "only the global rendezvous remembers");
         assert_eq!(ctx.sync().is_err(), mode == Mode::Async);
         assert_eq!((f(&ctx, 6, 2), ctx.sync()), (Ok(9), Ok(())));
@@ -123,7 +151,10 @@ fn the_global_rendezvous_is_counted_reset_and_cleaned_up() {
     assert_eq!(f(&ctx, 4, 2), Ok(4));
     let (global, step) = (ctx.global_rendezvous(), ctx.steps().find_or_create(7));
     drop(ctx);
-    assert_eq!((global.status().is_err(), step.status()), (true, Err(status!(Aborted, "Cleanup 7"))));
+    assert_eq!(
+        (global.status().is_err(), step.status()),
+        (true, Err(status!(Aborted, "Cleanup 7")))
+    );
 }
 
 #[derive(Default)]
@@ -149,10 +180,17 @@ fn the_creator_comes_before_the_remote_manager_which_remote_devices_need() {
     assert_eq!(runtime().build().err().map(|error| error.code()), Some(Code::InvalidArgument));
 
     let (remote, creator) = (Arc::new(Recorder::default()), Arc::new(Recorder::default()));
-    let builder = || Context::builder().runtime(runtime().remote_rendezvous(remote.clone()).build().unwrap());
+    let builder =
+        || Context::builder().runtime(runtime().remote_rendezvous(remote.clone()).build().unwrap());
     let calls = creator.clone();
-    assert_eq!(f(&across_devices(builder().rendezvous_creator(move |step| calls.find(step))), 4, 2), Ok(4));
-    assert_eq!((creator.0.lock().unwrap().join(", "), remote.0.lock().unwrap().len()), ("find 1".into(), 0));
+    assert_eq!(
+        f(&across_devices(builder().rendezvous_creator(move |step| calls.find(step))), 4, 2),
+        Ok(4)
+    );
+    assert_eq!(
+        (creator.0.lock().unwrap().join(", "), remote.0.lock().unwrap().len()),
+        ("find 1".into(), 0)
+    );
     assert_eq!(f(&across_devices(builder()), 4, 2), Ok(4));
     assert_eq!(remote.0.lock().unwrap().join(", "), "find 1, clean up 1");
 }
@@ -162,9 +200,15 @@ fn collectives_run_eagerly_and_inside_functions_in_program_order_with_variables(
     let ctx = Context::builder().cpus(2).mode(Mode::Async).build().unwrap();
     let mut body = GraphBuilder::new();
     let keys = [2, 1, 0].map(|key| body.constant(key));
-    let sum =
-        body.op("CollectiveReduceV2").input("x").inputs(keys).attr("merge_op", "Add").attr("final_op", "Id").finish();
-    ctx.register(body.into_function("total(x: float32) -> (y: float32)".parse().unwrap(), [sum])).unwrap();
+    let sum = body
+        .op("CollectiveReduceV2")
+        .input("x")
+        .inputs(keys)
+        .attr("merge_op", "Add")
+        .attr("final_op", "Id")
+        .finish();
+    ctx.register(body.into_function("total(x: float32) -> (y: float32)".parse().unwrap(), [sum]))
+        .unwrap();
 
     let replicas = [(1.0f32, "/cpu:0"), (3.0, "/cpu:1")].map(|(start, device)| {
         let variable = ctx.variable(&ctx.copy_to(&ctx.constant(start), device).unwrap()).unwrap();
@@ -178,7 +222,10 @@ fn collectives_run_eagerly_and_inside_functions_in_program_order_with_variables(
 #[test]
 fn a_lonely_collective_ends_at_the_timeout_or_with_the_context() {
     let ctx = Context::builder().cpus(2).timeout(Duration::from_millis(20)).build().unwrap();
-    assert_eq!(ctx.all_reduce_sum(&ctx.constant(1), 1, 2).unwrap_err().code(), Code::DeadlineExceeded);
+    assert_eq!(
+        ctx.all_reduce_sum(&ctx.constant(1), 1, 2).unwrap_err().code(),
+        Code::DeadlineExceeded
+    );
     let ctx = Context::builder().cpus(2).mode(Mode::Async).build().unwrap();
     let lonely = ctx.all_reduce_sum(&ctx.constant(1), 1, 2).unwrap();
     drop(ctx);

@@ -22,14 +22,17 @@ pub(crate) fn wrap(
     library: Library,
     ops: &dyn Signatures,
 ) -> Result<Vec<NodeDef>> {
-    let (mut builder, mut def, count) = (GraphBuilder::new(), NodeDef::new(name, call.op()), call.output_types().len());
+    let (mut builder, mut def, count) =
+        (GraphBuilder::new(), NodeDef::new(name, call.op()), call.output_types().len());
     for (index, (&dtype, device)) in call.input_types().iter().zip(devices.inputs).enumerate() {
         let arg = builder.op("_Arg").name(&format!("{name}/_input_{index}")).device(device);
         def.inputs.push(arg.attr("index", index).attr("T", dtype).finish().to_string());
     }
     for index in 0..count * devices.results.len() {
-        let result =
-            builder.op("_Retval").name(&format!("{name}/_result_{index}")).device(devices.results[index / count]);
+        let result = builder
+            .op("_Retval")
+            .name(&format!("{name}/_result_{index}"))
+            .device(devices.results[index / count]);
         result.attr("index", index).input(format!("{name}:{}", index % count)).finish();
     }
     (def.device, def.attrs) = (devices.call.into(), call.attrs.clone());

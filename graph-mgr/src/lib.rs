@@ -25,8 +25,8 @@
 //! # Ok::<(), rondel_graph_mgr::Status>(())
 //! ```
 //!
-//! A [`GraphMgr`] is the level below, for whoever drives a worker: graphs that are already placed, handles, step ids
-//! and rendezvous keys.
+//! A [`GraphMgr`] is the level below, for whoever drives a worker: graphs that are already placed,
+//! handles, step ids and rendezvous keys.
 #![forbid(unsafe_code)]
 
 #[cfg(all(test, rondel_loom))]

@@ -8,7 +8,8 @@ use crate::*;
 #[test]
 fn deregister_against_execute() {
     model(|| {
-        let (client, cell) = (Client::builder().threads(1).build().unwrap(), Arc::new(std::sync::OnceLock::new()));
+        let (client, cell) =
+            (Client::builder().threads(1).build().unwrap(), Arc::new(std::sync::OnceLock::new()));
         let own = Arc::downgrade(&cell);
         let runtime = Runtime::builder(client).ops(|ops| {
             ops.define("stateful CheckHeld()", move |_| {
@@ -31,7 +32,8 @@ fn deregister_against_execute() {
         let handle = manager.register("s", builder.finish(), &options).unwrap();
 
         let (other, same_handle) = (cell.clone(), handle.clone());
-        let deregister = thread::spawn(move || other.get().unwrap().deregister(&same_handle).unwrap());
+        let deregister =
+            thread::spawn(move || other.get().unwrap().deregister(&same_handle).unwrap());
         let (promise, mut outcome) = oneshot();
         manager.execute_async(
             &handle,

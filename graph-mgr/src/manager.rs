@@ -15,8 +15,9 @@ use crate::StepOptions;
 
 /// Placed graphs by handle, and their steps by id.
 ///
-/// Feeds and fetches travel through the step's rendezvous, to `_Recv` and from `_Send` nodes. What a step leaves there
-/// stays until [`clean_up`](Self::clean_up), so that peers can fetch it after the step has returned.
+/// Feeds and fetches travel through the step's rendezvous, to `_Recv` and from `_Send` nodes. What
+/// a step leaves there stays until [`clean_up`](Self::clean_up), so that peers can fetch it after
+/// the step has returned.
 pub struct GraphMgr {
     runtime: Runtime,
     graphs: Mutex<Graphs>,
@@ -40,17 +41,31 @@ impl GraphMgr {
         &self.runtime
     }
 
-    /// Validates, partitions and plans a graph in which every node names a device in full. Every node will run.
+    /// Validates, partitions and plans a graph in which every node names a device in full. Every
+    /// node will run.
     ///
-    /// It returns a handle of 16 hex digits. The graphs of one `session` share their stateful kernels by node name.
-    pub fn register(&self, session: &str, graph: GraphDef, options: &CompileOptions) -> Result<String> {
+    /// It returns a handle of 16 hex digits. The graphs of one `session` share their stateful
+    /// kernels by node name.
+    pub fn register(
+        &self,
+        session: &str,
+        graph: GraphDef,
+        options: &CompileOptions,
+    ) -> Result<String> {
         for node in &graph.nodes {
             let is_full = node.device.parse::<DeviceName>().is_ok_and(|name| name.is_full());
-            ensure!(is_full, InvalidArgument, "Missing device name in: {} (it has {:?})", node.name, node.device);
+            ensure!(
+                is_full,
+                InvalidArgument,
+                "Missing device name in: {} (it has {:?})",
+                node.name,
+                node.device
+            );
         }
         let mut options = options.clone();
         options.session = session.into();
-        let program = self.runtime.compile(Source::new(graph)?.into_whole(self.runtime.ops())?, &options)?;
+        let program =
+            self.runtime.compile(Source::new(graph)?.into_whole(self.runtime.ops())?, &options)?;
 
         let mut graphs = self.graphs.lock();
         graphs.registered += 1;
@@ -59,7 +74,8 @@ impl GraphMgr {
         Ok(handle)
     }
 
-    /// Runs a step, with this thread taking part, and returns the tensors that were sent under `fetches`.
+    /// Runs a step, with this thread taking part, and returns the tensors that were sent under
+    /// `fetches`.
     pub fn execute(
         &self,
         handle: &str,
@@ -73,7 +89,8 @@ impl GraphMgr {
         fetch(&step, fetches)
     }
 
-    /// Like [`execute`](Self::execute), but returns at once. `done` is called once, perhaps before that.
+    /// Like [`execute`](Self::execute), but returns at once. `done` is called once, perhaps before
+    /// that.
     pub fn execute_async(
         &self,
         handle: &str,
@@ -101,7 +118,9 @@ impl GraphMgr {
 
     /// The rendezvous of a step, which is made on first use.
     pub fn rendezvous(&self, step_id: i64) -> Arc<dyn Exchange<Tensor>> {
-        self.runtime.remote().map_or_else(|| self.steps.find_or_create(step_id) as _, |remote| remote.find(step_id))
+        self.runtime
+            .remote()
+            .map_or_else(|| self.steps.find_or_create(step_id) as _, |remote| remote.find(step_id))
     }
 
     /// Drops what a step has left, and fails what still waits in its rendezvous.
@@ -130,9 +149,12 @@ impl GraphMgr {
         feeds: Vec<(Key, Tensor)>,
         options: &StepOptions,
     ) -> Result<(Arc<Program>, Arc<Step>)> {
-        let program = self.graphs.lock().by_handle.get(handle).cloned().ok_or_else(|| unknown(handle))?;
+        let program =
+            self.graphs.lock().by_handle.get(handle).cloned().ok_or_else(|| unknown(handle))?;
         let step = options.step(step_id).rendezvous(self.rendezvous(step_id)).build();
-        feeds.into_iter().try_for_each(|(key, value)| step.rendezvous().send(&key, Message::live(value)))?;
+        feeds
+            .into_iter()
+            .try_for_each(|(key, value)| step.rendezvous().send(&key, Message::live(value)))?;
         Ok((program, step))
     }
 }

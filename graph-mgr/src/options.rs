@@ -39,8 +39,9 @@ impl StepOptions {
         self
     }
 
-    /// Lets [`GraphMgr::execute_async`](crate::GraphMgr::execute_async) begin on the calling thread if the graph's last
-    /// step was brief, which saves waking another. It never waits there, but a kernel may take longer than it did before.
+    /// Lets [`GraphMgr::execute_async`](crate::GraphMgr::execute_async) begin on the calling thread
+    /// if the graph's last step was brief, which saves waking another. It never waits there, but a
+    /// kernel may take longer than it did before.
     pub fn start_here_if_short(mut self, enable: bool) -> Self {
         self.start_here_if_short = enable;
         self

@@ -8,15 +8,20 @@ use rondel_tensor::PartialShape;
 
 use crate::*;
 
-const CPU: [&str; 2] = ["/job:localhost/replica:0/task:0/device:CPU:0", "/job:localhost/replica:0/task:0/device:CPU:1"];
+const CPU: [&str; 2] = [
+    "/job:localhost/replica:0/task:0/device:CPU:0",
+    "/job:localhost/replica:0/task:0/device:CPU:1",
+];
 
 fn key(name: &str) -> Key {
     Key::new(CPU[0], 1, CPU[0], name)
 }
 
 fn transfer(builder: &mut GraphBuilder, name: &str, input: Option<&str>) -> Output {
-    let node =
-        builder.op(if input.is_some() { "_Send" } else { "_Recv" }).inputs(input).attr("tensor_type", DType::F32);
+    let node = builder
+        .op(if input.is_some() { "_Send" } else { "_Recv" })
+        .inputs(input)
+        .attr("tensor_type", DType::F32);
     node.attr("tensor_name", name)
         .attr("send_device", CPU[0])
         .attr("recv_device", CPU[0])
@@ -38,7 +43,13 @@ fn manager() -> GraphMgr {
 }
 
 fn step(manager: &GraphMgr, handle: &str, id: i64) -> Result<Tensor> {
-    let fetched = manager.execute(handle, id, vec![(key("x"), 3.0f32.into())], &[key("y")], &StepOptions::new());
+    let fetched = manager.execute(
+        handle,
+        id,
+        vec![(key("x"), 3.0f32.into())],
+        &[key("y")],
+        &StepOptions::new(),
+    );
     fetched.map(|mut fetched| fetched.remove(0))
 }
 
@@ -57,7 +68,9 @@ fn random(builder: &mut GraphBuilder) -> Output {
 #[test]
 fn a_registered_graph_runs_until_it_is_deregistered() {
     let manager = manager();
-    let handle = manager.register("s", placed(|b, x| b.apply("Square", &[x])), &CompileOptions::default()).unwrap();
+    let handle = manager
+        .register("s", placed(|b, x| b.apply("Square", &[x])), &CompileOptions::default())
+        .unwrap();
     assert!(handle.len() == 16 && handle.bytes().all(|byte| byte.is_ascii_hexdigit()));
     assert_eq!(step(&manager, &handle, 1), Ok(9.0f32.into()));
 
@@ -75,15 +88,22 @@ fn a_registered_graph_runs_until_it_is_deregistered() {
     manager.rendezvous(2).send(&key("x"), Message::live(4.0f32.into())).unwrap();
     assert_eq!(outcome.recv().unwrap(), Ok(vec![16.0f32.into()]));
 
-    let gone = status!(Aborted, "Graph handle is not found: {handle}. Possibly, this worker just restarted.");
-    assert_eq!((step(&manager, &handle, 3), manager.deregister(&handle)), (Err(gone.clone()), Err(gone)));
+    let gone = status!(
+        Aborted,
+        "Graph handle is not found: {handle}. Possibly, this worker just restarted."
+    );
+    assert_eq!(
+        (step(&manager, &handle, 3), manager.deregister(&handle)),
+        (Err(gone.clone()), Err(gone))
+    );
 }
 
 #[test]
 fn a_failed_registration_names_its_node_and_leaves_nothing() {
     let manager = manager();
     let register = |graph| manager.register("s", graph, &CompileOptions::default()).unwrap_err();
-    let partial = register(placed(|b, x| b.op("Neg").name("vague").device("/cpu:1").input(x).finish()));
+    let partial =
+        register(placed(|b, x| b.op("Neg").name("vague").device("/cpu:1").input(x).finish()));
     assert!(partial.message().starts_with("Missing device name in: vague"), "{partial}");
 
     let late_failure = register(placed(|b, _| {
@@ -91,17 +111,22 @@ fn a_failed_registration_names_its_node_and_leaves_nothing() {
         b.op("Outfeed").inputs([&token, &noise]).attr("consumer", 0).finish();
         noise
     }));
-    assert_eq!(late_failure.message(), "node 'Outfeed' (Outfeed): Consumer ID cannot be a reserved value");
+    assert_eq!(
+        late_failure.message(),
+        "node 'Outfeed' (Outfeed): Consumer ID cannot be a reserved value"
+    );
     assert!(manager.runtime().kernel_cache().is_empty());
 }
 
 #[test]
 fn stateful_kernels_are_shared_within_a_session_while_a_graph_holds_them() {
     let manager = manager();
-    let register = |session| manager.register(session, placed(|b, _| random(b)), &CompileOptions::default()).unwrap();
+    let register = |session| {
+        manager.register(session, placed(|b, _| random(b)), &CompileOptions::default()).unwrap()
+    };
     let [first, second, other] = ["a", "a", "b"].map(register);
-    let drawn =
-        [(&first, 1), (&second, 2), (&other, 3), (&other, 4)].map(|(handle, id)| step(&manager, handle, id).unwrap());
+    let drawn = [(&first, 1), (&second, 2), (&other, 3), (&other, 4)]
+        .map(|(handle, id)| step(&manager, handle, id).unwrap());
     assert!(drawn[0] != drawn[1] && drawn[..2] == drawn[2..]);
     manager.deregister(&first).unwrap();
     assert_eq!(manager.runtime().kernel_cache().len(), 2);
@@ -123,21 +148,35 @@ fn a_dead_fetch_a_time_out_and_a_clean_up_each_say_so() {
         Err(status!(InvalidArgument, "The tensor returned for {} was not valid.", key("y")))
     );
 
-    let late =
-        manager.execute(&handle, 2, vec![], &[], &StepOptions::new().timeout(Duration::from_millis(300))).unwrap_err();
+    let late = manager
+        .execute(&handle, 2, vec![], &[], &StepOptions::new().timeout(Duration::from_millis(300)))
+        .unwrap_err();
     assert!(
-        late.code() == Code::DeadlineExceeded && late.message().contains("was waiting for 'x' from /job:"),
+        late.code() == Code::DeadlineExceeded
+            && late.message().contains("was waiting for 'x' from /job:"),
         "{late}"
     );
-    assert_eq!(manager.rendezvous(2).try_recv(&key("y")), Err(late), "a peer that asks later gets the same error");
+    assert_eq!(
+        manager.rendezvous(2).try_recv(&key("y")),
+        Err(late),
+        "a peer that asks later gets the same error"
+    );
 
     let (sender, outcome) = mpsc::channel();
-    manager.execute_async(&handle, 3, vec![], vec![], &StepOptions::new(), Box::new(move |o| sender.send(o).unwrap()));
+    manager.execute_async(
+        &handle,
+        3,
+        vec![],
+        vec![],
+        &StepOptions::new(),
+        Box::new(move |o| sender.send(o).unwrap()),
+    );
     manager.clean_up(3);
     assert!(outcome.recv().unwrap().unwrap_err().message().ends_with("Cleanup 3"));
 }
 
-/// `total += noise + x` in a resource variable, beside a reference variable that counts and one that is never set.
+/// `total += noise + x` in a resource variable, beside a reference variable that counts and one
+/// that is never set.
 fn accumulator() -> Session {
     let mut b = GraphBuilder::new();
     let mut variable = |op, name: &str| {
@@ -148,21 +187,34 @@ fn accumulator() -> Session {
             .attr("shape", PartialShape::from([]))
             .finish()
     };
-    let (total, count, _) =
-        (variable("VarHandleOp", "total"), variable("VariableV2", "count"), variable("VarHandleOp", "unset"));
-    let (zero, one, x) = (b.constant(0.0f32), b.constant(1.0f32), b.on("/cpu:1").placeholder("x", DType::F32, []));
-    let inits = [b.apply("AssignVariableOp", &[&total, &zero]), b.apply("Assign", &[&count, &zero])];
+    let (total, count, _) = (
+        variable("VarHandleOp", "total"),
+        variable("VariableV2", "count"),
+        variable("VarHandleOp", "unset"),
+    );
+    let (zero, one, x) =
+        (b.constant(0.0f32), b.constant(1.0f32), b.on("/cpu:1").placeholder("x", DType::F32, []));
+    let inits =
+        [b.apply("AssignVariableOp", &[&total, &zero]), b.apply("Assign", &[&count, &zero])];
     b.op("NoOp").name("init").after(&inits[0]).after(&inits[1]).finish();
     let noise = random(&mut b);
     let amount = b.apply("AddV2", &[&noise, &x]);
     let added = b.apply("AssignAddVariableOp", &[&total, &amount]);
-    b.op("ReadVariableOp").name("read").input(total).attr("dtype", DType::F32).after(added).finish();
+    b.op("ReadVariableOp")
+        .name("read")
+        .input(total)
+        .attr("dtype", DType::F32)
+        .after(added)
+        .finish();
     b.op("AssignAdd").name("counted").inputs([count, one]).finish();
     Session::builder().build(b.finish()).unwrap()
 }
 
 fn accumulate(session: &Session, steps: usize) -> Vec<Tensor> {
-    (0..steps).map(|_| session.run(&[("x", 0.5f32.into())], &["read", "counted"], &[]).unwrap()).last().unwrap()
+    (0..steps)
+        .map(|_| session.run(&[("x", 0.5f32.into())], &["read", "counted"], &[]).unwrap())
+        .last()
+        .unwrap()
 }
 
 #[test]

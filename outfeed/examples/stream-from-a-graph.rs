@@ -1,4 +1,5 @@
-//! Builds a graph in Rust that runs Newton's method for a square root, and streams each estimate to the host.
+//! Builds a graph in Rust that runs Newton's method for a square root, and streams each estimate to
+//! the host.
 
 use std::sync::mpsc;
 
@@ -18,13 +19,19 @@ fn estimates(of: f64) -> Result<Vec<f64>> {
     receiver.start()?;
 
     let mut graph = GraphBuilder::new();
-    let (target, half) = (graph.on("/cpu:1").placeholder("target", DType::F64, []), graph.constant(0.5));
+    let (target, half) =
+        (graph.on("/cpu:1").placeholder("target", DType::F64, []), graph.constant(0.5));
     let (mut x, mut token) = (graph.constant(1.0), Receiver::create_token(&mut graph));
     for _ in 0..5 {
         let quotient = graph.apply("RealDiv", &[&target, &x]);
         let sum = graph.apply("AddV2", &[&x, &quotient]);
         x = graph.apply("Mul", &[&sum, &half]);
-        token = receiver.add_outfeed(&mut graph, &token, ESTIMATES, &[Value::new(&x, DType::F64, [])])?;
+        token = receiver.add_outfeed(
+            &mut graph,
+            &token,
+            ESTIMATES,
+            &[Value::new(&x, DType::F64, [])],
+        )?;
     }
 
     let session = Session::builder().runtime(runtime).build(graph.finish())?;

@@ -36,10 +36,12 @@ impl Receiver {
         builder.constant(0)
     }
 
-    /// Adds a node, on the builder's current device, that sends `values` to `consumer` as one tuple once `token` is
-    /// there. Returns the next token; a step sends the tuple if it runs that token's node.
+    /// Adds a node, on the builder's current device, that sends `values` to `consumer` as one tuple
+    /// once `token` is there. Returns the next token; a step sends the tuple if it runs that
+    /// token's node.
     ///
-    /// A consumer's first use fixes its types and shapes, which are checked again when the node runs.
+    /// A consumer's first use fixes its types and shapes, which are checked again when the node
+    /// runs.
     pub fn add_outfeed(
         &self,
         builder: &mut GraphBuilder,
@@ -48,8 +50,10 @@ impl Receiver {
         values: &[Value],
     ) -> Result<Output> {
         ensure!(consumer != 0, InvalidArgument, "Consumer ID cannot be a reserved value");
-        let layout: Layout = values.iter().map(|value| (value.dtype, value.shape.clone())).collect();
-        let previous = self.consumers.0.lock().entry(consumer).or_insert_with(|| layout.clone()).clone();
+        let layout: Layout =
+            values.iter().map(|value| (value.dtype, value.shape.clone())).collect();
+        let previous =
+            self.consumers.0.lock().entry(consumer).or_insert_with(|| layout.clone()).clone();
         let (new, old) = (describe(&layout), describe(&previous));
         ensure!(
             layout == previous,
@@ -58,11 +62,23 @@ impl Receiver {
         );
 
         let (dtypes, shapes): (Vec<_>, Vec<_>) = layout.into_iter().unzip();
-        let node = builder.op("Outfeed").input(token).inputs(values.iter().map(|value| &value.tensor));
-        Ok(node.attr("consumer", i64::from(consumer)).attr("dtypes", dtypes).attr("shapes", shapes).finish())
+        let node =
+            builder.op("Outfeed").input(token).inputs(values.iter().map(|value| &value.tensor));
+        Ok(node
+            .attr("consumer", i64::from(consumer))
+            .attr("dtypes", dtypes)
+            .attr("shapes", shapes)
+            .finish())
     }
 }
 
 fn describe(layout: &Layout) -> String {
-    format!("({})", layout.iter().map(|(dtype, shape)| format!("{dtype}{shape}")).collect::<Vec<_>>().join(", "))
+    format!(
+        "({})",
+        layout
+            .iter()
+            .map(|(dtype, shape)| format!("{dtype}{shape}"))
+            .collect::<Vec<_>>()
+            .join(", ")
+    )
 }

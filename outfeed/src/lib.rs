@@ -43,8 +43,8 @@ type Callback = dyn Fn(&str, u32, Vec<Tensor>) -> Result<()> + Send + Sync;
 
 /// Calls a function with each item that devices put in their outfeed queues.
 ///
-/// Each device has a thread of its own, so its items arrive in order, and different devices' may arrive at once.
-/// Dropping the receiver delivers all that was sent, then returns.
+/// Each device has a thread of its own, so its items arrive in order, and different devices' may
+/// arrive at once. Dropping the receiver delivers all that was sent, then returns.
 pub struct Receiver {
     shared: Arc<Shared>,
     listeners: Vec<Arc<Listener>>,
@@ -61,9 +61,9 @@ struct Shared {
 impl Receiver {
     /// Listens to every device of `clients`, which are borrowed for this call alone.
     ///
-    /// `callback` gets the device's name, the consumer's id and the tuple. If it fails or panics, the first error is
-    /// kept for [`status`](Self::status), and delivery goes on. `max_queued_bytes` bounds each device's queue: beyond
-    /// it, producers wait.
+    /// `callback` gets the device's name, the consumer's id and the tuple. If it fails or panics,
+    /// the first error is kept for [`status`](Self::status), and delivery goes on.
+    /// `max_queued_bytes` bounds each device's queue: beyond it, producers wait.
     pub fn new<'a>(
         callback: impl Fn(&str, u32, Vec<Tensor>) -> Result<()> + Send + Sync + 'static,
         clients: impl IntoIterator<Item = &'a Client>,
@@ -83,7 +83,10 @@ impl Receiver {
         max_queued_bytes: usize,
     ) -> Result<Self> {
         Ok(Self {
-            shared: Arc::new(Shared { callback: Box::new(callback), first_error: Mutex::new(None) }),
+            shared: Arc::new(Shared {
+                callback: Box::new(callback),
+                first_error: Mutex::new(None),
+            }),
             listeners: queues
                 .into_iter()
                 .map(|queue| queue.listen(max_queued_bytes).map(Arc::new))
@@ -98,8 +101,11 @@ impl Receiver {
     pub fn start(&mut self) -> Result<()> {
         for listener in &self.listeners[self.threads.len()..] {
             let (shared, listener) = (self.shared.clone(), listener.clone());
-            self.threads
-                .push(thread::Builder::new().name("rondel-outfeed".into()).spawn(move || shared.deliver(&listener))?);
+            self.threads.push(
+                thread::Builder::new()
+                    .name("rondel-outfeed".into())
+                    .spawn(move || shared.deliver(&listener))?,
+            );
         }
         Ok(())
     }
@@ -118,8 +124,11 @@ impl Receiver {
     fn drain(&mut self) {
         let listeners = std::mem::take(&mut self.listeners);
         listeners.iter().for_each(|listener| listener.stop());
-        listeners[self.threads.len()..].iter().for_each(|never_started| self.shared.deliver(never_started));
-        // A callback that drops the receiver cannot wait for itself, nor for a device that may be waiting for its own.
+        listeners[self.threads.len()..]
+            .iter()
+            .for_each(|never_started| self.shared.deliver(never_started));
+        // A callback that drops the receiver cannot wait for itself, nor for a device that may be
+        // waiting for its own.
         let threads = std::mem::take(&mut self.threads);
         if threads.iter().all(|handle| handle.thread().id() != thread::current().id()) {
             threads.into_iter().for_each(|handle| _ = handle.join());
@@ -135,13 +144,19 @@ impl Drop for Receiver {
 
 impl Shared {
     fn deliver(&self, listener: &Listener) {
-        let batches =
-            std::iter::from_fn(|| listener.next_batch(Deadline::NEVER).ok().filter(|batch| !batch.is_empty()));
+        let batches = std::iter::from_fn(|| {
+            listener.next_batch(Deadline::NEVER).ok().filter(|batch| !batch.is_empty())
+        });
         let device = listener.queue().device();
         for OutfeedItem { consumer, values } in batches.flatten() {
-            let outcome = catch_unwind(AssertUnwindSafe(|| (self.callback)(device, consumer, values)));
-            if let Err(error) = outcome.unwrap_or_else(|payload| Err(Status::from_panic("it", &*payload))) {
-                let error = error.context(format_args!("the outfeed callback for consumer {consumer} of {device}"));
+            let outcome =
+                catch_unwind(AssertUnwindSafe(|| (self.callback)(device, consumer, values)));
+            if let Err(error) =
+                outcome.unwrap_or_else(|payload| Err(Status::from_panic("it", &*payload)))
+            {
+                let error = error.context(format_args!(
+                    "the outfeed callback for consumer {consumer} of {device}"
+                ));
                 self.first_error.lock().get_or_insert_with(|| error.clone());
             }
         }

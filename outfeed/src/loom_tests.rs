@@ -27,6 +27,9 @@ fn a_full_queue_against_shutdown() {
         drop(receiver);
         assert!(seen.lock().starts_with(&[1, 2]));
         assert!(sent.into_iter().all(|mut admitted| admitted.wait(Deadline::NEVER) == Ok(Ok(()))));
-        assert!(late.join().unwrap().is_ok(), "a late producer is admitted or refused, never left waiting");
+        assert!(
+            late.join().unwrap().is_ok(),
+            "a late producer is admitted or refused, never left waiting"
+        );
     });
 }

@@ -25,7 +25,9 @@ fn unheard<T>(_: mpsc::SendError<T>) -> Status {
 #[test]
 fn a_failing_callback_is_reported_and_blocks_no_producer() {
     let queue = OutfeedQueue::new("cpu");
-    let callback = |_: &str, consumer, _| if consumer == 1 { bail!(DataLoss, "no disk") } else { panic!("again") };
+    let callback = |_: &str, consumer, _| {
+        if consumer == 1 { bail!(DataLoss, "no disk") } else { panic!("again") }
+    };
     let mut receiver = Receiver::on_queues(callback, [&queue], 1).unwrap();
     receiver.start().unwrap();
     (1..5).for_each(|consumer| push(&queue, item(consumer, 100)).unwrap());
@@ -54,8 +56,12 @@ fn a_callback_may_drop_the_receiver() {
 fn it_outlives_its_client_and_a_queue_has_one_receiver_at_a_time() {
     let (client, (sender, seen)) = (Client::builder().cpus(2).build().unwrap(), mpsc::channel());
     drop(Receiver::new(|_, _, _| Ok(()), [&client], 0).unwrap());
-    let receiver =
-        Receiver::new(move |device, _, _| sender.send(device.to_owned()).map_err(unheard), [&client], 0).unwrap();
+    let receiver = Receiver::new(
+        move |device, _, _| sender.send(device.to_owned()).map_err(unheard),
+        [&client],
+        0,
+    )
+    .unwrap();
     assert_eq!(
         Receiver::new(|_, _, _| Ok(()), [&client], 0).err().map(|error| error.code()),
         Some(Code::FailedPrecondition)
@@ -72,16 +78,14 @@ fn a_consumer_keeps_its_first_shape_and_zero_is_reserved() {
     let (receiver, mut builder) =
         (Receiver::on_queues(|_, _, _| Ok(()), [], 0).unwrap(), rondel_graph::GraphBuilder::new());
     let token = Receiver::create_token(&mut builder);
-    let mut add =
-        |consumer, len| receiver.add_outfeed(&mut builder, &token, consumer, &[Value::new("x", DType::F32, [len])]);
+    let mut add = |consumer, len| {
+        receiver.add_outfeed(&mut builder, &token, consumer, &[Value::new("x", DType::F32, [len])])
+    };
     assert_eq!(add(0, 2).unwrap_err().message(), "Consumer ID cannot be a reserved value");
     assert!(add(1, 2).is_ok() && add(1, 2).is_ok() && add(2, 3).is_ok());
-    assert!(
-        add(1, 3)
-            .unwrap_err()
-            .message()
-            .starts_with("Shape (float32[3]) does not match previous shape element_type: (float32[2])")
-    );
+    assert!(add(1, 3).unwrap_err().message().starts_with(
+        "Shape (float32[3]) does not match previous shape element_type: (float32[2])"
+    ));
 }
 
 proptest! {

@@ -1,4 +1,5 @@
-//! Where in a graph's loops a value belongs. The ids equal TensorFlow's, so that both can run parts of one loop.
+//! Where in a graph's loops a value belongs. The ids equal TensorFlow's, so that both can run parts
+//! of one loop.
 
 use std::fmt;
 
@@ -37,10 +38,12 @@ impl FrameName {
         let (words, tail) = name.as_bytes().as_chunks();
         let mut hash = SEED ^ (name.len() as u64).wrapping_mul(M);
         for word in words {
-            hash = (hash ^ fold(u64::from_le_bytes(*word).wrapping_mul(M)).wrapping_mul(M)).wrapping_mul(M);
+            hash = (hash ^ fold(u64::from_le_bytes(*word).wrapping_mul(M)).wrapping_mul(M))
+                .wrapping_mul(M);
         }
         if !tail.is_empty() {
-            hash = (hash ^ tail.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte))).wrapping_mul(M);
+            hash = (hash ^ tail.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)))
+                .wrapping_mul(M);
         }
         Self(fold(fold(hash).wrapping_mul(M)))
     }

@@ -9,8 +9,9 @@ use crate::FrameIter;
 
 /// Names one edge between two devices in one iteration.
 ///
-/// As text it is TensorFlow's: `source device;incarnation in hex;destination device;edge name;frame:iteration`.
-/// The names are shared and hashed once, so cloning and looking up a key touch no string.
+/// As text it is TensorFlow's: `source device;incarnation in hex;destination device;edge
+/// name;frame:iteration`. The names are shared and hashed once, so cloning and looking up a key
+/// touch no string.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Key {
     frame: FrameIter,
@@ -29,9 +30,17 @@ struct Edge {
 impl Key {
     /// The key of an edge outside all loops. `incarnation` is the source device's.
     pub fn new(source: &str, incarnation: u64, destination: &str, edge_name: &str) -> Self {
-        let hash = foldhash::quality::FixedState::default().hash_one((source, incarnation, destination, edge_name));
+        let hash = foldhash::quality::FixedState::default().hash_one((
+            source,
+            incarnation,
+            destination,
+            edge_name,
+        ));
         let (source, destination, name) = (source.into(), destination.into(), edge_name.into());
-        Self { edge: Arc::new(Edge { hash, incarnation, source, destination, name }), frame: FrameIter::default() }
+        Self {
+            edge: Arc::new(Edge { hash, incarnation, source, destination, name }),
+            frame: FrameIter::default(),
+        }
     }
 
     /// The same edge in another iteration.
@@ -83,9 +92,14 @@ impl FromStr for Key {
             let (source, incarnation, destination) = (parts.next()?, parts.next()?, parts.next()?);
             let (name, position) = parts.next()?.rsplit_once(';')?;
             let (frame, iteration) = position.split_once(':')?;
-            let frame = FrameIter { frame: frame.parse().ok()?, iteration: iteration.parse().ok()? };
-            let key = Self::new(source, u64::from_str_radix(incarnation, 16).ok()?, destination, name);
-            [source, destination, name].iter().all(|part| !part.is_empty()).then_some(Self { frame, ..key })
+            let frame =
+                FrameIter { frame: frame.parse().ok()?, iteration: iteration.parse().ok()? };
+            let key =
+                Self::new(source, u64::from_str_radix(incarnation, 16).ok()?, destination, name);
+            [source, destination, name]
+                .iter()
+                .all(|part| !part.is_empty())
+                .then_some(Self { frame, ..key })
         };
         parse().ok_or_else(|| {
             let form = "source;incarnation in hex;destination;edge;frame:iteration";

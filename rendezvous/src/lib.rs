@@ -1,4 +1,5 @@
-//! A meeting point for values: a sender leaves one under a [`Key`], and a receiver takes it. Either may come first.
+//! A meeting point for values: a sender leaves one under a [`Key`], and a receiver takes it. Either
+//! may come first.
 //!
 //! ```
 //! use std::time::Duration;
@@ -32,7 +33,8 @@ pub use local::{Recv, Rendezvous, Ticket};
 pub use rondel_status::{Code, Result, Status};
 pub use step_table::{GLOBAL_STEP, StepTable};
 
-/// A value in transit. A dead one says that its branch of the graph was not taken, and its value means nothing.
+/// A value in transit. A dead one says that its branch of the graph was not taken, and its value
+/// means nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message<T> {
     /// The value.
@@ -51,7 +53,8 @@ impl<T> Message<T> {
 /// Receives one message, or the reason why none will come.
 pub type Callback<T> = Box<dyn FnOnce(Result<Message<T>>) + Send>;
 
-/// What a step needs of its rendezvous. [`Rendezvous`] serves one process; others reach across processes.
+/// What a step needs of its rendezvous. [`Rendezvous`] serves one process; others reach across
+/// processes.
 pub trait Exchange<T>: Send + Sync + 'static {
     /// Leaves a message under `key`. It never blocks, and fails only after an abort.
     fn send(&self, key: &Key, message: Message<T>) -> Result<()>;
@@ -59,14 +62,16 @@ pub trait Exchange<T>: Send + Sync + 'static {
     /// Takes the next message under `key` if it is here, which saves making a callback.
     fn try_recv(&self, key: &Key) -> Result<Option<Message<T>>>;
 
-    /// Calls `done` once with the next message under `key`, perhaps before returning, or with the abort's status.
+    /// Calls `done` once with the next message under `key`, perhaps before returning, or with the
+    /// abort's status.
     fn recv_then(&self, key: &Key, done: Callback<T>);
 
-    /// Fails all waiting and later calls with `cause`, and drops the messages. The first cause stays.
+    /// Fails all waiting and later calls with `cause`, and drops the messages. The first cause
+    /// stays.
     fn abort(&self, cause: Status);
 
-    /// Stays awake until `ready` holds or `budget` is spent, and returns whether it held. An exchange that reaches other
-    /// processes uses the time to move messages.
+    /// Stays awake until `ready` holds or `budget` is spent, and returns whether it held. An
+    /// exchange that reaches other processes uses the time to move messages.
     fn spin_until(&self, budget: std::time::Duration, ready: &mut dyn FnMut() -> bool) -> bool {
         rondel_sync::spin_until(budget, ready)
     }

@@ -1,7 +1,7 @@
 //! The rendezvous of one process.
 //!
-//! A key has a queue of messages or a queue of waiters, never both, and its entry goes with its last item. Every
-//! call decides under the lock, and runs callbacks and destructors after it.
+//! A key has a queue of messages or a queue of waiters, never both, and its entry goes with its
+//! last item. Every call decides under the lock, and runs callbacks and destructors after it.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
@@ -70,7 +70,12 @@ impl<I> Queues<I> {
 
 impl<T> Default for Rendezvous<T> {
     fn default() -> Self {
-        Self(Mutex::new(State { messages: Queues::default(), waiters: Queues::default(), tickets: 0, aborted: None }))
+        Self(Mutex::new(State {
+            messages: Queues::default(),
+            waiters: Queues::default(),
+            tickets: 0,
+            aborted: None,
+        }))
     }
 }
 
@@ -80,7 +85,8 @@ impl<T: Send + 'static> Rendezvous<T> {
         Self::default()
     }
 
-    /// Calls `done` once: with the next message under `key`, or with the status of an abort or a cancellation.
+    /// Calls `done` once: with the next message under `key`, or with the status of an abort or a
+    /// cancellation.
     pub fn recv_with(&self, key: &Key, done: Callback<T>) -> Ticket {
         let mut state = self.0.lock();
         state.tickets += 1;
@@ -95,7 +101,8 @@ impl<T: Send + 'static> Rendezvous<T> {
         ticket
     }
 
-    /// Fails one waiting Recv with `cause`, and leaves the rest alone. Returns whether it was still waiting.
+    /// Fails one waiting Recv with `cause`, and leaves the rest alone. Returns whether it was still
+    /// waiting.
     pub fn cancel(&self, key: &Key, ticket: Ticket, cause: Status) -> bool {
         let waiter = self.0.lock().waiters.remove(key, |waiter| waiter.0 == ticket);
         waiter.map(|(_, done)| done(Err(cause))).is_some()
@@ -106,7 +113,11 @@ impl<T: Send + 'static> Rendezvous<T> {
         let mut recv = self.recv_async(key);
         recv.outcome.wait(deadline).unwrap_or_else(|_| {
             let (edge, source) = (key.edge_name(), key.source());
-            self.cancel(key, recv.ticket, status!(DeadlineExceeded, "'{edge}' did not come from {source} ({key})"));
+            self.cancel(
+                key,
+                recv.ticket,
+                status!(DeadlineExceeded, "'{edge}' did not come from {source} ({key})"),
+            );
             // Either the cancellation or a message that just beat it is on its way.
             recv.outcome.wait(Deadline::NEVER).expect(EVERY_CALLBACK_RUNS)
         })
@@ -163,7 +174,8 @@ impl<T: Send + 'static> Exchange<T> for Rendezvous<T> {
     fn abort(&self, cause: Status) {
         let mut state = self.0.lock();
         let first = state.aborted.get_or_insert(cause).clone();
-        let (waiters, _messages) = (std::mem::take(&mut state.waiters), std::mem::take(&mut state.messages));
+        let (waiters, _messages) =
+            (std::mem::take(&mut state.waiters), std::mem::take(&mut state.messages));
         drop(state);
         for (_, done) in waiters.into_items() {
             done(Err(first.clone()));
@@ -198,7 +210,11 @@ impl<T: Send> Future for Recv<'_, T> {
 impl<T: Send> Drop for Recv<'_, T> {
     fn drop(&mut self) {
         if !self.outcome.is_ready() {
-            self.rendezvous.cancel(self.key, self.ticket, status!(Cancelled, "the Recv was dropped"));
+            self.rendezvous.cancel(
+                self.key,
+                self.ticket,
+                status!(Cancelled, "the Recv was dropped"),
+            );
         }
     }
 }

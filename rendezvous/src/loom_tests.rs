@@ -9,7 +9,10 @@ fn key() -> Key {
     Key::new("a", 1, "b", "x")
 }
 
-fn spawn<S: Send + Sync + 'static, R: Send + 'static>(shared: &Arc<S>, run: fn(&S) -> R) -> thread::JoinHandle<R> {
+fn spawn<S: Send + Sync + 'static, R: Send + 'static>(
+    shared: &Arc<S>,
+    run: fn(&S) -> R,
+) -> thread::JoinHandle<R> {
     let shared = shared.clone();
     thread::spawn(move || run(&shared))
 }
@@ -18,7 +21,9 @@ fn spawn<S: Send + Sync + 'static, R: Send + 'static>(shared: &Arc<S>, run: fn(&
 fn send_against_recv() {
     model(|| {
         let rendezvous = Arc::new(Rendezvous::new());
-        spawn(&rendezvous, |r| (0..2).for_each(|value| r.send(&key(), Message::live(value)).unwrap()));
+        spawn(&rendezvous, |r| {
+            (0..2).for_each(|value| r.send(&key(), Message::live(value)).unwrap())
+        });
         for value in 0..2 {
             assert_eq!(rendezvous.recv(&key(), Deadline::NEVER), Ok(Message::live(value)));
         }
@@ -51,7 +56,9 @@ fn send_recv_cancel_and_abort_in_every_order() {
         aborter.join().unwrap();
         match outcome.wait(Deadline::NEVER).unwrap() {
             Ok(_) => assert!(sent.is_ok() && !cancelled),
-            Err(error) => assert_eq!(error.code(), if cancelled { Code::Cancelled } else { Code::Aborted }),
+            Err(error) => {
+                assert_eq!(error.code(), if cancelled { Code::Cancelled } else { Code::Aborted })
+            }
         }
         assert!(rendezvous.is_empty());
     });

@@ -9,7 +9,8 @@ use crate::{Exchange, Rendezvous};
 /// The step that an eager context owns. [`StepTable::clear`] spares it.
 pub const GLOBAL_STEP: i64 = -1;
 
-/// One rendezvous for each step id. The table holds one reference to each, until the step is removed.
+/// One rendezvous for each step id. The table holds one reference to each, until the step is
+/// removed.
 pub struct StepTable<T>(Mutex<HashMap<i64, Arc<Rendezvous<T>>>>);
 
 impl<T> Default for StepTable<T> {
@@ -34,7 +35,8 @@ impl<T: Send + 'static> StepTable<T> {
         self.0.lock().get(&step).cloned()
     }
 
-    /// Removes a step and aborts its rendezvous with `Aborted`, "Cleanup `<id>`". Holders keep a valid handle.
+    /// Removes a step and aborts its rendezvous with `Aborted`, "Cleanup `<id>`". Holders keep a
+    /// valid handle.
     pub fn remove(&self, step: i64) {
         let removed = self.0.lock().remove(&step);
         if let Some(rendezvous) = removed {
@@ -42,13 +44,16 @@ impl<T: Send + 'static> StepTable<T> {
         }
     }
 
-    /// Removes a step if the table holds its only reference and it is empty. Returns whether it did.
+    /// Removes a step if the table holds its only reference and it is empty. Returns whether it
+    /// did.
     ///
     /// So an entry that only a Recv made can go with its last waiter.
     pub fn remove_if_unused(&self, step: i64) -> bool {
         let mut steps = self.0.lock();
         // With one reference, and the table locked, nobody can reach the rendezvous to fill it.
-        let unused = |r: &Arc<Rendezvous<T>>| Arc::strong_count(r) == 1 && r.is_empty() && r.status().is_ok();
+        let unused = |r: &Arc<Rendezvous<T>>| {
+            Arc::strong_count(r) == 1 && r.is_empty() && r.status().is_ok()
+        };
         steps.get(&step).is_some_and(unused) && steps.remove(&step).is_some()
     }
 

@@ -15,7 +15,10 @@ fn key(name: &str) -> Key {
 
 #[test]
 fn frame_ids_are_tensorflows() {
-    assert_eq!(FrameIter::default().enter(FrameName::new("while/while_context")).frame, 18186195969791715286);
+    assert_eq!(
+        FrameIter::default().enter(FrameName::new("while/while_context")).frame,
+        18186195969791715286
+    );
 }
 
 #[test]
@@ -50,7 +53,8 @@ fn a_recv_can_be_awaited_or_dropped() {
 fn the_first_abort_fails_waiting_and_later_calls_and_callbacks_may_re_enter() {
     let rendezvous = Arc::new(Rendezvous::new());
     let ((sender, seen), again) = (mpsc::channel(), rendezvous.clone());
-    let done = move |outcome| sender.send((outcome, again.send(&key("y"), Message::live(0)))).unwrap();
+    let done =
+        move |outcome| sender.send((outcome, again.send(&key("y"), Message::live(0)))).unwrap();
     rendezvous.recv_with(&key("x"), Box::new(done));
     let first = status!(Unavailable, "first");
     rendezvous.abort(first.clone());

@@ -30,20 +30,36 @@ pub fn cases() -> Vec<Case> {
 /// The cases anywhere below `folder`, in the order of their paths.
 pub fn cases_below(folder: &Path) -> Vec<Case> {
     if let Ok(text) = std::fs::read(folder.join("case.json")) {
-        return vec![Case { folder: folder.into(), spec: serde_json::from_slice(&text).expect("a valid case.json") }];
+        return vec![Case {
+            folder: folder.into(),
+            spec: serde_json::from_slice(&text).expect("a valid case.json"),
+        }];
     }
-    let mut children: Vec<PathBuf> =
-        std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let mut children: Vec<PathBuf> = std::fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
     children.sort();
     children.iter().flat_map(|child| cases_below(child)).collect()
 }
 
-/// Checks every case in a session that `builder` starts for the case's number of CPUs. Panics with all the faults.
+/// Checks every case in a session that `builder` starts for the case's number of CPUs. Panics with
+/// all the faults.
 pub fn assert_all(cases: &[Case], builder: impl Fn(usize) -> SessionBuilder) {
     assert!(!cases.is_empty(), "there are no cases");
-    let fault = |case: &Case| case.check(builder(case.cpus())).err().map(|fault| format!("{}: {fault}", case.name()));
+    let fault = |case: &Case| {
+        case.check(builder(case.cpus())).err().map(|fault| format!("{}: {fault}", case.name()))
+    };
     let faults: Vec<String> = cases.iter().filter_map(fault).collect();
-    assert!(faults.is_empty(), "{} of {} cases failed:\n{}", faults.len(), cases.len(), faults.join("\n"));
+    assert!(
+        faults.is_empty(),
+        "{} of {} cases failed:\n{}",
+        faults.len(),
+        cases.len(),
+        faults.join("\n")
+    );
 }
 
 impl Case {
@@ -64,7 +80,10 @@ impl Case {
         let mut option = |name: &str, value: String| words.extend([format!("--{name}"), value]);
         option("cpus", self.cpus().to_string());
         option("steps", self.steps().to_string());
-        self.spec["signature"].as_str().into_iter().for_each(|name| option("signature", name.into()));
+        self.spec["signature"]
+            .as_str()
+            .into_iter()
+            .for_each(|name| option("signature", name.into()));
         self.feeds().for_each(|(name, file)| option("feed", format!("{name}={}", file.display())));
         for (name, key) in [("init", "init"), ("target", "targets"), ("fetch", "fetches")] {
             self.list(key).into_iter().for_each(|value| option(name, value.into()));
@@ -81,12 +100,15 @@ impl Case {
     pub fn judge(&self, outcome: Result<Vec<Tensor>, String>) -> Result<(), String> {
         match (outcome, self.spec.get("error")) {
             (Ok(fetched), None) => {
-                let expected =
-                    rondel_npy::read_npz(self.folder.join("expected.npz")).map_err(|error| error.to_string())?;
+                let expected = rondel_npy::read_npz(self.folder.join("expected.npz"))
+                    .map_err(|error| error.to_string())?;
                 let fetches = self.list("fetches");
                 assert_eq!(fetched.len(), fetches.len(), "a value for each fetch");
                 fetches.into_iter().zip(&fetched).try_for_each(|(name, got)| {
-                    let (_, want) = expected.iter().find(|(key, _)| key == name).expect("an answer for each fetch");
+                    let (_, want) = expected
+                        .iter()
+                        .find(|(key, _)| key == name)
+                        .expect("an answer for each fetch");
                     self.compare(got, want).map_err(|fault| format!("{name}: {fault}"))
                 })
             }
@@ -110,10 +132,18 @@ impl Case {
     }
 
     /// Runs at most so many of its steps, and fails one that passes `timeout`.
-    pub fn run_for(&self, builder: SessionBuilder, steps: u64, timeout: Duration) -> Result<Vec<Tensor>> {
-        let (session, options) =
-            (builder.open(Model::load(self.path(&self.spec["graph"]))?)?, StepOptions::new().timeout(timeout));
-        let mut values = self.feeds().map(|(_, file)| rondel_npy::read(file)).collect::<Result<Vec<_>>>()?;
+    pub fn run_for(
+        &self,
+        builder: SessionBuilder,
+        steps: u64,
+        timeout: Duration,
+    ) -> Result<Vec<Tensor>> {
+        let (session, options) = (
+            builder.open(Model::load(self.path(&self.spec["graph"]))?)?,
+            StepOptions::new().timeout(timeout),
+        );
+        let mut values =
+            self.feeds().map(|(_, file)| rondel_npy::read(file)).collect::<Result<Vec<_>>>()?;
         let types: Vec<(&str, DType)> =
             self.feeds().zip(&values).map(|((name, _), value)| (name, value.dtype())).collect();
         let (feeds, defaults, fetches) = match self.spec["signature"].as_str() {
@@ -138,7 +168,8 @@ impl Case {
         };
         let is_same = match (floats(got), floats(want)) {
             (Some(ours), Some(theirs)) => {
-                (got.dtype(), got.shape()) == (want.dtype(), want.shape()) && ours.into_iter().zip(theirs).all(is_close)
+                (got.dtype(), got.shape()) == (want.dtype(), want.shape())
+                    && ours.into_iter().zip(theirs).all(is_close)
             }
             _ => got == want,
         };
@@ -154,7 +185,11 @@ impl Case {
     }
 
     fn feeds(&self) -> impl Iterator<Item = (&str, PathBuf)> {
-        self.spec["feeds"].as_object().into_iter().flatten().map(|(name, file)| (&**name, self.path(file)))
+        self.spec["feeds"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(name, file)| (&**name, self.path(file)))
     }
 
     /// One of the case's lists of names: `init`, `targets` or `fetches`.
@@ -164,7 +199,11 @@ impl Case {
 }
 
 fn floats(tensor: &Tensor) -> Option<Vec<f64>> {
-    let halves = || tensor.as_slice::<f16>().map(|values| values.iter().map(|&value| value.into()).collect());
-    let singles = || tensor.as_slice::<f32>().map(|values| values.iter().map(|&value| value.into()).collect());
+    let halves = || {
+        tensor.as_slice::<f16>().map(|values| values.iter().map(|&value| value.into()).collect())
+    };
+    let singles = || {
+        tensor.as_slice::<f32>().map(|values| values.iter().map(|&value| value.into()).collect())
+    };
     tensor.as_slice::<f64>().map(<[f64]>::to_vec).or_else(|_| singles()).or_else(|_| halves()).ok()
 }

@@ -1,4 +1,5 @@
-//! `cargo xtask candle`: the candle binding's lints and tests, and its example under real launchers.
+//! `cargo xtask candle`: the candle binding's lints and tests, and its example under real
+//! launchers.
 
 use std::process::Command;
 
@@ -29,7 +30,10 @@ pub fn all() -> Result<()> {
     for (name, mut launcher) in [("rondel launch", launch), ("mpirun", mpirun)] {
         let losses = train(launcher.arg(&digits), 2)?;
         let close = losses.iter().zip(&alone).all(|(a, b)| (a - b).abs() < LOSS_TOLERANCE);
-        ensure!(close && losses.len() == alone.len(), "under {name} the losses are {losses:?}, but alone {alone:?}");
+        ensure!(
+            close && losses.len() == alone.len(),
+            "under {name} the losses are {losses:?}, but alone {alone:?}"
+        );
         println!("ok: the digits under {name} match one process");
     }
     Ok(())
@@ -38,10 +42,12 @@ pub fn all() -> Result<()> {
 /// Checks that each rank has learnt the digits, and returns the losses on the way.
 fn train(command: &mut Command, ranks: usize) -> Result<Vec<f64>> {
     let said = command.envs([("RONDEL_TIMEOUT", "60"), ("RAYON_NUM_THREADS", "1")]).read()?;
-    let after =
-        |label: &str| -> Vec<f64> { said.lines().filter_map(|line| line.split_once(label)?.1.parse().ok()).collect() };
+    let after = |label: &str| -> Vec<f64> {
+        said.lines().filter_map(|line| line.split_once(label)?.1.parse().ok()).collect()
+    };
     let (losses, accuracies) = (after(": loss "), after(&format!(" of {ranks}: accuracy ")));
-    let learnt = accuracies.len() == ranks && accuracies.iter().all(|&accuracy| accuracy >= LEAST_ACCURACY);
+    let learnt =
+        accuracies.len() == ranks && accuracies.iter().all(|&accuracy| accuracy >= LEAST_ACCURACY);
     ensure!(learnt && !losses.is_empty(), "{ranks} rank(s) did not learn the digits:\n{said}");
     Ok(losses)
 }

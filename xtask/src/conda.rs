@@ -12,15 +12,17 @@ pub const OPEN_MPI: &str = "openmpi=5";
 pub const MPICH: &str = "mpich";
 pub const TORCH: &str = "pytorch-cpu";
 
-/// The prefix that holds `package`, or several with spaces between them, which is installed on first use.
+/// The prefix that holds `package`, or several with spaces between them, which is installed on
+/// first use.
 pub fn prefix(package: &str) -> Result<PathBuf> {
     let prefix = tools::folder().join(package.replace(['=', ' '], "-"));
     let marker = prefix.join("installed");
     if !marker.exists() {
         let works = |tool: &&str| Command::new(tool).arg("--version").output().is_ok();
         let tool = ["micromamba", "mamba", "conda"].into_iter().find(works);
-        let tool =
-            tool.with_context(|| format!("installing {package} needs micromamba, mamba or conda on the PATH"))?;
+        let tool = tool.with_context(|| {
+            format!("installing {package} needs micromamba, mamba or conda on the PATH")
+        })?;
         if prefix.exists() {
             std::fs::remove_dir_all(&prefix)?;
         }

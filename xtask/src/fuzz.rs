@@ -1,7 +1,9 @@
-//! Runs every property again and again, each time with a fresh seed, under a cap on memory and on time.
+//! Runs every property again and again, each time with a fresh seed, under a cap on memory and on
+//! time.
 //!
-//! The properties include the mutation of valid files, frames and requests, and every op on arbitrary inputs. They
-//! are built as the tests are, so arithmetic that overflows is a finding too.
+//! The properties include the mutation of valid files, frames and requests, and every op on
+//! arbitrary inputs. They are built as the tests are, so arithmetic that overflows is a finding
+//! too.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -42,20 +44,26 @@ fn properties_in(source: &str) -> impl Iterator<Item = String> {
     source.split("#[test]").skip(1).filter_map(|test| {
         let (name, rest) = test.split_once("fn ")?.1.split_once('(')?;
         let body = rest.split("\n}\n").next()?;
-        (!rest.starts_with(')') || body.contains("proptest!") || body.contains("TestRunner")).then(|| name.to_owned())
+        (!rest.starts_with(')') || body.contains("proptest!") || body.contains("TestRunner"))
+            .then(|| name.to_owned())
     })
 }
 
 pub fn main(args: &Args) -> Result<()> {
     let sources = command("git").args(["ls-files", "*.rs", ":!xtask"]).read()?;
-    let sources = sources.lines().map(|file| fs::read_to_string(root().join(file))).collect::<Result<Vec<_>, _>>()?;
+    let sources = sources
+        .lines()
+        .map(|file| fs::read_to_string(root().join(file)))
+        .collect::<Result<Vec<_>, _>>()?;
     let names = Vec::from_iter(sources.iter().flat_map(|source| properties_in(source)));
 
     let (programs, mut properties) = (suite::programs(&["--workspace"])?, Vec::new());
     for program in &programs {
         for name in program.tests()? {
-            let is_wanted =
-                args.filter.as_ref().is_none_or(|part| name.contains(part) || program.package.contains(part));
+            let is_wanted = args
+                .filter
+                .as_ref()
+                .is_none_or(|part| name.contains(part) || program.package.contains(part));
             if is_wanted && names.iter().any(|short| name.rsplit("::").next() == Some(short)) {
                 properties.push(Property { program, name, cases: 32, spent: Duration::ZERO });
             }
@@ -63,9 +71,12 @@ pub fn main(args: &Args) -> Result<()> {
     }
     ensure!(!properties.is_empty(), "no property matches");
 
-    let (end, total) = (Instant::now() + Duration::try_from_secs_f64(args.minutes * 60.0)?, properties.len());
+    let (end, total) =
+        (Instant::now() + Duration::try_from_secs_f64(args.minutes * 60.0)?, properties.len());
     let (mut runs, mut findings) = (0, 0);
-    while let Some(next) = (0..properties.len()).min_by_key(|&at| properties[at].spent).filter(|_| Instant::now() < end)
+    while let Some(next) = (0..properties.len())
+        .min_by_key(|&at| properties[at].spent)
+        .filter(|_| Instant::now() < end)
     {
         runs += 1;
         if let Err(finding) = properties[next].run() {
@@ -85,9 +96,11 @@ impl Property<'_> {
         let log = target().join(format!("fuzz-{}.log", std::process::id()));
         let output = File::create(&log)?;
         let mut test = command("sh");
-        test.args(["-c", &format!("ulimit -d {MEMORY_KIB} && exec \"$@\""), "sh"]).arg(&self.program.path);
+        test.args(["-c", &format!("ulimit -d {MEMORY_KIB} && exec \"$@\""), "sh"])
+            .arg(&self.program.path);
         test.args(["--exact", &self.name]).current_dir(&self.program.folder);
-        test.env("PROPTEST_RNG_SEED", seed.to_string()).env("PROPTEST_CASES", self.cases.to_string());
+        test.env("PROPTEST_RNG_SEED", seed.to_string())
+            .env("PROPTEST_CASES", self.cases.to_string());
         let mut child = test.stdout(output.try_clone()?).stderr(output).spawn()?;
         let verdict = loop {
             match child.try_wait()? {
@@ -107,7 +120,11 @@ impl Property<'_> {
             );
         }
         self.spent += start.elapsed();
-        self.cases = if start.elapsed() < RUN { (self.cases * 2).min(1 << 14) } else { self.cases.div_ceil(2) };
+        self.cases = if start.elapsed() < RUN {
+            (self.cases * 2).min(1 << 14)
+        } else {
+            self.cases.div_ceil(2)
+        };
         Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! The checks of the CUDA code that the tests cannot make: against NVIDIA's libraries, and on a card.
+//! The checks of the CUDA code that the tests cannot make: against NVIDIA's libraries, and on a
+//! card.
 
 use std::fs;
 
@@ -18,7 +19,8 @@ RONDEL_CASES="${RONDEL_CASES:-$folder/conformance/cases}" "$folder/rondel-gpu-ch
 exit
 "#;
 
-const PROGRAM: [&str; 6] = ["--package", "rondel-tests", "--features", "gpu-check", "--bin", "rondel-gpu-check"];
+const PROGRAM: [&str; 6] =
+    ["--package", "rondel-tests", "--features", "gpu-check", "--bin", "rondel-gpu-check"];
 
 pub fn check_libraries() -> Result<()> {
     Venv::new("cuda", &["nvidia-cuda-nvrtc==13.*", "nvidia-nccl-cu13"])?;
@@ -29,7 +31,8 @@ pub fn check_libraries() -> Result<()> {
 
 pub fn pack() -> Result<()> {
     cargo(["build", "--release"].into_iter().chain(PROGRAM)).run()?;
-    let (archive, program) = (target().join("rondel-gpu-check.tar.gz"), target().join("rondel-gpu-check"));
+    let (archive, program) =
+        (target().join("rondel-gpu-check.tar.gz"), target().join("rondel-gpu-check"));
     let mut tar = command("tar");
     tar.arg("-czf").arg(&archive).arg("-C").arg(target().join("release")).arg("rondel-gpu-check");
     tar.arg("-C").arg(root().join("tests")).arg("conformance/cases").run()?;
@@ -38,7 +41,15 @@ pub fn pack() -> Result<()> {
     command("chmod").arg("+x").arg(&program).run()?;
 
     let bytes = fs::metadata(&program)?.len();
-    ensure!(bytes < MAX_BYTES, "{} takes {bytes} bytes, over the limit of {MAX_BYTES}", program.display());
-    println!("Copy {} ({} MiB) to a machine with a GPU, and run it.", program.display(), bytes.div_ceil(1 << 20));
+    ensure!(
+        bytes < MAX_BYTES,
+        "{} takes {bytes} bytes, over the limit of {MAX_BYTES}",
+        program.display()
+    );
+    println!(
+        "Copy {} ({} MiB) to a machine with a GPU, and run it.",
+        program.display(),
+        bytes.div_ceil(1 << 20)
+    );
     Ok(())
 }

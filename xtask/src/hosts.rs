@@ -1,4 +1,5 @@
-//! `cargo xtask hosts`: one graph over several processes. The conformance check calls a script that starts them.
+//! `cargo xtask hosts`: one graph over several processes. The conformance check calls a script that
+//! starts them.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -42,26 +43,39 @@ pub fn main(args: &Args) -> Result<()> {
     }
     let (binary, all) = (debug_binary()?, <Check as clap::ValueEnum>::value_variants());
     let rondel = format!("'{}'", binary.display());
-    let launch = |transport| format!(r#"RONDEL_TRANSPORT={transport} exec {rondel} launch -n 2 -- {rondel} "$@""#);
-    (if args.checks.is_empty() { all } else { &args.checks }).iter().try_for_each(|check| match check {
-        Check::Shm => conformance(&launch("shm"), &[]),
-        Check::Tcp => conformance(&launch("tcp"), &[]),
-        Check::Mpi => {
-            let script = format!(r#"exec {} --oversubscribe -n 2 {rondel} "$@""#, quoted(&conda::open_mpi()?));
-            conformance(&script, &["errors", "train-digits"])
+    let launch = |transport| {
+        format!(r#"RONDEL_TRANSPORT={transport} exec {rondel} launch -n 2 -- {rondel} "$@""#)
+    };
+    (if args.checks.is_empty() { all } else { &args.checks }).iter().try_for_each(|check| {
+        match check {
+            Check::Shm => conformance(&launch("shm"), &[]),
+            Check::Tcp => conformance(&launch("tcp"), &[]),
+            Check::Mpi => {
+                let script = format!(
+                    r#"exec {} --oversubscribe -n 2 {rondel} "$@""#,
+                    quoted(&conda::open_mpi()?)
+                );
+                conformance(&script, &["errors", "train-digits"])
+            }
+            Check::Namespaces => across_namespaces(&binary),
         }
-        Check::Namespaces => across_namespaces(&binary),
     })
 }
 
 fn across_namespaces(binary: &Path) -> Result<()> {
     const HOSTS: usize = 4;
     let network = Network::new(binary, HOSTS)?;
-    let mut script = format!("export WORLD_SIZE={HOSTS} MASTER_ADDR=10.0.0.1 RONDEL_TOKEN=secret RONDEL_TIMEOUT=60\n");
+    let mut script = format!(
+        "export WORLD_SIZE={HOSTS} MASTER_ADDR=10.0.0.1 RONDEL_TOKEN=secret RONDEL_TIMEOUT=60\n"
+    );
     for host in 0..HOSTS {
-        script += &format!("RANK={host} {} \"$@\" & ranks=\"$ranks $!\"\n", quoted(&network.on(host)));
+        script +=
+            &format!("RANK={host} {} \"$@\" & ranks=\"$ranks $!\"\n", quoted(&network.on(host)));
     }
-    conformance(&(script + "for rank in $ranks; do wait $rank || status=$?; done; exit $status"), &["train-digits-4"])
+    conformance(
+        &(script + "for rank in $ranks; do wait $rank || status=$?; done; exit $status"),
+        &["train-digits-4"],
+    )
 }
 
 fn quoted(command: &Command) -> String {
@@ -74,7 +88,12 @@ fn conformance(script: &str, names: &[&str]) -> Result<()> {
     let file = target().join("rondel-in-processes");
     fs::write(&file, format!("#!/bin/sh\n{script}\n"))?;
     fs::set_permissions(&file, fs::Permissions::from_mode(0o755))?;
-    Venv::new("numpy", &["numpy"])?.python().args(["tests/conformance/check.py", "--bin"]).arg(file).args(names).run()
+    Venv::new("numpy", &["numpy"])?
+        .python()
+        .args(["tests/conformance/check.py", "--bin"])
+        .arg(file)
+        .args(names)
+        .run()
 }
 
 fn bench() -> Result<()> {
@@ -83,15 +102,23 @@ fn bench() -> Result<()> {
     let step = |transport: Option<&str>| {
         let mut command = command(&rondel);
         if let Some(transport) = transport {
-            command.env("RONDEL_TRANSPORT", transport).args(["launch", "-n", "2", "--"]).arg(&rondel);
+            command
+                .env("RONDEL_TRANSPORT", transport)
+                .args(["launch", "-n", "2", "--"])
+                .arg(&rondel);
         }
-        let output = command.args(["bench", "step", DIGITS, "--init", "init", "--target", "train", "--json"]).read()?;
+        let output = command
+            .args(["bench", "step", DIGITS, "--init", "init", "--target", "train", "--json"])
+            .read()?;
         // The launcher puts the rank before each line.
         let json = output.find('{').map_or("", |start| &output[start..]);
         number(records(json).first().context("no measurement")?, "median_us")
     };
-    let settings =
-        [("2 threads", None), ("2 processes, shared memory", Some("shm")), ("2 processes, TCP", Some("tcp"))];
+    let settings = [
+        ("2 threads", None),
+        ("2 processes, shared memory", Some("shm")),
+        ("2 processes, TCP", Some("tcp")),
+    ];
     let round = |_| settings.iter().map(|setting| step(setting.1)).collect::<Result<Vec<_>>>();
     let rounds = (0..ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
     let time = |index: usize| median(rounds.iter().map(|round| round[index])).unwrap_or(f64::NAN);

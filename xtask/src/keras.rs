@@ -19,7 +19,10 @@ pub fn main() -> Result<()> {
     }
 
     let guide = fs::read_to_string(root().join("docs/keras.md"))?;
-    let blocks = Vec::from_iter(guide.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next()));
+    let blocks =
+        Vec::from_iter(guide.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next()));
     ensure!(!blocks.is_empty(), "the guide has no commands");
-    blocks.into_iter().try_for_each(|block| venv.shell(&rondel.with_file_name(""), block)?.current_dir(&scratch).run())
+    blocks.into_iter().try_for_each(|block| {
+        venv.shell(&rondel.with_file_name(""), block)?.current_dir(&scratch).run()
+    })
 }

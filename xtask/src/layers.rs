@@ -30,17 +30,25 @@ pub struct Crate {
 
 /// The crates in the order of the workspace's `members`, which is that of the layers.
 pub fn crates() -> Result<Vec<Crate>> {
-    let metadata: Value = serde_json::from_str(&cargo(["metadata", "--no-deps", "--format-version", "1"]).read()?)?;
+    let metadata: Value =
+        serde_json::from_str(&cargo(["metadata", "--no-deps", "--format-version", "1"]).read()?)?;
     let manifest = std::fs::read_to_string(root().join("Cargo.toml"))?;
-    let members =
-        manifest.split("\nmembers = [").nth(1).and_then(|rest| rest.split(']').next()).context("no list of members")?;
+    let members = manifest
+        .split("\nmembers = [")
+        .nth(1)
+        .and_then(|rest| rest.split(']').next())
+        .context("no list of members")?;
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let find = |member: &str| {
         let folder = root().join(member);
         let packages = metadata["packages"].as_array().into_iter().flatten();
-        let package =
-            packages.into_iter().find(|package| folder.join("Cargo.toml") == text(&package["manifest_path"]))?;
-        let normal = package["dependencies"].as_array()?.iter().filter(|dependency| dependency["kind"].is_null());
+        let package = packages
+            .into_iter()
+            .find(|package| folder.join("Cargo.toml") == text(&package["manifest_path"]))?;
+        let normal = package["dependencies"]
+            .as_array()?
+            .iter()
+            .filter(|dependency| dependency["kind"].is_null());
         Some(Crate {
             name: text(&package["name"]),
             folder,
@@ -66,12 +74,20 @@ pub fn check() -> Result<()> {
                 below.name
             );
         }
-        let is_async =
-            ["tokio", "tonic"].iter().any(|name| user.dependencies.iter().any(|dependency| dependency == name));
-        ensure!(!is_async || user.name == "rondel-worker", "{} uses tokio, which only the worker may", user.name);
+        let is_async = ["tokio", "tonic"]
+            .iter()
+            .any(|name| user.dependencies.iter().any(|dependency| dependency == name));
+        ensure!(
+            !is_async || user.name == "rondel-worker",
+            "{} uses tokio, which only the worker may",
+            user.name
+        );
     }
     for (name, _) in MUST_NOT_NEED {
-        check_needs(name, &cargo(["tree", "--edges", "normal", "--prefix", "none", "--package", name]).read()?)?;
+        check_needs(
+            name,
+            &cargo(["tree", "--edges", "normal", "--prefix", "none", "--package", name]).read()?,
+        )?;
     }
     eprintln!("The layering of {} crates holds.", crates.len());
     Ok(())
@@ -79,9 +95,14 @@ pub fn check() -> Result<()> {
 
 /// Checks what `cargo tree` lists for a user of the crate `name`.
 pub fn check_needs(name: &str, tree: &str) -> Result<()> {
-    let (_, forbidden) =
-        MUST_NOT_NEED.iter().find(|rule| rule.0 == name).with_context(|| format!("no rule for {name}"))?;
-    let found = tree.lines().filter_map(|line| line.split(' ').next()).find(|used| forbidden.contains(used));
+    let (_, forbidden) = MUST_NOT_NEED
+        .iter()
+        .find(|rule| rule.0 == name)
+        .with_context(|| format!("no rule for {name}"))?;
+    let found = tree
+        .lines()
+        .filter_map(|line| line.split(' ').next())
+        .find(|used| forbidden.contains(used));
     ensure!(found.is_none(), "{name} pulls in {}", found.unwrap_or_default());
     Ok(())
 }

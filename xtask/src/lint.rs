@@ -12,7 +12,8 @@ use crate::tools::Venv;
 pub fn all() -> Result<()> {
     cargo(["fmt", "--all", "--check"]).run()?;
     layers::check()?;
-    cargo(["clippy", "--workspace", "--all-targets", "--all-features", "--", "--deny", "warnings"]).run()?;
+    cargo(["clippy", "--workspace", "--all-targets", "--all-features", "--", "--deny", "warnings"])
+        .run()?;
 
     let mut models = cargo(["clippy", "--lib", "--profile", "test"]);
     models.args(crate::loom::packages()?.iter().flat_map(|package| ["--package", package]));
@@ -23,7 +24,9 @@ pub fn all() -> Result<()> {
         .env("RUSTFLAGS", "--cfg rondel_loom")
         .run()?;
 
-    cargo(["doc", "--workspace", "--no-deps", "--all-features"]).env("RUSTDOCFLAGS", "--deny warnings").run()?;
+    cargo(["doc", "--workspace", "--no-deps", "--all-features"])
+        .env("RUSTDOCFLAGS", "--deny warnings")
+        .run()?;
     python()
 }
 
@@ -34,11 +37,14 @@ fn python() -> Result<()> {
     // Scripts import their neighbours by bare names, so each folder of them is checked by itself.
     let listed = command("git").args(["ls-files", "*.py"]).read()?;
     let mut folders = BTreeMap::<_, Vec<_>>::new();
-    for file in listed.lines().map(Path::new).filter(|file| !file.components().any(|part| part.as_os_str() == "tests"))
+    for file in listed
+        .lines()
+        .map(Path::new)
+        .filter(|file| !file.components().any(|part| part.as_os_str() == "tests"))
     {
         folders.entry(file.parent()).or_default().push(file);
     }
-    folders
-        .values()
-        .try_for_each(|files| venv.command("mypy").arg("--cache-dir").arg(target().join("mypy")).args(files).run())
+    folders.values().try_for_each(|files| {
+        venv.command("mypy").arg("--cache-dir").arg(target().join("mypy")).args(files).run()
+    })
 }

@@ -17,7 +17,8 @@ pub fn packages() -> Result<Vec<String>> {
         .collect())
 }
 
-/// `cargo test` on the models of `packages`. Another `cfg` rebuilds everything, so it gets a folder of its own.
+/// `cargo test` on the models of `packages`. Another `cfg` rebuilds everything, so it gets a folder
+/// of its own.
 pub fn test(packages: &[String], build: &Path) -> Command {
     let mut command = cargo(["test", "--lib"]);
     command

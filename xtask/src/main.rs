@@ -44,7 +44,8 @@ enum Task {
     Keras,
     /// Check formatting, clippy, rustdoc, the layering and the Python scripts.
     Lint,
-    /// Compile every CUDA kernel with NVRTC and resolve NCCL's symbols. It installs both, and needs no GPU.
+    /// Compile every CUDA kernel with NVRTC and resolve NCCL's symbols. It installs both, and needs
+    /// no GPU.
     Cuda,
     /// Build one program that checks and measures rondel on a machine with a GPU and no Rust.
     Gpu,
@@ -65,7 +66,8 @@ enum Task {
     Candle,
     /// Run every property with fresh seeds, under a cap on memory.
     Fuzz(fuzz::Args),
-    /// Mix steps, cancellations, outfeeds and collectives while ranks are paused and killed. It needs Linux.
+    /// Mix steps, cancellations, outfeeds and collectives while ranks are paused and killed. It
+    /// needs Linux.
     Soak {
         /// How long to go on.
         #[arg(long, default_value = "15")]
@@ -91,9 +93,11 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test => cargo(["test", "--workspace"]).run().and_then(|()| loom::all()),
         Task::Loom => loom::all(),
-        Task::Conformance { folder } => cargo(["test", "--workspace", "--test", "all", "conformance::"])
-            .env("RONDEL_CASES", folder.canonicalize()?)
-            .run(),
+        Task::Conformance { folder } => {
+            cargo(["test", "--workspace", "--test", "all", "conformance::"])
+                .env("RONDEL_CASES", folder.canonicalize()?)
+                .run()
+        }
         Task::Keras => keras::main(),
         Task::Lint => lint::all(),
         Task::Cuda => gpu::check_libraries(),

@@ -1,5 +1,5 @@
-//! A test that cannot fail shows nothing. Each `xtask/mutants/<package>--<bug>.patch` seeds a race into a copy of the
-//! workspace, and the loom models of that package must then fail.
+//! A test that cannot fail shows nothing. Each `xtask/mutants/<package>--<bug>.patch` seeds a race
+//! into a copy of the workspace, and the loom models of that package must then fail.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,16 +12,22 @@ use crate::shell::{Run, command, root, target};
 pub fn all() -> Result<()> {
     let (copy, build) = (target().join("mutants/workspace"), target().join("mutants/build"));
     copy_workspace(&copy)?;
-    let mut patches =
-        fs::read_dir(root().join("xtask/mutants"))?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<PathBuf>>>()?;
+    let mut patches = fs::read_dir(root().join("xtask/mutants"))?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<Result<Vec<PathBuf>>>()?;
     patches.sort();
 
     // From the last layer to the first, so that no crate is built twice without its own patch.
     for package in loom::packages()?.into_iter().rev() {
         let is_own = |patch: &&PathBuf| {
-            patch.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&format!("{package}--")))
+            patch
+                .file_name()
+                .is_some_and(|name| name.to_string_lossy().starts_with(&format!("{package}--")))
         };
-        ensure!(patches.iter().any(|patch| is_own(&patch)), "{package} has loom models but no seeded bug");
+        ensure!(
+            patches.iter().any(|patch| is_own(&patch)),
+            "{package} has loom models but no seeded bug"
+        );
         for patch in patches.iter().filter(is_own) {
             let name = patch.file_stem().unwrap_or_default().display();
             let test = || {
@@ -54,9 +60,13 @@ fn apply(copy: &Path, patch: &Path, options: &[&str]) -> Result<()> {
 
 /// Copies the files that differ, so that cargo keeps what it has built from the others.
 fn copy_workspace(copy: &Path) -> Result<()> {
-    let listed = command("git").args(["ls-files", "--cached", "--others", "--exclude-standard", "-z"]).read()?;
+    let listed = command("git")
+        .args(["ls-files", "--cached", "--others", "--exclude-standard", "-z"])
+        .read()?;
     for file in listed.split_terminator('\0').chain(["Cargo.lock"]) {
-        let (Ok(bytes), destination) = (fs::read(root().join(file)), copy.join(file)) else { continue };
+        let (Ok(bytes), destination) = (fs::read(root().join(file)), copy.join(file)) else {
+            continue;
+        };
         if fs::read(&destination).ok().as_ref() != Some(&bytes) {
             fs::create_dir_all(destination.parent().unwrap_or(copy))?;
             fs::write(destination, bytes)?;

@@ -1,4 +1,5 @@
-//! `cargo xtask python`: builds the wheel, installs it in a fresh environment beside PyTorch, and tests or measures it.
+//! `cargo xtask python`: builds the wheel, installs it in a fresh environment beside PyTorch, and
+//! tests or measures it.
 
 use std::fs;
 use std::path::PathBuf;
@@ -12,9 +13,14 @@ use crate::tools::Venv;
 
 const MANIFEST: &str = "bindings/python/Cargo.toml";
 
-/// Each script, what follows the backend among its arguments, and the key that names its measurements.
+/// Each script, what follows the backend among its arguments, and the key that names its
+/// measurements.
 const BENCHMARKS: [(&str, &[&str], &str); 2] = [
-    ("tests/peers/torch_allreduce.py", &["2", "8", "1024", "65536", "1048576", "16777216", "134217728"], "bytes"),
+    (
+        "tests/peers/torch_allreduce.py",
+        &["2", "8", "1024", "65536", "1048576", "16777216", "134217728"],
+        "bytes",
+    ),
     ("bindings/python/bench/ddp_step.py", &[], "model"),
 ];
 
@@ -35,11 +41,18 @@ pub fn main(args: &Args) -> Result<()> {
         cargo(["clippy", "--manifest-path", MANIFEST, "--all-targets", "--", "--deny", "warnings"])
             .env("CARGO_TARGET_DIR", target())
             .run()?;
-        return command(python).args(["-m", "pytest", "-q", "-p", "no:cacheprovider", "bindings/python/tests"]).run();
+        return command(python)
+            .args(["-m", "pytest", "-q", "-p", "no:cacheprovider", "bindings/python/tests"])
+            .run();
     }
     for (script, arguments, key) in BENCHMARKS {
-        let measure =
-            |backend| command(&python).args([script, backend]).args(arguments).read().map(|text| records(&text));
+        let measure = |backend| {
+            command(&python)
+                .args([script, backend])
+                .args(arguments)
+                .read()
+                .map(|text| records(&text))
+        };
         let round = |_| Ok([measure("rondel")?, measure("gloo")?]);
         let rounds = (0..args.rounds).map(round).collect::<Result<Vec<_>>>()?;
         println!("\n| {key} | rondel, µs | Gloo, µs | Times as fast |\n|---|--:|--:|--:|");
@@ -63,11 +76,18 @@ fn install(release: bool) -> Result<PathBuf> {
     }
     let (wheels, python) = (folder.join("wheels"), folder.join("venv/bin/python"));
     let mut build = Venv::new("maturin", &["maturin>=1.16,<2"])?.command("maturin");
-    build.args(["build", "--manifest-path", MANIFEST, "--target-dir"]).arg(target()).arg("--out").arg(&wheels);
+    build
+        .args(["build", "--manifest-path", MANIFEST, "--target-dir"])
+        .arg(target())
+        .arg("--out")
+        .arg(&wheels);
     build.args(release.then_some("--release")).run()?;
 
     let wheel = fs::read_dir(&wheels)?.next().context("maturin made no wheel")??.path();
-    command(base).args(["-m", "venv", "--system-site-packages", "--without-pip"]).arg(folder.join("venv")).run()?;
+    command(base)
+        .args(["-m", "venv", "--system-site-packages", "--without-pip"])
+        .arg(folder.join("venv"))
+        .run()?;
     command(&python).args(["-m", "pip", "install", "--quiet", "pytest"]).arg(wheel).run()?;
     Ok(python)
 }

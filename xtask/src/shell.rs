@@ -20,9 +20,12 @@ pub fn target() -> PathBuf {
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.current_dir(root()).stdin(Stdio::null());
-    // `cargo run` sets these for this program. Build scripts that watch them would run again at each change of caller.
+    // `cargo run` sets these for this program. Build scripts that watch them would run again at
+    // each change of caller.
     let inherited = std::env::vars().map(|(name, _)| name);
-    for name in inherited.filter(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+    for name in inherited
+        .filter(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
         command.env_remove(name);
     }
     command
@@ -34,7 +37,8 @@ pub fn cargo<'a>(args: impl IntoIterator<Item = &'a str>) -> Command {
     cargo
 }
 
-/// Builds `rondel` as the tests do, and returns its path. `cargo build` would choose other features, and build again.
+/// Builds `rondel` as the tests do, and returns its path. `cargo build` would choose other
+/// features, and build again.
 pub fn debug_binary() -> Result<PathBuf> {
     cargo(["test", "--workspace", "--test", "processes", "--no-run"]).run()?;
     Ok(target().join("debug/rondel"))
@@ -78,5 +82,10 @@ impl Run for Command {
 
 fn line(command: &Command) -> String {
     let program = Path::new(command.get_program()).file_name().unwrap_or_default();
-    [program].into_iter().chain(command.get_args()).map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
+    [program]
+        .into_iter()
+        .chain(command.get_args())
+        .map(OsStr::to_string_lossy)
+        .collect::<Vec<_>>()
+        .join(" ")
 }

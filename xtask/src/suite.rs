@@ -18,12 +18,20 @@ pub struct Program {
 /// Builds the programs that cargo's options `selection` pick.
 pub fn programs(selection: &[&str]) -> Result<Vec<Program>> {
     let crates = layers::crates()?;
-    let messages = cargo(["test", "--no-run", "--message-format", "json-render-diagnostics"]).args(selection).read()?;
+    let messages = cargo(["test", "--no-run", "--message-format", "json-render-diagnostics"])
+        .args(selection)
+        .read()?;
     let program = |line: &str| {
-        let message = serde_json::from_str::<Value>(line).ok().filter(|message| message["profile"]["test"] == true)?;
+        let message = serde_json::from_str::<Value>(line)
+            .ok()
+            .filter(|message| message["profile"]["test"] == true)?;
         let folder = Path::new(message["manifest_path"].as_str()?).parent()?;
         let package = crates.iter().find(|member| member.folder == folder)?.name.clone();
-        Some(Program { package, folder: folder.into(), path: message["executable"].as_str()?.into() })
+        Some(Program {
+            package,
+            folder: folder.into(),
+            path: message["executable"].as_str()?.into(),
+        })
     };
     Ok(messages.lines().filter_map(program).collect())
 }
@@ -32,6 +40,10 @@ impl Program {
     /// The full names of its tests.
     pub fn tests(&self) -> Result<Vec<String>> {
         let listed = command(&self.path).args(["--list", "--format", "terse"]).read()?;
-        Ok(listed.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect())
+        Ok(listed
+            .lines()
+            .filter_map(|line| line.strip_suffix(": test"))
+            .map(String::from)
+            .collect())
     }
 }

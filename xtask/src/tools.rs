@@ -1,4 +1,5 @@
-//! Programs from elsewhere, installed on first use into `target/tools`, or into `RONDEL_TOOLS` if that is set.
+//! Programs from elsewhere, installed on first use into `target/tools`, or into `RONDEL_TOOLS` if
+//! that is set.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -35,7 +36,10 @@ impl Venv {
         let (stamp, wanted) = (venv.0.join("packages.txt"), packages.join("\n"));
         if std::fs::read_to_string(&stamp).ok().as_ref() != Some(&wanted) {
             maker.arg(&venv.0).run()?;
-            venv.python().args(["-m", "pip", "install", "--quiet", "--no-compile"]).args(packages).run()?;
+            venv.python()
+                .args(["-m", "pip", "install", "--quiet", "--no-compile"])
+                .args(packages)
+                .run()?;
             std::fs::write(stamp, wanted)?;
         }
         Ok(venv)
@@ -50,20 +54,24 @@ impl Venv {
         self.command("python")
     }
 
-    /// A shell script that finds the programs of the environment and of the folder `more`, and stops at a failure.
+    /// A shell script that finds the programs of the environment and of the folder `more`, and
+    /// stops at a failure.
     pub fn shell(&self, more: &Path, script: &str) -> Result<Command> {
         let inherited = std::env::var_os("PATH").unwrap_or_default();
-        let folders = [more.into(), self.0.join("bin")].into_iter().chain(std::env::split_paths(&inherited));
+        let folders =
+            [more.into(), self.0.join("bin")].into_iter().chain(std::env::split_paths(&inherited));
         let mut shell = prepared(command("sh"));
         shell.args(["-ec", script]).env("PATH", std::env::join_paths(folders)?);
         Ok(shell)
     }
 }
 
-/// TensorFlow would otherwise look for a cloud's metadata server, and talk about it. Packages are installed uncompiled, so
-/// Python must keep its bytecode, or each start would compile them again.
+/// TensorFlow would otherwise look for a cloud's metadata server, and talk about it. Packages are
+/// installed uncompiled, so Python must keep its bytecode, or each start would compile them again.
 pub fn prepared(mut command: Command) -> Command {
-    command.envs([("NO_GCE_CHECK", "true"), ("TF_CPP_MIN_LOG_LEVEL", "3")]).env_remove("PYTHONDONTWRITEBYTECODE");
+    command
+        .envs([("NO_GCE_CHECK", "true"), ("TF_CPP_MIN_LOG_LEVEL", "3")])
+        .env_remove("PYTHONDONTWRITEBYTECODE");
     command
 }
 

@@ -41,14 +41,17 @@ pub fn main(args: &Args) -> Result<()> {
     for _ in 0..args.rounds {
         for worker in [&*rondel, "stock"] {
             for record in records(&check(&tensorflow, worker).arg("--bench").read()?) {
-                let metric = record["metric"].as_str().context("a measurement without a name")?.to_owned();
+                let metric =
+                    record["metric"].as_str().context("a measurement without a name")?.to_owned();
                 figures.entry((worker, metric)).or_default().push(number(&record, "value")?);
             }
         }
     }
     println!("| Metric | rondel | TensorFlow | Times better |\n|---|--:|--:|--:|");
     for (metric, unit, rises) in METRICS {
-        let figure = |worker| figures.get(&(worker, metric.into())).cloned().and_then(median).context(metric);
+        let figure = |worker| {
+            figures.get(&(worker, metric.into())).cloned().and_then(median).context(metric)
+        };
         let (ours, theirs) = (figure(&rondel)?, figure("stock")?);
         let ratio = if rises { ours / theirs } else { theirs / ours };
         println!("| {metric} | {ours} {unit} | {theirs} {unit} | {ratio:.2} |");
@@ -56,17 +59,29 @@ pub fn main(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// TensorFlow's servers listen on every interface, with no authentication. So they get a network of their own.
+/// TensorFlow's servers listen on every interface, with no authentication. So they get a network of
+/// their own.
 fn check(tensorflow: &Venv, worker: &str) -> Command {
     let isolated = |program: &std::ffi::OsStr| {
         let mut unshare = command("unshare");
-        unshare.args(["--map-root-user", "--net", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"]).arg(program);
+        unshare
+            .args([
+                "--map-root-user",
+                "--net",
+                "sh",
+                "-c",
+                r#"ip link set lo up && exec "$@""#,
+                "sh",
+            ])
+            .arg(program);
         unshare
     };
     let mut python = tensorflow.python();
     match isolated("true".as_ref()).read() {
         Ok(_) => python = prepared(isolated(python.get_program())),
-        Err(_) => eprintln!("warning: no network namespace can be made, so TensorFlow listens on every interface"),
+        Err(_) => eprintln!(
+            "warning: no network namespace can be made, so TensorFlow listens on every interface"
+        ),
     }
     python.args(["tests/tf-worker/check.py", "--worker", worker]);
     python

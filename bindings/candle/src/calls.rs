@@ -1,4 +1,5 @@
-//! Collectives that take a tensor of any layout and return a new one, outside the graph of gradients.
+//! Collectives that take a tensor of any layout and return a new one, outside the graph of
+//! gradients.
 
 use candle_core::{Device, Error, Result, Shape, Tensor, WithDType, bail};
 use rondel_collectives::{Element, Group, ReduceOp};
@@ -18,7 +19,11 @@ pub fn all_reduce(group: &mut Group, tensor: &Tensor, op: ReduceOp) -> Result<Te
 
 /// As [`all_reduce`] at `root`. The other ranks get their own values.
 pub fn reduce(group: &mut Group, tensor: &Tensor, op: ReduceOp, root: usize) -> Result<Tensor> {
-    or_abort(group, "reduce", |group| typed!(tensor.dtype(), T => on_copy::<T>(tensor, |v| group.reduce(v, op, root))))
+    or_abort(
+        group,
+        "reduce",
+        |group| typed!(tensor.dtype(), T => on_copy::<T>(tensor, |v| group.reduce(v, op, root))),
+    )
 }
 
 /// The tensor of `root`. The other ranks' give only the type and the shape.
@@ -46,7 +51,8 @@ pub fn reduce_scatter(group: &mut Group, tensor: &Tensor, op: ReduceOp) -> Resul
     })
 }
 
-/// Cuts the tensor into equal parts along the first dimension, sends part `r` to rank `r`, and joins those that come.
+/// Cuts the tensor into equal parts along the first dimension, sends part `r` to rank `r`, and
+/// joins those that come.
 pub fn all_to_all(group: &mut Group, tensor: &Tensor) -> Result<Tensor> {
     or_abort(group, "all_to_all", |group| {
         let shape = part_of(tensor, group.size()).map(|_| tensor.shape().clone())?;
@@ -56,12 +62,19 @@ pub fn all_to_all(group: &mut Group, tensor: &Tensor) -> Result<Tensor> {
 
 fn part_of(tensor: &Tensor, parts: usize) -> Result<Shape> {
     match tensor.dims() {
-        [first, rest @ ..] if first.is_multiple_of(parts) => Ok([&[first / parts], rest].concat().into()),
-        dims => bail!("the shape {dims:?} has no first dimension that {parts} ranks can share equally"),
+        [first, rest @ ..] if first.is_multiple_of(parts) => {
+            Ok([&[first / parts], rest].concat().into())
+        }
+        dims => {
+            bail!("the shape {dims:?} has no first dimension that {parts} ranks can share equally")
+        }
     }
 }
 
-fn on_copy<T: WithDType>(tensor: &Tensor, call: impl FnOnce(&mut [T]) -> Outcome) -> Result<Tensor> {
+fn on_copy<T: WithDType>(
+    tensor: &Tensor,
+    call: impl FnOnce(&mut [T]) -> Outcome,
+) -> Result<Tensor> {
     let mut values = with_elements(tensor, <[T]>::to_vec)?;
     call(&mut values).map_err(Error::wrap)?;
     Tensor::from_vec(values, tensor.shape(), &Device::Cpu)

@@ -31,12 +31,21 @@ pub fn with_elements<T: WithDType, R>(tensor: &Tensor, read: impl FnOnce(&[T]) -
     let Storage::Cpu(storage) = &*storage else { bail!("the tensor's storage is not on the CPU") };
     let elements = T::cpu_storage_as_slice(storage)?;
     // An empty view may start beyond the end of its storage.
-    Ok(read(if tensor.elem_count() == 0 { &[] } else { &elements[layout.start_offset()..][..tensor.elem_count()] }))
+    Ok(read(if tensor.elem_count() == 0 {
+        &[]
+    } else {
+        &elements[layout.start_offset()..][..tensor.elem_count()]
+    }))
 }
 
 /// Runs `work`. If it fails, the group does too, since the other ranks would wait for this one.
-pub fn or_abort<R>(group: &mut Group, what: &str, work: impl FnOnce(&mut Group) -> Result<R>) -> Result<R> {
-    work(group).inspect_err(|error| group.abort(format_args!("{what}: {}", without_backtrace(error))))
+pub fn or_abort<R>(
+    group: &mut Group,
+    what: &str,
+    work: impl FnOnce(&mut Group) -> Result<R>,
+) -> Result<R> {
+    work(group)
+        .inspect_err(|error| group.abort(format_args!("{what}: {}", without_backtrace(error))))
 }
 
 fn without_backtrace(error: &Error) -> &Error {

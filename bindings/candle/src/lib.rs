@@ -14,8 +14,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Every function returns candle's error. If it fails on one rank, it fails the group, so that no other rank is left
-//! waiting; [`GroupHandle::failure`](rondel_collectives::GroupHandle::failure) then has the code and the first cause.
+//! Every function returns candle's error. If it fails on one rank, it fails the group, so that no
+//! other rank is left waiting; [`GroupHandle::failure`](rondel_collectives::GroupHandle::failure)
+//! then has the code and the first cause.
 #![forbid(unsafe_code)]
 
 mod calls;

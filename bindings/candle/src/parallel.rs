@@ -1,8 +1,8 @@
 //! Data-parallel training.
 //!
-//! Variables are ordered by type and then by name: tensor ids, and the order of a hash map, differ between processes.
-//! A *bucket* is a run of variables of one type that travel in one call. Their elements are followed by one more for
-//! each, which says whether the rank had that tensor.
+//! Variables are ordered by type and then by name: tensor ids, and the order of a hash map, differ
+//! between processes. A *bucket* is a run of variables of one type that travel in one call. Their
+//! elements are followed by one more for each, which says whether the rank had that tensor.
 
 use std::fmt;
 use std::ops::Range;
@@ -16,7 +16,8 @@ use crate::elements::{or_abort, typed, with_elements};
 /// Large enough that a call's latency does not count, and small enough to stay in the last cache.
 const DEFAULT_BUCKET_BYTES: usize = 4 << 20;
 
-/// Keeps a model's variables equal on all ranks, while each rank trains on its own part of every batch.
+/// Keeps a model's variables equal on all ranks, while each rank trains on its own part of every
+/// batch.
 pub struct DataParallel {
     variables: Vec<(String, Var)>,
     buckets: Vec<Range<usize>>,
@@ -25,37 +26,52 @@ pub struct DataParallel {
 }
 
 impl DataParallel {
-    /// Checks that all ranks have the same names, types and shapes, and gives them rank 0's values. All ranks call this,
-    /// with the variables in any order; for a `VarMap`, pass `map.data().lock().unwrap().clone()`.
-    pub fn new(group: &mut Group, variables: impl IntoIterator<Item = (impl Into<String>, Var)>) -> Result<Self> {
+    /// Checks that all ranks have the same names, types and shapes, and gives them rank 0's values.
+    /// All ranks call this, with the variables in any order; for a `VarMap`, pass
+    /// `map.data().lock().unwrap().clone()`.
+    pub fn new(
+        group: &mut Group,
+        variables: impl IntoIterator<Item = (impl Into<String>, Var)>,
+    ) -> Result<Self> {
         Self::with_bucket_bytes(group, variables, DEFAULT_BUCKET_BYTES)
     }
 
-    /// As [`new`](Self::new), with another limit than 4 MiB on a bucket. A larger variable has a bucket to itself.
+    /// As [`new`](Self::new), with another limit than 4 MiB on a bucket. A larger variable has a
+    /// bucket to itself.
     pub fn with_bucket_bytes(
         group: &mut Group,
         variables: impl IntoIterator<Item = (impl Into<String>, Var)>,
         limit: usize,
     ) -> Result<Self> {
-        let mut variables: Vec<(String, _)> = variables.into_iter().map(|(name, var)| (name.into(), var)).collect();
+        let mut variables: Vec<(String, _)> =
+            variables.into_iter().map(|(name, var)| (name.into(), var)).collect();
         let mut parallel = or_abort(group, "DataParallel::new", |group| {
             variables.sort_by(|(a, _), (b, _)| a.cmp(b));
-            if let Some([(name, _), _]) = variables.array_windows().find(|[(a, _), (b, _)]| a == b) {
+            if let Some([(name, _), _]) = variables.array_windows().find(|[(a, _), (b, _)]| a == b)
+            {
                 bail!("two variables are named {name:?}");
             }
-            let describe =
-                |(name, var): &(String, Var)| format!("{name:?} as {}{:?}", var.dtype().as_str(), var.dims());
-            let lines = [format!("buckets of {limit} bytes")].into_iter().chain(variables.iter().map(describe));
+            let describe = |(name, var): &(String, Var)| {
+                format!("{name:?} as {}{:?}", var.dtype().as_str(), var.dims())
+            };
+            let lines = [format!("buckets of {limit} bytes")]
+                .into_iter()
+                .chain(variables.iter().map(describe));
             compare_with_rank_0(group, &lines.collect::<Vec<_>>())?;
 
             variables.sort_by_key(|(_, var)| var.dtype().as_str());
             let (buckets, largest) = plan(&variables, limit);
-            Ok(Self { variables, buckets, buffer: group.alloc(largest.div_ceil(8)).map_err(Error::wrap)? })
+            Ok(Self {
+                variables,
+                buckets,
+                buffer: group.alloc(largest.div_ceil(8)).map_err(Error::wrap)?,
+            })
         })?;
         parallel.broadcast_weights(group, 0).map(|()| parallel)
     }
 
-    /// Gives every rank's variables the values of `root`, for instance after it has loaded a checkpoint.
+    /// Gives every rank's variables the values of `root`, for instance after it has loaded a
+    /// checkpoint.
     pub fn broadcast_weights(&mut self, group: &mut Group, root: usize) -> Result<()> {
         or_abort(group, "broadcast_weights", |group| {
             self.each_bucket(
@@ -67,17 +83,25 @@ impl DataParallel {
         })
     }
 
-    /// Replaces each variable's gradient by its mean over the ranks, with the same bits on all of them.
+    /// Replaces each variable's gradient by its mean over the ranks, with the same bits on all of
+    /// them.
     ///
-    /// A rank that has no gradient for a variable counts as zeros. A variable that has one on no rank gets none.
-    pub fn average_gradients(&mut self, group: &mut Group, gradients: &mut GradStore) -> Result<()> {
+    /// A rank that has no gradient for a variable counts as zeros. A variable that has one on no
+    /// rank gets none.
+    pub fn average_gradients(
+        &mut self,
+        group: &mut Group,
+        gradients: &mut GradStore,
+    ) -> Result<()> {
         let gradients = std::cell::RefCell::new(gradients);
         let get = |var: &Var| gradients.borrow().get(var).cloned();
         let set = |var: &Var, mean| {
             gradients.borrow_mut().insert(var, mean);
             Ok(())
         };
-        or_abort(group, "average_gradients", |group| self.each_bucket(group, Exchange::Mean, get, set))
+        or_abort(group, "average_gradients", |group| {
+            self.each_bucket(group, Exchange::Mean, get, set)
+        })
     }
 
     fn each_bucket(
@@ -115,7 +139,8 @@ impl Exchange {
 
         let (mut rest, marks) = bucket.split_at_mut(len);
         for ((name, var), mark) in variables.iter().zip(marks) {
-            let (part, tensor) = (rest.split_off_mut(..var.elem_count()).expect("it was counted"), get(var));
+            let (part, tensor) =
+                (rest.split_off_mut(..var.elem_count()).expect("it was counted"), get(var));
             *mark = if tensor.is_some() { T::one() } else { T::zero() };
             match tensor {
                 Some(tensor) if (tensor.dtype(), tensor.dims()) != (var.dtype(), var.dims()) => {
@@ -152,7 +177,11 @@ fn plan(variables: &[(String, Var)], limit: usize) -> (Vec<Range<usize>>, usize)
     for (index, (_, var)) in variables.iter().enumerate() {
         let bytes = (var.elem_count() + 1) * var.dtype().size_in_bytes();
         match buckets.last_mut() {
-            Some(last) if variables[last.start].1.dtype() == var.dtype() && filled + bytes <= limit => last.end += 1,
+            Some(last)
+                if variables[last.start].1.dtype() == var.dtype() && filled + bytes <= limit =>
+            {
+                last.end += 1
+            }
             _ => {
                 buckets.push(index..index + 1);
                 filled = 0;
@@ -176,7 +205,10 @@ fn compare_with_rank_0(group: &mut Group, lines: &[String]) -> Result<()> {
             (theirs, mine) if theirs == mine => {}
             (theirs, mine) => {
                 let [theirs, mine] = [theirs, mine].map(|line| line.unwrap_or("no more variables"));
-                bail!("the ranks' models differ: rank 0 has {theirs}, but rank {} has {mine}", group.rank())
+                bail!(
+                    "the ranks' models differ: rank 0 has {theirs}, but rank {} has {mine}",
+                    group.rank()
+                )
             }
         }
     }
@@ -185,6 +217,9 @@ fn compare_with_rank_0(group: &mut Group, lines: &[String]) -> Result<()> {
 impl fmt::Debug for DataParallel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut parallel = f.debug_struct("DataParallel");
-        parallel.field("variables", &self.variables.len()).field("buckets", &self.buckets.len()).finish()
+        parallel
+            .field("variables", &self.variables.len())
+            .field("buckets", &self.buckets.len())
+            .finish()
     }
 }

@@ -16,7 +16,8 @@ thread_local! {
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
 
-/// Runs the handlers of pending signals. If one raises, so does the call that [`detached`] is making.
+/// Runs the handlers of pending signals. If one raises, so does the call that [`detached`] is
+/// making.
 pub fn check_signals() -> Result<()> {
     Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(())).map_err(|raised| {
         RAISED.set(Some(raised));

@@ -52,7 +52,13 @@ pub struct Join {
 #[pymethods]
 impl Join {
     #[new]
-    fn new(rank: usize, size: usize, coordinator: &str, token: &str, timeout: Duration) -> PyResult<Self> {
+    fn new(
+        rank: usize,
+        size: usize,
+        coordinator: &str,
+        token: &str,
+        timeout: Duration,
+    ) -> PyResult<Self> {
         let setting = |name| std::env::var(name).ok().filter(|value: &String| !value.is_empty());
         let mut join = rondel_collectives::Join::new(rank, size, coordinator)
             .token(setting("RONDEL_TOKEN").unwrap_or_default() + token)
@@ -73,7 +79,9 @@ impl Join {
     }
 
     fn connect(&self, py: Python<'_>) -> PyResult<Group> {
-        let group = detached(py, || rondel_collectives::Group::join(self.join.lock().take().ok_or_else(closed)?))?;
+        let group = detached(py, || {
+            rondel_collectives::Group::join(self.join.lock().take().ok_or_else(closed)?)
+        })?;
         Ok(Group {
             handle: group.handle(),
             messages: Messages::new(group.mailbox().clone()),
@@ -90,7 +98,8 @@ fn closed() -> rondel_status::Status {
 
 #[pyclass(frozen, module = "rondel._native")]
 pub struct Group {
-    /// Locked only without the GIL. A signal handler runs inside a call, and so may come back to it.
+    /// Locked only without the GIL. A signal handler runs inside a call, and so may come back to
+    /// it.
     group: ReentrantMutex<RefCell<Option<rondel_collectives::Group>>>,
     handle: GroupHandle,
     messages: Arc<Messages>,
@@ -108,7 +117,10 @@ impl Group {
         detached(py, || {
             let lock = self.group.lock();
             let Ok(mut group) = lock.try_borrow_mut() else {
-                bail!(FailedPrecondition, "a signal handler made a collective call in the middle of another")
+                bail!(
+                    FailedPrecondition,
+                    "a signal handler made a collective call in the middle of another"
+                )
             };
             call(group.as_mut().ok_or_else(closed)?)
         })
@@ -121,12 +133,28 @@ impl Group {
         self.call(py, |group| with_type!(dtype, T => group.all_reduce::<T>(values.elements()?, reduce_op(op)?)))
     }
 
-    fn reduce(&self, py: Python<'_>, mut values: Span, dtype: &str, op: &str, root: usize) -> PyResult<()> {
+    fn reduce(
+        &self,
+        py: Python<'_>,
+        mut values: Span,
+        dtype: &str,
+        op: &str,
+        root: usize,
+    ) -> PyResult<()> {
         self.call(py, |group| with_type!(dtype, T => group.reduce::<T>(values.elements()?, reduce_op(op)?, root)))
     }
 
-    fn broadcast(&self, py: Python<'_>, mut values: Span, dtype: &str, root: usize) -> PyResult<()> {
-        self.call(py, |group| with_type!(dtype, T => group.broadcast::<T>(values.elements()?, root)))
+    fn broadcast(
+        &self,
+        py: Python<'_>,
+        mut values: Span,
+        dtype: &str,
+        root: usize,
+    ) -> PyResult<()> {
+        self.call(
+            py,
+            |group| with_type!(dtype, T => group.broadcast::<T>(values.elements()?, root)),
+        )
     }
 
     fn all_gather(&self, py: Python<'_>, mine: Span, mut all: Span, dtype: &str) -> PyResult<()> {
@@ -136,7 +164,14 @@ impl Group {
         )
     }
 
-    fn reduce_scatter(&self, py: Python<'_>, all: Span, mut mine: Span, dtype: &str, op: &str) -> PyResult<()> {
+    fn reduce_scatter(
+        &self,
+        py: Python<'_>,
+        all: Span,
+        mut mine: Span,
+        dtype: &str,
+        op: &str,
+    ) -> PyResult<()> {
         self.call(py, |group| {
             with_type!(dtype, T => all.apart::<T>(&mut mine, |all, mine| group.reduce_scatter(all, mine, reduce_op(op)?)))
         })
@@ -159,14 +194,28 @@ impl Group {
         })
     }
 
-    fn gather(&self, py: Python<'_>, mine: Span, mut all: Span, dtype: &str, root: usize) -> PyResult<()> {
+    fn gather(
+        &self,
+        py: Python<'_>,
+        mine: Span,
+        mut all: Span,
+        dtype: &str,
+        root: usize,
+    ) -> PyResult<()> {
         self.call(
             py,
             |group| with_type!(dtype, T => mine.apart::<T>(&mut all, |mine, all| group.gather(mine, all, root))),
         )
     }
 
-    fn scatter(&self, py: Python<'_>, all: Span, mut mine: Span, dtype: &str, root: usize) -> PyResult<()> {
+    fn scatter(
+        &self,
+        py: Python<'_>,
+        all: Span,
+        mut mine: Span,
+        dtype: &str,
+        root: usize,
+    ) -> PyResult<()> {
         self.call(
             py,
             |group| with_type!(dtype, T => all.apart::<T>(&mut mine, |all, mine| group.scatter(all, mine, root))),
@@ -207,9 +256,15 @@ impl Group {
     /// Leaves the group. A call that is under way fails.
     fn close(&self, py: Python<'_>) {
         if self.process == std::process::id() {
-            py.detach(|| match self.group.try_lock().and_then(|lock| Some(lock.try_borrow_mut().ok()?.take())) {
-                Some(group) => drop(group),
-                None => self.handle.abort("its process group was destroyed during a call"),
+            py.detach(|| {
+                match self
+                    .group
+                    .try_lock()
+                    .and_then(|lock| Some(lock.try_borrow_mut().ok()?.take()))
+                {
+                    Some(group) => drop(group),
+                    None => self.handle.abort("its process group was destroyed during a call"),
+                }
             });
         }
     }

@@ -1,4 +1,5 @@
-//! `rondel._native`. The package's Python half gives it its public face; `_native.pyi` has the types.
+//! `rondel._native`. The package's Python half gives it its public face; `_native.pyi` has the
+//! types.
 
 mod errors;
 mod group;

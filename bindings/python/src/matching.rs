@@ -1,7 +1,8 @@
 //! Pairs the receives of one tag with the messages that senders offer, with no I/O.
 //!
-//! Offers must be asked for, one at a time and rank by rank. So each rank has at least as many *requests* out as there are
-//! waiting receives that it could serve. A receive from any rank leaves requests behind, whose offers later receives take.
+//! Offers must be asked for, one at a time and rank by rank. So each rank has at least as many
+//! *requests* out as there are waiting receives that it could serve. A receive from any rank leaves
+//! requests behind, whose offers later receives take.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -30,7 +31,12 @@ fn accepts(source: Option<usize>, rank: usize) -> bool {
 
 impl<W, O> Matching<W, O> {
     /// Adds a receive from `source`, or else from any of `others`.
-    pub fn receive(&mut self, receive: W, source: Option<usize>, others: impl Iterator<Item = usize>) -> Next<W, O> {
+    pub fn receive(
+        &mut self,
+        receive: W,
+        source: Option<usize>,
+        others: impl Iterator<Item = usize>,
+    ) -> Next<W, O> {
         let offered = self.offers.iter().position(|offer| accepts(source, offer.0));
         if let Some((rank, offer)) = offered.and_then(|position| self.offers.remove(position)) {
             return Next::Take(receive, rank, offer);
@@ -39,7 +45,8 @@ impl<W, O> Matching<W, O> {
         let mut ranks = source.map_or_else(|| others.collect(), |source| vec![source]);
         ranks.retain(|&rank| {
             let requests = self.requests.entry(rank).or_default();
-            let is_short = *requests < self.waiting.iter().filter(|waiting| accepts(waiting.0, rank)).count();
+            let is_short =
+                *requests < self.waiting.iter().filter(|waiting| accepts(waiting.0, rank)).count();
             *requests += usize::from(is_short);
             is_short
         });
@@ -57,11 +64,13 @@ impl<W, O> Matching<W, O> {
         Some((receive, offer))
     }
 
-    /// A request has failed, as the rank's others will. Returns the receives that nobody is left to serve.
+    /// A request has failed, as the rank's others will. Returns the receives that nobody is left to
+    /// serve.
     pub fn fail(&mut self, rank: usize) -> Vec<W> {
         self.answer(rank);
-        let is_hopeless =
-            |(source, _): &(Option<usize>, W)| source.map_or(self.requests.is_empty(), |source| source == rank);
+        let is_hopeless = |(source, _): &(Option<usize>, W)| {
+            source.map_or(self.requests.is_empty(), |source| source == rank)
+        };
         let (hopeless, waiting): (VecDeque<_>, _) =
             std::mem::take(&mut self.waiting).into_iter().partition(is_hopeless);
         self.waiting = waiting;

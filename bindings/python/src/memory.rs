@@ -1,7 +1,7 @@
 //! Python's memory as slices. All of the binding's `unsafe` is here.
 //!
-//! A tensor's memory is lent under torch.distributed's own rule: until a call has ended, its caller neither uses nor
-//! resizes what it passed.
+//! A tensor's memory is lent under torch.distributed's own rule: until a call has ended, its caller
+//! neither uses nor resizes what it passed.
 
 use std::ptr::NonNull;
 
@@ -39,14 +39,17 @@ impl FromPyObject<'_, '_> for Span {
             )),
         };
         let start = start.filter(|_| is_plain);
-        let start = start.ok_or_else(|| PyValueError::new_err("the tensor has no contiguous memory on the CPU"))?;
+        let start = start.ok_or_else(|| {
+            PyValueError::new_err("the tensor has no contiguous memory on the CPU")
+        })?;
         Ok(Self { start, len, _tensor: tensor.to_owned().unbind() })
     }
 }
 
 impl Span {
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the tensor lives, these are its bytes, and nothing else writes to them while they are lent.
+        // SAFETY: the tensor lives, these are its bytes, and nothing else writes to them while they
+        // are lent.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 
@@ -60,7 +63,11 @@ impl Span {
     }
 
     /// Gives `work` an input and an output. An input that overlaps the output is copied first.
-    pub fn apart<T: Element>(&self, output: &mut Self, work: impl FnOnce(&[T], &mut [T]) -> Result<()>) -> Result<()> {
+    pub fn apart<T: Element>(
+        &self,
+        output: &mut Self,
+        work: impl FnOnce(&[T], &mut [T]) -> Result<()>,
+    ) -> Result<()> {
         let (ours, theirs) = (self.start.addr().get(), output.start.addr().get());
         let input: &[T] = bytemuck::try_cast_slice(self.bytes()).map_err(misaligned)?;
         if ours < theirs + output.len && theirs < ours + self.len {
@@ -78,7 +85,10 @@ fn misaligned(_: bytemuck::PodCastError) -> rondel_status::Status {
 /// Shows `read` the bytes of a contiguous buffer. It must not call Python.
 pub fn with_bytes<R>(object: &Bound<'_, PyAny>, read: impl FnOnce(&[u8]) -> R) -> PyResult<R> {
     let buffer = PyBuffer::<u8>::get(object)?;
-    let bytes = buffer.as_slice_ptr().ok_or_else(|| PyValueError::new_err("the array is not contiguous"))?;
-    // SAFETY: the buffer is held, and so is the GIL. As with NumPy's own reads, no thread without it may write meanwhile.
+    let bytes = buffer
+        .as_slice_ptr()
+        .ok_or_else(|| PyValueError::new_err("the array is not contiguous"))?;
+    // SAFETY: the buffer is held, and so is the GIL. As with NumPy's own reads, no thread without
+    // it may write meanwhile.
     Ok(read(unsafe { bytes.as_ref() }))
 }

@@ -1,6 +1,7 @@
 //! torch's send and recv, with tags and from any rank, over a group's mailbox.
 //!
-//! A sender *offers* a message under its tag, as its number and length, and sends the pieces under that number.
+//! A sender *offers* a message under its tag, as its number and length, and sends the pieces under
+//! that number.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -35,7 +36,8 @@ fn pieces(len: usize) -> impl Iterator<Item = Range<usize>> {
     (0..len).step_by(PIECE_BYTES).map(move |start| start..len.min(start + PIECE_BYTES))
 }
 
-/// One end of a message. The last to let go of it has finished with the tensor, and reports the peer or the error.
+/// One end of a message. The last to let go of it has finished with the tensor, and reports the
+/// peer or the error.
 struct Flight {
     outcome: Mutex<Result<usize>>,
     promise: Option<Promise<Result<usize>>>,
@@ -51,7 +53,10 @@ impl Flight {
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        self.promise.take().into_iter().for_each(|promise| promise.set(self.outcome.get_mut().clone()));
+        self.promise
+            .take()
+            .into_iter()
+            .for_each(|promise| promise.set(self.outcome.get_mut().clone()));
     }
 }
 
@@ -84,7 +89,12 @@ impl Messages {
         let offer = [number, len as u64].map(u64::to_le_bytes).concat();
         self.mailbox.send(to, &key(OFFER, tag.cast_unsigned()), offer, done(message.clone()));
         for range in pieces(len) {
-            self.mailbox.send(to, &key(PIECE, number), Piece(message.clone(), range), done(message.clone()));
+            self.mailbox.send(
+                to,
+                &key(PIECE, number),
+                Piece(message.clone(), range),
+                done(message.clone()),
+            );
         }
         Ok(transfer)
     }
@@ -96,7 +106,11 @@ impl Messages {
         tag: i64,
         timeout: Duration,
     ) -> Result<Transfer> {
-        ensure!(source.is_some() || self.mailbox.size() > 1, InvalidArgument, "recv: the group has no other rank");
+        ensure!(
+            source.is_some() || self.mailbox.size() > 1,
+            InvalidArgument,
+            "recv: the group has no other rank"
+        );
         let (flight, transfer) = self.take_off("recv", source, tag, timeout)?;
         let others = (0..self.mailbox.size()).filter(|&rank| rank != self.mailbox.rank());
         match self.with_tag(tag, |matching| matching.receive((values, flight), source, others)) {
@@ -106,15 +120,30 @@ impl Messages {
         Ok(transfer)
     }
 
-    fn take_off(&self, call: &str, peer: Option<usize>, tag: i64, timeout: Duration) -> Result<(Flight, Transfer)> {
+    fn take_off(
+        &self,
+        call: &str,
+        peer: Option<usize>,
+        tag: i64,
+        timeout: Duration,
+    ) -> Result<(Flight, Transfer)> {
         let whom = peer.map_or_else(|| "any rank".into(), |peer| format!("rank {peer}"));
-        let late = status!(DeadlineExceeded, "{call} with tag {tag}: timed out after {timeout:?} waiting for {whom}");
-        let (_alarm, (promise, pending)) = (Box::new(self.mailbox.fail_at(timeout.into(), late)?), oneshot());
-        let flight = Flight { outcome: Mutex::new(Ok(peer.unwrap_or(0))), promise: Some(promise), _alarm };
+        let late = status!(
+            DeadlineExceeded,
+            "{call} with tag {tag}: timed out after {timeout:?} waiting for {whom}"
+        );
+        let (_alarm, (promise, pending)) =
+            (Box::new(self.mailbox.fail_at(timeout.into(), late)?), oneshot());
+        let flight =
+            Flight { outcome: Mutex::new(Ok(peer.unwrap_or(0))), promise: Some(promise), _alarm };
         Ok((flight, Transfer { mailbox: self.mailbox.clone(), state: Mutex::new((pending, None)) }))
     }
 
-    fn with_tag<R>(&self, tag: i64, change: impl FnOnce(&mut Matching<Receive, Vec<u8>>) -> R) -> R {
+    fn with_tag<R>(
+        &self,
+        tag: i64,
+        change: impl FnOnce(&mut Matching<Receive, Vec<u8>>) -> R,
+    ) -> R {
         let mut by_tag = self.by_tag.lock();
         let result = change(by_tag.entry(tag).or_default());
         if by_tag[&tag].is_empty() {
@@ -127,7 +156,9 @@ impl Messages {
         let this = self.clone();
         self.mailbox.recv(rank, &key(OFFER, tag.cast_unsigned()), move |offer| match offer {
             Ok(offer) => {
-                if let Some((receive, offer)) = this.with_tag(tag, |matching| matching.offer(rank, offer)) {
+                if let Some((receive, offer)) =
+                    this.with_tag(tag, |matching| matching.offer(rank, offer))
+                {
                     this.take(receive, rank, &offer);
                 }
             }
@@ -141,10 +172,13 @@ impl Messages {
     fn take(&self, (values, flight): Receive, from: usize, offer: &[u8]) {
         *flight.outcome.lock() = Ok(from);
         let (rank, room) = (self.mailbox.rank(), values.bytes().len());
-        let [number, len] = bytemuck::try_pod_read_unaligned(offer).unwrap_or([u64::MAX; 2]).map(u64::from_le);
+        let [number, len] =
+            bytemuck::try_pod_read_unaligned(offer).unwrap_or([u64::MAX; 2]).map(u64::from_le);
         if len != room as u64 {
-            let cause =
-                status!(InvalidArgument, "rank {from} sent {len} bytes to rank {rank}, whose tensor has {room}");
+            let cause = status!(
+                InvalidArgument,
+                "rank {from} sent {len} bytes to rank {rank}, whose tensor has {room}"
+            );
             return flight.note(Err(self.mailbox.abort(cause)));
         }
         let message = Arc::new((Mutex::new(values), flight));
@@ -152,7 +186,11 @@ impl Messages {
             let message = message.clone();
             self.mailbox.recv(from, &key(PIECE, number), move |piece| {
                 message.1.note(piece.and_then(|piece| {
-                    ensure!(piece.len() == range.len(), DataLoss, "rank {from} sent a piece that does not fit");
+                    ensure!(
+                        piece.len() == range.len(),
+                        DataLoss,
+                        "rank {from} sent a piece that does not fit"
+                    );
                     message.0.lock().bytes_mut()[range].copy_from_slice(&piece);
                     Ok(())
                 }));
@@ -186,7 +224,8 @@ impl Transfer {
 
 #[pymethods]
 impl Transfer {
-    /// Returns the peer's rank, or `None` if the transfer goes on after `timeout`. A signal's exception fails the group.
+    /// Returns the peer's rank, or `None` if the transfer goes on after `timeout`. A signal's
+    /// exception fails the group.
     fn wait(&self, py: Python<'_>, timeout: Option<Duration>) -> PyResult<Option<usize>> {
         let deadline = timeout.map_or(Deadline::NEVER, Deadline::after);
         detached(py, || {

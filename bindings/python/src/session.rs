@@ -1,4 +1,5 @@
-//! Graphs. A tensor crosses as NumPy's name for its type, its shape, and its bytes or its list of strings.
+//! Graphs. A tensor crosses as NumPy's name for its type, its shape, and its bytes or its list of
+//! strings.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -20,11 +21,13 @@ type Array<'py> = (String, Vec<usize>, Bound<'py, PyAny>);
 type Spec = (String, String, Option<Vec<Option<usize>>>);
 
 fn tensor((dtype, dims, data): &Array<'_>) -> PyResult<Tensor> {
-    let shape = Shape::from_signed(&Vec::from_iter(dims.iter().map(|&size| size as i64))).map_err(raise)?;
+    let shape =
+        Shape::from_signed(&Vec::from_iter(dims.iter().map(|&size| size as i64))).map_err(raise)?;
     match dtype.parse().map_err(raise)? {
-        DType::String => {
-            Tensor::from_strings(shape, data.extract::<Vec<Vec<u8>>>()?.into_iter().map(Into::into).collect())
-        }
+        DType::String => Tensor::from_strings(
+            shape,
+            data.extract::<Vec<Vec<u8>>>()?.into_iter().map(Into::into).collect(),
+        ),
         dtype => with_bytes(data, |bytes| Tensor::from_bytes(dtype, shape, bytes))?,
     }
     .map_err(raise)
@@ -32,7 +35,9 @@ fn tensor((dtype, dims, data): &Array<'_>) -> PyResult<Tensor> {
 
 fn array<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Array<'py>> {
     let data = match tensor.as_strings() {
-        Ok(strings) => PyList::new(py, strings.iter().map(|string| PyBytes::new(py, string)))?.into_any(),
+        Ok(strings) => {
+            PyList::new(py, strings.iter().map(|string| PyBytes::new(py, string)))?.into_any()
+        }
         Err(_) => PyByteArray::new(py, tensor.as_bytes().map_err(raise)?).into_any(),
     };
     Ok((tensor.dtype().to_string(), tensor.dims().into(), data))
@@ -46,14 +51,17 @@ fn words(names: &[String]) -> Vec<&str> {
     names.iter().map(String::as_str).collect()
 }
 
-/// Runs a step. Only Python's main thread sees signals, so if they should end the step, another thread runs it.
+/// Runs a step. Only Python's main thread sees signals, so if they should end the step, another
+/// thread runs it.
 fn step<T: Send>(
     py: Python<'_>,
     (timeout, heeds_signals): (Option<Duration>, bool),
     run: impl FnOnce(&StepOptions) -> Result<T> + Send,
 ) -> PyResult<T> {
     let cancel = CancelToken::new();
-    let options = timeout.into_iter().fold(StepOptions::new().cancelled_by(cancel.clone()), StepOptions::timeout);
+    let options = timeout
+        .into_iter()
+        .fold(StepOptions::new().cancelled_by(cancel.clone()), StepOptions::timeout);
     if !heeds_signals {
         return detached(py, || run(&options));
     }
@@ -66,7 +74,11 @@ fn step<T: Send>(
             loop {
                 match outcome.wait(SIGNAL_INTERVAL.into()) {
                     Ok(outcome) => return outcome,
-                    Err(error) => ensure!(error == WaitError::TimedOut, Internal, "the step's thread panicked"),
+                    Err(error) => ensure!(
+                        error == WaitError::TimedOut,
+                        Internal,
+                        "the step's thread panicked"
+                    ),
                 }
                 check_signals().inspect_err(|cause| _ = cancel.cancel(cause.clone()))?;
             }
@@ -90,7 +102,9 @@ impl Session {
     ) -> PyResult<Self> {
         detached(py, || {
             let model = Model::load_with_tags(path, &tags)?;
-            let builder = devices.into_iter().fold(rondel_graph_mgr::Session::builder(), SessionBuilder::cpus);
+            let builder = devices
+                .into_iter()
+                .fold(rondel_graph_mgr::Session::builder(), SessionBuilder::cpus);
             files
                 .into_iter()
                 .fold(builder.soft_placement(soft_placement), SessionBuilder::allow_files)
@@ -105,7 +119,14 @@ impl Session {
         for (name, signature) in self.0.signatures() {
             let sides = [&signature.inputs, &signature.outputs].map(|side| {
                 let specs = side.iter().map(|(key, info)| {
-                    (&**key, (info.name.clone(), info.dtype.to_string(), info.shape.dims().map(Vec::from)))
+                    (
+                        &**key,
+                        (
+                            info.name.clone(),
+                            info.dtype.to_string(),
+                            info.shape.dims().map(Vec::from),
+                        ),
+                    )
                 });
                 specs.collect()
             });
@@ -117,7 +138,11 @@ impl Session {
     /// The type of each placeholder.
     fn placeholders(&self) -> BTreeMap<&str, String> {
         let nodes = self.0.graph().nodes.iter().filter(|node| node.op.starts_with("Placeholder"));
-        nodes.filter_map(|node| Some((&*node.name, node.attrs.get::<DType>("dtype").ok()?.to_string()))).collect()
+        nodes
+            .filter_map(|node| {
+                Some((&*node.name, node.attrs.get::<DType>("dtype").ok()?.to_string()))
+            })
+            .collect()
     }
 
     fn run<'py>(
@@ -129,7 +154,9 @@ impl Session {
         limits: (Option<Duration>, bool),
     ) -> PyResult<Vec<Array<'py>>> {
         let feeds = named(&feeds)?;
-        let fetched = step(py, limits, |options| self.0.run_with(&feeds, &words(&fetches), &words(&targets), options))?;
+        let fetched = step(py, limits, |options| {
+            self.0.run_with(&feeds, &words(&fetches), &words(&targets), options)
+        })?;
         fetched.iter().map(|tensor| array(py, tensor)).collect()
     }
 

@@ -1,5 +1,5 @@
-//! What `cargo xtask bench runtime` measures through the library: eager ops, outfeeds, and the use of two cores.
-//! Each line is JSON, with the median time of one item, or with a [footprint].
+//! What `cargo xtask bench runtime` measures through the library: eager ops, outfeeds, and the use
+//! of two cores. Each line is JSON, with the median time of one item, or with a [footprint].
 
 mod footprint;
 
@@ -12,8 +12,10 @@ use rondel_graph::{FunctionRef, GraphBuilder};
 use rondel_graph_mgr::{Callable, Client, DType, Result, Runtime, Session, Tensor};
 use rondel_outfeed::{Receiver, Value};
 
-/// How long each workload is repeated, which outlasts a slow spell. An unoptimised build only shows that this works.
-const DURATION: Duration = if cfg!(debug_assertions) { Duration::ZERO } else { Duration::from_millis(1500) };
+/// How long each workload is repeated, which outlasts a slow spell. An unoptimised build only shows
+/// that this works.
+const DURATION: Duration =
+    if cfg!(debug_assertions) { Duration::ZERO } else { Duration::from_millis(1500) };
 
 /// The results of `run`, which is called once to warm up, and then for [`DURATION`].
 fn repeat<T>(mut run: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
@@ -36,7 +38,10 @@ fn report(workload: &str, items: usize, mut run: impl FnMut() -> Result<()>) -> 
 
 fn print(workload: &str, mut times: Vec<f64>) {
     times.sort_by(f64::total_cmp);
-    println!("{}", serde_json::json!({"workload": workload, "median_us": times[times.len() / 2] * 1e6}));
+    println!(
+        "{}",
+        serde_json::json!({"workload": workload, "median_us": times[times.len() / 2] * 1e6})
+    );
 }
 
 fn eager_add() -> Result<()> {
@@ -47,7 +52,8 @@ fn eager_add() -> Result<()> {
     })
 }
 
-/// As in the JAX program: a loop that sends `x` in order and adds one to it, timed until the last item is delivered.
+/// As in the JAX program: a loop that sends `x` in order and adds one to it, timed until the last
+/// item is delivered.
 fn outfeed(workload: &str, elements: usize, count: usize) -> Result<()> {
     let (runtime, (sender, finished)) = (Runtime::with_cpus(1)?, mpsc::channel());
     let is_last = move |_: &str, _, values: Vec<Tensor>| {
@@ -59,14 +65,20 @@ fn outfeed(workload: &str, elements: usize, count: usize) -> Result<()> {
     let mut receiver = Receiver::new(is_last, [runtime.client()], 8 << 20)?;
     receiver.start()?;
 
-    let (mut cond, mut body, mut graph) = (GraphBuilder::new(), GraphBuilder::new(), GraphBuilder::new());
+    let (mut cond, mut body, mut graph) =
+        (GraphBuilder::new(), GraphBuilder::new(), GraphBuilder::new());
     let limit = cond.constant(count as i32);
     let going = cond.apply("Less", &["i", &limit]);
-    let token = receiver.add_outfeed(&mut body, "i", 1, &[Value::new("x", DType::F32, [elements])])?;
+    let token =
+        receiver.add_outfeed(&mut body, "i", 1, &[Value::new("x", DType::F32, [elements])])?;
     let (step, one) = (body.constant(1), body.constant(1.0f32));
     let next = [body.apply("AddV2", &[&token, &step]), body.apply("AddV2", &["x", &one])];
-    graph.define(cond.into_function("cond(i: int32, x: float32) -> (going: bool)".parse()?, [going]));
-    graph.define(body.into_function("body(i: int32, x: float32) -> (j: int32, y: float32)".parse()?, next));
+    graph.define(
+        cond.into_function("cond(i: int32, x: float32) -> (going: bool)".parse()?, [going]),
+    );
+    graph.define(
+        body.into_function("body(i: int32, x: float32) -> (j: int32, y: float32)".parse()?, next),
+    );
     let start = [graph.constant(0), graph.constant(&vec![1.0f32; elements][..])];
     let end = graph
         .op("While")
@@ -75,7 +87,11 @@ fn outfeed(workload: &str, elements: usize, count: usize) -> Result<()> {
         .attr("body", FunctionRef::from("body"))
         .finish();
 
-    let step = Session::builder().runtime(runtime).build(graph.finish())?.prepare(&[], &[&end.output(1)], &[])?;
+    let step = Session::builder().runtime(runtime).build(graph.finish())?.prepare(
+        &[],
+        &[&end.output(1)],
+        &[],
+    )?;
     report(workload, count, || step.call(&[]).map(|_| finished.recv().expect("the receiver lives")))
 }
 
@@ -84,10 +100,16 @@ fn products(devices: usize, threads: usize, size: usize, length: usize) -> Resul
     let (mut graph, mut ends) = (GraphBuilder::new(), Vec::new());
     let values: Vec<f32> = (0..size * size).map(|i| (i % 7) as f32 / (3 * size) as f32).collect();
     for device in 0..devices {
-        let matrix = graph.on(&format!("/cpu:{device}")).constant(Tensor::from_slice([size, size], &values)?);
-        ends.push((0..length).fold(matrix.clone(), |product, _| graph.apply("MatMul", &[&product, &matrix])));
+        let matrix = graph
+            .on(&format!("/cpu:{device}"))
+            .constant(Tensor::from_slice([size, size], &values)?);
+        ends.push(
+            (0..length)
+                .fold(matrix.clone(), |product, _| graph.apply("MatMul", &[&product, &matrix])),
+        );
     }
-    let runtime = Runtime::builder(Client::builder().cpus(devices).threads(threads).build()?).build()?;
+    let runtime =
+        Runtime::builder(Client::builder().cpus(devices).threads(threads).build()?).build()?;
     let session = Session::builder().runtime(runtime).optimize(false).build(graph.finish())?;
     session.prepare(&[], &Vec::from_iter(ends.iter().map(|end| &**end)), &[])
 }
@@ -110,8 +132,9 @@ fn chain(length: usize) -> Result<Callable> {
     Session::builder().optimize(false).build(graph.finish())?.prepare(&[], &[&end], &[])
 }
 
-/// The time of a step while two threads call the session in turn, and while they do so at once. They count their steps
-/// for a fixed time, so that neither a slow spell nor one core's speed decides.
+/// The time of a step while two threads call the session in turn, and while they do so at once.
+/// They count their steps for a fixed time, so that neither a slow spell nor one core's speed
+/// decides.
 fn callers(name: &str, step: &Callable) -> Result<()> {
     const TURN: Duration = Duration::from_millis(30);
     const RETURNS: &str = "steps return their failures";
@@ -122,14 +145,16 @@ fn callers(name: &str, step: &Callable) -> Result<()> {
         }
         Result::<usize>::Ok(steps)
     };
-    let count_in_turn = || Ok(count()? + std::thread::scope(|scope| scope.spawn(count).join()).expect(RETURNS)?);
+    let count_in_turn =
+        || Ok(count()? + std::thread::scope(|scope| scope.spawn(count).join()).expect(RETURNS)?);
     let count_both = || {
         std::thread::scope(|scope| {
             let other = scope.spawn(count);
             Ok(count()? + other.join().expect(RETURNS)?)
         })
     };
-    let (alone, together) = repeat(|| Ok((time(count_in_turn)?, time(count_both)?)))?.into_iter().unzip();
+    let (alone, together) =
+        repeat(|| Ok((time(count_in_turn)?, time(count_both)?)))?.into_iter().unzip();
     print(&format!("{name}-1-caller"), alone);
     print(&format!("{name}-2-callers"), together);
     Ok(())
@@ -141,9 +166,14 @@ fn main() -> Result<()> {
     let groups: [(_, Group); 4] = [
         ("footprint", footprint::main),
         ("eager", eager_add),
-        ("outfeed", || outfeed("outfeed-64B", 16, 2_000).and_then(|()| outfeed("outfeed-1MiB", 1 << 18, 200))),
+        ("outfeed", || {
+            outfeed("outfeed-64B", 16, 2_000).and_then(|()| outfeed("outfeed-1MiB", 1 << 18, 200))
+        }),
         ("cores", two_cores),
     ];
     let wanted = std::env::args().nth(1);
-    groups.iter().filter(|(name, _)| wanted.as_ref().is_none_or(|wanted| wanted == name)).try_for_each(|(_, run)| run())
+    groups
+        .iter()
+        .filter(|(name, _)| wanted.as_ref().is_none_or(|wanted| wanted == name))
+        .try_for_each(|(_, run)| run())
 }

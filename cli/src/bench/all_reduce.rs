@@ -1,7 +1,7 @@
 //! `rondel bench all-reduce`: times an in-place `f32` sum.
 //!
-//! Each call gets freshly written input, between two untimed barriers. A call's time is its slowest rank's, the figure
-//! is the median call, and the result is checked.
+//! Each call gets freshly written input, between two untimed barriers. A call's time is its slowest
+//! rank's, the figure is the median call, and the result is checked.
 
 use std::time::Instant;
 
@@ -53,7 +53,8 @@ fn parse_bytes(text: &str) -> Result<usize, String> {
         .into_iter()
         .find_map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)));
     let (digits, shift) = unit.unwrap_or((text, 0));
-    let bytes = digits.trim().parse::<usize>().ok().and_then(|number| number.checked_mul(1 << shift));
+    let bytes =
+        digits.trim().parse::<usize>().ok().and_then(|number| number.checked_mul(1 << shift));
     bytes
         .filter(|bytes| bytes % size_of::<f32>() == 0)
         .ok_or_else(|| "expected a multiple of 4, such as 8 or 64KiB".into())
@@ -65,10 +66,11 @@ pub fn main(args: &Args) -> Outcome {
     match args.transport {
         Some(Links::Thread) => std::thread::scope(|scope| {
             let groups = Group::threads(args.ranks.into())?;
-            let threads: Vec<_> = groups.into_iter().map(|group| scope.spawn(|| measure(group, args))).collect();
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            let threads: Vec<_> =
+                groups.into_iter().map(|group| scope.spawn(|| measure(group, args))).collect();
+            threads.into_iter().try_for_each(|thread| {
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
         })?,
         _ if join.size() == 1 && args.ranks > 1 => {
             let command = [std::env::current_exe().map_err(Status::from)?.into()]
@@ -114,7 +116,9 @@ fn measure(mut group: Group, args: &Args) -> Outcome {
 fn bind(group: &Group) {
     use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-    let Some(allowed) = sched_getaffinity(None).ok().filter(|allowed| allowed.count() as usize >= group.size()) else {
+    let Some(allowed) =
+        sched_getaffinity(None).ok().filter(|allowed| allowed.count() as usize >= group.size())
+    else {
         return;
     };
     let mut own = CpuSet::new();
@@ -128,7 +132,9 @@ fn bind(group: &Group) {
 
 fn plain(len: usize) -> Result<Vec<f32>> {
     let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|_| status!(ResourceExhausted, "no memory for {len} elements"))?;
+    values
+        .try_reserve_exact(len)
+        .map_err(|_| status!(ResourceExhausted, "no memory for {len} elements"))?;
     values.resize(len, 0.0);
     Ok(values)
 }
@@ -139,7 +145,9 @@ fn median_us(group: &mut Group, values: &mut [f32]) -> Result<f64> {
     let mut times = Vec::with_capacity(calls);
     for call in 0..calls {
         for run in values.chunks_mut(256) {
-            run.iter_mut().zip((rank + call) as i32..).for_each(|(value, number)| *value = number as f32);
+            run.iter_mut()
+                .zip((rank + call) as i32..)
+                .for_each(|(value, number)| *value = number as f32);
         }
         group.barrier()?;
         let start = Instant::now();
@@ -148,7 +156,11 @@ fn median_us(group: &mut Group, values: &mut [f32]) -> Result<f64> {
         group.barrier()?;
     }
     let expected = |i: usize| ((i % 256 + calls - 1) * size + size * (size - 1) / 2) as f32;
-    ensure!(values.iter().enumerate().all(|(i, &value)| value == expected(i)), Internal, "rank {rank} got a wrong sum");
+    ensure!(
+        values.iter().enumerate().all(|(i, &value)| value == expected(i)),
+        Internal,
+        "rank {rank} got a wrong sum"
+    );
     group.all_reduce(&mut times, ReduceOp::Max)?;
     times.sort_by(f64::total_cmp);
     Ok(times[calls / 2])

@@ -9,7 +9,8 @@ use crate::failure::Outcome;
 pub enum Command {
     /// Time whole steps of a graph, as a user of the library runs them.
     Step(Box<step::Args>),
-    /// Time an all-reduce. Under a launcher it measures that job; otherwise it starts its own ranks.
+    /// Time an all-reduce. Under a launcher it measures that job; otherwise it starts its own
+    /// ranks.
     AllReduce(all_reduce::Args),
 }
 

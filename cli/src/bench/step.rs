@@ -50,8 +50,11 @@ fn bench(args: &Args, process: &Process) -> Outcome {
     if count.is_none() && process.job().is_some() {
         let start = Instant::now();
         (0..MIN_STEPS).try_for_each(|_| step())?;
-        count =
-            Some(process.first(DURATION.div_duration_f64(start.elapsed() / MIN_STEPS as u32) as u64)?.max(MIN_STEPS));
+        count = Some(
+            process
+                .first(DURATION.div_duration_f64(start.elapsed() / MIN_STEPS as u32) as u64)?
+                .max(MIN_STEPS),
+        );
     }
     if is_idle {
         return Ok(());
@@ -60,7 +63,9 @@ fn bench(args: &Args, process: &Process) -> Outcome {
     let start = Instant::now();
     let measure = || {
         let (mut times, mut before) = (Vec::new(), Instant::now());
-        while (times.len() as u64) < count.unwrap_or(MIN_STEPS).max(1) || count.is_none() && before < start + DURATION {
+        while (times.len() as u64) < count.unwrap_or(MIN_STEPS).max(1)
+            || count.is_none() && before < start + DURATION
+        {
             step()?;
             let after = Instant::now();
             times.push(after - std::mem::replace(&mut before, after));
@@ -82,7 +87,8 @@ fn bench(args: &Args, process: &Process) -> Outcome {
     }
     times.sort_unstable();
 
-    let micros = |fraction: f64| times[(times.len() as f64 * fraction) as usize].as_nanos() as f64 / 1e3;
+    let micros =
+        |fraction: f64| times[(times.len() as f64 * fraction) as usize].as_nanos() as f64 / 1e3;
     let (median, low, high, steps) = (micros(0.5), micros(0.1), micros(0.9), times.len());
     let rate = (steps as f64 / elapsed.as_secs_f64() * 10.0).round() / 10.0;
     let workload = args.run.graph.path.display().to_string();

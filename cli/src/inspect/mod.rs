@@ -42,7 +42,8 @@ pub struct Args {
 pub fn main(args: &Args) -> Outcome {
     let model = args.graph.load()?;
     // From the graph alone, so that no variable is restored and no node runs.
-    let session = args.graph.session(args.graph.runtime(&model, &Default::default())?).build(model.graph)?;
+    let session =
+        args.graph.session(args.graph.runtime(&model, &Default::default())?).build(model.graph)?;
     let (graph, ops, signatures) = (session.graph(), session.runtime().ops(), &model.signatures);
     let survey = Survey::new(graph, ops);
     let partitions = partitions(args, &session, signatures, &survey);
@@ -50,13 +51,19 @@ pub fn main(args: &Args) -> Outcome {
         return print(dot::draw(&partitions?));
     }
 
-    let tags = if model.tags.is_empty() { String::new() } else { format!(", tags {}", model.tags.join(",")) };
-    let (nodes, functions) = (counted(graph.nodes.len(), "node"), counted(graph.library.len(), "function"));
+    let tags = if model.tags.is_empty() {
+        String::new()
+    } else {
+        format!(", tags {}", model.tags.join(","))
+    };
+    let (nodes, functions) =
+        (counted(graph.nodes.len(), "node"), counted(graph.library.len(), "function"));
     print(format_args!("{}: {nodes}, {functions}{tags}", args.graph.path.display()))?;
     let limit = if args.all { usize::MAX } else { MAX_LISTED };
     let declared = |ops: &[&str]| {
         let describe = |node: &rondel_graph::NodeDef| {
-            let (dtype, shape) = (node.attrs.get::<DType>("dtype"), node.attrs.get::<PartialShape>("shape"));
+            let (dtype, shape) =
+                (node.attrs.get::<DType>("dtype"), node.attrs.get::<PartialShape>("shape"));
             format!(
                 "{}: {}{}",
                 node.name,
@@ -67,38 +74,56 @@ pub fn main(args: &Args) -> Outcome {
         graph.nodes.iter().filter(|node| ops.contains(&&*node.op)).map(describe).collect()
     };
     list("Inputs", declared(&["Placeholder", "PlaceholderV2", "PlaceholderWithDefault"]), limit)?;
-    list("Outputs", survey.outputs.iter().map(|node| format!("{} ({})", node.name, node.op)).collect(), limit)?;
+    list(
+        "Outputs",
+        survey.outputs.iter().map(|node| format!("{} ({})", node.name, node.op)).collect(),
+        limit,
+    )?;
     list("Variables", declared(&["VarHandleOp", "VariableV2", "Variable"]), limit)?;
     list(
         "Signatures",
-        signatures.iter().map(|(name, signature)| describe_signature(name, signature, &survey)).collect(),
+        signatures
+            .iter()
+            .map(|(name, signature)| describe_signature(name, signature, &survey))
+            .collect(),
         usize::MAX,
     )?;
     list(
         "Devices asked for",
-        survey.devices.iter().map(|(device, &count)| format!("{device}: {}", counted(count, "node"))).collect(),
+        survey
+            .devices
+            .iter()
+            .map(|(device, &count)| format!("{device}: {}", counted(count, "node")))
+            .collect(),
         limit,
     )?;
-    let unsupported = survey
-        .unsupported
-        .iter()
-        .map(|(op, nodes)| format!("{op}: {}, such as '{}'{}", counted(nodes.len(), "node"), nodes[0], ops.advice(op)));
-    list("Unsupported ops (they matter only to steps that need them)", unsupported.collect(), usize::MAX)?;
+    let unsupported = survey.unsupported.iter().map(|(op, nodes)| {
+        format!("{op}: {}, such as '{}'{}", counted(nodes.len(), "node"), nodes[0], ops.advice(op))
+    });
+    list(
+        "Unsupported ops (they matter only to steps that need them)",
+        unsupported.collect(),
+        usize::MAX,
+    )?;
     if survey.unsupported.is_empty() {
         print("\nEvery op is supported.")?;
     }
 
     match partitions {
         Ok(partitions) => {
-            let size =
-                |part: &Partition| format!("{}: {}", part.graph[0].device, counted(part.graph.nodes().len(), "node"));
+            let size = |part: &Partition| {
+                format!("{}: {}", part.graph[0].device, counted(part.graph.nodes().len(), "node"))
+            };
             list("Partitions", partitions.iter().map(size).collect(), limit)?;
             let fallbacks = crate::gpus::fallbacks(session.runtime(), &partitions);
             list("Ops on GPUs that fall back to the CPU, with copies", fallbacks, usize::MAX)?;
             let nodes = partitions.iter().flat_map(|part| part.graph.nodes());
             list(
                 "Edges between them",
-                nodes.filter(|node| node.role() == Role::Recv).map(describe_edge).collect::<Result<_>>()?,
+                nodes
+                    .filter(|node| node.role() == Role::Recv)
+                    .map(describe_edge)
+                    .collect::<Result<_>>()?,
                 limit,
             )
         }
@@ -121,11 +146,9 @@ fn partitions(
             .filter(|_| fetches.is_empty() && targets.is_empty())
     };
     let signature = match &args.signature {
-        Some(name) => Some(
-            signatures
-                .get(name)
-                .ok_or_else(|| rondel_status::status!(NotFound, "the model has no signature '{name}'"))?,
-        ),
+        Some(name) => Some(signatures.get(name).ok_or_else(|| {
+            rondel_status::status!(NotFound, "the model has no signature '{name}'")
+        })?),
         None => default(),
     };
     let mut feeds = Vec::new();
@@ -134,7 +157,11 @@ fn partitions(
         fetches.extend(signature.outputs.values().map(|info| &*info.name));
     } else if fetches.is_empty() && targets.is_empty() {
         targets.extend(
-            survey.outputs.iter().map(|node| &*node.name).filter(|name| survey.missing_for([*name]).is_empty()),
+            survey
+                .outputs
+                .iter()
+                .map(|node| &*node.name)
+                .filter(|name| survey.missing_for([*name]).is_empty()),
         );
     }
     session.partitions(&feeds, &fetches, &targets)
@@ -143,9 +170,9 @@ fn partitions(
 fn describe_signature(name: &str, signature: &SignatureDef, survey: &Survey<'_>) -> String {
     let mut lines = vec![name.to_owned()];
     for (role, infos) in [("input ", &signature.inputs), ("output", &signature.outputs)] {
-        lines.extend(
-            infos.iter().map(|(key, info)| format!("{role} {key}: {}{} ({})", info.dtype, info.shape, info.name)),
-        );
+        lines.extend(infos.iter().map(|(key, info)| {
+            format!("{role} {key}: {}{} ({})", info.dtype, info.shape, info.name)
+        }));
     }
     let missing = survey.missing_for(signature.outputs.values().map(|info| &*info.name));
     if !missing.is_empty() {

@@ -1,7 +1,7 @@
 //! Watching the ranks, and ending them.
 //!
-//! Each rank leads a process group, so its own children end with it. Ranks are reaped only at the very end, so that
-//! their ids cannot pass to other processes while we may still signal them.
+//! Each rank leads a process group, so its own children end with it. Ranks are reaped only at the
+//! very end, so that their ids cannot pass to other processes while we may still signal them.
 
 use std::fmt;
 use std::process::Child;
@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
-/// After a failure, the other ranks have this long to report it themselves, and as long again after `SIGTERM`.
+/// After a failure, the other ranks have this long to report it themselves, and as long again after
+/// `SIGTERM`.
 const GRACE: Duration = Duration::from_millis(1500);
 /// Failures this close together may be seen in either order.
 const SIMULTANEOUS: Duration = Duration::from_millis(100);
@@ -26,14 +27,22 @@ pub enum End {
 impl End {
     /// Waits for a process to end, without reaping it.
     pub fn of(pid: Pid) -> Self {
-        let wait = || rustix::process::waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+        let wait = || {
+            rustix::process::waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
+        };
         let status = rustix::io::retry_on_intr(wait).ok().flatten();
         status
-            .and_then(|status| status.terminating_signal().map(Self::Signal).or(status.exit_status().map(Self::Exit)))
+            .and_then(|status| {
+                status
+                    .terminating_signal()
+                    .map(Self::Signal)
+                    .or(status.exit_status().map(Self::Exit))
+            })
             .unwrap_or(Self::Exit(1))
     }
 
-    /// Whether this is how a Rust program ends on an error or a panic, as it does when a peer has gone.
+    /// Whether this is how a Rust program ends on an error or a panic, as it does when a peer has
+    /// gone.
     fn is_plain(self) -> bool {
         matches!(self, Self::Exit(1 | 101))
     }
@@ -68,14 +77,16 @@ impl Job<'_> {
         }
     }
 
-    /// Waits for every rank. Returns the first failure, which has no rank if the launcher itself was signalled.
+    /// Waits for every rank. Returns the first failure, which has no rank if the launcher itself
+    /// was signalled.
     pub fn supervise(
         &self,
         ends: &Receiver<(u16, End)>,
         interrupt: &AtomicUsize,
         keep_going: bool,
     ) -> Option<(Option<u16>, End)> {
-        let (mut running, mut failure, mut failed_at, mut next) = (self.ranks.len(), None, Instant::now(), None);
+        let (mut running, mut failure, mut failed_at, mut next) =
+            (self.ranks.len(), None, Instant::now(), None);
         while running > 0 {
             if let Ok((rank, end)) = ends.recv_timeout(TICK) {
                 running -= 1;
@@ -85,9 +96,12 @@ impl Job<'_> {
                         (failure, failed_at) = (Some((Some(rank), end)), Instant::now());
                         next = (!keep_going).then_some((failed_at + GRACE, Signal::TERM));
                     }
-                    // A rank's links close before its exit shows, so a survivor's exit can overtake it.
+                    // A rank's links close before its exit shows, so a survivor's exit can overtake
+                    // it.
                     Some((_, first))
-                        if End::is_plain(first) && !end.is_plain() && failed_at.elapsed() < SIMULTANEOUS =>
+                        if End::is_plain(first)
+                            && !end.is_plain()
+                            && failed_at.elapsed() < SIMULTANEOUS =>
                     {
                         failure = Some((Some(rank), end));
                     }

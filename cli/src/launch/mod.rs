@@ -58,27 +58,33 @@ fn run(args: &Args) -> Result<Option<(Option<u16>, End)>> {
     thread::scope(|scope| {
         let (mut job, (report, ends)) = (Job { ranks: Vec::new(), over: &over }, mpsc::channel());
         for rank in 0..args.ranks {
-            let mut child =
-                start(&args.command, rank, &variables).context(|| format!("starting {}", args.command[0].display()))?;
-            let (pid, streams) = (Pid::from_child(&child), child.stdout.take().zip(child.stderr.take()));
+            let mut child = start(&args.command, rank, &variables)
+                .context(|| format!("starting {}", args.command[0].display()))?;
+            let (pid, streams) =
+                (Pid::from_child(&child), child.stdout.take().zip(child.stderr.take()));
             job.ranks.push(child);
             let label = if args.no_labels { String::new() } else { format!("[{rank}] ") };
             let (label_too, report, over) = (label.clone(), report.clone(), &over);
             if let Some((stdout, stderr)) = streams {
-                thread::Builder::new().spawn_scoped(scope, move || forward(stdout, io::stdout(), &label, over))?;
-                thread::Builder::new().spawn_scoped(scope, move || forward(stderr, io::stderr(), &label_too, over))?;
+                thread::Builder::new()
+                    .spawn_scoped(scope, move || forward(stdout, io::stdout(), &label, over))?;
+                thread::Builder::new()
+                    .spawn_scoped(scope, move || forward(stderr, io::stderr(), &label_too, over))?;
             }
-            thread::Builder::new().spawn_scoped(scope, move || report.send((rank, End::of(pid))))?;
+            thread::Builder::new()
+                .spawn_scoped(scope, move || report.send((rank, End::of(pid))))?;
         }
         Ok(job.supervise(&ends, &interrupt, args.keep_going))
     })
 }
 
-/// What every rank is told. `MASTER_ADDR` and `MASTER_PORT` serve other libraries: rondel's ranks meet on a local socket.
+/// What every rank is told. `MASTER_ADDR` and `MASTER_PORT` serve other libraries: rondel's ranks
+/// meet on a local socket.
 fn variables(ranks: u16) -> Result<Vec<(&'static str, String)>> {
     let random = || {
         let mut bytes = [0; 16];
-        getrandom::fill(&mut bytes).map_err(|error| status!(Unavailable, "no random numbers: {error}"))?;
+        getrandom::fill(&mut bytes)
+            .map_err(|error| status!(Unavailable, "no random numbers: {error}"))?;
         Result::<_>::Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
     };
     let mut variables = vec![
@@ -87,7 +93,8 @@ fn variables(ranks: u16) -> Result<Vec<(&'static str, String)>> {
         ("MASTER_ADDR", "127.0.0.1".into()),
         ("RONDEL_JOB", random()?),
     ];
-    if let Ok(address) = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()) {
+    if let Ok(address) = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr())
+    {
         variables.push(("MASTER_PORT", address.port().to_string()));
     }
     if std::env::var_os("RONDEL_TOKEN").is_none() {
@@ -105,16 +112,22 @@ fn start(words: &[OsString], rank: u16, variables: &[(&str, String)]) -> io::Res
         .env("RANK", rank.to_string())
         .env("LOCAL_RANK", rank.to_string());
     // A process outside the terminal's own group would be stopped for reading it.
-    let stdin = if rank == 0 && !io::stdin().is_terminal() { Stdio::inherit() } else { Stdio::null() };
+    let stdin =
+        if rank == 0 && !io::stdin().is_terminal() { Stdio::inherit() } else { Stdio::null() };
     command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
     #[cfg(target_os = "linux")]
     {
         let launcher = rustix::process::getpid();
         let end_with_launcher = move || {
             rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-            if rustix::process::getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+            if rustix::process::getppid() == Some(launcher) {
+                Ok(())
+            } else {
+                Err(io::ErrorKind::Interrupted.into())
+            }
         };
-        // SAFETY: between fork and exec, the closure makes two system calls, and neither locks nor allocates.
+        // SAFETY: between fork and exec, the closure makes two system calls, and neither locks nor
+        // allocates.
         unsafe { command.pre_exec(end_with_launcher) };
     }
     command.spawn()

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-/// How long a stream must be silent after the job's end. A rank's children may hold it open for ever.
+/// How long a stream must be silent after the job's end. A rank's children may hold it open for
+/// ever.
 const SILENCE: Duration = Duration::from_millis(100);
 /// Longer lines are broken.
 const MAX_LINE: usize = 1 << 20;

@@ -42,19 +42,30 @@ impl Process {
     /// The file of this process's own trace: `trace.json` for rank 0, then `trace.1.json`.
     pub fn own_file(&self, path: &Path) -> PathBuf {
         let Some(job) = self.job().filter(|_| !self.reports()) else { return path.into() };
-        path.with_extension(format!("{}.{}", job.rank(), path.extension().unwrap_or("json".as_ref()).display()))
+        path.with_extension(format!(
+            "{}.{}",
+            job.rank(),
+            path.extension().unwrap_or("json".as_ref()).display()
+        ))
     }
 
     /// Rank 0's number, in every process.
     pub fn first(&self, number: u64) -> Result<u64> {
         let Some(job) = self.job() else { return Ok(number) };
         let all = job.gather(&[number.to_string()])?;
-        all[0].first().and_then(|text| text.parse().ok()).ok_or_else(|| status!(DataLoss, "rank 0 sent no number"))
+        all[0]
+            .first()
+            .and_then(|text| text.parse().ok())
+            .ok_or_else(|| status!(DataLoss, "rank 0 sent no number"))
     }
 }
 
 /// Does `work` in each process. None fails before rank 0 has reported why.
-pub fn together(args: &Args, interrupt: &CancelToken, work: impl FnOnce(&Process) -> Outcome) -> Outcome {
+pub fn together(
+    args: &Args,
+    interrupt: &CancelToken,
+    work: impl FnOnce(&Process) -> Outcome,
+) -> Outcome {
     let (join, token) = (Join::from_env()?, interrupt.clone());
     if join.size() == 1 {
         return work(&Process::default());
@@ -62,7 +73,8 @@ pub fn together(args: &Args, interrupt: &CancelToken, work: impl FnOnce(&Process
     let job = Job::new(Group::join(join.interrupt(Arc::new(move || token.check())))?);
     let (process, handle) = (Process(Some(job.clone())), job.clone());
     // A process with no device has no step to be interrupted in.
-    let _interrupt = (job.rank() > 0).then(|| interrupt.on_cancel(move |cause| handle.abort(cause)));
+    let _interrupt =
+        (job.rank() > 0).then(|| interrupt.on_cancel(move |cause| handle.abort(cause)));
 
     let mut own = compare(args, &job).map_err(Failure::from).and_then(|()| work(&process)).err();
     let outcome = match &own {
@@ -78,7 +90,10 @@ pub fn together(args: &Args, interrupt: &CancelToken, work: impl FnOnce(&Process
     };
     let outcome = job.finish(outcome, |outcome| {
         if let Err(error) = outcome {
-            code = own.take_if(|own| !matches!(own, Failure::OutputClosed)).unwrap_or(error.clone().into()).report();
+            code = own
+                .take_if(|own| !matches!(own, Failure::OutputClosed))
+                .unwrap_or(error.clone().into())
+                .report();
         }
     });
     outcome.map_err(|_| Failure::Reported(code))

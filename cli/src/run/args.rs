@@ -8,7 +8,8 @@ pub struct Args {
     #[command(flatten)]
     pub graph: GraphArgs,
 
-    /// A SavedModel's signature. Feeds and fetches then use its keys, and all its outputs are fetched by default.
+    /// A SavedModel's signature. Feeds and fetches then use its keys, and all its outputs are
+    /// fetched by default.
     #[arg(long, value_name = "NAME", help_heading = "Steps")]
     pub signature: Option<String>,
     /// A node to run once, before the first step.
@@ -59,13 +60,15 @@ pub struct Args {
     /// Also write it after every N steps.
     #[arg(long, value_name = "N", requires = "save", value_parser = clap::value_parser!(u64).range(1..), help_heading = "Checkpoints")]
     pub save_every: Option<u64>,
-    /// Read the variables from a checkpoint after `--init`, and go on from the batch at which it was written.
+    /// Read the variables from a checkpoint after `--init`, and go on from the batch at which it
+    /// was written.
     #[arg(long, value_name = "PREFIX", help_heading = "Checkpoints")]
     pub restore: Option<PathBuf>,
 }
 
 fn parse_feed(text: &str) -> Result<(String, PathBuf), &'static str> {
-    let parts = text.split_once('=').filter(|(tensor, file)| !tensor.is_empty() && !file.is_empty());
+    let parts =
+        text.split_once('=').filter(|(tensor, file)| !tensor.is_empty() && !file.is_empty());
     parts.map(|(tensor, file)| (tensor.into(), file.into())).ok_or("expected TENSOR=FILE.npy")
 }
 

@@ -15,7 +15,8 @@ pub struct Data {
     batches: Option<Batches>,
 }
 
-/// Which rows each step gets. It depends only on the step's position, so that a restored run can go on from any.
+/// Which rows each step gets. It depends only on the step's position, so that a restored run can go
+/// on from any.
 pub struct Batches {
     rows: usize,
     size: usize,
@@ -29,7 +30,8 @@ impl Data {
     pub fn open(args: &Args) -> Result<Self> {
         let (mut values, mut sliced) = (Vec::new(), Vec::new());
         for (index, (name, file)) in args.feed.iter().enumerate() {
-            let array = Array::open_preferring(file, name).context(|| format!("the feed '{name}'"))?;
+            let array =
+                Array::open_preferring(file, name).context(|| format!("the feed '{name}'"))?;
             if args.batch.is_some() && array.shape().rank() > 0 {
                 values.push(array.rows(0..0)?);
                 sliced.push((index, array));
@@ -42,7 +44,11 @@ impl Data {
             return Ok(Self { names, values, sliced, batches: None });
         };
 
-        ensure!(!sliced.is_empty(), InvalidArgument, "--batch needs a feed with rows, but all are scalars");
+        ensure!(
+            !sliced.is_empty(),
+            InvalidArgument,
+            "--batch needs a feed with rows, but all are scalars"
+        );
         let (first, rows) = (&names[sliced[0].0], sliced[0].1.shape()[0]);
         for (index, array) in &sliced {
             let (name, other) = (&names[*index], array.shape()[0]);
@@ -53,7 +59,11 @@ impl Data {
             );
         }
         let per_epoch = if args.drop_remainder { rows / size } else { rows.div_ceil(size) } as u64;
-        ensure!(per_epoch > 0, InvalidArgument, "the {rows} rows of '{first}' make no batch of {size}");
+        ensure!(
+            per_epoch > 0,
+            InvalidArgument,
+            "the {rows} rows of '{first}' make no batch of {size}"
+        );
         Ok(Self {
             names,
             values,
@@ -77,12 +87,15 @@ impl Data {
 
     /// Text that is equal for two runs exactly if their steps get the same rows.
     pub fn layout(&self) -> String {
-        self.batches.as_ref().map_or_else(String::new, |Batches { rows, size, per_epoch, shuffle, .. }| {
-            format!(
-                "{rows} rows, {per_epoch} batches of {size}, seed {}",
-                shuffle.map_or("none".into(), |seed| seed.to_string())
-            )
-        })
+        self.batches.as_ref().map_or_else(
+            String::new,
+            |Batches { rows, size, per_epoch, shuffle, .. }| {
+                format!(
+                    "{rows} rows, {per_epoch} batches of {size}, seed {}",
+                    shuffle.map_or("none".into(), |seed| seed.to_string())
+                )
+            },
+        )
     }
 
     /// The feeds of the step at `position`, and which rows they hold if they are a batch.
@@ -90,7 +103,8 @@ impl Data {
         let rows = self.batches.as_mut().map(|batches| batches.rows_at(position));
         for (index, array) in &self.sliced {
             let rows = rows.as_deref().unwrap_or_default();
-            self.values[*index] = array.take(rows).context(|| format!("the feed '{}'", self.names[*index]))?;
+            self.values[*index] =
+                array.take(rows).context(|| format!("the feed '{}'", self.names[*index]))?;
         }
         Ok((&self.values, rows))
     }
@@ -98,11 +112,13 @@ impl Data {
 
 impl Batches {
     fn rows_at(&mut self, position: u64) -> Vec<usize> {
-        let (epoch, start) = (position / self.per_epoch, (position % self.per_epoch) as usize * self.size);
+        let (epoch, start) =
+            (position / self.per_epoch, (position % self.per_epoch) as usize * self.size);
         let range = start..self.rows.min(start + self.size);
         let Some(seed) = self.shuffle else { return range.collect() };
         self.order.take_if(|order| order.0 != epoch);
-        self.order.get_or_insert_with(|| (epoch, shuffled(self.rows, seed, epoch))).1[range].to_vec()
+        self.order.get_or_insert_with(|| (epoch, shuffled(self.rows, seed, epoch))).1[range]
+            .to_vec()
     }
 }
 
@@ -130,7 +146,10 @@ mod tests {
     /// A restored run resumes in this order, so no release may change it.
     #[test]
     fn the_shuffled_order_is_fixed() {
-        assert_eq!([0, 1].map(|epoch| shuffled(6, 1, epoch)), [[4, 2, 3, 5, 0, 1], [2, 4, 1, 3, 5, 0]]);
+        assert_eq!(
+            [0, 1].map(|epoch| shuffled(6, 1, epoch)),
+            [[4, 2, 3, 5, 0, 1], [2, 4, 1, 3, 5, 0]]
+        );
     }
 
     proptest! {

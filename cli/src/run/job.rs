@@ -32,7 +32,8 @@ impl Job {
         let mut model = args.graph.load()?;
         let asks_nothing = args.fetch.is_empty() && args.target.is_empty() && args.watch.is_empty();
         let only_prepares = args.feed.is_empty() && (args.save.is_some() || !args.init.is_empty());
-        let implied = asks_nothing && !only_prepares && model.signatures.contains_key(DEFAULT_SIGNATURE);
+        let implied =
+            asks_nothing && !only_prepares && model.signatures.contains_key(DEFAULT_SIGNATURE);
         let signature = args.signature.as_deref().or(implied.then_some(DEFAULT_SIGNATURE));
         if asks_nothing && signature.is_none() && !only_prepares {
             let path = args.graph.path.display();
@@ -62,7 +63,12 @@ impl Job {
         if !args.init.is_empty() {
             session.run_with(&[], &[], &words(&args.init), options)?;
         }
-        let notes = args.restore.as_ref().map(|prefix| session.restore(prefix)).transpose()?.unwrap_or_default();
+        let notes = args
+            .restore
+            .as_ref()
+            .map(|prefix| session.restore(prefix))
+            .transpose()?
+            .unwrap_or_default();
         Ok(Self { session, step, data, fetches, notes })
     }
 
@@ -76,18 +82,28 @@ fn words(names: &[String]) -> Vec<&str> {
     names.iter().map(String::as_str).collect()
 }
 
-/// Adds a node that sends the watched tensors as one tuple, and returns its name. Their types are inferred.
-fn add_watcher(model: &mut Model, signature: Option<&str>, watched: &[String]) -> Result<Option<String>> {
+/// Adds a node that sends the watched tensors as one tuple, and returns its name. Their types are
+/// inferred.
+fn add_watcher(
+    model: &mut Model,
+    signature: Option<&str>,
+    watched: &[String],
+) -> Result<Option<String>> {
     if watched.is_empty() {
         return Ok(None);
     }
-    let outputs = signature.and_then(|name| model.signatures.get(name)).map(|signature| &signature.outputs);
-    let tensors = Vec::from_iter(
-        watched.iter().map(|name| outputs.and_then(|outputs| outputs.get(name)).map_or(name, |info| &info.name)),
-    );
+    let outputs =
+        signature.and_then(|name| model.signatures.get(name)).map(|signature| &signature.outputs);
+    let tensors =
+        Vec::from_iter(watched.iter().map(|name| {
+            outputs.and_then(|outputs| outputs.get(name)).map_or(name, |info| &info.name)
+        }));
     for tensor in &tensors {
-        let (node, mut names) = (TensorName::parse(tensor).node, model.graph.nodes.iter().map(|node| &*node.name));
-        let known = names.clone().chain(outputs.into_iter().flat_map(|outputs| outputs.keys().map(String::as_str)));
+        let (node, mut names) =
+            (TensorName::parse(tensor).node, model.graph.nodes.iter().map(|node| &*node.name));
+        let known = names
+            .clone()
+            .chain(outputs.into_iter().flat_map(|outputs| outputs.keys().map(String::as_str)));
         ensure!(
             names.any(|name| name == node),
             InvalidArgument,
@@ -97,7 +113,13 @@ fn add_watcher(model: &mut Model, signature: Option<&str>, watched: &[String]) -
     }
     let mut builder = GraphBuilder::from(std::mem::take(&mut model.graph));
     let token = rondel_outfeed::Receiver::create_token(&mut builder);
-    let watcher = builder.op("Outfeed").name("watch").input(token).inputs(tensors).attr("consumer", WATCHER).finish();
+    let watcher = builder
+        .op("Outfeed")
+        .name("watch")
+        .input(token)
+        .inputs(tensors)
+        .attr("consumer", WATCHER)
+        .finish();
     model.graph = builder.finish();
     Ok(Some(watcher.to_string()))
 }

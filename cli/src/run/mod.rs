@@ -33,8 +33,10 @@ pub fn main(args: &Args) -> Outcome {
 }
 
 fn run(args: &Args, process: &Process, interrupt: &CancelToken) -> Outcome {
-    let (out, trace) =
-        (args.out.clone().filter(|_| process.reports()), args.trace.as_ref().map(|path| process.own_file(path)));
+    let (out, trace) = (
+        args.out.clone().filter(|_| process.reports()),
+        args.trace.as_ref().map(|path| process.own_file(path)),
+    );
     [&out, &trace].into_iter().flatten().try_for_each(|path| check_writable(path))?;
     let collector = Arc::new(Collector::new());
     let mut options = step_options(args).cancelled_by(interrupt.clone());
@@ -52,7 +54,9 @@ fn run(args: &Args, process: &Process, interrupt: &CancelToken) -> Outcome {
     // A trace is most wanted when the run has failed.
     let traced = trace.as_ref().map_or(Ok(()), |path| trace::write(path, &collector));
     match outcome {
-        Err(Failure::Status(error)) if interrupt.is_cancelled() => Err(Failure::Interrupted(error.to_string())),
+        Err(Failure::Status(error)) if interrupt.is_cancelled() => {
+            Err(Failure::Interrupted(error.to_string()))
+        }
         outcome => outcome.and(Ok(traced?)),
     }
 }
@@ -63,8 +67,15 @@ pub fn step_options(args: &Args) -> StepOptions {
 
 /// A run may take hours, so a mistyped path should not wait for its end.
 fn check_writable(path: &Path) -> Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    ensure!(folder.is_dir(), NotFound, "cannot write {}: there is no folder {}", path.display(), folder.display());
+    let folder =
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    ensure!(
+        folder.is_dir(),
+        NotFound,
+        "cannot write {}: there is no folder {}",
+        path.display(),
+        folder.display()
+    );
     ensure!(!path.is_dir(), InvalidArgument, "cannot write {}: it is a folder", path.display());
     Ok(())
 }
@@ -78,7 +89,8 @@ fn cancel_on_interrupt() -> Result<CancelToken> {
             std::process::exit(130);
         }
     };
-    ctrlc::set_handler(handler).map_err(|error| status!(Internal, "cannot watch for Ctrl-C: {error}"))?;
+    ctrlc::set_handler(handler)
+        .map_err(|error| status!(Internal, "cannot watch for Ctrl-C: {error}"))?;
     Ok(token)
 }
 
@@ -92,15 +104,24 @@ fn run_steps(
     let schedule = Schedule::new(args, &job.data, &job.notes);
     let steps = schedule.steps.clone();
     if reports && steps.start > 0 && !steps.is_empty() {
-        note(format_args!("note: resuming with step {}, up to step {}", steps.start + 1, steps.end));
+        note(format_args!(
+            "note: resuming with step {}, up to step {}",
+            steps.start + 1,
+            steps.end
+        ));
     }
     let progress = Arc::new(Progress::new(if reports { &steps } else { &(0..0) }, &args.watch));
-    let (display, clients) = (progress.clone(), (!args.watch.is_empty()).then(|| job.session.runtime().client()));
-    let mut receiver = Receiver::new(move |_, _, values| display.show(&values), clients, WATCH_QUEUE_BYTES)?;
+    let (display, clients) =
+        (progress.clone(), (!args.watch.is_empty()).then(|| job.session.runtime().client()));
+    let mut receiver =
+        Receiver::new(move |_, _, values| display.show(&values), clients, WATCH_QUEUE_BYTES)?;
     receiver.start()?;
 
-    let save =
-        |position| args.save.iter().try_for_each(|prefix| job.session.save_with(prefix, &schedule.notes(position)));
+    let save = |position| {
+        args.save
+            .iter()
+            .try_for_each(|prefix| job.session.save_with(prefix, &schedule.notes(position)))
+    };
     let mut results = Results::default();
     let outcome = steps.clone().try_for_each(|position| {
         let mut step = || {
@@ -113,12 +134,12 @@ fn run_steps(
             results.record(job.step.call_with(feeds, options)?, rows);
             Result::<()>::Ok(())
         };
-        step().map_err(
-            |error| if steps.end > 1 { error.context(format_args!("step {}", position + 1)) } else { error },
-        )?;
+        step().map_err(|error| {
+            if steps.end > 1 { error.context(format_args!("step {}", position + 1)) } else { error }
+        })?;
         progress.step_done();
-        let is_due =
-            args.save_every.is_some_and(|every| (position + 1).is_multiple_of(every)) && position + 1 < steps.end;
+        let is_due = args.save_every.is_some_and(|every| (position + 1).is_multiple_of(every))
+            && position + 1 < steps.end;
         if is_due { save(position + 1) } else { Ok(()) }
     });
     let watched = receiver.finish();

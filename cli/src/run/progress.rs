@@ -21,9 +21,17 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(steps: &Range<u64>, watched: &[String]) -> Self {
-        let bar = if steps.end - steps.start > 1 { ProgressBar::new(steps.end) } else { ProgressBar::hidden() };
-        let style = ProgressStyle::with_template("{bar:24.cyan/dim} step {pos}/{len}  {elapsed}  {wide_msg}");
-        let bar = bar.with_style(style.expect("a valid template").progress_chars("━╸─")).with_position(steps.start);
+        let bar = if steps.end - steps.start > 1 {
+            ProgressBar::new(steps.end)
+        } else {
+            ProgressBar::hidden()
+        };
+        let style = ProgressStyle::with_template(
+            "{bar:24.cyan/dim} step {pos}/{len}  {elapsed}  {wide_msg}",
+        );
+        let bar = bar
+            .with_style(style.expect("a valid template").progress_chars("━╸─"))
+            .with_position(steps.start);
         let prints_lines = AtomicBool::new(bar.is_hidden() || !stdout().is_terminal());
         Self { bar, watched: watched.into(), prints_lines, next: AtomicU64::new(steps.start + 1) }
     }
@@ -34,7 +42,8 @@ impl Progress {
         }
     }
 
-    /// Shows the watched values of one step. If nobody reads them any more, the run goes on without.
+    /// Shows the watched values of one step. If nobody reads them any more, the run goes on
+    /// without.
     pub fn show(&self, values: &[Tensor]) -> Result<()> {
         let describe = |show: fn(&Tensor) -> String| {
             self.watched

@@ -1,4 +1,5 @@
-//! The fetches that a run reports: the last step's, or with `--batch`, the rows of the last epoch joined.
+//! The fetches that a run reports: the last step's, or with `--batch`, the rows of the last epoch
+//! joined.
 
 use rondel_status::Result;
 use rondel_tensor::{DType, Tensor};
@@ -8,7 +9,8 @@ pub struct Results {
     last: Vec<Tensor>,
     /// The rows of this epoch's batches so far.
     rows: Vec<usize>,
-    /// For each fetch, its value for each of those batches, as long as each had a row for each row that was fed.
+    /// For each fetch, its value for each of those batches, as long as each had a row for each row
+    /// that was fed.
     pieces: Vec<Option<Vec<Tensor>>>,
 }
 
@@ -24,7 +26,10 @@ impl Results {
             for (pieces, value) in self.pieces.iter_mut().zip(&fetched) {
                 let has_rows = value.dims().first() == Some(&rows.len());
                 pieces.take_if(|pieces| {
-                    !has_rows || pieces.first().is_some_and(|first| first.dims()[1..] != value.dims()[1..])
+                    !has_rows
+                        || pieces
+                            .first()
+                            .is_some_and(|first| first.dims()[1..] != value.dims()[1..])
                 });
                 pieces.iter_mut().for_each(|pieces| pieces.push(value.clone()));
             }
@@ -33,7 +38,8 @@ impl Results {
         self.last = fetched;
     }
 
-    /// Drops the last step's tensors, so that the next can update the variables that they may be views of.
+    /// Drops the last step's tensors, so that the next can update the variables that they may be
+    /// views of.
     pub fn release(&mut self) {
         self.last.clear();
     }
@@ -54,17 +60,21 @@ impl Results {
 fn join(pieces: &[Tensor], order: &[usize]) -> Result<Tensor> {
     fn pick<T: Clone>(pieces: Vec<&[T]>, order: &[usize]) -> Vec<T> {
         let width = pieces.iter().map(|piece| piece.len()).sum::<usize>() / order.len();
-        let rows: Vec<&[T]> = pieces.into_iter().flat_map(|piece| piece.chunks(width.max(1))).collect();
+        let rows: Vec<&[T]> =
+            pieces.into_iter().flat_map(|piece| piece.chunks(width.max(1))).collect();
         order.iter().filter_map(|&index| rows.get(index).copied()).collect::<Vec<_>>().concat()
     }
     let mut shape = pieces[0].shape().clone();
     shape[0] = order.len();
     match pieces[0].dtype() {
-        DType::String => {
-            Tensor::from_strings(shape, pick(pieces.iter().map(Tensor::as_strings).collect::<Result<_>>()?, order))
-        }
-        dtype => {
-            Tensor::from_bytes(dtype, shape, &pick(pieces.iter().map(Tensor::as_bytes).collect::<Result<_>>()?, order))
-        }
+        DType::String => Tensor::from_strings(
+            shape,
+            pick(pieces.iter().map(Tensor::as_strings).collect::<Result<_>>()?, order),
+        ),
+        dtype => Tensor::from_bytes(
+            dtype,
+            shape,
+            &pick(pieces.iter().map(Tensor::as_bytes).collect::<Result<_>>()?, order),
+        ),
     }
 }

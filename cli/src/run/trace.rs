@@ -1,7 +1,7 @@
 //! A timeline in the Chrome trace format, which Perfetto opens.
 //!
-//! Each device is a process. Its kernels lie on as many tracks as ever ran at once, its waits (Recvs and collectives)
-//! on tracks of their own, and its memory in a counter.
+//! Each device is a process. Its kernels lie on as many tracks as ever ran at once, its waits
+//! (Recvs and collectives) on tracks of their own, and its memory in a counter.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -68,7 +68,8 @@ impl Timeline {
             _ => "compute",
         };
         let (start, end) = (micros(event.start), micros(event.end));
-        let args = json!({"op": &*event.op, "step": event.step, "output_bytes": event.output_bytes});
+        let args =
+            json!({"op": &*event.op, "step": event.step, "output_bytes": event.output_bytes});
         let duration = (event.end - event.start).as_nanos() as f64 / 1e3;
         records.push(json!({"ph": "X", "name": &*event.node, "cat": category, "pid": pid, "tid": tid, "ts": start, "dur": duration, "args": args}));
         records

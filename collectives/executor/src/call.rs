@@ -11,7 +11,8 @@ use rondel_tensor::{DType, Shape, Tensor};
 /// The most members that a group may have.
 const MAX_GROUP_SIZE: usize = 1 << 16;
 
-/// Calls with equal keys belong together. Those that one device repeats under a key match the others' in order.
+/// Calls with equal keys belong together. Those that one device repeats under a key match the
+/// others' in order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Key {
@@ -145,7 +146,15 @@ pub struct Call {
 impl Call {
     /// A call in a group of `size`. If nobody else holds `input`, the result may take its buffer.
     pub fn new(key: Key, size: usize, op: Op, input: Tensor) -> Self {
-        Self { key, size, op, dtype: input.dtype(), shape: input.shape().clone(), input: Some(input), timeout: None }
+        Self {
+            key,
+            size,
+            op,
+            dtype: input.dtype(),
+            shape: input.shape().clone(),
+            input: Some(input),
+            timeout: None,
+        }
     }
 
     /// The receiving side of a broadcast.
@@ -195,7 +204,8 @@ impl Call {
     }
 
     pub(crate) fn matches(&self, other: &Self) -> bool {
-        (self.size, &self.op, self.dtype, &self.shape) == (other.size, &other.op, other.dtype, &other.shape)
+        (self.size, &self.op, self.dtype, &self.shape)
+            == (other.size, &other.op, other.dtype, &other.shape)
     }
 
     pub(crate) fn check_size(&self) -> Result<()> {
@@ -213,7 +223,9 @@ impl Call {
         ensure!(self.dtype.size().is_some(), InvalidArgument, "{self} needs numbers or booleans");
         let rows = self.shape.first();
         match self.op {
-            Op::AllGather => ensure!(rows.is_some(), InvalidArgument, "{self} needs at least one dimension"),
+            Op::AllGather => {
+                ensure!(rows.is_some(), InvalidArgument, "{self} needs at least one dimension")
+            }
             Op::ReduceScatter(_) | Op::AllToAll => ensure!(
                 rows.is_some_and(|rows| rows % self.size == 0),
                 InvalidArgument,

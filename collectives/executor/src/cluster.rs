@@ -45,7 +45,8 @@ pub struct Route {
     pub len: usize,
 }
 
-/// Finds a group's members and moves tensors between processes, for instance over a mailbox or TensorFlow's RecvBuf.
+/// Finds a group's members and moves tensors between processes, for instance over a mailbox or
+/// TensorFlow's RecvBuf.
 ///
 /// No method blocks, and each callback is called exactly once.
 pub trait Cluster: Send + Sync + 'static {
@@ -54,11 +55,12 @@ pub trait Cluster: Send + Sync + 'static {
         None
     }
 
-    /// Gives all members, in any order, of the group that `device` belongs to. It is asked for every call whose group is
-    /// not [known](Self::known).
+    /// Gives all members, in any order, of the group that `device` belongs to. It is asked for
+    /// every call whose group is not [known](Self::known).
     fn resolve(&self, group: i64, size: usize, device: &Device, done: Done<Arc<[Peer]>>);
 
-    /// Checks that the other processes' calls match the meeting's, and gives the rank of a broadcast's sender.
+    /// Checks that the other processes' calls match the meeting's, and gives the rank of a
+    /// broadcast's sender.
     fn agree(&self, meeting: &Meeting, done: Done<Option<usize>>);
 
     /// Whether the cluster can [`share`](Self::share).
@@ -66,7 +68,8 @@ pub trait Cluster: Send + Sync + 'static {
         false
     }
 
-    /// Agrees on a small collective, and in the same exchange gives every member's input, in rank order.
+    /// Agrees on a small collective, and in the same exchange gives every member's input, in rank
+    /// order.
     fn share(&self, _meeting: &Meeting, done: Done<Vec<Tensor>>) {
         done(Err(rondel_status::status!(Unimplemented, "this cluster cannot share inputs")));
     }
@@ -77,10 +80,12 @@ pub trait Cluster: Send + Sync + 'static {
     /// Receives a host tensor, in any shape.
     fn recv(&self, route: &Route, done: Done<Tensor>);
 
-    /// Fails the agreement and the transfers of a collective, waiting and later ones, in every process.
+    /// Fails the agreement and the transfers of a collective, waiting and later ones, in every
+    /// process.
     fn abort(&self, key: Key, cause: &Status);
 
-    /// Whether TensorFlow may be on the ring. Fields are then cut as it does, and halves travel unwidened.
+    /// Whether TensorFlow may be on the ring. Fields are then cut as it does, and halves travel
+    /// unwidened.
     fn includes_tensorflow(&self) -> bool {
         false
     }

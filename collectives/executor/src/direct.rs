@@ -7,7 +7,8 @@ use smallvec::SmallVec;
 
 use crate::{Member, Op, Reduction};
 
-/// Reductions are shared among the pool's threads in pieces of this size, each worth over ten microseconds.
+/// Reductions are shared among the pool's threads in pieces of this size, each worth over ten
+/// microseconds.
 const PIECE_BYTES: usize = 256 << 10;
 
 type Tensors = SmallVec<[Tensor; 4]>;
@@ -34,7 +35,10 @@ pub fn run_on(members: Vec<Member>, mut inputs: Tensors) {
             Op::ReduceScatter(_) => part(&whole, member.rank, size),
             Op::AllToAll => join(
                 &member.device,
-                &inputs.iter().map(|input| part(input, member.rank, size)).collect::<Result<Tensors>>()?,
+                &inputs
+                    .iter()
+                    .map(|input| part(input, member.rank, size))
+                    .collect::<Result<Tensors>>()?,
             ),
             _ => Ok(whole),
         });
@@ -57,7 +61,13 @@ fn reduce(device: &Device, reduction: &Reduction, mut inputs: Tensors) -> Result
     match output.as_bytes_mut()? {
         bytes if bytes.len() <= PIECE_BYTES => fold(bytes, &others),
         bytes => device.pool().for_each_chunk(bytes, PIECE_BYTES, |start, piece| {
-            fold(piece, &others.iter().map(|other| &other[start..][..piece.len()]).collect::<SmallVec<[_; 8]>>());
+            fold(
+                piece,
+                &others
+                    .iter()
+                    .map(|other| &other[start..][..piece.len()])
+                    .collect::<SmallVec<[_; 8]>>(),
+            );
         }),
     }
     Ok(output)
@@ -73,8 +83,9 @@ pub fn part(whole: &Tensor, index: usize, count: usize) -> Result<Tensor> {
 /// Joins tensors of one shape along the first dimension.
 pub fn join(device: &Device, parts: &[Tensor]) -> Result<Tensor> {
     let mut shape = parts[0].dims().to_vec();
-    shape[0] =
-        shape[0].checked_mul(parts.len()).ok_or_else(|| status!(InvalidArgument, "the joined tensor is too long"))?;
+    shape[0] = shape[0]
+        .checked_mul(parts.len())
+        .ok_or_else(|| status!(InvalidArgument, "the joined tensor is too long"))?;
     let mut output = device.allocate(parts[0].dtype(), shape[..].into())?;
     for (target, part) in output.as_bytes_mut()?.chunks_mut(parts[0].byte_len().max(1)).zip(parts) {
         target.copy_from_slice(part.as_bytes()?);

@@ -35,9 +35,11 @@ impl FromStr for Algorithm {
     }
 }
 
-/// Runs collectives on devices that have their own memory, by a library or by [`Meeting::run_ring`].
+/// Runs collectives on devices that have their own memory, by a library or by
+/// [`Meeting::run_ring`].
 pub trait Backend: Send + Sync + 'static {
-    /// Takes on the meeting without blocking, or gives it back. One that no backend takes runs in host memory.
+    /// Takes on the meeting without blocking, or gives it back. One that no backend takes runs in
+    /// host memory.
     fn take(&self, meeting: Meeting) -> Option<Meeting>;
 }
 
@@ -54,7 +56,8 @@ pub(crate) struct Tables {
     pub instances: RefMap<Key, Instance>,
 }
 
-/// Matches and runs collectives. Clones share the calls that wait, and nothing is kept of those that have ended.
+/// Matches and runs collectives. Clones share the calls that wait, and nothing is kept of those
+/// that have ended.
 #[derive(Clone, Default)]
 pub struct CollectiveExecutor {
     pub(crate) options: Arc<Options>,
@@ -90,7 +93,8 @@ impl CollectiveExecutor {
 
     /// Makes `device`'s call. `done` runs once, on any thread, perhaps before this returns.
     ///
-    /// Calls that differ fail on all members, showing both. Cancelling `token` fails every member that has called.
+    /// Calls that differ fail on all members, showing both. Cancelling `token` fails every member
+    /// that has called.
     pub fn start(
         &self,
         device: &Arc<Device>,
@@ -101,7 +105,13 @@ impl CollectiveExecutor {
         self.start_boxed(device, call, token, Box::new(done));
     }
 
-    fn start_boxed(&self, device: &Arc<Device>, call: Call, token: &CancelToken, mut done: Done<Tensor>) {
+    fn start_boxed(
+        &self,
+        device: &Arc<Device>,
+        call: Call,
+        token: &CancelToken,
+        mut done: Done<Tensor>,
+    ) {
         if let Err(status) = token.check().and_then(|()| call.check_size()) {
             return done(Err(status));
         }
@@ -112,8 +122,12 @@ impl CollectiveExecutor {
             let own = CancelToken::new();
             let (executor, key, expired) = (self.clone(), call.key, own.clone());
             let expire = move || {
-                let awaited = executor.waits_for(key).unwrap_or_else(|| format!("the members of {key}"));
-                expired.cancel(status!(DeadlineExceeded, "timed out after {timeout:?} waiting for {awaited}"));
+                let awaited =
+                    executor.waits_for(key).unwrap_or_else(|| format!("the members of {key}"));
+                expired.cancel(status!(
+                    DeadlineExceeded,
+                    "timed out after {timeout:?} waiting for {awaited}"
+                ));
             };
             let guards = (token.forward_to(&own), device.pool().spawn_at(when, expire));
             token = own;
@@ -147,8 +161,9 @@ impl CollectiveExecutor {
         let slot = Arc::new(Mutex::new(Some(member)));
         let take = move || slot.lock().take();
         let take_too = take.clone();
-        let registration =
-            token.on_cancel(move |cause| take_too().into_iter().for_each(|member| member.finish(Err(cause.clone()))));
+        let registration = token.on_cancel(move |cause| {
+            take_too().into_iter().for_each(|member| member.finish(Err(cause.clone())))
+        });
         let executor = self.clone();
         let resolved = move |peers: Result<Arc<[Peer]>>| {
             drop(registration);
@@ -167,9 +182,9 @@ impl CollectiveExecutor {
     /// [`waits_for`](Self::waits_for) of every collective that `select` picks.
     pub fn stuck(&self, select: impl Fn(&Key) -> bool) -> Vec<String> {
         let mut stuck = Vec::new();
-        self.tables
-            .instances
-            .for_each(|key, instance| stuck.extend(select(key).then(|| instance.waits_for(*key)).flatten()));
+        self.tables.instances.for_each(|key, instance| {
+            stuck.extend(select(key).then(|| instance.waits_for(*key)).flatten())
+        });
         stuck.sort();
         stuck
     }
@@ -180,13 +195,24 @@ fn rank_order(mut peers: Arc<[Peer]>, member: &Member) -> Result<Arc<[Peer]>> {
         Arc::make_mut(&mut peers).sort_by(|a, b| a.name.cmp(&b.name));
     }
     let (size, device) = (member.call.size, &member.device);
-    ensure!(peers.len() == size, InvalidArgument, "it has {} members, but {device} expects {size}", peers.len());
-    ensure!(peers.iter().any(|peer| peer.name == *device.name()), InvalidArgument, "{device} is not a member");
+    ensure!(
+        peers.len() == size,
+        InvalidArgument,
+        "it has {} members, but {device} expects {size}",
+        peers.len()
+    );
+    ensure!(
+        peers.iter().any(|peer| peer.name == *device.name()),
+        InvalidArgument,
+        "{device} is not a member"
+    );
     Ok(peers)
 }
 
 impl fmt::Debug for CollectiveExecutor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CollectiveExecutor").field("stuck", &self.stuck(|_| true)).finish_non_exhaustive()
+        f.debug_struct("CollectiveExecutor")
+            .field("stuck", &self.stuck(|_| true))
+            .finish_non_exhaustive()
     }
 }

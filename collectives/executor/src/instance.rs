@@ -1,7 +1,8 @@
 //! Where the calls under one key wait for each other.
 //!
-//! A *round* holds at most one call from each device, so a device's repeated calls fall into successive rounds. Each
-//! waiting call's cancellation callback holds a handle to the instance, which is thus gone when none waits or runs.
+//! A *round* holds at most one call from each device, so a device's repeated calls fall into
+//! successive rounds. Each waiting call's cancellation callback holds a handle to the instance,
+//! which is thus gone when none waits or runs.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -72,8 +73,12 @@ pub struct Instance {
 fn find(executor: &CollectiveExecutor, member: &Member) -> Result<InstanceHandle> {
     let (tables, key, size) = (&executor.tables, member.call.key, member.call.size);
     tables.instances.try_get_or_create(key, rondel_sync::Deadline::NEVER, |_| {
-        let group = |_: &i64| Group { size, devices: Mutex::new([member.device.clone()].into_iter().collect()) };
-        let (group, options) = (tables.groups.get_or_create(key.group, group)?, executor.options.clone());
+        let group = |_: &i64| Group {
+            size,
+            devices: Mutex::new([member.device.clone()].into_iter().collect()),
+        };
+        let (group, options) =
+            (tables.groups.get_or_create(key.group, group)?, executor.options.clone());
         Ok(Instance { group, options, tickets: AtomicU64::new(0), state: Mutex::default() })
     })
 }
@@ -87,16 +92,24 @@ pub fn arrive(executor: &CollectiveExecutor, mut member: Member, peers: Option<A
     let (ticket, token) = (instance.tickets.fetch_add(1, Relaxed), member.token.clone());
     let admitted = instance.group.admit(&member).map_err(|status| status.context(member.call.key));
     let handle = instance.clone();
-    (member.ticket, member.waiting) = (ticket, token.on_cancel(move |cause| cancel(&handle, ticket, &cause)));
+    (member.ticket, member.waiting) =
+        (ticket, token.on_cancel(move |cause| cancel(&handle, ticket, &cause)));
 
     let expected = peers.as_ref().map_or(member.call.size, |peers| {
-        let here = peers.iter().find(|peer| peer.name == *member.device.name()).map(|peer| peer.process);
+        let here =
+            peers.iter().find(|peer| peer.name == *member.device.name()).map(|peer| peer.process);
         peers.iter().filter(|peer| Some(peer.process) == here).count()
     });
     let mut state = instance.state.lock();
-    let lacks_device = |round: &Round| !round.members.iter().any(|other| Arc::ptr_eq(&other.device, &member.device));
+    let lacks_device = |round: &Round| {
+        !round.members.iter().any(|other| Arc::ptr_eq(&other.device, &member.device))
+    };
     let index = state.rounds.iter().position(lacks_device).unwrap_or_else(|| {
-        state.rounds.push_back(Round { members: Vec::with_capacity(expected.min(16)), expected, peers });
+        state.rounds.push_back(Round {
+            members: Vec::with_capacity(expected.min(16)),
+            expected,
+            peers,
+        });
         state.rounds.len() - 1
     });
     state.rounds[index].members.push(member);
@@ -122,9 +135,11 @@ pub fn arrive(executor: &CollectiveExecutor, mut member: Member, peers: Option<A
 
 impl State {
     fn next_round(&mut self) -> Option<Round> {
-        let round =
-            self.rounds.pop_front_if(|round| round.members.len() >= round.expected && !self.remote_round_runs)?;
-        self.remote_round_runs = round.peers.as_ref().is_some_and(|peers| peers.len() > round.expected);
+        let round = self.rounds.pop_front_if(|round| {
+            round.members.len() >= round.expected && !self.remote_round_runs
+        })?;
+        self.remote_round_runs =
+            round.peers.as_ref().is_some_and(|peers| peers.len() > round.expected);
         Some(round)
     }
 }
@@ -132,16 +147,27 @@ impl State {
 fn meet(instance: InstanceHandle, round: Round) {
     let remote = round.peers.filter(|peers| peers.len() > round.expected);
     let options = instance.options.clone();
-    Meeting::hold(round.members, remote.clone(), options, Turn { instance, remote: remote.is_some() });
+    Meeting::hold(
+        round.members,
+        remote.clone(),
+        options,
+        Turn { instance, remote: remote.is_some() },
+    );
 }
 
 fn fail(round: Option<Round>, cause: &Status) {
-    round.into_iter().flat_map(|round| round.members).for_each(|member| member.finish(Err(cause.clone())));
+    round
+        .into_iter()
+        .flat_map(|round| round.members)
+        .for_each(|member| member.finish(Err(cause.clone())));
 }
 
 fn cancel(instance: &InstanceHandle, ticket: u64, cause: &Status) {
     let mut state = instance.state.lock();
-    let index = state.rounds.iter().position(|round| round.members.iter().any(|member| member.ticket == ticket));
+    let index = state
+        .rounds
+        .iter()
+        .position(|round| round.members.iter().any(|member| member.ticket == ticket));
     let Some(round) = index.and_then(|index| state.rounds.remove(index)) else { return };
     drop(state);
     if let Some(cluster) = instance
@@ -186,7 +212,8 @@ impl Instance {
     pub fn waits_for(&self, key: Key) -> Option<String> {
         let known = self.group.devices.lock().clone();
         let state = self.state.lock();
-        let rings: Vec<_> = state.rings.iter().filter(|ring| !ring.is_finished()).map(Run::to_string).collect();
+        let rings: Vec<_> =
+            state.rings.iter().filter(|ring| !ring.is_finished()).map(Run::to_string).collect();
         if !rings.is_empty() {
             return Some(format!("the ring of {key}: {}", rings.join("\n")));
         }
@@ -195,10 +222,13 @@ impl Instance {
         }
         let Round { members, expected, .. } = state.rounds.front()?;
         let present: Vec<_> = members.iter().map(|member| &member.device).collect();
-        let absent: Vec<_> =
-            known.iter().filter(|&device| !present.iter().any(|other| Arc::ptr_eq(device, other))).collect();
+        let absent: Vec<_> = known
+            .iter()
+            .filter(|&device| !present.iter().any(|other| Arc::ptr_eq(device, other)))
+            .collect();
         let missing = expected.saturating_sub(present.len());
-        let whom = if absent.len() == missing { format!("{absent:?}") } else { format!("{missing} more") };
+        let whom =
+            if absent.len() == missing { format!("{absent:?}") } else { format!("{missing} more") };
         Some(format!("{whom} to join {present:?} in {}, {key}", members.first()?.call))
     }
 }

@@ -1,4 +1,5 @@
-//! Collectives on tensors among devices: many at once, matched by key, and holding no thread while they wait.
+//! Collectives on tensors among devices: many at once, matched by key, and holding no thread while
+//! they wait.
 //!
 //! ```
 //! use rondel_collective_executor::{Call, CollectiveExecutor, Key, Merge, Op, Reduction};
@@ -18,9 +19,10 @@
 //! # Ok::<(), rondel_status::Status>(())
 //! ```
 //!
-//! A call waits until all of its group's members in this process have made theirs. They then form a [`Meeting`], which
-//! a [`Backend`] such as NCCL may take. Otherwise it runs here: by one pass over the inputs if they are all at hand, or
-//! on the ring, which reaches other processes through a [`Cluster`]. Ranks follow the devices' names.
+//! A call waits until all of its group's members in this process have made theirs. They then form a
+//! [`Meeting`], which a [`Backend`] such as NCCL may take. Otherwise it runs here: by one pass over
+//! the inputs if they are all at hand, or on the ring, which reaches other processes through a
+//! [`Cluster`]. Ranks follow the devices' names.
 #![forbid(unsafe_code)]
 
 mod call;

@@ -14,10 +14,12 @@ fn sum(value: i32) -> Call {
 #[test]
 fn two_arrivals_meet_once() {
     model(|| {
-        let (client, executor) = (Client::builder().cpus(2).threads(1).build().unwrap(), CollectiveExecutor::new());
+        let (client, executor) =
+            (Client::builder().cpus(2).threads(1).build().unwrap(), CollectiveExecutor::new());
         let results = Arc::new(Mutex::new(Vec::new()));
         let [first, second] = [0, 1].map(|index| {
-            let (executor, device, results) = (executor.clone(), client.devices()[index].clone(), results.clone());
+            let (executor, device, results) =
+                (executor.clone(), client.devices()[index].clone(), results.clone());
             move || {
                 executor.start(&device, sum(index as i32 + 1), &CancelToken::new(), move |result| {
                     results.lock().push(result)
@@ -35,14 +37,17 @@ fn two_arrivals_meet_once() {
 #[test]
 fn cancellation_against_an_arrival() {
     model(|| {
-        let (client, executor) = (Client::builder().threads(1).build().unwrap(), CollectiveExecutor::new());
+        let (client, executor) =
+            (Client::builder().threads(1).build().unwrap(), CollectiveExecutor::new());
         let (token, result) = (CancelToken::new(), Arc::new(Mutex::new(None)));
         let other = thread::spawn({
             let token = token.clone();
             move || token.cancel(status!(Cancelled, "stop"))
         });
         let report = result.clone();
-        executor.start(&client.devices()[0], sum(1), &token, move |outcome| *report.lock() = Some(outcome));
+        executor.start(&client.devices()[0], sum(1), &token, move |outcome| {
+            *report.lock() = Some(outcome)
+        });
         other.join().unwrap();
         assert_eq!(*result.lock(), Some(Err(status!(Cancelled, "stop"))));
         assert!(executor.tables.instances.is_empty());

@@ -26,8 +26,21 @@ pub struct Member {
 }
 
 impl Member {
-    pub(crate) fn new(device: Arc<Device>, call: Call, token: CancelToken, done: Done<Tensor>) -> Self {
-        Self { device, call, token, rank: 0, ticket: 0, waiting: Registration::default(), done: Some(done) }
+    pub(crate) fn new(
+        device: Arc<Device>,
+        call: Call,
+        token: CancelToken,
+        done: Done<Tensor>,
+    ) -> Self {
+        Self {
+            device,
+            call,
+            token,
+            rank: 0,
+            ticket: 0,
+            waiting: Registration::default(),
+            done: Some(done),
+        }
     }
 
     /// The device.
@@ -72,7 +85,8 @@ impl Drop for Member {
     }
 }
 
-/// Up to this many bytes of inputs in all, one exchange among the processes beats the ring's many (`train-digits`).
+/// Up to this many bytes of inputs in all, one exchange among the processes beats the ring's many
+/// (`train-digits`).
 const SHARED_BYTES: usize = 256 << 10;
 
 /// What the cluster gives once the processes have agreed.
@@ -83,7 +97,8 @@ enum Agreed {
 
 type Answer = Result<Agreed>;
 
-/// This process's calls of one collective, known to match each other and those of any other process.
+/// This process's calls of one collective, known to match each other and those of any other
+/// process.
 pub struct Meeting {
     pub(crate) members: Vec<Member>,
     /// Every member by rank, if some are in other processes.
@@ -122,7 +137,8 @@ impl Meeting {
         }
     }
 
-    /// The rank that sends a broadcast. Before the processes have agreed, it is known only where that rank is.
+    /// The rank that sends a broadcast. Before the processes have agreed, it is known only where
+    /// that rank is.
     pub fn source(&self) -> Option<usize> {
         self.source
     }
@@ -140,12 +156,18 @@ impl Meeting {
         self.into_members().into_iter().for_each(|member| member.finish(Err(cause.clone())));
     }
 
-    pub(crate) fn hold(mut members: Vec<Member>, peers: Option<Arc<[Peer]>>, options: Arc<Options>, turn: Turn) {
+    pub(crate) fn hold(
+        mut members: Vec<Member>,
+        peers: Option<Arc<[Peer]>>,
+        options: Arc<Options>,
+        turn: Turn,
+    ) {
         members.sort_unstable_by(|a, b| a.device.name().cmp(b.device.name()));
         for (index, member) in members.iter_mut().enumerate() {
             member.waiting = Registration::default();
-            member.rank =
-                peers.as_ref().map_or(index, |peers| peers.partition_point(|peer| peer.name < *member.device.name()));
+            member.rank = peers.as_ref().map_or(index, |peers| {
+                peers.partition_point(|peer| peer.name < *member.device.name())
+            });
         }
         let mut meeting = Self { members, peers, options, source: None, turn };
         if let Err(status) = meeting.check() {
@@ -171,10 +193,16 @@ impl Meeting {
             );
         }
         if first.call.op == Op::Broadcast {
-            let senders: Vec<_> = self.members.iter().filter(|member| member.call.input.is_some()).collect();
+            let senders: Vec<_> =
+                self.members.iter().filter(|member| member.call.input.is_some()).collect();
             let devices = || senders.iter().map(|member| &member.device).collect::<Vec<_>>();
             let plausible = senders.len() == 1 || senders.is_empty() && self.peers.is_some();
-            ensure!(plausible, InvalidArgument, "a broadcast needs exactly one sender, not {:?}", devices());
+            ensure!(
+                plausible,
+                InvalidArgument,
+                "a broadcast needs exactly one sender, not {:?}",
+                devices()
+            );
             self.source = senders.first().map(|member| member.rank);
         }
         first.call.check()
@@ -221,21 +249,32 @@ impl Meeting {
 
     fn is_small(&self) -> bool {
         let call = self.call();
-        let on_cpus = self.peers.iter().flat_map(|peers| &**peers).all(|peer| peer.name.kind.as_deref() == Some("CPU"));
+        let on_cpus = self
+            .peers
+            .iter()
+            .flat_map(|peers| &**peers)
+            .all(|peer| peer.name.kind.as_deref() == Some("CPU"));
         let bytes = call.input().map_or(usize::MAX, Tensor::byte_len).saturating_mul(call.size);
-        self.algorithm() == Algorithm::Auto && call.op != Op::Broadcast && on_cpus && bytes <= SHARED_BYTES
+        self.algorithm() == Algorithm::Auto
+            && call.op != Op::Broadcast
+            && on_cpus
+            && bytes <= SHARED_BYTES
     }
 
     fn dispatch(self) {
         let options = self.options.clone();
-        if let Some(meeting) = options.backends.iter().try_fold(self, |meeting, backend| backend.take(meeting)) {
+        if let Some(meeting) =
+            options.backends.iter().try_fold(self, |meeting, backend| backend.take(meeting))
+        {
             meeting.run_on_host();
         }
     }
 
     /// Downloads the inputs that are in a device's memory, one after another, and then runs.
     fn run_on_host(mut self) {
-        let on_device = |member: &Member| member.call.input().is_some_and(|input| input.device_buffer().is_some());
+        let on_device = |member: &Member| {
+            member.call.input().is_some_and(|input| input.device_buffer().is_some())
+        };
         if let Some(index) = self.members.iter().position(on_device)
             && let Some(input) = self.members[index].take_input()
         {
@@ -261,7 +300,8 @@ impl Meeting {
     }
 
     pub(crate) fn includes_tensorflow(&self) -> bool {
-        self.peers.is_some() && self.options.cluster.as_ref().is_some_and(|cluster| cluster.includes_tensorflow())
+        self.peers.is_some()
+            && self.options.cluster.as_ref().is_some_and(|cluster| cluster.includes_tensorflow())
     }
 }
 

@@ -12,9 +12,11 @@ use rondel_tensor::{DType, Tensor};
 use crate::routes::{RingLink, Routes};
 use crate::{Meeting, Member, Op, Subdivisions, direct};
 
-/// One member's elements on the ring. Its chunks are tensors of one dimension, in host memory or on its own device.
+/// One member's elements on the ring. Its chunks are tensors of one dimension, in host memory or on
+/// its own device.
 pub trait RingBuffer: Buffer<Chunk = Tensor> {
-    /// Whether it reads the chunks of this process's other members where they are, so that they need no transfer.
+    /// Whether it reads the chunks of this process's other members where they are, so that they
+    /// need no transfer.
     const READS_IN_PLACE: bool = false;
 
     /// All the elements, in the type of the chunks, which may be wider than the call's.
@@ -30,23 +32,34 @@ fn result_of(buffer: impl RingBuffer, member: &Member) -> Result<Tensor> {
         Op::ReduceScatter(_) => direct::part(buffer.values(), member.rank, member.call.size)?,
         _ => buffer.values().clone(),
     };
-    if values.dtype() == member.call.dtype { Ok(values) } else { buffer.narrow(&values, member.call.dtype) }
+    if values.dtype() == member.call.dtype {
+        Ok(values)
+    } else {
+        buffer.narrow(&values, member.call.dtype)
+    }
 }
 
 /// Checks a chunk that came for `len` of the `values`.
 pub(crate) fn check_chunk(values: &Tensor, len: usize, chunk: &Tensor) -> Result<()> {
     let dtype = values.dtype();
     let fits = (chunk.dtype(), chunk.len()) == (dtype, len);
-    ensure!(fits, DataLoss, "expected {dtype}[{len}] on the ring, not {}{}", chunk.dtype(), chunk.shape());
+    ensure!(
+        fits,
+        DataLoss,
+        "expected {dtype}[{len}] on the ring, not {}{}",
+        chunk.dtype(),
+        chunk.shape()
+    );
     Ok(())
 }
 
 impl Meeting {
-    /// Runs an all-reduce or a reduce-scatter on the ring, with the buffer that `open` makes of each member's input.
+    /// Runs an all-reduce or a reduce-scatter on the ring, with the buffer that `open` makes of
+    /// each member's input.
     pub fn run_ring<B: RingBuffer>(mut self, open: impl FnMut(&mut Member) -> Result<B>) {
-        let prepared = self
-            .schedule()
-            .and_then(|schedule| Ok((schedule, self.members.iter_mut().map(open).collect::<Result<Vec<_>>>()?)));
+        let prepared = self.schedule().and_then(|schedule| {
+            Ok((schedule, self.members.iter_mut().map(open).collect::<Result<Vec<_>>>()?))
+        });
         let (schedule, buffers) = match prepared {
             Ok(prepared) => prepared,
             Err(status) => return self.fail(&status),
@@ -99,7 +112,9 @@ pub struct HostBuffer {
 
 impl HostBuffer {
     pub fn open(member: &mut Member, widen: bool) -> Result<Self> {
-        let mut values = member.take_input().ok_or_else(|| status!(InvalidArgument, "a reduction needs an input"))?;
+        let mut values = member
+            .take_input()
+            .ok_or_else(|| status!(InvalidArgument, "a reduction needs an input"))?;
         let (call, device) = (&member.call, member.device.clone());
         let (Op::AllReduce(reduction) | Op::ReduceScatter(reduction)) = &call.op else {
             bail!(InvalidArgument, "{call} is no reduction");
@@ -117,7 +132,11 @@ impl HostBuffer {
     }
 
     /// The bytes in `range` and those of a chunk that came for it.
-    fn pair<'a>(&'a mut self, range: Range<usize>, chunk: &'a Tensor) -> Result<(&'a mut [u8], &'a [u8])> {
+    fn pair<'a>(
+        &'a mut self,
+        range: Range<usize>,
+        chunk: &'a Tensor,
+    ) -> Result<(&'a mut [u8], &'a [u8])> {
         check_chunk(&self.values, range.len(), chunk)?;
         let range = self.bytes(range);
         Ok((&mut self.values.as_bytes_mut()?[range], chunk.as_bytes()?))

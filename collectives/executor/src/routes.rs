@@ -15,7 +15,8 @@ use crate::{Cluster, Key, Meeting, Member, Op, Peer, Route, direct};
 /// A chunk this large is handed over on another thread, so that neighbours compute side by side.
 const PARALLEL_BYTES: usize = 64 << 10;
 
-/// Names a transfer within its meeting: the sender, the receiver, and for the ring the pass and the field.
+/// Names a transfer within its meeting: the sender, the receiver, and for the ring the pass and the
+/// field.
 type Slot = (usize, usize, usize, usize);
 
 /// The way to other processes, and every member by rank.
@@ -49,11 +50,19 @@ impl Routes {
         let Meeting { members, peers, options, turn, .. } = meeting;
         members.iter().for_each(|member| devices[member.rank] = Some(member.device.clone()));
         let remote = options.cluster.clone().zip(peers);
-        let routes =
-            Arc::new(Self { key, devices, remote, state: Mutex::default(), cancellations: Mutex::default(), turn });
+        let routes = Arc::new(Self {
+            key,
+            devices,
+            remote,
+            state: Mutex::default(),
+            cancellations: Mutex::default(),
+            turn,
+        });
         let register = |member: &Member| {
             let routes: Weak<Self> = Arc::downgrade(&routes);
-            member.token.on_cancel(move |cause| routes.upgrade().iter().for_each(|routes| routes.abort(&cause)))
+            member.token.on_cancel(move |cause| {
+                routes.upgrade().iter().for_each(|routes| routes.abort(&cause))
+            })
         };
         let cancellations = members.iter().map(register).collect();
         *routes.cancellations.lock() = cancellations;
@@ -67,9 +76,21 @@ impl Routes {
         dtype: DType,
         len: usize,
     ) -> Option<(&Arc<dyn Cluster>, Route)> {
-        let (cluster, peers) =
-            self.remote.as_ref().filter(|_| self.devices[from].is_none() || self.devices[to].is_none())?;
-        Some((cluster, Route { key: self.key, buffer, from: peers[from].clone(), to: peers[to].clone(), dtype, len }))
+        let (cluster, peers) = self
+            .remote
+            .as_ref()
+            .filter(|_| self.devices[from].is_none() || self.devices[to].is_none())?;
+        Some((
+            cluster,
+            Route {
+                key: self.key,
+                buffer,
+                from: peers[from].clone(),
+                to: peers[to].clone(),
+                dtype,
+                len,
+            },
+        ))
     }
 
     fn instance(&self) -> String {
@@ -90,7 +111,9 @@ impl Routes {
             return sender.to_host(tensor, Box::new(downloaded));
         }
         let routes = self.clone();
-        let moved = move |tensor: Result<Tensor>| done(tensor.and_then(|tensor| routes.meet(slot, Half::Sent(tensor))));
+        let moved = move |tensor: Result<Tensor>| {
+            done(tensor.and_then(|tensor| routes.meet(slot, Half::Sent(tensor))))
+        };
         sender.transfer(tensor, self.devices[slot.1].as_ref().unwrap_or(sender), Box::new(moved));
     }
 
@@ -101,7 +124,8 @@ impl Routes {
         }
     }
 
-    /// Leaves one half of a local transfer, or completes it. After an abort, a receiver is failed here.
+    /// Leaves one half of a local transfer, or completes it. After an abort, a receiver is failed
+    /// here.
     fn meet(&self, slot: Slot, half: Half) -> Result<()> {
         let mut state = self.state.lock();
         if let Some(cause) = state.aborted.clone() {
@@ -116,7 +140,8 @@ impl Routes {
             return Ok(());
         };
         drop(state);
-        let ((Half::Sent(tensor), Half::Awaited(done)) | (Half::Awaited(done), Half::Sent(tensor))) = (half, other)
+        let ((Half::Sent(tensor), Half::Awaited(done)) | (Half::Awaited(done), Half::Sent(tensor))) =
+            (half, other)
         else {
             unreachable!("each transfer has one sender and one receiver");
         };
@@ -148,12 +173,16 @@ impl Routes {
         }
     }
 
-    /// Runs a gather, an all-to-all or a broadcast, by sending each part straight to whoever needs it.
+    /// Runs a gather, an all-to-all or a broadcast, by sending each part straight to whoever needs
+    /// it.
     pub fn exchange(meeting: Meeting) {
-        let (call, source) = (meeting.call().clone(), meeting.source.filter(|&source| source < meeting.call().size));
+        let (call, source) =
+            (meeting.call().clone(), meeting.source.filter(|&source| source < meeting.call().size));
         let senders = match (&call.op, source) {
             (Op::Broadcast, Some(source)) => source..source + 1,
-            (Op::Broadcast, None) => return meeting.fail(&status!(InvalidArgument, "{} has no sender", call.key)),
+            (Op::Broadcast, None) => {
+                return meeting.fail(&status!(InvalidArgument, "{} has no sender", call.key));
+            }
             _ => 0..call.size,
         };
         let (mut shape, splits) = (call.shape.to_vec(), call.op == Op::AllToAll);
@@ -183,17 +212,31 @@ impl Routes {
                 }
             }
             for (index, from) in senders.clone().enumerate() {
-                let (gathering, len, shape) = (gathering.clone(), shape.iter().product(), shape.clone());
-                let received = move |part: Result<Tensor>| match part.and_then(|part| part.reshape(&shape[..])) {
-                    Ok(part) if part.dtype() == call.dtype => {
-                        gathering.parts.lock().iter_mut().for_each(|parts| parts[index] = Some(part.clone()))
-                    }
-                    Ok(part) => {
-                        gathering.fail(status!(DataLoss, "rank {from} sent {}, not {}", part.dtype(), call.dtype))
-                    }
+                let (gathering, len, shape) =
+                    (gathering.clone(), shape.iter().product(), shape.clone());
+                let received = move |part: Result<Tensor>| match part
+                    .and_then(|part| part.reshape(&shape[..]))
+                {
+                    Ok(part) if part.dtype() == call.dtype => gathering
+                        .parts
+                        .lock()
+                        .iter_mut()
+                        .for_each(|parts| parts[index] = Some(part.clone())),
+                    Ok(part) => gathering.fail(status!(
+                        DataLoss,
+                        "rank {from} sent {}, not {}",
+                        part.dtype(),
+                        call.dtype
+                    )),
                     Err(status) => gathering.fail(status),
                 };
-                routes.recv((from, rank, 0, 0), buffer(from, rank), call.dtype, len, Box::new(received));
+                routes.recv(
+                    (from, rank, 0, 0),
+                    buffer(from, rank),
+                    call.dtype,
+                    len,
+                    Box::new(received),
+                );
             }
         }
     }
@@ -224,18 +267,27 @@ impl Drop for Gathering {
                 .into_iter()
                 .collect::<Option<Vec<_>>>()
                 .ok_or_else(|| status!(Internal, "a transfer was dropped"))?;
-            if let [only] = &parts[..] { Ok(only.clone()) } else { direct::join(&member.device, &parts) }
+            if let [only] = &parts[..] {
+                Ok(only.clone())
+            } else {
+                direct::join(&member.device, &parts)
+            }
         });
         member.finish(result);
     }
 }
 
-/// The routes as the ring sees them, with the type of its chunks and whether local ones are read in place.
+/// The routes as the ring sees them, with the type of its chunks and whether local ones are read in
+/// place.
 pub struct RingLink(pub Arc<Routes>, pub DType, pub bool);
 
 impl RingLink {
     fn name(&self, transfer: &Transfer) -> (Slot, String) {
-        let buffer = self.0.remote.as_ref().map_or_else(String::new, |_| transfer.tensorflow_key(self.0.instance()));
+        let buffer = self
+            .0
+            .remote
+            .as_ref()
+            .map_or_else(String::new, |_| transfer.tensorflow_key(self.0.instance()));
         ((transfer.from, transfer.to, transfer.pass as usize, transfer.field), buffer)
     }
 }

@@ -56,8 +56,11 @@ impl Cluster for Processes {
 
     fn recv(&self, route: &Route, done: Done<Tensor>) {
         let mut wires = self.wires.lock();
-        let ready = wires.aborted.clone().map(Err).or_else(|| wires.sent.remove(&route.buffer).map(Ok));
-        let Some(result) = ready else { return drop(wires.awaited.insert(route.buffer.clone(), done)) };
+        let ready =
+            wires.aborted.clone().map(Err).or_else(|| wires.sent.remove(&route.buffer).map(Ok));
+        let Some(result) = ready else {
+            return drop(wires.awaited.insert(route.buffer.clone(), done));
+        };
         drop(wires);
         done(result);
     }
@@ -97,7 +100,9 @@ impl Job {
         let client = Client::builder().cpus(size).build().unwrap();
         let (mut cluster, token) = (Arc::default(), CancelToken::new());
         let executors = match setting {
-            Setting::Local(algorithm) => vec![CollectiveExecutor::new().with_algorithm(algorithm); size],
+            Setting::Local(algorithm) => {
+                vec![CollectiveExecutor::new().with_algorithm(algorithm); size]
+            }
             Setting::Processes { devices_each, tensorflow } => {
                 let peer = |(rank, device): (usize, &Arc<Device>)| {
                     Peer::new(device.name().clone(), device.global_id(), rank / devices_each)
@@ -107,8 +112,9 @@ impl Job {
                     tensorflow,
                     ..Processes::default()
                 });
-                let processes: Vec<_> =
-                    (0..size).map(|_| CollectiveExecutor::new().with_cluster(cluster.clone())).collect();
+                let processes: Vec<_> = (0..size)
+                    .map(|_| CollectiveExecutor::new().with_cluster(cluster.clone()))
+                    .collect();
                 (0..size).map(|rank| processes[rank / devices_each].clone()).collect()
             }
         };
@@ -117,13 +123,15 @@ impl Job {
 
     fn start(&self, rank: usize, call: Call) -> Pending<Result<Tensor>> {
         let (promise, pending) = oneshot();
-        self.executors[rank].start(&self.client.devices()[rank], call, &self.token, |result| promise.set(result));
+        self.executors[rank]
+            .start(&self.client.devices()[rank], call, &self.token, |result| promise.set(result));
         pending
     }
 
     /// The ranks arrive last first.
     fn run(&self, call: impl Fn(usize) -> Call) -> Vec<Result<Tensor>> {
-        let pending: Vec<_> = (0..self.executors.len()).rev().map(|rank| self.start(rank, call(rank))).collect();
+        let pending: Vec<_> =
+            (0..self.executors.len()).rev().map(|rank| self.start(rank, call(rank))).collect();
         pending.into_iter().rev().map(wait).collect()
     }
 }
@@ -141,11 +149,24 @@ fn the_other_kinds_follow_rank_order() {
     for setting in SETTINGS {
         let job = Job::new(3, setting);
         let run = |op: Op| {
-            job.run(|rank| Call::new(Key::new(1, 2), 3, op.clone(), [1, 2, 3].map(|i| 10 * rank as i32 + i).into()))
+            job.run(|rank| {
+                Call::new(
+                    Key::new(1, 2),
+                    3,
+                    op.clone(),
+                    [1, 2, 3].map(|i| 10 * rank as i32 + i).into(),
+                )
+            })
         };
         assert_eq!(run(Op::AllGather), vec![Ok([1, 2, 3, 11, 12, 13, 21, 22, 23].into()); 3]);
-        assert_eq!(run(Op::AllToAll), [[1, 11, 21], [2, 12, 22], [3, 13, 23]].map(|row| Ok(row.into())));
-        assert_eq!(run(Op::ReduceScatter(Reduction::new(Merge::Max))), [[21], [22], [23]].map(|row| Ok(row.into())));
+        assert_eq!(
+            run(Op::AllToAll),
+            [[1, 11, 21], [2, 12, 22], [3, 13, 23]].map(|row| Ok(row.into()))
+        );
+        assert_eq!(
+            run(Op::ReduceScatter(Reduction::new(Merge::Max))),
+            [[21], [22], [23]].map(|row| Ok(row.into()))
+        );
         *job.cluster.source.lock() = Some(1);
         let broadcast = job.run(|rank| match rank {
             1 => Call::new(Key::new(1, 2), 3, Op::Broadcast, true.into()),
@@ -158,7 +179,8 @@ fn the_other_kinds_follow_rank_order() {
 #[test]
 fn halves_accumulate_in_f32() {
     for setting in SETTINGS {
-        let results = Job::new(8, setting).run(|rank| sum(8, bf16::from_f32(if rank == 0 { 256.0 } else { 1.0 })));
+        let results = Job::new(8, setting)
+            .run(|rank| sum(8, bf16::from_f32(if rank == 0 { 256.0 } else { 1.0 })));
         assert_eq!(results, vec![Ok(bf16::from_f32(264.0).into()); 8]);
     }
 }
@@ -169,10 +191,13 @@ fn a_large_unique_input_is_reused_and_a_shared_one_is_left_alone() {
         let (job, shared) = (Job::new(2, setting), Tensor::vector(&vec![1.0f32; 300_000]));
         let unique = Tensor::vector(&vec![2.0f32; 300_000]);
         let address = unique.as_bytes().unwrap().as_ptr();
-        let [_, result] =
-            [job.start(0, sum(2, shared.clone())), job.start(1, sum(2, unique))].map(|pending| wait(pending).unwrap());
+        let [_, result] = [job.start(0, sum(2, shared.clone())), job.start(1, sum(2, unique))]
+            .map(|pending| wait(pending).unwrap());
         assert_eq!(result.as_bytes().unwrap().as_ptr(), address);
-        assert!(result == Tensor::vector(&vec![3.0f32; 300_000]) && shared == Tensor::vector(&vec![1.0f32; 300_000]));
+        assert!(
+            result == Tensor::vector(&vec![3.0f32; 300_000])
+                && shared == Tensor::vector(&vec![1.0f32; 300_000])
+        );
     }
 }
 
@@ -183,7 +208,9 @@ fn repeated_calls_match_in_order_and_scopes_stay_apart() {
     let first = [job.start(0, later(100)), job.start(0, sum(2, 1)), job.start(0, sum(2, 2))];
     let _second = [job.start(1, sum(2, 10)), job.start(1, sum(2, 20)), job.start(1, later(200))];
     assert_eq!(first.map(wait), [300, 11, 22].map(|value| Ok(value.into())));
-    assert!(job.executors[0].tables.instances.is_empty() && job.executors[0].tables.groups.is_empty());
+    assert!(
+        job.executors[0].tables.instances.is_empty() && job.executors[0].tables.groups.is_empty()
+    );
 }
 
 #[test]
@@ -192,7 +219,8 @@ fn every_member_hears_of_a_bad_call() {
     let expect = |call: &dyn Fn(usize) -> Call, parts: &[&str]| {
         for error in job.run(call).into_iter().map(Result::unwrap_err) {
             assert!(
-                error.code() == Code::InvalidArgument && parts.iter().all(|part| error.message().contains(part)),
+                error.code() == Code::InvalidArgument
+                    && parts.iter().all(|part| error.message().contains(part)),
                 "{error}"
             );
         }
@@ -226,8 +254,12 @@ fn a_stuck_call_says_what_it_waits_for_and_can_be_cancelled() {
 #[test]
 fn one_members_timeout_ends_the_others() {
     let job = Job::new(3, SETTINGS[0]);
-    let pending = [job.start(0, sum(3, 1)), job.start(1, sum(3, 1).timeout(Duration::from_millis(1)))];
-    assert_eq!(pending.map(|pending| wait(pending).unwrap_err().code()), [Code::DeadlineExceeded; 2]);
+    let pending =
+        [job.start(0, sum(3, 1)), job.start(1, sum(3, 1).timeout(Duration::from_millis(1)))];
+    assert_eq!(
+        pending.map(|pending| wait(pending).unwrap_err().code()),
+        [Code::DeadlineExceeded; 2]
+    );
 }
 
 #[test]
@@ -236,7 +268,12 @@ fn a_ring_shared_with_tensorflow_uses_its_keys_and_its_cut() {
     assert_eq!(job.run(|_| sum(2, [1.0f32; 192])), vec![Ok([2.0f32; 192].into()); 2]);
     let mut log = job.cluster.wires.lock().log.clone();
     log.sort();
-    let expected = [("1:2:0:0:0:0:0", 112), ("1:2:0:0:0:1:1", 80), ("1:2:0:0:1:0:1", 112), ("1:2:0:0:1:1:0", 80)];
+    let expected = [
+        ("1:2:0:0:0:0:0", 112),
+        ("1:2:0:0:0:1:1", 80),
+        ("1:2:0:0:1:0:1", 112),
+        ("1:2:0:0:1:1:0", 80),
+    ];
     assert_eq!(log, expected.map(|(key, len)| (key.to_owned(), len)));
 }
 

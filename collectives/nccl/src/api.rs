@@ -42,10 +42,12 @@ pub enum Collective {
 }
 
 impl Collective {
-    /// Whether NCCL can run it on `dtype`. It reduces only real numbers, and no integers of 16 bits.
+    /// Whether NCCL can run it on `dtype`. It reduces only real numbers, and no integers of 16
+    /// bits.
     pub fn supports(self, dtype: DType) -> bool {
         let reduces = matches!(self, Self::AllReduce(_) | Self::ReduceScatter(_));
-        let is_reducible = dtype.is_float() || dtype.is_integer() && !matches!(dtype, DType::I16 | DType::U16);
+        let is_reducible =
+            dtype.is_float() || dtype.is_integer() && !matches!(dtype, DType::I16 | DType::U16);
         if reduces { is_reducible } else { dtype.size().is_some() }
     }
 }
@@ -64,13 +66,22 @@ pub(crate) trait Api: Send + Sync + 'static {
     ) -> Result<Box<dyn Communicators>>;
 }
 
-/// One process's communicators of a clique. No method waits for a peer. Dropping them aborts whatever they are doing.
+/// One process's communicators of a clique. No method waits for a peer. Dropping them aborts
+/// whatever they are doing.
 pub(crate) trait Communicators: Send {
-    /// Whether the set-up has finished, or the last collective is on its streams. It also reports later failures.
+    /// Whether the set-up has finished, or the last collective is on its streams. It also reports
+    /// later failures.
     fn poll(&mut self) -> Result<bool>;
 
-    /// Starts to queue a collective for each rank. `count` is the length of the shorter of input and output.
-    fn launch(&mut self, collective: Collective, dtype: DType, count: usize, streams: &[RawStream]) -> Result<()>;
+    /// Starts to queue a collective for each rank. `count` is the length of the shorter of input
+    /// and output.
+    fn launch(
+        &mut self,
+        collective: Collective,
+        dtype: DType,
+        count: usize,
+        streams: &[RawStream],
+    ) -> Result<()>;
 }
 
 /// The library.
@@ -83,8 +94,9 @@ impl Nccl {
         Ok(Self(Arc::new(Real::open()?)))
     }
 
-    /// A double for tests, which runs on the streams of `fake`. Its ranks meet through files in `folder`, so they may
-    /// be in several processes. Like NCCL, it refuses two ranks on one card, and waits for ever for one that is absent.
+    /// A double for tests, which runs on the streams of `fake`. Its ranks meet through files in
+    /// `folder`, so they may be in several processes. Like NCCL, it refuses two ranks on one card,
+    /// and waits for ever for one that is absent.
     pub fn double(fake: &Fake, folder: &Path) -> Self {
         Self(Arc::new(Double { fake: fake.clone(), folder: folder.into() }))
     }

@@ -1,7 +1,8 @@
 //! One clique, from its set-up to its end.
 //!
-//! Its phases are `New`, `Claimed` by the caller who sets it up, `Open` and `Failed`. Communicators are only touched
-//! under the lock, by calls that never wait, so any thread can take them away and abort them.
+//! Its phases are `New`, `Claimed` by the caller who sets it up, `Open` and `Failed`. Communicators
+//! are only touched under the lock, by calls that never wait, so any thread can take them away and
+//! abort them.
 
 use std::fmt;
 use std::sync::Arc;
@@ -54,7 +55,8 @@ impl Clique {
         self.0.ranks.iter().map(|(rank, _)| *rank)
     }
 
-    /// Ends the running collectives and fails the later ones, from any thread. Returns the first cause.
+    /// Ends the running collectives and fails the later ones, from any thread. Returns the first
+    /// cause.
     pub fn abort(&self, cause: Status) -> Status {
         let mut phase = self.0.phase.lock();
         if let Phase::Failed(first) = &*phase {
@@ -66,9 +68,14 @@ impl Clique {
         cause
     }
 
-    /// Queues a collective on the stream of each local rank, given its input and its output, which may be the same.
-    /// Every process must start the same collectives in the same order.
-    pub fn start(&self, collective: Collective, buffers: &[(&Tensor, &Tensor)], deadline: Deadline) -> Result<Running> {
+    /// Queues a collective on the stream of each local rank, given its input and its output, which
+    /// may be the same. Every process must start the same collectives in the same order.
+    pub fn start(
+        &self,
+        collective: Collective,
+        buffers: &[(&Tensor, &Tensor)],
+        deadline: Deadline,
+    ) -> Result<Running> {
         let count = self.check(collective, buffers)?;
         let mut turn = None;
         self.wait("an earlier collective to be queued", deadline, || {
@@ -76,13 +83,19 @@ impl Clique {
             self.poll().map(|_| turn.is_some())
         })?;
         let launch = |streams: &[RawStream]| {
-            self.with(|comms| comms.launch(collective, buffers[0].0.dtype(), count, streams).map(|()| true))?;
+            self.with(|comms| {
+                comms.launch(collective, buffers[0].0.dtype(), count, streams).map(|()| true)
+            })?;
             self.wait("NCCL to queue a collective", deadline, || self.poll())
         };
         let fences = self
             .lend(buffers, &mut Vec::new(), &launch)
             .and_then(|()| self.0.ranks.iter().map(|(_, gpu)| gpu.fence()).collect());
-        Ok(Running { clique: self.clone(), collective, fences: fences.map_err(|error| self.abort(error))? })
+        Ok(Running {
+            clique: self.clone(),
+            collective,
+            fences: fences.map_err(|error| self.abort(error))?,
+        })
     }
 
     /// Borrows the stream of each rank in turn, and launches when it has them all.
@@ -102,7 +115,11 @@ impl Clique {
     /// The length of the shorter of input and output.
     fn check(&self, collective: Collective, buffers: &[(&Tensor, &Tensor)]) -> Result<usize> {
         let (size, local, given) = (self.key().ids().len(), self.0.ranks.len(), buffers.len());
-        ensure!(given == local, InvalidArgument, "{given} pairs of buffers were given for {local} local ranks");
+        ensure!(
+            given == local,
+            InvalidArgument,
+            "{given} pairs of buffers were given for {local} local ranks"
+        );
         let (dtype, count) = (buffers[0].0.dtype(), buffers[0].0.len().min(buffers[0].1.len()));
         ensure!(collective.supports(dtype), Unimplemented, "NCCL has no {collective:?} of {dtype}");
         let lengths = match collective {
@@ -115,7 +132,9 @@ impl Clique {
         }
         for (input, output) in buffers {
             ensure!(
-                (input.len(), output.len()) == lengths && input.dtype() == dtype && output.dtype() == dtype,
+                (input.len(), output.len()) == lengths
+                    && input.dtype() == dtype
+                    && output.dtype() == dtype,
                 InvalidArgument,
                 "{collective:?} of {dtype} among {size} ranks cannot make {}{} of {}{}",
                 output.dtype(),
@@ -145,7 +164,8 @@ impl Clique {
             }
         }
         drop(phase);
-        self.wait("all ranks to join", deadline, || cancel.check().and_then(|()| self.poll())).map(|()| self)
+        self.wait("all ranks to join", deadline, || cancel.check().and_then(|()| self.poll()))
+            .map(|()| self)
     }
 
     /// Calls the communicators, if they exist yet. Their failure aborts the clique.
@@ -175,7 +195,10 @@ impl Clique {
         });
         while !over.map_err(|error| self.abort(error))? {
             if deadline.has_passed() {
-                return Err(self.abort(status!(DeadlineExceeded, "the deadline passed while waiting for {what}")));
+                return Err(self.abort(status!(
+                    DeadlineExceeded,
+                    "the deadline passed while waiting for {what}"
+                )));
             }
             if cfg!(rondel_loom) {
                 rondel_sync::thread::yield_now()
@@ -194,9 +217,11 @@ impl fmt::Debug for Clique {
     }
 }
 
-/// A collective on its streams. Later work may be queued behind it at once, but is valid only if this succeeds.
+/// A collective on its streams. Later work may be queued behind it at once, but is valid only if
+/// this succeeds.
 ///
-/// Dropping it unfinished aborts the clique, since nobody would be left to end a wait for a dead peer.
+/// Dropping it unfinished aborts the clique, since nobody would be left to end a wait for a dead
+/// peer.
 #[must_use = "dropping it aborts the clique"]
 pub struct Running {
     clique: Clique,

@@ -37,11 +37,16 @@ impl CliqueKey {
 
 impl fmt::Display for CliqueKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the NCCL clique of devices {:?}", self.0.iter().map(|id| id.0).collect::<Vec<_>>())
+        write!(
+            f,
+            "the NCCL clique of devices {:?}",
+            self.0.iter().map(|id| id.0).collect::<Vec<_>>()
+        )
     }
 }
 
-/// Asks each process of a clique for the same [`UniqueId`]: the leader makes one, and shares it by any means.
+/// Asks each process of a clique for the same [`UniqueId`]: the leader makes one, and shares it by
+/// any means.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct IdRequest<'a> {
@@ -63,8 +68,8 @@ pub struct Cliques {
     nccl: Nccl,
     callback: Option<IdCallback>,
     live: Arc<RefMap<CliqueKey, Shared>>,
-    /// Held while a collective is queued: cliques that share a card must not be called at once, and every card must
-    /// see their collectives in one order.
+    /// Held while a collective is queued: cliques that share a card must not be called at once, and
+    /// every card must see their collectives in one order.
     turn: Arc<Mutex<()>>,
 }
 
@@ -74,7 +79,8 @@ impl Cliques {
         Self { nccl, callback: None, live: Arc::default(), turn: Arc::default() }
     }
 
-    /// Lets cliques have devices in other processes. `callback` runs once in each process for each set-up of those.
+    /// Lets cliques have devices in other processes. `callback` runs once in each process for each
+    /// set-up of those.
     #[must_use]
     pub fn with_id_callback(
         self,
@@ -93,18 +99,22 @@ impl Cliques {
         self.live.len()
     }
 
-    /// The clique of `key`, of which `local` are this process's devices. Racing callers share one set-up, and its
-    /// failure. Once all who hold a failed clique have dropped it, the next call sets up another.
+    /// The clique of `key`, of which `local` are this process's devices. Racing callers share one
+    /// set-up, and its failure. Once all who hold a failed clique have dropped it, the next call
+    /// sets up another.
     pub fn acquire(
         &self,
         key: CliqueKey,
         local: impl IntoIterator<Item = (GlobalDeviceId, Arc<Gpu>)>,
         deadline: Deadline,
     ) -> Result<Clique> {
-        self.acquire_with(key, local, deadline, &CancelToken::new(), |request| self.request_id(request))
+        self.acquire_with(key, local, deadline, &CancelToken::new(), |request| {
+            self.request_id(request)
+        })
     }
 
-    /// Like [`acquire`](Self::acquire), with a token that can abort the set-up, and a callback for this call alone.
+    /// Like [`acquire`](Self::acquire), with a token that can abort the set-up, and a callback for
+    /// this call alone.
     pub fn acquire_with(
         &self,
         key: CliqueKey,
@@ -113,17 +123,24 @@ impl Cliques {
         cancel: &CancelToken,
         callback: impl FnOnce(&IdRequest<'_>) -> Result<UniqueId>,
     ) -> Result<Clique> {
-        let rank = |(id, gpu)| Ok((key.rank(id).ok_or_else(|| status!(InvalidArgument, "{id} is not in {key}"))?, gpu));
+        let rank = |(id, gpu)| {
+            Ok((key.rank(id).ok_or_else(|| status!(InvalidArgument, "{id} is not in {key}"))?, gpu))
+        };
         let mut ranks = local.into_iter().map(rank).collect::<Result<Vec<_>>>()?;
         ranks.sort_by_key(|(rank, _)| *rank);
         let is_distinct = !ranks.is_empty() && ranks.windows(2).all(|pair| pair[0].0 != pair[1].0);
-        ensure!(is_distinct, InvalidArgument, "{key} needs one or more distinct devices in this process");
+        ensure!(
+            is_distinct,
+            InvalidArgument,
+            "{key} needs one or more distinct devices in this process"
+        );
 
         let clique = self.entry(key.clone(), &ranks)?;
         let is_same = clique.local_ranks().eq(ranks.iter().map(|(rank, _)| *rank));
         ensure!(is_same, InvalidArgument, "{key} is in use with other local devices");
         clique.set_up(deadline, cancel, || {
-            let request = IdRequest { key: &key, is_leader: ranks[0].0 == 0, nccl: &self.nccl, deadline };
+            let request =
+                IdRequest { key: &key, is_leader: ranks[0].0 == 0, nccl: &self.nccl, deadline };
             let id = if ranks.len() == key.ids().len() {
                 self.nccl.unique_id()
             } else {
@@ -134,11 +151,15 @@ impl Cliques {
         })
     }
 
-    /// Asks the callback for an id, for a caller of [`acquire_with`](Self::acquire_with) that has none of its own.
+    /// Asks the callback for an id, for a caller of [`acquire_with`](Self::acquire_with) that has
+    /// none of its own.
     pub fn request_id(&self, request: &IdRequest<'_>) -> Result<UniqueId> {
         match &self.callback {
             Some(callback) => callback(request),
-            None => Err(status!(FailedPrecondition, "it has devices in other processes, but no callback gives its id")),
+            None => Err(status!(
+                FailedPrecondition,
+                "it has devices in other processes, but no callback gives its id"
+            )),
         }
     }
 
@@ -154,6 +175,9 @@ impl Cliques {
 
 impl fmt::Debug for Cliques {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cliques").field("nccl", &self.nccl).field("live", &self.live()).finish_non_exhaustive()
+        f.debug_struct("Cliques")
+            .field("nccl", &self.nccl)
+            .field("live", &self.live())
+            .finish_non_exhaustive()
     }
 }

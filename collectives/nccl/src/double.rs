@@ -1,5 +1,5 @@
-//! A stand-in for NCCL. Ranks meet through a folder named after the unique id: each posts a file when it joins, one
-//! for each collective, and one when it is aborted.
+//! A stand-in for NCCL. Ranks meet through a folder named after the unique id: each posts a file
+//! when it joins, one for each collective, and one when it is aborted.
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
@@ -36,12 +36,20 @@ impl Api for Double {
         size: usize,
         ranks: &[(usize, Arc<Gpu>)],
     ) -> Result<Box<dyn Communicators>> {
-        let folder = self.folder.join(id.0[..8].iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+        let folder = self
+            .folder
+            .join(id.0[..8].iter().map(|byte| format!("{byte:02x}")).collect::<String>());
         fs::create_dir_all(&folder).map_err(unavailable)?;
         let board = Arc::new(Board { folder, size, failure: OnceLock::new() });
         ranks.iter().try_for_each(|(rank, gpu)| board.post("joined", *rank, &gpu.uuid()))?;
         let ranks = ranks.iter().map(|(rank, _)| *rank).collect();
-        Ok(Box::new(Ranks { fake: self.fake.clone(), board, ranks, launches: 0, is_connected: false }))
+        Ok(Box::new(Ranks {
+            fake: self.fake.clone(),
+            board,
+            ranks,
+            launches: 0,
+            is_connected: false,
+        }))
     }
 }
 
@@ -65,7 +73,9 @@ impl Board {
     /// Every rank's post, once all are there. It fails if one never will be.
     fn posts(&self, topic: &str) -> Result<Option<Vec<Vec<u8>>>> {
         self.failure.get().cloned().map_or(Ok(()), Err)?;
-        let read = |topic: &str, rank: usize| fs::read(Path::join(&self.folder, format!("{topic}-{rank}"))).ok();
+        let read = |topic: &str, rank: usize| {
+            fs::read(Path::join(&self.folder, format!("{topic}-{rank}"))).ok()
+        };
         let gone = (0..self.size).find(|&rank| read("aborted", rank).is_some());
         match ((0..self.size).map(|rank| read(topic, rank)).collect(), gone) {
             (None, Some(rank)) => Err(status!(Unavailable, "NCCL failed: rank {rank} has gone")),
@@ -73,12 +83,14 @@ impl Board {
         }
     }
 
-    /// What a kernel does: it holds up its stream until all ranks have come, or the communicator fails.
+    /// What a kernel does: it holds up its stream until all ranks have come, or the communicator
+    /// fails.
     fn exchange(&self, topic: &str, rank: usize, call: &str, input: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.post(topic, rank, &[call.as_bytes(), input].concat())?;
         loop {
             if let Some(posts) = self.posts(topic)? {
-                let inputs = posts.iter().map(|post| post.strip_prefix(call.as_bytes()).map(<[u8]>::to_vec));
+                let inputs =
+                    posts.iter().map(|post| post.strip_prefix(call.as_bytes()).map(<[u8]>::to_vec));
                 return inputs
                     .collect::<Option<_>>()
                     .ok_or_else(|| status!(InvalidArgument, "NCCL failed: the calls differ"));
@@ -103,24 +115,42 @@ impl Communicators for Ranks {
         {
             cards.sort();
             cards.dedup();
-            ensure!(cards.len() == self.board.size, InvalidArgument, "NCCL failed: duplicate GPU detected");
+            ensure!(
+                cards.len() == self.board.size,
+                InvalidArgument,
+                "NCCL failed: duplicate GPU detected"
+            );
             self.is_connected = true;
         }
         self.board.failure.get().cloned().map_or(Ok(self.is_connected), Err)
     }
 
-    fn launch(&mut self, collective: Collective, dtype: DType, count: usize, streams: &[RawStream]) -> Result<()> {
+    fn launch(
+        &mut self,
+        collective: Collective,
+        dtype: DType,
+        count: usize,
+        streams: &[RawStream],
+    ) -> Result<()> {
         ensure!(self.is_connected, InvalidArgument, "NCCL failed: the communicator is not ready");
         self.launches += 1;
         let bytes = count * dtype.size().unwrap_or(0);
         for (&rank, &stream) in self.ranks.iter().zip(streams) {
             let (board, topic) = (self.board.clone(), self.launches.to_string());
-            let parts = if matches!(collective, Collective::ReduceScatter(_)) { board.size } else { 1 };
+            let parts =
+                if matches!(collective, Collective::ReduceScatter(_)) { board.size } else { 1 };
             self.fake.enqueue(stream, bytes * parts, move |input| {
-                let exchanged = board.exchange(&topic, rank, &format!("{collective:?} {dtype} {count};"), &input);
+                let exchanged = board.exchange(
+                    &topic,
+                    rank,
+                    &format!("{collective:?} {dtype} {count};"),
+                    &input,
+                );
                 let output = exchanged.map(|mut inputs| match collective {
                     Collective::AllReduce(op) => reduce(op, dtype, &inputs),
-                    Collective::ReduceScatter(op) => reduce(op, dtype, &inputs)[rank * bytes..][..bytes].to_vec(),
+                    Collective::ReduceScatter(op) => {
+                        reduce(op, dtype, &inputs)[rank * bytes..][..bytes].to_vec()
+                    }
                     Collective::AllGather => inputs.concat(),
                     Collective::Broadcast(root) => inputs.swap_remove(root),
                 });
@@ -134,7 +164,8 @@ impl Communicators for Ranks {
 impl Drop for Ranks {
     fn drop(&mut self) {
         let _first_wins = self.board.failure.set(status!(Aborted, "NCCL was aborted"));
-        let _the_folder_may_be_gone = self.ranks.iter().try_for_each(|&rank| self.board.post("aborted", rank, &[]));
+        let _the_folder_may_be_gone =
+            self.ranks.iter().try_for_each(|&rank| self.board.post("aborted", rank, &[]));
     }
 }
 
@@ -142,7 +173,9 @@ fn reduce(op: ReduceOp, dtype: DType, inputs: &[Vec<u8>]) -> Vec<u8> {
     macro_rules! reduce_as {
         ($type:ty, $wide:ty, $narrow:expr) => {{
             let element = |at: usize| {
-                let read = |input: &Vec<u8>| <$type>::from_ne_bytes(*input[at..].first_chunk().expect("an element"));
+                let read = |input: &Vec<u8>| {
+                    <$type>::from_ne_bytes(*input[at..].first_chunk().expect("an element"))
+                };
                 let values = inputs.iter().map(read).map(<$wide>::from);
                 let value = match op {
                     ReduceOp::Sum => values.sum(),

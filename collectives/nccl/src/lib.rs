@@ -22,8 +22,9 @@
 //! # Ok::<(), rondel_status::Status>(())
 //! ```
 //!
-//! Communicators are non-blocking, so no call into NCCL waits for a peer: every wait is a poll of ours, which ends on
-//! an error, an abort or a deadline. Any of those aborts the clique, and its first cause is what every user sees.
+//! Communicators are non-blocking, so no call into NCCL waits for a peer: every wait is a poll of
+//! ours, which ends on an error, an abort or a deadline. Any of those aborts the clique, and its
+//! first cause is what every user sees.
 
 mod api;
 mod clique;

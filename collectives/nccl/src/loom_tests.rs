@@ -22,7 +22,12 @@ impl Api for Unused {
         unreachable!()
     }
 
-    fn connect(self: Arc<Self>, _: &UniqueId, _: usize, _: &[(usize, Arc<Gpu>)]) -> Result<Box<dyn Communicators>> {
+    fn connect(
+        self: Arc<Self>,
+        _: &UniqueId,
+        _: usize,
+        _: &[(usize, Arc<Gpu>)],
+    ) -> Result<Box<dyn Communicators>> {
         unreachable!()
     }
 }
@@ -110,8 +115,9 @@ fn an_abort_against_the_set_up() {
 fn a_failed_set_up_reaches_its_waiter() {
     model(|| {
         let (cliques, _) = start();
-        let fail =
-            |clique: Clique| clique.set_up(Deadline::NEVER, &CancelToken::new(), || Err(status!(Unavailable, "no")));
+        let fail = |clique: Clique| {
+            clique.set_up(Deadline::NEVER, &CancelToken::new(), || Err(status!(Unavailable, "no")))
+        };
         let (ours, theirs) = (entry(&cliques), entry(&cliques));
         let other = thread::spawn(move || fail(theirs));
         assert_eq!(fail(ours).unwrap_err().code(), Code::Unavailable);

@@ -1,4 +1,5 @@
-//! The real library. cudarc gives the types; its loader knows neither `libnccl.so.2` nor wheels, so ours finds it.
+//! The real library. cudarc gives the types; its loader knows neither `libnccl.so.2` nor wheels, so
+//! ours finds it.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
@@ -37,7 +38,8 @@ functions! {
 const OLDEST_VERSION: c_int = 21800;
 const IN_PROGRESS: c_int = 7;
 
-/// `ncclConfig_t` as of the oldest version. Later ones read its size and version, and fill in the rest.
+/// `ncclConfig_t` as of the oldest version. Later ones read its size and version, and fill in the
+/// rest.
 #[repr(C)]
 struct Config {
     size: usize,
@@ -71,7 +73,12 @@ impl Real {
         // SAFETY: it writes one integer.
         unsafe { (call.ncclGetVersion)(&mut version) };
         let (real, path) = (Self { call, version }, library.path().display());
-        ensure!(version >= OLDEST_VERSION, FailedPrecondition, "{path} is {}; 2.18 is needed", real.describe());
+        ensure!(
+            version >= OLDEST_VERSION,
+            FailedPrecondition,
+            "{path} is {}; 2.18 is needed",
+            real.describe()
+        );
         Ok(real)
     }
 
@@ -84,12 +91,19 @@ impl Real {
             8 => Code::DeadlineExceeded,
             _ => Code::Internal,
         };
-        // SAFETY: both return strings in NCCL's static storage, and the second ignores its argument.
+        // SAFETY: both return strings in NCCL's static storage, and the second ignores its
+        // argument.
         let [kind, detail] = unsafe {
-            [(self.call.ncclGetErrorString)(result), (self.call.ncclGetLastError)(null_mut())]
-                .map(|text| if text.is_null() { "".into() } else { CStr::from_ptr(text).to_string_lossy() })
+            [(self.call.ncclGetErrorString)(result), (self.call.ncclGetLastError)(null_mut())].map(
+                |text| {
+                    if text.is_null() { "".into() } else { CStr::from_ptr(text).to_string_lossy() }
+                },
+            )
         };
-        Err(Status::new(code, format!("NCCL failed: {kind}: {detail}").trim_end_matches([':', ' ', '\n'])))
+        Err(Status::new(
+            code,
+            format!("NCCL failed: {kind}: {detail}").trim_end_matches([':', ' ', '\n']),
+        ))
     }
 
     /// Makes calls for several ranks from one thread. The group is closed even if one fails.
@@ -128,9 +142,17 @@ impl Api for Real {
             ranks.iter().zip(&mut made.comms).try_for_each(|((rank, gpu), comm)| {
                 let mut config = NON_BLOCKING;
                 gpu.bind()?;
-                // SAFETY: the rank's card is current, the configuration is copied, and `comm` stays where it is.
-                let result =
-                    unsafe { (self.call.ncclCommInitRankConfig)(comm, size as c_int, id, *rank as c_int, &mut config) };
+                // SAFETY: the rank's card is current, the configuration is copied, and `comm` stays
+                // where it is.
+                let result = unsafe {
+                    (self.call.ncclCommInitRankConfig)(
+                        comm,
+                        size as c_int,
+                        id,
+                        *rank as c_int,
+                        &mut config,
+                    )
+                };
                 self.check(result).map(drop)
             })
         })?;
@@ -181,26 +203,52 @@ impl Communicators for Ranks {
         })
     }
 
-    fn launch(&mut self, collective: Collective, dtype: DType, count: usize, streams: &[RawStream]) -> Result<()> {
+    fn launch(
+        &mut self,
+        collective: Collective,
+        dtype: DType,
+        count: usize,
+        streams: &[RawStream],
+    ) -> Result<()> {
         let (call, data) = (&self.nccl.call, data_type(dtype));
         self.nccl.group(|| {
             self.comms.iter().zip(&self.gpus).zip(streams).try_for_each(|((&comm, gpu), raw)| {
                 let RawStream { stream, input, output, .. } = *raw;
                 gpu.bind()?;
-                // SAFETY: as in `poll`. The clique has checked the buffers' lengths, and their device keeps them
-                // until the stream has passed this work.
+                // SAFETY: as in `poll`. The clique has checked the buffers' lengths, and their
+                // device keeps them until the stream has passed this work.
                 let result = unsafe {
                     match collective {
-                        Collective::AllReduce(op) => {
-                            (call.ncclAllReduce)(input, output, count, data, operator(op), comm, stream)
+                        Collective::AllReduce(op) => (call.ncclAllReduce)(
+                            input,
+                            output,
+                            count,
+                            data,
+                            operator(op),
+                            comm,
+                            stream,
+                        ),
+                        Collective::ReduceScatter(op) => (call.ncclReduceScatter)(
+                            input,
+                            output,
+                            count,
+                            data,
+                            operator(op),
+                            comm,
+                            stream,
+                        ),
+                        Collective::AllGather => {
+                            (call.ncclAllGather)(input, output, count, data, comm, stream)
                         }
-                        Collective::ReduceScatter(op) => {
-                            (call.ncclReduceScatter)(input, output, count, data, operator(op), comm, stream)
-                        }
-                        Collective::AllGather => (call.ncclAllGather)(input, output, count, data, comm, stream),
-                        Collective::Broadcast(root) => {
-                            (call.ncclBroadcast)(input, output, count, data, root as c_int, comm, stream)
-                        }
+                        Collective::Broadcast(root) => (call.ncclBroadcast)(
+                            input,
+                            output,
+                            count,
+                            data,
+                            root as c_int,
+                            comm,
+                            stream,
+                        ),
                     }
                 };
                 self.nccl.check(result).map(drop)
@@ -210,17 +258,21 @@ impl Communicators for Ranks {
 }
 
 impl Drop for Ranks {
-    /// Aborting is the one way to end a communicator that never waits for a peer. Each abort waits for the kernels on
-    /// its card, which may wait for those on another, so all run at once.
+    /// Aborting is the one way to end a communicator that never waits for a peer. Each abort waits
+    /// for the kernels on its card, which may wait for those on another, so all run at once.
     fn drop(&mut self) {
         let abort = |comm: Comm, gpu: &Gpu| {
             let _nccl_picks_the_card_too = gpu.bind();
-            // SAFETY: the communicator is live, no call on it is in progress, and it is never used again.
+            // SAFETY: the communicator is live, no call on it is in progress, and it is never used
+            // again.
             unsafe { (self.nccl.call.ncclCommAbort)(comm) };
         };
         std::thread::scope(|scope| {
             for (&comm, gpu) in self.comms.iter().zip(&self.gpus).filter(|(comm, _)| **comm != 0) {
-                if std::thread::Builder::new().spawn_scoped(scope, move || abort(comm, gpu)).is_err() {
+                if std::thread::Builder::new()
+                    .spawn_scoped(scope, move || abort(comm, gpu))
+                    .is_err()
+                {
                     abort(comm, gpu);
                 }
             }

@@ -38,7 +38,10 @@ impl Process {
     fn new(folder: &Path, ids: &[u32]) -> Self {
         let fake = Fake::new(10, 1);
         let platform = fake.platform();
-        let local = ids.iter().map(|&id| (GlobalDeviceId(id), platform.gpu(id as usize, "gpu").unwrap())).collect();
+        let local = ids
+            .iter()
+            .map(|&id| (GlobalDeviceId(id), platform.gpu(id as usize, "gpu").unwrap()))
+            .collect();
         Self { cliques: Cliques::new(Nccl::double(&fake, folder)), local }
     }
 
@@ -64,7 +67,8 @@ impl Process {
         self.cliques.acquire(key(ids), self.local.clone(), deadline)
     }
 
-    /// Gives each local rank the input that `input` makes of its id, and returns the outputs by rank.
+    /// Gives each local rank the input that `input` makes of its id, and returns the outputs by
+    /// rank.
     fn run(
         &self,
         clique: &Clique,
@@ -75,7 +79,10 @@ impl Process {
         let mut local = self.local.clone();
         local.sort_by_key(|(id, _)| clique.key().rank(*id));
         let pair = |(id, gpu): &(GlobalDeviceId, Arc<Gpu>)| {
-            Ok((gpu.upload(&Tensor::vector(&input(id.0)))?, gpu.allocate(DType::I32, [len].into())?))
+            Ok((
+                gpu.upload(&Tensor::vector(&input(id.0)))?,
+                gpu.allocate(DType::I32, [len].into())?,
+            ))
         };
         let pairs = local.iter().map(pair).collect::<Result<Vec<_>>>()?;
         let buffers: Vec<_> = pairs.iter().map(|(input, output)| (input, output)).collect();
@@ -84,7 +91,8 @@ impl Process {
     }
 }
 
-/// The devices of the tests across two processes, by rank. This process holds 7 and 5, and the other holds 2.
+/// The devices of the tests across two processes, by rank. This process holds 7 and 5, and the
+/// other holds 2.
 const ACROSS: [u32; 3] = [7, 2, 5];
 
 /// Starts a second process that runs `test` with `RONDEL_TEST_PEER` set to `folder`.
@@ -110,17 +118,29 @@ fn two_processes_get_one_id_and_ranks_follow_the_key() {
     in_two_processes("two_processes_get_one_id_and_ranks_follow_the_key", |process, is_first| {
         let calls = AtomicUsize::new(0);
         let acquire = || {
-            process.cliques.acquire_with(key(&ACROSS), process.local.clone(), soon(), &CancelToken::new(), |request| {
-                calls.fetch_add(1, SeqCst);
-                assert_eq!(request.is_leader, is_first);
-                process.cliques.request_id(request)
-            })
+            process.cliques.acquire_with(
+                key(&ACROSS),
+                process.local.clone(),
+                soon(),
+                &CancelToken::new(),
+                |request| {
+                    calls.fetch_add(1, SeqCst);
+                    assert_eq!(request.is_leader, is_first);
+                    process.cliques.request_id(request)
+                },
+            )
         };
-        let racers =
-            thread::scope(|scope| [(); 4].map(|()| scope.spawn(acquire)).map(|racer| racer.join().unwrap().unwrap()));
+        let racers = thread::scope(|scope| {
+            [(); 4].map(|()| scope.spawn(acquire)).map(|racer| racer.join().unwrap().unwrap())
+        });
         assert_eq!((calls.load(SeqCst), process.cliques.live()), (1, 1));
-        assert_eq!(racers[0].local_ranks().collect::<Vec<_>>(), if is_first { vec![0, 2] } else { vec![1] });
-        for output in process.run(&racers[1], Collective::AllGather, |id| vec![id as i32], 3).unwrap() {
+        assert_eq!(
+            racers[0].local_ranks().collect::<Vec<_>>(),
+            if is_first { vec![0, 2] } else { vec![1] }
+        );
+        for output in
+            process.run(&racers[1], Collective::AllGather, |id| vec![id as i32], 3).unwrap()
+        {
             assert_eq!(output, Tensor::from([7, 2, 5]));
         }
         drop(racers);
@@ -134,32 +154,44 @@ fn a_process_that_leaves_fails_the_others_collective() {
         let clique = process.acquire(&ACROSS, soon()).unwrap();
         if is_first {
             let error = process.run(&clique, SUM, |_| vec![1], 1).unwrap_err();
-            assert!(error.code() == Code::Unavailable && error.message().contains("[7, 2, 5]"), "{error}");
+            assert!(
+                error.code() == Code::Unavailable && error.message().contains("[7, 2, 5]"),
+                "{error}"
+            );
         }
     });
 }
 
 #[test]
 fn a_set_up_that_is_stuck_in_one_process_releases_everyone_in_both() {
-    in_two_processes("a_set_up_that_is_stuck_in_one_process_releases_everyone_in_both", |process, is_first| {
-        // Nobody holds device 9. Only one caller of all has a near deadline.
-        let ids = [7, 2, 5, 9];
-        let _held = process.cliques.entry(key(&ids), &ranks(&process, &ids)).unwrap();
-        let errors = thread::scope(|scope| {
-            let patient = [(); 2].map(|()| scope.spawn(|| process.acquire(&ids, soon()).unwrap_err()));
-            if is_first {
-                process.acquire(&ids, brief()).unwrap_err();
+    in_two_processes(
+        "a_set_up_that_is_stuck_in_one_process_releases_everyone_in_both",
+        |process, is_first| {
+            // Nobody holds device 9. Only one caller of all has a near deadline.
+            let ids = [7, 2, 5, 9];
+            let _held = process.cliques.entry(key(&ids), &ranks(&process, &ids)).unwrap();
+            let errors = thread::scope(|scope| {
+                let patient =
+                    [(); 2].map(|()| scope.spawn(|| process.acquire(&ids, soon()).unwrap_err()));
+                if is_first {
+                    process.acquire(&ids, brief()).unwrap_err();
+                }
+                patient.map(|caller| caller.join().unwrap())
+            });
+            for error in errors {
+                assert_eq!(
+                    error.code(),
+                    if is_first { Code::DeadlineExceeded } else { Code::Unavailable },
+                    "{error}"
+                );
             }
-            patient.map(|caller| caller.join().unwrap())
-        });
-        for error in errors {
-            assert_eq!(error.code(), if is_first { Code::DeadlineExceeded } else { Code::Unavailable }, "{error}");
-        }
-    });
+        },
+    );
 }
 
 fn ranks(process: &Process, ids: &[u32]) -> Vec<(usize, Arc<Gpu>)> {
-    let mut ranks: Vec<_> = process.local.iter().map(|(id, gpu)| (key(ids).rank(*id).unwrap(), gpu.clone())).collect();
+    let mut ranks: Vec<_> =
+        process.local.iter().map(|(id, gpu)| (key(ids).rank(*id).unwrap(), gpu.clone())).collect();
     ranks.sort_by_key(|(rank, _)| *rank);
     ranks
 }
@@ -170,10 +202,23 @@ fn a_failed_set_up_leaves_nothing() {
     let process = Process::new(folder.path(), &[0]);
     assert_eq!(process.acquire(&[0, 1], soon()).unwrap_err().code(), Code::FailedPrecondition);
     let panics = process.cliques.clone().with_id_callback(|_| panic!("no MPI"));
-    assert!(panics.acquire(key(&[0, 1]), process.local.clone(), soon()).unwrap_err().message().contains("no MPI"));
+    assert!(
+        panics
+            .acquire(key(&[0, 1]), process.local.clone(), soon())
+            .unwrap_err()
+            .message()
+            .contains("no MPI")
+    );
 
     let one_card = [0, 1].map(|id| (GlobalDeviceId(id), process.local[0].1.clone()));
-    assert!(process.cliques.acquire(key(&[0, 1]), one_card, soon()).unwrap_err().message().contains("duplicate GPU"));
+    assert!(
+        process
+            .cliques
+            .acquire(key(&[0, 1]), one_card, soon())
+            .unwrap_err()
+            .message()
+            .contains("duplicate GPU")
+    );
     assert_eq!(process.cliques.live(), 0);
     assert!(process.acquire(&[1], soon()).is_err() && process.acquire(&[0], soon()).is_ok());
 }
@@ -210,7 +255,10 @@ fn wrong_buffers_are_refused_and_spoil_nothing() {
     let process = Process::new(folder.path(), &[0, 1]);
     let clique = process.acquire(&[0, 1], soon()).unwrap();
     for (collective, len) in [(SUM, 1), (Collective::AllGather, 2), (Collective::Broadcast(2), 2)] {
-        assert_eq!(process.run(&clique, collective, |_| vec![1, 2], len).unwrap_err().code(), Code::InvalidArgument);
+        assert_eq!(
+            process.run(&clique, collective, |_| vec![1, 2], len).unwrap_err().code(),
+            Code::InvalidArgument
+        );
     }
     assert_eq!(process.run(&clique, SUM, |_| vec![1, 2], 2).unwrap()[0], Tensor::from([2, 4]));
 }

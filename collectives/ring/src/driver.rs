@@ -1,8 +1,8 @@
 //! Drives a [`Machine`] from callbacks, holding no thread while it waits.
 //!
-//! Completions go into an inbox. Whoever posts one and finds the machine parked takes it out of the lock and drives it
-//! until the inbox is empty, so the buffer, the link and the final callback never run under the lock, and a link that
-//! completes at once causes no recursion.
+//! Completions go into an inbox. Whoever posts one and finds the machine parked takes it out of the
+//! lock and drives it until the inbox is empty, so the buffer, the link and the final callback
+//! never run under the lock, and a link that completes at once causes no recursion.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -18,8 +18,9 @@ use crate::{Action, Machine, Pass, Transfer};
 /// Receives the result of an asynchronous operation.
 pub type Callback<T> = Box<dyn FnOnce(Result<T>) + Send>;
 
-/// One rank's elements. The ring never reads them, so they may be in a device's memory, with each method only
-/// enqueuing work on one stream. The merge op and the final op are whatever these methods do.
+/// One rank's elements. The ring never reads them, so they may be in a device's memory, with each
+/// method only enqueuing work on one stream. The merge op and the final op are whatever these
+/// methods do.
 pub trait Buffer: Send + 'static {
     /// A field on its way between ranks.
     type Chunk: Send + 'static;
@@ -37,8 +38,9 @@ pub trait Buffer: Send + 'static {
     fn copy(&mut self, range: Range<usize>, chunk: Self::Chunk) -> Result<()>;
 }
 
-/// Carries chunks to and from a rank's neighbours, local or remote. No method blocks, and each callback is called
-/// exactly once, on any thread. A transfer that nobody has received yet must block no other.
+/// Carries chunks to and from a rank's neighbours, local or remote. No method blocks, and each
+/// callback is called exactly once, on any thread. A transfer that nobody has received yet must
+/// block no other.
 pub trait Link<Chunk>: Send + 'static {
     /// Sends a chunk to `transfer.to`.
     fn send(&self, transfer: &Transfer, chunk: Chunk, done: Callback<()>);
@@ -50,7 +52,8 @@ pub trait Link<Chunk>: Send + 'static {
     fn abort(&self, cause: &Status);
 }
 
-/// Starts one rank's part. `done` gets the buffer, or the first failure once all transfers in flight have ended.
+/// Starts one rank's part. `done` gets the buffer, or the first failure once all transfers in
+/// flight have ended.
 pub fn run<B: Buffer>(
     machine: Machine,
     buffer: B,
@@ -58,13 +61,25 @@ pub fn run<B: Buffer>(
     done: impl FnOnce(Result<B>) + Send + 'static,
 ) -> Run {
     let received = (0..machine.schedule().fields()).map(|_| None).collect();
-    let core = Core { machine, buffer, link: Box::new(link), received, aborted: false, done: Box::new(done) };
-    let shared = Arc::new(Shared(Mutex::new(Inbox { events: VecDeque::new(), parked: None, finished: false })));
+    let core = Core {
+        machine,
+        buffer,
+        link: Box::new(link),
+        received,
+        aborted: false,
+        done: Box::new(done),
+    };
+    let shared = Arc::new(Shared(Mutex::new(Inbox {
+        events: VecDeque::new(),
+        parked: None,
+        finished: false,
+    })));
     shared.drive(Box::new(core));
     Run(shared)
 }
 
-/// A handle to a started ring. `Display` prints the state of each field. Dropping it does not stop the ring.
+/// A handle to a started ring. `Display` prints the state of each field. Dropping it does not stop
+/// the ring.
 #[derive(Clone)]
 pub struct Run(Arc<dyn Control>);
 
@@ -216,7 +231,10 @@ impl<B: Buffer> Core<B> {
             }
             Event::Received(field, Pass::Distribute, chunk) => {
                 let range = self.machine.schedule().range(field);
-                self.machine.complete(field, chunk.and_then(|chunk| contain(|| self.buffer.copy(range, chunk))));
+                self.machine.complete(
+                    field,
+                    chunk.and_then(|chunk| contain(|| self.buffer.copy(range, chunk))),
+                );
             }
         }
     }
@@ -224,5 +242,6 @@ impl<B: Buffer> Core<B> {
 
 /// A panic in the caller's own op must fail the ring, not leave the other ranks waiting.
 fn contain<T>(op: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(op)).unwrap_or_else(|panic| Err(Status::from_panic("the ring's buffer", &*panic)))
+    catch_unwind(AssertUnwindSafe(op))
+        .unwrap_or_else(|panic| Err(Status::from_panic("the ring's buffer", &*panic)))
 }

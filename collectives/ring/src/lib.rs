@@ -33,12 +33,13 @@
 //! ```
 //!
 //! # Terms
-//! - A *subdivision* is one order of the ranks around the ring ([`Rings`]). A rank's place in it is its *position*.
+//! - A *subdivision* is one order of the ranks around the ring ([`Rings`]). A rank's place in it is
+//!   its *position*.
 //! - A *field* is a run of elements. There are `ranks × subdivisions` of them ([`Schedule`]).
 //! - Each field travels twice around its subdivision's ring, once in each [`Pass`].
 //!
-//! A [`Machine`] says what one rank does next, and suits a caller that polls. [`run`] drives a machine from callbacks,
-//! over any [`Link`], on any [`Buffer`], even one in a device's memory.
+//! A [`Machine`] says what one rank does next, and suits a caller that polls. [`run`] drives a
+//! machine from callbacks, over any [`Link`], on any [`Buffer`], even one in a device's memory.
 #![forbid(unsafe_code)]
 
 mod driver;

@@ -1,7 +1,8 @@
 //! One rank's part in the ring.
 //!
-//! In each pass a field goes through Init, Recv, Reduce, Finalize, SendReady, Send and Done, skipping what does not
-//! apply. A field is either in the ready queue or has one [`Action`] outstanding, until it is done.
+//! In each pass a field goes through Init, Recv, Reduce, Finalize, SendReady, Send and Done,
+//! skipping what does not apply. A field is either in the ready queue or has one [`Action`]
+//! outstanding, until it is done.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -41,7 +42,8 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// TensorFlow's buffer key for this hop, given the instance's own `group:instance:frame:iteration`.
+    /// TensorFlow's buffer key for this hop, given the instance's own
+    /// `group:instance:frame:iteration`.
     pub fn tensorflow_key(&self, instance: impl fmt::Display) -> String {
         format!("{instance}:{}:{}:{}", self.pass as u8, self.field, self.position)
     }
@@ -50,7 +52,8 @@ impl Transfer {
 /// Something that the caller must do, and then report with [`Machine::complete`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Receive the field. In the first pass, hold it for the `Reduce` that follows; in the second, store it.
+    /// Receive the field. In the first pass, hold it for the `Reduce` that follows; in the second,
+    /// store it.
     Recv(Transfer),
     /// Merge what was received into this field.
     Reduce(usize),
@@ -109,7 +112,9 @@ impl Machine {
     pub fn new(schedule: Schedule, rank: usize) -> Self {
         let rings = schedule.rings();
         let position = |subdivision| rings.order(subdivision).iter().position(|&r| r == rank);
-        let positions = (0..rings.subdivisions()).map(|s| position(s).expect("the rank is in the ring")).collect();
+        let positions = (0..rings.subdivisions())
+            .map(|s| position(s).expect("the rank is in the ring"))
+            .collect();
         let field = |index| {
             let state = if schedule.range(index).is_empty() { State::Done } else { State::Init };
             Field { pass: Pass::Reduce, state, outstanding: false }
@@ -142,7 +147,10 @@ impl Machine {
     /// # Panics
     /// If the field has none.
     pub fn complete(&mut self, field: usize, result: Result<()>) {
-        assert!(std::mem::take(&mut self.fields[field].outstanding), "field {field} has no outstanding action");
+        assert!(
+            std::mem::take(&mut self.fields[field].outstanding),
+            "field {field} has no outstanding action"
+        );
         self.outstanding -= 1;
         match result {
             // A field goes on while it is still in the cache.
@@ -180,9 +188,15 @@ impl Machine {
             let (next, action) = match state {
                 State::Init if hops > 0 => (State::Recv, Some(Action::Recv(self.incoming(index)))),
                 State::Recv if reducing => (State::Reduce, Some(Action::Reduce(index))),
-                State::Init | State::Reduce if reducing && last => (State::Finalize, Some(Action::Finalize(index))),
-                State::Init | State::Recv | State::Reduce | State::Finalize => (State::SendReady, None),
-                State::SendReady if !last => (State::Send, Some(Action::Send(self.hop(index, self.position(index))))),
+                State::Init | State::Reduce if reducing && last => {
+                    (State::Finalize, Some(Action::Finalize(index)))
+                }
+                State::Init | State::Recv | State::Reduce | State::Finalize => {
+                    (State::SendReady, None)
+                }
+                State::SendReady if !last => {
+                    (State::Send, Some(Action::Send(self.hop(index, self.position(index)))))
+                }
                 State::SendReady | State::Send => (State::Done, None),
                 State::Done if reducing => {
                     self.fields[index].pass = Pass::Distribute;
@@ -197,7 +211,8 @@ impl Machine {
         }
     }
 
-    /// How far `position` is from the start of the field's current pass. The second starts where the first ends.
+    /// How far `position` is from the start of the field's current pass. The second starts where
+    /// the first ends.
     fn hops(&self, field: usize, position: usize) -> usize {
         let size = self.schedule.rings().size();
         (position + size + self.fields[field].pass as usize - field / self.positions.len()) % size
@@ -208,7 +223,10 @@ impl Machine {
     }
 
     fn incoming(&self, field: usize) -> Transfer {
-        self.hop(field, self.position(field).checked_sub(1).unwrap_or(self.schedule.rings().size() - 1))
+        self.hop(
+            field,
+            self.position(field).checked_sub(1).unwrap_or(self.schedule.rings().size() - 1),
+        )
     }
 
     fn hop(&self, field: usize, position: usize) -> Transfer {
@@ -224,7 +242,12 @@ impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "rank {} of {}", self.rank, self.schedule.rings().size())?;
         for (index, Field { pass, state, .. }) in self.fields.iter().enumerate() {
-            write!(f, "\n  field {index} ({:?}): pass {}, {state:?}", self.schedule.range(index), *pass as u8)?;
+            write!(
+                f,
+                "\n  field {index} ({:?}): pass {}, {state:?}",
+                self.schedule.range(index),
+                *pass as u8
+            )?;
             match state {
                 State::Recv => write!(f, " from rank {}", self.incoming(index).from)?,
                 State::Send => write!(f, " to rank {}", self.hop(index, self.position(index)).to)?,

@@ -24,8 +24,8 @@ pub struct Rings {
 impl Rings {
     /// Makes one subdivision for each offset. `hosts` counts the ranks on each host, in rank order.
     ///
-    /// A host's ranks stay adjacent, so a ring enters and leaves each host once. Within the host they are rotated by
-    /// the offset's magnitude, after being reversed if it is negative.
+    /// A host's ranks stay adjacent, so a ring enters and leaves each host once. Within the host
+    /// they are rotated by the offset's magnitude, after being reversed if it is negative.
     pub fn new(hosts: &[usize], offsets: &[i64]) -> Result<Self> {
         let size = hosts.iter().fold(0usize, |sum, &count| sum.saturating_add(count));
         ensure!(
@@ -50,13 +50,15 @@ impl Rings {
         Ok(Self { size, orders: orders.into() })
     }
 
-    /// The offsets that TensorFlow picks for a tensor of `bytes` when it may use `per_device` subdivisions for each of
-    /// a host's devices.
+    /// The offsets that TensorFlow picks for a tensor of `bytes` when it may use `per_device`
+    /// subdivisions for each of a host's devices.
     pub fn tensorflow_offsets(hosts: &[usize], bytes: usize, per_device: usize) -> Vec<i64> {
         let size = hosts.iter().sum::<usize>().max(1);
         let per_host = size / hosts.len().max(1);
         let limit = per_device.saturating_mul(per_host);
-        let count = (1..limit).find(|count| bytes / (size * count) <= TENSORFLOW_FIELD_BYTES).unwrap_or(limit.max(1));
+        let count = (1..limit)
+            .find(|count| bytes / (size * count) <= TENSORFLOW_FIELD_BYTES)
+            .unwrap_or(limit.max(1));
         let stride = (per_host / count).max(1) as i64;
         (0..count as i64).map(|i| if i % 2 == 0 { i * stride } else { -i * stride }).collect()
     }
@@ -83,15 +85,16 @@ impl Rings {
 pub enum Cut {
     /// Each field takes its share, rounded up.
     Even,
-    /// As TensorFlow cuts: the share is raised to the next multiple of 64 bytes, even if it is one already.
+    /// As TensorFlow cuts: the share is raised to the next multiple of 64 bytes, even if it is one
+    /// already.
     TensorFlow {
         /// The size of an element in bytes.
         element_size: usize,
     },
 }
 
-/// The fields of one tensor. Field `f` belongs to subdivision `f % subdivisions`, and starts its first pass at
-/// position `f / subdivisions`.
+/// The fields of one tensor. Field `f` belongs to subdivision `f % subdivisions`, and starts its
+/// first pass at position `f / subdivisions`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
     rings: Rings,

@@ -19,7 +19,10 @@ impl Buffer for Numbers {
     }
 
     fn merge(&mut self, range: Range<usize>, chunk: Vec<i64>) -> Result<()> {
-        self.0[range].iter_mut().zip(chunk).for_each(|(x, y)| *x = x.checked_add(y).expect("overflow"));
+        self.0[range]
+            .iter_mut()
+            .zip(chunk)
+            .for_each(|(x, y)| *x = x.checked_add(y).expect("overflow"));
         Ok(())
     }
 
@@ -45,13 +48,18 @@ pub struct Wires {
 pub struct Network(pub Arc<Mutex<Wires>>);
 
 impl Network {
-    /// Ends one of the transfers that both sides have posted. A fault is shown to the receiver alone.
+    /// Ends one of the transfers that both sides have posted. A fault is shown to the receiver
+    /// alone.
     pub fn deliver(&self, choice: usize, fault: Option<Status>) -> bool {
         let mut wires = self.0.lock();
-        let receiver = |send: usize| wires.recvs.iter().position(|(transfer, _)| *transfer == wires.sends[send].0);
-        let matched: Vec<_> = (0..wires.sends.len()).filter_map(|send| Some((send, receiver(send)?))).collect();
+        let receiver = |send: usize| {
+            wires.recvs.iter().position(|(transfer, _)| *transfer == wires.sends[send].0)
+        };
+        let matched: Vec<_> =
+            (0..wires.sends.len()).filter_map(|send| Some((send, receiver(send)?))).collect();
         let Some(&(send, recv)) = matched.get(choice % matched.len().max(1)) else { return false };
-        let ((_, chunk, sent), (_, received)) = (wires.sends.remove(send), wires.recvs.remove(recv));
+        let ((_, chunk, sent), (_, received)) =
+            (wires.sends.remove(send), wires.recvs.remove(recv));
         drop(wires);
         received(fault.map_or(Ok(chunk), Err));
         sent(Ok(()));
@@ -62,14 +70,18 @@ impl Network {
 impl Link<Vec<i64>> for Network {
     fn send(&self, transfer: &Transfer, chunk: Vec<i64>, done: Callback<()>) {
         let mut wires = self.0.lock();
-        let Some(cause) = wires.aborted.clone() else { return wires.sends.push((transfer.clone(), chunk, done)) };
+        let Some(cause) = wires.aborted.clone() else {
+            return wires.sends.push((transfer.clone(), chunk, done));
+        };
         drop(wires);
         done(Err(cause));
     }
 
     fn recv(&self, transfer: &Transfer, done: Callback<Vec<i64>>) {
         let mut wires = self.0.lock();
-        let Some(cause) = wires.aborted.clone() else { return wires.recvs.push((transfer.clone(), done)) };
+        let Some(cause) = wires.aborted.clone() else {
+            return wires.recvs.push((transfer.clone(), done));
+        };
         drop(wires);
         done(Err(cause));
     }
@@ -91,7 +103,8 @@ pub fn start(schedule: &Schedule, inputs: Vec<Vec<i64>>) -> (Network, Vec<Run>, 
     let (network, reports) = (Network::default(), Reports::default());
     let start = |(rank, input)| {
         let reports = reports.clone();
-        let done = move |result: Result<Numbers>| reports.lock().push(result.map(|numbers| numbers.0));
+        let done =
+            move |result: Result<Numbers>| reports.lock().push(result.map(|numbers| numbers.0));
         run(Machine::new(schedule.clone(), rank), Numbers(input), network.clone(), done)
     };
     let runs = inputs.into_iter().enumerate().map(start).collect();

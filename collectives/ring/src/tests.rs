@@ -17,7 +17,8 @@ fn offsets_rotate_and_reverse_within_each_host() {
 
 #[test]
 fn the_cut_the_offsets_and_the_keys_are_tensorflows() {
-    let schedule = Schedule::new(Rings::new(&[1, 1], &[0]).unwrap(), 192, Cut::TensorFlow { element_size: 4 });
+    let schedule =
+        Schedule::new(Rings::new(&[1, 1], &[0]).unwrap(), 192, Cut::TensorFlow { element_size: 4 });
     assert_eq!([schedule.range(0), schedule.range(1)], [0..112, 112..192]);
     let (network, _runs, _) = start(&schedule, vec![vec![0; 192]; 2]);
     let mut keys = Vec::new();
@@ -47,15 +48,20 @@ fn a_panicking_merge_fails_every_rank() {
     let schedule = Schedule::new(Rings::new(&[3], &[0]).unwrap(), 1, Cut::Even);
     let (network, _runs, reports) = start(&schedule, vec![vec![i64::MAX]; 3]);
     while network.deliver(0, None) {}
-    assert_eq!(reports.lock().iter().map(|r| r.as_ref().unwrap_err().code()).collect::<Vec<_>>(), [Code::Internal; 3]);
+    assert_eq!(
+        reports.lock().iter().map(|r| r.as_ref().unwrap_err().code()).collect::<Vec<_>>(),
+        [Code::Internal; 3]
+    );
 }
 
 fn problem() -> impl Strategy<Value = (Schedule, Vec<Vec<i64>>)> {
     let cuts = prop::sample::select(vec![Cut::Even, Cut::TensorFlow { element_size: 8 }]);
-    (vec(1..=3usize, 1..=3), vec(-4..5i64, 1..4), 0..120usize, cuts).prop_flat_map(|(hosts, offsets, len, cut)| {
-        let schedule = Schedule::new(Rings::new(&hosts, &offsets).unwrap(), len, cut);
-        (Just(schedule), vec(vec(-99..99i64, len), hosts.iter().sum::<usize>()))
-    })
+    (vec(1..=3usize, 1..=3), vec(-4..5i64, 1..4), 0..120usize, cuts).prop_flat_map(
+        |(hosts, offsets, len, cut)| {
+            let schedule = Schedule::new(Rings::new(&hosts, &offsets).unwrap(), len, cut);
+            (Just(schedule), vec(vec(-99..99i64, len), hosts.iter().sum::<usize>()))
+        },
+    )
 }
 
 fn negated_sum(inputs: &[Vec<i64>]) -> Vec<i64> {

@@ -1,5 +1,6 @@
-//! Reductions in which each element is folded once, in rank order, from all ranks' own values. So they are
-//! reproducible, and halves are rounded only once. Each starts with a message to and from every rank.
+//! Reductions in which each element is folded once, in rank order, from all ranks' own values. So
+//! they are reproducible, and halves are rounded only once. Each starts with a message to and from
+//! every rank.
 
 use std::ops::Range;
 
@@ -12,7 +13,8 @@ use crate::call::Arithmetic;
 
 /// The limit on one message from each rank, all of which are held at once.
 const HELD_BYTES: usize = 1 << 20;
-/// The slots that an exchange cycles through in shared memory fit in the second cache (`rondel bench all-reduce`).
+/// The slots that an exchange cycles through in shared memory fit in the second cache
+/// (`rondel bench all-reduce`).
 const CACHED_PIECE_BYTES: usize = 64 << 10;
 
 fn piece_len(wire: &impl Wire) -> usize {
@@ -27,7 +29,12 @@ fn with_all(wire: &mut impl Wire, len: usize, fold: impl FnOnce(&[&[u8]])) -> Re
     if wire.size() == 2 {
         fold(&[wire.body(1 - rank)]);
     } else {
-        fold(&(0..wire.size()).filter(|&peer| peer != rank).map(|peer| wire.body(peer)).collect::<SmallVec<[_; 8]>>());
+        fold(
+            &(0..wire.size())
+                .filter(|&peer| peer != rank)
+                .map(|peer| wire.body(peer))
+                .collect::<SmallVec<[_; 8]>>(),
+        );
     }
     others(wire).for_each(|peer| wire.release(peer));
     Ok(())
@@ -36,18 +43,23 @@ fn with_all(wire: &mut impl Wire, len: usize, fold: impl FnOnce(&[&[u8]])) -> Re
 /// Every rank sends all its values to every other, one piece ahead of the piece that it folds.
 pub fn exchange(wire: &mut impl Wire, arithmetic: Arithmetic, values: &mut [u8]) -> Result<()> {
     let (rank, reducer) = (wire.rank(), arithmetic.complete());
-    let (longest, one_host) = (wire.topology().max_message(), wire.topology().host_sizes().len() == 1);
-    let mut ahead = pieces(values.len(), if one_host { longest.min(CACHED_PIECE_BYTES) } else { longest });
+    let (longest, one_host) =
+        (wire.topology().max_message(), wire.topology().host_sizes().len() == 1);
+    let mut ahead =
+        pieces(values.len(), if one_host { longest.min(CACHED_PIECE_BYTES) } else { longest });
     for (index, range) in ahead.clone().enumerate() {
         for range in ahead.by_ref().take(if index == 0 { 2 } else { 1 }) {
             others(wire).try_for_each(|peer| wire.send(peer, &values[range.clone()]))?;
         }
-        with_all(wire, range.len(), |theirs| reducer.fold_in_place(&mut values[range], rank, theirs))?;
+        with_all(wire, range.len(), |theirs| {
+            reducer.fold_in_place(&mut values[range], rank, theirs)
+        })?;
     }
     Ok(())
 }
 
-/// Cuts `len` bytes into segments, and each segment into a part for every rank, of at most `piece_len` bytes.
+/// Cuts `len` bytes into segments, and each segment into a part for every rank, of at most
+/// `piece_len` bytes.
 #[derive(Clone, Copy)]
 pub struct Parts {
     len: usize,
@@ -67,13 +79,17 @@ impl Parts {
     }
 }
 
-/// Each rank folds its own part of each segment, and sends the result to all. The three stages of successive segments
-/// overlap, so data goes out and comes back while it is in the cache.
+/// Each rank folds its own part of each segment, and sends the result to all. The three stages of
+/// successive segments overlap, so data goes out and comes back while it is in the cache.
 pub fn all_reduce(wire: &mut impl Wire, arithmetic: Arithmetic, values: &mut [u8]) -> Result<()> {
-    let (rank, reducer, parts) =
-        (wire.rank(), arithmetic.complete(), Parts::new(values.len(), wire.size(), piece_len(wire)));
+    let (rank, reducer, parts) = (
+        wire.rank(),
+        arithmetic.complete(),
+        Parts::new(values.len(), wire.size(), piece_len(wire)),
+    );
     for stage in 0..parts.segments + 2 {
-        let behind = |lag: usize| stage.checked_sub(lag).filter(|&segment| segment < parts.segments);
+        let behind =
+            |lag: usize| stage.checked_sub(lag).filter(|&segment| segment < parts.segments);
         if let Some(segment) = behind(0) {
             others(wire).try_for_each(|peer| wire.send(peer, &values[parts.of(peer, segment)]))?;
         }
@@ -83,13 +99,20 @@ pub fn all_reduce(wire: &mut impl Wire, arithmetic: Arithmetic, values: &mut [u8
             others(wire).try_for_each(|peer| wire.send(peer, mine))?;
         }
         if let Some(segment) = behind(2) {
-            others(wire).rev().try_for_each(|peer| wire.copy(peer, &mut values[parts.of(peer, segment)]))?;
+            others(wire)
+                .rev()
+                .try_for_each(|peer| wire.copy(peer, &mut values[parts.of(peer, segment)]))?;
         }
     }
     Ok(())
 }
 
-pub fn reduce_scatter(wire: &mut impl Wire, arithmetic: Arithmetic, all: &[u8], mine: &mut [u8]) -> Result<()> {
+pub fn reduce_scatter(
+    wire: &mut impl Wire,
+    arithmetic: Arithmetic,
+    all: &[u8],
+    mine: &mut [u8],
+) -> Result<()> {
     open_if_large(wire)?;
     let (rank, reducer, len) = (wire.rank(), arithmetic.complete(), mine.len());
     for range in pieces(len, piece_len(wire)) {

@@ -1,9 +1,9 @@
 //! All-reduce in a logarithmic number of steps, for large groups.
 //!
-//! Ranks pair up at distances 1, 2, 4 and so on. In *doubling*, each pair merges all its values. In *halving*, each of
-//! the two takes over half of what the pair has left, and the results come back the same way. Ranks beyond the largest
-//! power of two hand their values to a partner first, and get the result last. A merge commutes to the bit, so both
-//! ranks of a pair compute the same.
+//! Ranks pair up at distances 1, 2, 4 and so on. In *doubling*, each pair merges all its values. In
+//! *halving*, each of the two takes over half of what the pair has left, and the results come back
+//! the same way. Ranks beyond the largest power of two hand their values to a partner first, and
+//! get the result last. A merge commutes to the bit, so both ranks of a pair compute the same.
 
 use std::ops::Range;
 
@@ -14,7 +14,8 @@ use super::lines::LINE;
 use super::{Area, SEGMENT_BYTES, Wire, is_half, narrow, piece, pieces, widen};
 use crate::call::Arithmetic;
 
-/// What a rank does with one peer. With no range it sends or receives nothing; with an empty one, an empty message.
+/// What a rank does with one peer. With no range it sends or receives nothing; with an empty one,
+/// an empty message.
 #[derive(Clone)]
 struct Step {
     peer: usize,
@@ -37,8 +38,12 @@ fn steps(size: usize, rank: usize, len: usize, halving: bool) -> Vec<Step> {
         let hand_over = Step { peer: rank - power, send: Some(0..len), recv: None, merge: true };
         return vec![hand_over.clone(), hand_over.reversed()];
     }
-    let take_over =
-        (rank + power < size).then_some(Step { peer: rank + power, send: None, recv: Some(0..len), merge: true });
+    let take_over = (rank + power < size).then_some(Step {
+        peer: rank + power,
+        send: None,
+        recv: Some(0..len),
+        merge: true,
+    });
     let mut kept = 0..len;
     let pairings: Vec<_> = (0..size.ilog2())
         .map(|bit| {
@@ -51,26 +56,35 @@ fn steps(size: usize, rank: usize, len: usize, halving: bool) -> Vec<Step> {
             Step { peer, send: Some(given), recv: Some(kept.clone()), merge: true }
         })
         .collect();
-    let returns = pairings.clone().into_iter().rev().filter(|_| halving).chain(take_over.clone()).map(Step::reversed);
+    let returns = pairings
+        .clone()
+        .into_iter()
+        .rev()
+        .filter(|_| halving)
+        .chain(take_over.clone())
+        .map(Step::reversed);
     take_over.into_iter().chain(pairings).chain(returns).collect()
 }
 
 fn run(wire: &mut impl Wire, reducer: Reducer, values: &mut [u8], halving: bool) -> Result<()> {
     let piece_len = wire.topology().max_message();
     for Step { peer, send, recv, merge } in steps(wire.size(), wire.rank(), values.len(), halving) {
-        let count =
-            |range: &Option<Range<usize>>| range.as_ref().map_or(0, |range| pieces(range.len(), piece_len).len());
+        let count = |range: &Option<Range<usize>>| {
+            range.as_ref().map_or(0, |range| pieces(range.len(), piece_len).len())
+        };
         for index in 0..count(&send).max(count(&recv)) {
             let nth = |range: &Option<Range<usize>>| {
-                range.clone().filter(|_| index < count(range)).map(|range| piece(range, piece_len, index))
+                range
+                    .clone()
+                    .filter(|_| index < count(range))
+                    .map(|range| piece(range, piece_len, index))
             };
             if let Some(range) = nth(&send) {
                 wire.send(peer, &values[range])?;
             }
             match nth(&recv) {
-                Some(range) if merge => {
-                    wire.take(peer, range.len(), |theirs| reducer.merge(&mut values[range], theirs))?
-                }
+                Some(range) if merge => wire
+                    .take(peer, range.len(), |theirs| reducer.merge(&mut values[range], theirs))?,
                 Some(range) => wire.copy(peer, &mut values[range])?,
                 None => {}
             }

@@ -1,8 +1,9 @@
 //! The [direct](super::direct) all-reduce, on the peers' own buffers.
 //!
-//! A process may only read its peers. For each segment, it folds its own part from all buffers into its own, and
-//! signals. Once a peer has signalled, it copies that peer's part. A thread writes its part's result straight into all
-//! buffers, so each line changes cores once. Either way, a last signal says that the rank is done with the others'.
+//! A process may only read its peers. For each segment, it folds its own part from all buffers into
+//! its own, and signals. Once a peer has signalled, it copies that peer's part. A thread writes its
+//! part's result straight into all buffers, so each line changes cores once. Either way, a last
+//! signal says that the rank is done with the others'.
 
 use rondel_simd::Reducer;
 use rondel_status::Result;
@@ -14,7 +15,8 @@ use super::lines::{self, AHEAD};
 use super::{others, piece, pieces};
 use crate::call::Arithmetic;
 
-/// A segment is copied while it is still in the folding rank's cache (`rondel bench all-reduce --group-buffers`).
+/// A segment is copied while it is still in the folding rank's cache
+/// (`rondel bench all-reduce --group-buffers`).
 const SEGMENT_BYTES: usize = 256 << 10;
 const MIN_PART_BYTES: usize = 16 << 10;
 /// From these many bytes for each rank, working in place pays for its signals.
@@ -52,12 +54,17 @@ impl Fold {
     fn and_write(&self, loan: &mut Loan<'_>) -> Result<()> {
         let update = |mine: &mut [u8], theirs: &mut [&mut [u8]]| {
             for (index, block) in pieces(mine.len(), AHEAD).enumerate() {
-                theirs.iter().for_each(|theirs| lines::claim(&theirs[piece(0..mine.len(), AHEAD, index + 1)]));
+                theirs.iter().for_each(|theirs| {
+                    lines::claim(&theirs[piece(0..mine.len(), AHEAD, index + 1)])
+                });
                 let result = &mut mine[block.clone()];
                 match &*theirs {
-                    [only] => self.reducer.fold_in_place(result, self.rank, &[&only[block.clone()]]),
+                    [only] => {
+                        self.reducer.fold_in_place(result, self.rank, &[&only[block.clone()]])
+                    }
                     all => {
-                        let operands: SmallVec<[_; 8]> = all.iter().map(|theirs| &theirs[block.clone()]).collect();
+                        let operands: SmallVec<[_; 8]> =
+                            all.iter().map(|theirs| &theirs[block.clone()]).collect();
                         self.reducer.fold_in_place(result, self.rank, &operands);
                     }
                 }
@@ -65,26 +72,37 @@ impl Fold {
             }
         };
         // SAFETY: no other rank touches our parts, in any buffer, before our last signal.
-        (0..self.parts.segments)
-            .try_for_each(|segment| unsafe { loan.update(self.parts.of(self.rank, segment), &self.peers, update) })
+        (0..self.parts.segments).try_for_each(|segment| unsafe {
+            loan.update(self.parts.of(self.rank, segment), &self.peers, update)
+        })
     }
 
-    fn and_read(&self, loan: &mut Loan<'_>, others: impl Iterator<Item = usize> + Clone) -> Result<()> {
+    fn and_read(
+        &self,
+        loan: &mut Loan<'_>,
+        others: impl Iterator<Item = usize> + Clone,
+    ) -> Result<()> {
         let Self { rank, ref peers, parts, reducer } = *self;
         for stage in 0..=parts.segments {
             if stage < parts.segments {
-                // SAFETY: until our signal below, no peer reads our part of our buffer or writes it in its own.
+                // SAFETY: until our signal below, no peer reads our part of our buffer or writes it
+                // in its own.
                 unsafe {
-                    loan.access(parts.of(rank, stage), peers, |mine, theirs| reducer.fold_in_place(mine, rank, theirs))?
+                    loan.access(parts.of(rank, stage), peers, |mine, theirs| {
+                        reducer.fold_in_place(mine, rank, theirs)
+                    })?
                 };
                 others.clone().try_for_each(|peer| loan.signal(peer))?;
             }
             for peer in others.clone().filter(|_| stage > 0) {
                 loan.wait(peer)?;
-                // SAFETY: the peer has signalled that it is done with this part, in its buffer and in ours. The other
-                // ranks touch this part only in their own buffers and in the peer's, which they read.
+                // SAFETY: the peer has signalled that it is done with this part, in its buffer and
+                // in ours. The other ranks touch this part only in their own buffers and in the
+                // peer's, which they read.
                 unsafe {
-                    loan.access(parts.of(peer, stage - 1), &[peer], |mine, theirs| lines::copy(mine, theirs[0]))?
+                    loan.access(parts.of(peer, stage - 1), &[peer], |mine, theirs| {
+                        lines::copy(mine, theirs[0])
+                    })?
                 };
             }
         }

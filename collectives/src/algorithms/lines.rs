@@ -1,7 +1,8 @@
 //! Writes to memory that another core has in its cache.
 //!
-//! A store takes its line from the other core only when its turn comes, so stores wait for one line after another. A
-//! prefetch for writing takes many at once (`rondel bench all-reduce --group-buffers`, and `--transport thread`).
+//! A store takes its line from the other core only when its turn comes, so stores wait for one line
+//! after another. A prefetch for writing takes many at once
+//! (`rondel bench all-reduce --group-buffers`, and `--transport thread`).
 
 use rondel_simd::vectorize;
 
@@ -30,7 +31,8 @@ fn claim_line(byte: &u8) {
 /// Copies to a `target` that another core has just read.
 pub fn copy(target: &mut [u8], source: &[u8]) {
     assert_eq!(target.len(), source.len());
-    let ((lines, rest), (source_lines, source_rest)) = (target.as_chunks_mut::<LINE>(), source.as_chunks::<LINE>());
+    let ((lines, rest), (source_lines, source_rest)) =
+        (target.as_chunks_mut::<LINE>(), source.as_chunks::<LINE>());
     vectorize(
         #[inline(always)]
         || {

@@ -1,15 +1,16 @@
 //! The algorithms, and the choice among them.
 //!
-//! **Opening.** Ranks whose calls differ must still meet, so every call starts in a pattern that depends on the group's
-//! size alone. In a *small* group, each rank sends a message to every other before it receives one from every other. In
-//! a larger one, ranks pair up as in recursive doubling. Each message carries its call's signature, so after the opening
-//! a rank knows that all calls match. Algorithms that start in this pattern anyway pay nothing for it.
+//! **Opening.** Ranks whose calls differ must still meet, so every call starts in a pattern that
+//! depends on the group's size alone. In a *small* group, each rank sends a message to every other
+//! before it receives one from every other. In a larger one, ranks pair up as in recursive
+//! doubling. Each message carries its call's signature, so after the opening a rank knows that all
+//! calls match. Algorithms that start in this pattern anyway pay nothing for it.
 //!
-//! **Depth.** An algorithm has at most [`Mesh::DEPTH`] messages unreceived on a link, or sends only along a path without
-//! cycles. [`crate::simulation`] checks that.
+//! **Depth.** An algorithm has at most [`Mesh::DEPTH`] messages unreceived on a link, or sends only
+//! along a path without cycles. [`crate::simulation`] checks that.
 //!
-//! The thresholds come from `rondel bench all-reduce`, except those for more than eight ranks, which balance a message's
-//! latency against the bytes that it saves.
+//! The thresholds come from `rondel bench all-reduce`, except those for more than eight ranks,
+//! which balance a message's latency against the bytes that it saves.
 
 mod copies;
 mod direct;
@@ -38,12 +39,14 @@ const SMALL_GROUP: usize = 8;
 const EXCHANGE_BYTES: usize = 64 << 10;
 /// Up to this size, doubling beats halving.
 const DOUBLING_BYTES: usize = 8 << 10;
-/// From this many bytes for each rank, the ring's or the direct algorithm's many messages are worth it.
+/// From this many bytes for each rank, the ring's or the direct algorithm's many messages are worth
+/// it.
 const BANDWIDTH_BYTES_PER_RANK: usize = 64 << 10;
 /// What is widened or copied at a time.
 const SEGMENT_BYTES: usize = 1 << 20;
 
-/// What an algorithm needs of a [`Mesh`], whose methods these are. The simulation records them instead.
+/// What an algorithm needs of a [`Mesh`], whose methods these are. The simulation records them
+/// instead.
 pub trait Wire {
     fn rank(&self) -> usize;
     fn size(&self) -> usize;
@@ -53,8 +56,8 @@ pub trait Wire {
     fn body(&self, from: usize) -> &[u8];
     fn release(&mut self, from: usize);
 
-    /// All-reduces on the peers' own buffers, if that pays and all can be read. Otherwise a message from each must be
-    /// received next.
+    /// All-reduces on the peers' own buffers, if that pays and all can be read. Otherwise a message
+    /// from each must be received next.
     fn all_reduce_in_place(&mut self, _arithmetic: Arithmetic, _values: &mut [u8]) -> Result<bool> {
         Ok(false)
     }
@@ -148,7 +151,8 @@ fn piece(range: Range<usize>, piece_len: usize, index: usize) -> Range<usize> {
     at(index)..at(index + 1)
 }
 
-/// The pieces of `len` bytes. There is one even if that is zero, since ranks must meet all the same.
+/// The pieces of `len` bytes. There is one even if that is zero, since ranks must meet all the
+/// same.
 #[inline]
 fn pieces(len: usize, piece_len: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     (0..len.div_ceil(piece_len).max(1)).map(move |index| piece(0..len, piece_len, index))
@@ -203,7 +207,9 @@ pub fn choose(topology: &Topology, algorithm: Algorithm, bytes: usize) -> Method
     match algorithm {
         Algorithm::Ring => Method::Ring,
         // Between two ranks, an exchange moves no more than any other algorithm.
-        _ if size <= 2 || small && bytes.saturating_mul(size - 1) <= EXCHANGE_BYTES => Method::Exchange,
+        _ if size <= 2 || small && bytes.saturating_mul(size - 1) <= EXCHANGE_BYTES => {
+            Method::Exchange
+        }
         Algorithm::Reproducible => Method::Direct,
         // The ring crosses each host's network link once, however many ranks share it.
         _ if large && hosts > 1 && (hosts < size || !small) => Method::Ring,
@@ -224,7 +230,9 @@ pub fn all_reduce(
         return Ok(());
     }
     match choose(wire.topology(), algorithm, values.len()) {
-        Method::Ring => barrier(wire).and_then(|()| ring::all_reduce(wire, wide, arithmetic, values)),
+        Method::Ring => {
+            barrier(wire).and_then(|()| ring::all_reduce(wire, wide, arithmetic, values))
+        }
         Method::Doubling => doubling::all_reduce(wire, wide, arithmetic, values, false),
         Method::Halving => doubling::all_reduce(wire, wide, arithmetic, values, true),
         method => {

@@ -1,8 +1,9 @@
 //! The ring reducer over a mesh.
 //!
-//! The values go segment by segment, so that a field fits in one message. A link delivers in order, so a rank takes its
-//! transfers in the order in which its predecessor makes them: by step, then by subdivision. Halves make their first
-//! pass as `f32`; a field is sent on as soon as it is merged, so one field of scratch memory is enough.
+//! The values go segment by segment, so that a field fits in one message. A link delivers in order,
+//! so a rank takes its transfers in the order in which its predecessor makes them: by step, then by
+//! subdivision. Halves make their first pass as `f32`; a field is sent on as soon as it is merged,
+//! so one field of scratch memory is enough.
 
 use std::collections::BTreeMap;
 
@@ -13,18 +14,29 @@ use rondel_status::Result;
 use super::{Area, Wire, is_half, narrow, widen};
 use crate::call::Arithmetic;
 
-pub fn all_reduce(wire: &mut impl Wire, wide: &mut Area, arithmetic: Arithmetic, values: &mut [u8]) -> Result<()> {
+pub fn all_reduce(
+    wire: &mut impl Wire,
+    wide: &mut Area,
+    arithmetic: Arithmetic,
+    values: &mut [u8],
+) -> Result<()> {
     let (topology, element) = (wire.topology(), arithmetic.element());
     let order = topology.ranks_by_host();
-    let position = order.iter().position(|&rank| rank == wire.rank()).expect("every rank has a host");
-    let (previous, next) = (order[(position + order.len() - 1) % order.len()], order[(position + 1) % order.len()]);
+    let position =
+        order.iter().position(|&rank| rank == wire.rank()).expect("every rank has a host");
+    let (previous, next) =
+        (order[(position + order.len() - 1) % order.len()], order[(position + 1) % order.len()]);
     let field_bytes = topology.max_message() / if is_half(element) { 2 } else { 1 };
-    // With a second subdivision, one field travels while another is merged. Both take the same way round.
+    // With a second subdivision, one field travels while another is merged. Both take the same way
+    // round.
     let offsets: &[i64] = if values.len() > order.len() * field_bytes { &[0, 0] } else { &[0] };
     let rings = Rings::new(topology.host_sizes(), offsets)?;
 
     for values in values.chunks_mut(order.len() * offsets.len() * field_bytes) {
-        let machine = Machine::new(Schedule::new(rings.clone(), values.len() / element.size(), Cut::Even), position);
+        let machine = Machine::new(
+            Schedule::new(rings.clone(), values.len() / element.size(), Cut::Even),
+            position,
+        );
         Segment { wire, wide, arithmetic, values, previous, next }.run(machine)?;
     }
     Ok(())
@@ -46,7 +58,8 @@ impl<W: Wire> Segment<'_, W> {
         loop {
             while let Some(action) = machine.poll() {
                 let (field, range) = (action.field(), machine.schedule().range(action.field()));
-                let mine = &mut self.values[range.start * element.size()..range.end * element.size()];
+                let mine =
+                    &mut self.values[range.start * element.size()..range.end * element.size()];
                 let wide = self.wide.bytes(if is_half(element) { 2 * mine.len() } else { 0 });
                 match action {
                     Action::Recv(transfer) => {
@@ -55,7 +68,10 @@ impl<W: Wire> Segment<'_, W> {
                     }
                     Action::Reduce(_) if is_half(element) => {
                         widen(element, mine, wide);
-                        self.arithmetic.merge.with_element(ElementType::F32).merge(wide, self.wire.body(self.previous));
+                        self.arithmetic
+                            .merge
+                            .with_element(ElementType::F32)
+                            .merge(wide, self.wire.body(self.previous));
                         self.wire.release(self.previous);
                     }
                     Action::Reduce(_) => {
@@ -77,10 +93,14 @@ impl<W: Wire> Segment<'_, W> {
                 }
                 machine.complete(field, Ok(()));
             }
-            let Some((_, Transfer { field, pass, range, .. })) = awaited.pop_first() else { return Ok(()) };
+            let Some((_, Transfer { field, pass, range, .. })) = awaited.pop_first() else {
+                return Ok(());
+            };
             let mine = &mut self.values[range.start * element.size()..range.end * element.size()];
             match pass {
-                Pass::Reduce => self.wire.recv(self.previous, mine.len() * if widened(pass) { 2 } else { 1 })?,
+                Pass::Reduce => {
+                    self.wire.recv(self.previous, mine.len() * if widened(pass) { 2 } else { 1 })?
+                }
                 Pass::Distribute => self.wire.copy(self.previous, mine)?,
             }
             machine.complete(field, Ok(()));

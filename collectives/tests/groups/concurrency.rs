@@ -17,7 +17,8 @@ fn block_on<F: Future>(future: F) -> F::Output {
         }
     }
 
-    let (mut future, waker) = (std::pin::pin!(future), Waker::from(Arc::new(Unpark(std::thread::current()))));
+    let (mut future, waker) =
+        (std::pin::pin!(future), Waker::from(Arc::new(Unpark(std::thread::current()))));
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(output) => return output,
@@ -30,7 +31,8 @@ fn block_on<F: Future>(future: F) -> F::Output {
 fn started_and_blocking_calls_keep_their_order() {
     everywhere(&[3], |mut group| {
         let rank = group.rank() as i32;
-        let sums: Vec<_> = (0..20).map(|i| group.start_all_reduce(vec![i + rank], ReduceOp::Sum)).collect();
+        let sums: Vec<_> =
+            (0..20).map(|i| group.start_all_reduce(vec![i + rank], ReduceOp::Sum)).collect();
         let mut between = [rank];
         // The same call may block on one rank and not on another.
         match rank {
@@ -38,17 +40,26 @@ fn started_and_blocking_calls_keep_their_order() {
             _ => between = group.start_all_reduce(between, ReduceOp::Max).wait().unwrap(),
         }
         assert_eq!(between, [2]);
-        let (copied, reduced) = (group.start_broadcast([rank], 1), group.start_reduce([rank], ReduceOp::Sum, 0));
+        let (copied, reduced) =
+            (group.start_broadcast([rank], 1), group.start_reduce([rank], ReduceOp::Sum, 0));
         let (gathered, dealt) = (group.start_all_gather([rank]), group.start_all_to_all([rank; 3]));
-        let (part, barrier) = (group.start_reduce_scatter([1, 2, 3], ReduceOp::Sum), group.start_barrier());
-        let (collected, share) = (group.start_gather([rank], 1), group.start_scatter([4, 5, 6], [0], 2));
+        let (part, barrier) =
+            (group.start_reduce_scatter([1, 2, 3], ReduceOp::Sum), group.start_barrier());
+        let (collected, share) =
+            (group.start_gather([rank], 1), group.start_scatter([4, 5, 6], [0], 2));
         let uneven = group.start_all_gather_uneven(vec![rank; group.rank()]);
         block_on(async {
-            assert_eq!((collected.await, share.await), (Ok([0, 1, 2].repeat(rank as usize % 2)), Ok([4 + rank])));
+            assert_eq!(
+                (collected.await, share.await),
+                (Ok([0, 1, 2].repeat(rank as usize % 2)), Ok([4 + rank]))
+            );
             assert_eq!(uneven.await, Ok((vec![1, 2, 2], vec![0, 1, 2])));
             assert_eq!((barrier.await, part.await), (Ok(()), Ok(vec![3 * rank + 3])));
             assert_eq!([gathered.await.unwrap(), dealt.await.unwrap()], [[0, 1, 2]; 2]);
-            assert_eq!((copied.await, reduced.await), (Ok([1]), Ok([if rank == 0 { 3 } else { rank }])));
+            assert_eq!(
+                (copied.await, reduced.await),
+                (Ok([1]), Ok([if rank == 0 { 3 } else { rank }]))
+            );
             for (i, sum) in (0..).zip(sums) {
                 assert_eq!(sum.await, Ok(vec![3 * i + 3]));
             }
@@ -71,7 +82,11 @@ fn messages_pass_in_order_beside_collectives() {
         group.recv::<f32>(&mut [], previous).unwrap();
         let mut values = vec![0; 600_000];
         group.recv(&mut values, previous).unwrap();
-        assert!(first.wait() == Ok([previous]) && values == large(previous) && sent.wait() == Ok(large(rank)));
+        assert!(
+            first.wait() == Ok([previous])
+                && values == large(previous)
+                && sent.wait() == Ok(large(rank))
+        );
 
         let received = group.start_recv(values, next);
         group.send(&large(rank), previous).unwrap();
@@ -94,7 +109,11 @@ fn a_message_of_another_type_or_none_at_all_fails_the_group() {
                 &["send(f32[2], to 1)", "recv(i32[2], from 0)"],
             );
             other.set_timeout(Duration::from_millis(20));
-            expect_error(block_on(other.start_recv([0u8], 0)), Code::DeadlineExceeded, &["recv(u8[1]", "rank 0"]);
+            expect_error(
+                block_on(other.start_recv([0u8], 0)),
+                Code::DeadlineExceeded,
+                &["recv(u8[1]", "rank 0"],
+            );
         }
     });
 }
@@ -134,7 +153,8 @@ fn dropping_a_group_ends_its_requests() {
     let both = Barrier::new(2);
     everywhere(&[2], |mut group| {
         if group.rank() == 0 {
-            let (mut sum, message) = (group.start_all_reduce([1], ReduceOp::Sum), group.start_recv([0u8], 1));
+            let (mut sum, message) =
+                (group.start_all_reduce([1], ReduceOp::Sum), group.start_recv([0u8], 1));
             assert!(sum.wait_timeout(Duration::from_millis(1)).is_none());
             drop(group);
             expect_error(sum.wait(), Code::Aborted, &["dropped"]);
@@ -170,7 +190,8 @@ fn no_thread_writes_to_a_buffer_whose_call_has_failed() {
                     handle.abort("enough");
                 });
             }
-            let failure = std::iter::repeat_with(|| group.all_reduce(&mut values, ReduceOp::Sum)).find(Result::is_err);
+            let failure = std::iter::repeat_with(|| group.all_reduce(&mut values, ReduceOp::Sum))
+                .find(Result::is_err);
             values.fill(1);
             expect_error(failure.unwrap(), Code::Aborted, &["enough"]);
             std::thread::sleep(Duration::from_millis(2));

@@ -10,7 +10,10 @@ use crate::harness::{BOTH, PATIENCE, await_failure, die, expect_error, in_proces
 /// The record shows the failure, and the other ranks can go on without `lost`.
 fn recover(mut group: Group, lost: usize, failed_call: &str) {
     let last = group.recent_calls().pop().unwrap();
-    assert!(last.call.starts_with(failed_call) && matches!(last.outcome, Outcome::Failed(_)), "{last}");
+    assert!(
+        last.call.starts_with(failed_call) && matches!(last.outcome, Outcome::Failed(_)),
+        "{last}"
+    );
     assert!(group.barrier().is_err());
     let survivors: Vec<_> = (0..group.size()).filter(|&rank| rank != lost).collect();
     group.set_timeout(PATIENCE);
@@ -112,23 +115,41 @@ fn a_rank_that_never_calls_is_named_on_the_ring() {
 fn calls_that_differ_fail_on_every_rank_and_show_both() {
     type Case = (fn(&mut Group, bool) -> Result<()>, [&'static str; 2]);
     const CASES: [Case; 9] = [
-        (|g, odd| if odd { g.barrier() } else { g.broadcast(&mut [0u8], 0) }, ["barrier", "broadcast(u8[1], root 0)"]),
-        (|g, odd| g.all_reduce(&mut vec![0f32; 4 + usize::from(odd)], ReduceOp::Sum), ["f32[4]", "f32[5]"]),
+        (
+            |g, odd| if odd { g.barrier() } else { g.broadcast(&mut [0u8], 0) },
+            ["barrier", "broadcast(u8[1], root 0)"],
+        ),
+        (
+            |g, odd| g.all_reduce(&mut vec![0f32; 4 + usize::from(odd)], ReduceOp::Sum),
+            ["f32[4]", "f32[5]"],
+        ),
         (
             |g, odd| g.all_reduce(&mut vec![0f32; if odd { 0 } else { 1 << 20 }], ReduceOp::Sum),
             ["f32[0]", "f32[1048576]"],
         ),
         (
-            |g, odd| g.all_reduce(&mut g.alloc::<u8>(if odd { 1 << 20 } else { 1 << 18 })?, ReduceOp::Sum),
+            |g, odd| {
+                g.all_reduce(
+                    &mut g.alloc::<u8>(if odd { 1 << 20 } else { 1 << 18 })?,
+                    ReduceOp::Sum,
+                )
+            },
             ["u8[262144]", "u8[1048576]"],
         ),
         (
             |g, odd| {
-                if odd { g.all_reduce(&mut [0i32], ReduceOp::Sum) } else { g.all_reduce(&mut [0f32], ReduceOp::Sum) }
+                if odd {
+                    g.all_reduce(&mut [0i32], ReduceOp::Sum)
+                } else {
+                    g.all_reduce(&mut [0f32], ReduceOp::Sum)
+                }
             },
             ["i32", "f32"],
         ),
-        (|g, odd| g.all_reduce(&mut [0f32], if odd { ReduceOp::Mean } else { ReduceOp::Sum }), ["Mean", "Sum"]),
+        (
+            |g, odd| g.all_reduce(&mut [0f32], if odd { ReduceOp::Mean } else { ReduceOp::Sum }),
+            ["Mean", "Sum"],
+        ),
         (|g, odd| g.broadcast(&mut vec![0u8; 1 << 20], odd.into()), ["root 0", "root 1"]),
         (
             |g, odd| g.all_gather(&[0u8], &mut vec![0; g.size() + usize::from(odd)]),
@@ -144,9 +165,14 @@ fn calls_that_differ_fail_on_every_rank_and_show_both() {
     ];
     in_processes(BOTH, &[2, 9], || {
         let mut world = Group::from_env().unwrap();
-        let (everyone, odd): (Vec<_>, _) = ((0..world.size()).collect(), world.rank() == world.size() - 1);
+        let (everyone, odd): (Vec<_>, _) =
+            ((0..world.size()).collect(), world.rank() == world.size() - 1);
         for (call, both) in CASES {
-            expect_error(call(&mut world.subgroup(&everyone).unwrap(), odd), Code::InvalidArgument, &both);
+            expect_error(
+                call(&mut world.subgroup(&everyone).unwrap(), odd),
+                Code::InvalidArgument,
+                &both,
+            );
         }
         world.barrier().unwrap();
     });
@@ -158,9 +184,17 @@ fn an_abort_carries_its_cause() {
         let mut group = Group::from_env().unwrap();
         if group.rank() == 1 {
             let handle = group.handle();
-            std::thread::spawn(move || ["the loss is NaN", "again"].map(|cause| handle.abort(cause))).join().unwrap();
+            std::thread::spawn(move || {
+                ["the loss is NaN", "again"].map(|cause| handle.abort(cause))
+            })
+            .join()
+            .unwrap();
         }
-        expect_error(group.barrier(), Code::Aborted, &["rank 1 aborted the group: the loss is NaN"]);
+        expect_error(
+            group.barrier(),
+            Code::Aborted,
+            &["rank 1 aborted the group: the loss is NaN"],
+        );
         recover(group, 1, "barrier");
     });
 }
@@ -177,16 +211,19 @@ fn a_cause_survives_an_exit_without_a_drop() {
     });
 }
 
-/// Works and then times out under signals at 1 kHz. The deadline may pass late by `slack`, but never early.
+/// Works and then times out under signals at 1 kHz. The deadline may pass late by `slack`, but
+/// never early.
 fn under_signals(slack: Duration) {
     static SIGNALS: AtomicUsize = AtomicUsize::new(0);
     static DONE: AtomicBool = AtomicBool::new(false);
     extern "C" fn count(_: i32) {
         SIGNALS.fetch_add(1, Relaxed);
     }
-    // SAFETY: zeros are a valid action with no flags, so calls are not restarted. The handler only counts.
+    // SAFETY: zeros are a valid action with no flags, so calls are not restarted. The handler only
+    // counts.
     unsafe {
-        let action = libc::sigaction { sa_sigaction: count as *const () as usize, ..std::mem::zeroed() };
+        let action =
+            libc::sigaction { sa_sigaction: count as *const () as usize, ..std::mem::zeroed() };
         assert_eq!(libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut()), 0);
     }
     std::thread::spawn(|| {
@@ -194,7 +231,9 @@ fn under_signals(slack: Duration) {
             for task in std::fs::read_dir("/proc/self/task").unwrap().flatten() {
                 let thread: i32 = task.file_name().to_str().unwrap().parse().unwrap();
                 // SAFETY: it signals a thread of this process, which has a handler.
-                unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread, libc::SIGUSR1) };
+                unsafe {
+                    libc::syscall(libc::SYS_tgkill, std::process::id(), thread, libc::SIGUSR1)
+                };
             }
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -213,7 +252,11 @@ fn under_signals(slack: Duration) {
     group.set_timeout(timeout);
     if group.rank() == 0 {
         expect_error(group.barrier(), Code::DeadlineExceeded, &["rank 1"]);
-        assert!((timeout..timeout + slack).contains(&start.elapsed()), "it took {:?}", start.elapsed());
+        assert!(
+            (timeout..timeout + slack).contains(&start.elapsed()),
+            "it took {:?}",
+            start.elapsed()
+        );
     }
     await_failure(&group);
     DONE.store(true, Relaxed);

@@ -43,7 +43,8 @@ fn a_thousand_requests_need_one_thread() {
         let mut group = Group::from_env().unwrap();
         group.start_barrier().wait().unwrap();
         let threads = count("task");
-        let requests: Vec<_> = (0..1000).map(|i| group.start_all_reduce(vec![i], ReduceOp::Sum)).collect();
+        let requests: Vec<_> =
+            (0..1000).map(|i| group.start_all_reduce(vec![i], ReduceOp::Sum)).collect();
         assert_eq!(count("task"), threads);
         assert!((0..).zip(requests).all(|(i, request)| request.wait() == Ok(vec![2 * i])));
     });
@@ -53,7 +54,12 @@ fn a_thousand_requests_need_one_thread() {
 fn wait_for(seconds: u64) {
     let nanoseconds_run = || -> u64 {
         let read = |task: std::fs::DirEntry| {
-            std::fs::read_to_string(task.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+            std::fs::read_to_string(task.path().join("schedstat"))
+                .ok()?
+                .split(' ')
+                .next()?
+                .parse::<u64>()
+                .ok()
         };
         std::fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(read).sum()
     };
@@ -80,7 +86,11 @@ fn a_rank_without_shared_memory_falls_back() {
     in_processes(&["auto"], &[3], || {
         let denied = Join::from_env().unwrap().rank() == 1;
         if denied {
-            rustix::process::setrlimit(Resource::Fsize, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+            rustix::process::setrlimit(
+                Resource::Fsize,
+                Rlimit { current: Some(0), maximum: Some(0) },
+            )
+            .unwrap();
         }
         let mut group = Group::from_env().unwrap();
         let mut values = group.alloc(4 << 20).unwrap();
@@ -93,8 +103,11 @@ fn a_rank_without_shared_memory_falls_back() {
 fn ranks_fall_back_when_one_may_not_be_read() {
     in_processes(&["shm"], &[3], || {
         let none = CapabilitySet::empty();
-        rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
-            .unwrap();
+        rustix::thread::set_capabilities(
+            None,
+            CapabilitySets { effective: none, permitted: none, inheritable: none },
+        )
+        .unwrap();
         let mut group = Group::from_env().unwrap();
         if group.rank() == 1 {
             rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
@@ -113,10 +126,16 @@ fn peers_map_a_shared_buffer_for_reading_only_and_it_has_no_name() {
         check_sum(&mut group, &mut values);
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         assert_eq!(
-            maps.lines().filter(|line| line.contains(" r--s ") && line.ends_with("/memfd:rondel (deleted)")).count(),
+            maps.lines()
+                .filter(|line| line.contains(" r--s ") && line.ends_with("/memfd:rondel (deleted)"))
+                .count(),
             1
         );
-        assert!(maps.lines().filter(|line| line.contains(" rw-s ")).all(|line| line.ends_with("(deleted)")));
+        assert!(
+            maps.lines()
+                .filter(|line| line.contains(" rw-s "))
+                .all(|line| line.ends_with("(deleted)"))
+        );
         drop(group);
         assert_eq!(values[0], 3);
     });

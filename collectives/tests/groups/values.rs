@@ -42,7 +42,10 @@ fn check_reductions(group: &mut Group, len: usize) {
 
         values.copy_from_slice(&mine);
         group.reduce(&mut values, ReduceOp::Sum, root).unwrap();
-        assert!(values == *if rank == root { &sum } else { &mine }, "reduce of {len} by {algorithm:?}");
+        assert!(
+            values == *if rank == root { &sum } else { &mine },
+            "reduce of {len} by {algorithm:?}"
+        );
     }
 }
 
@@ -60,15 +63,19 @@ fn check_the_rest(group: &mut Group, len: usize) {
     group.reduce_scatter(&whole, &mut part, ReduceOp::Sum).unwrap();
     assert!(part == my_part(total(size, size * len)));
     group.all_to_all(&whole, &mut all).unwrap();
-    assert!(all == (0..size).map(|from| my_part(input(from, size * len))).collect::<Vec<_>>().concat());
+    assert!(
+        all == (0..size).map(|from| my_part(input(from, size * len))).collect::<Vec<_>>().concat()
+    );
     group.gather(&mine, if rank == root { &mut all } else { &mut [] }, root).unwrap();
     assert!(rank != root || all == joined);
     group.scatter(if rank == root { &joined } else { &[] }, &mut part, root).unwrap();
     assert!(part == mine);
 
     let piece = |from: usize, to: usize| input(from + to, len * ((2 * from + to) % 3) / 2);
-    let (sent, wanted): (Vec<_>, Vec<_>) = (0..size).map(|other| (piece(rank, other), piece(other, rank))).unzip();
-    let [sent_counts, wanted_counts] = [&sent, &wanted].map(|parts| Vec::from_iter(parts.iter().map(Vec::len)));
+    let (sent, wanted): (Vec<_>, Vec<_>) =
+        (0..size).map(|other| (piece(rank, other), piece(other, rank))).unzip();
+    let [sent_counts, wanted_counts] =
+        [&sent, &wanted].map(|parts| Vec::from_iter(parts.iter().map(Vec::len)));
     let mut received = input(size + 7, wanted_counts.iter().sum());
     group.all_to_all_uneven(&sent.concat(), &sent_counts, &mut received, &wanted_counts).unwrap();
     assert!(received == wanted.concat());
@@ -86,7 +93,8 @@ fn reductions_at_every_length() {
     });
 }
 
-/// It reaches all the code that works on a peer's memory, and is short enough for `cargo xtask valgrind`.
+/// It reaches all the code that works on a peer's memory, and is short enough for
+/// `cargo xtask valgrind`.
 #[test]
 fn buffers_that_are_lent() {
     [Links::Threads, Links::Shm]
@@ -127,15 +135,18 @@ fn every_type_and_op() {
 #[test]
 fn halves_accumulate_in_f32() {
     everywhere(&[8, 12], |mut group| {
-        for (algorithm, len) in
-            ALGORITHMS.into_iter().flat_map(|algorithm| [0, 1, 5000, 400_000].map(|len| (algorithm, len)))
+        for (algorithm, len) in ALGORITHMS
+            .into_iter()
+            .flat_map(|algorithm| [0, 1, 5000, 400_000].map(|len| (algorithm, len)))
         {
             group.set_algorithm(algorithm);
-            let mut values = [bf16::from_f32(if group.rank() == 0 { 256.0 } else { 1.0 })].repeat(len);
+            let mut values =
+                [bf16::from_f32(if group.rank() == 0 { 256.0 } else { 1.0 })].repeat(len);
             group.all_reduce(&mut values, ReduceOp::Sum).unwrap();
             let expected = [bf16::from_f32(256.0 + group.size() as f32)].repeat(len);
             assert!(
-                bytemuck::cast_slice::<_, u16>(&values) == bytemuck::cast_slice::<_, u16>(&expected),
+                bytemuck::cast_slice::<_, u16>(&values)
+                    == bytemuck::cast_slice::<_, u16>(&expected),
                 "{len} by {algorithm:?}"
             );
         }
@@ -146,12 +157,16 @@ fn halves_accumulate_in_f32() {
 fn all_ranks_get_the_same_bits_and_the_reproducible_mode_sums_in_rank_order() {
     let value = |rank: usize, i: usize| match i {
         0 => f32::from_bits(0x7fc0_0001 + rank as u32),
-        _ => ((rank * 7919 + i * 104_729) % 1000) as f32 * 10f32.powi((rank + i) as i32 % 7 - 3) - 0.1,
+        _ => {
+            ((rank * 7919 + i * 104_729) % 1000) as f32 * 10f32.powi((rank + i) as i32 % 7 - 3)
+                - 0.1
+        }
     };
     let bits = |values: &[f32]| bytemuck::cast_slice::<_, u32>(values).to_vec();
     everywhere(&[2, 5, 11], |mut group| {
-        for (algorithm, len) in
-            ALGORITHMS.into_iter().flat_map(|algorithm| [3, 3000, 70_000].map(|len| (algorithm, len)))
+        for (algorithm, len) in ALGORITHMS
+            .into_iter()
+            .flat_map(|algorithm| [3, 3000, 70_000].map(|len| (algorithm, len)))
         {
             group.set_algorithm(algorithm);
             let mut values = tile(len, |i| value(group.rank(), i));
@@ -159,9 +174,13 @@ fn all_ranks_get_the_same_bits_and_the_reproducible_mode_sums_in_rank_order() {
             let mut first = values.clone();
             group.broadcast(&mut first, 0).unwrap();
             assert!(bits(&values) == bits(&first), "{len} by {algorithm:?}");
-            let serial =
-                tile(len, |i| if i == 0 { f32::NAN } else { (0..group.size()).map(|rank| value(rank, i)).sum() });
-            assert!(algorithm != Algorithm::Reproducible || bits(&values) == bits(&serial), "{len}");
+            let serial = tile(len, |i| {
+                if i == 0 { f32::NAN } else { (0..group.size()).map(|rank| value(rank, i)).sum() }
+            });
+            assert!(
+                algorithm != Algorithm::Reproducible || bits(&values) == bits(&serial),
+                "{len}"
+            );
         }
     });
 }
@@ -170,18 +189,34 @@ fn all_ranks_get_the_same_bits_and_the_reproducible_mode_sums_in_rank_order() {
 fn a_mistake_that_all_ranks_make_leaves_the_group_usable() {
     everywhere(&[1, 3], |mut group| {
         expect_error(group.broadcast(&mut [0u8], 3), Code::InvalidArgument, &["root 3"]);
-        expect_error(group.reduce(&mut [0u8], ReduceOp::Sum, usize::MAX), Code::InvalidArgument, &["root"]);
-        expect_error(group.all_gather(&[0u8; 2], &mut [0; 5]), Code::InvalidArgument, &["5 elements"]);
+        expect_error(
+            group.reduce(&mut [0u8], ReduceOp::Sum, usize::MAX),
+            Code::InvalidArgument,
+            &["root"],
+        );
+        expect_error(
+            group.all_gather(&[0u8; 2], &mut [0; 5]),
+            Code::InvalidArgument,
+            &["5 elements"],
+        );
         expect_error(
             group.reduce_scatter(&[0u8; 5], &mut [0; 2], ReduceOp::Sum),
             Code::InvalidArgument,
             &["5 elements"],
         );
-        expect_error(group.all_to_all(&[0u8; 3], &mut [0; 4]), Code::InvalidArgument, &["4 elements"]);
+        expect_error(
+            group.all_to_all(&[0u8; 3], &mut [0; 4]),
+            Code::InvalidArgument,
+            &["4 elements"],
+        );
         expect_error(group.send(&[0u8], 7), Code::InvalidArgument, &["no rank 7"]);
         expect_error(group.subgroup(&[0, 0]), Code::InvalidArgument, &["twice"]);
         expect_error(group.subgroup(&[]), Code::InvalidArgument, &["not among"]);
-        expect_error(group.alloc::<f64>(usize::MAX / 4), Code::ResourceExhausted, &["cannot allocate"]);
+        expect_error(
+            group.alloc::<f64>(usize::MAX / 4),
+            Code::ResourceExhausted,
+            &["cannot allocate"],
+        );
         check_reductions(&mut group, 10);
     });
 }

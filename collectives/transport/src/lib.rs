@@ -13,12 +13,15 @@
 //! # Ok::<(), rondel_status::Status>(())
 //! ```
 //!
-//! A *link* carries messages between two ranks, in order and without blocking: through shared memory between threads
-//! and between the processes of one host, and through TCP otherwise. Links are made on first use, in two planes.
+//! A *link* carries messages between two ranks, in order and without blocking: through shared
+//! memory between threads and between the processes of one host, and through TCP otherwise. Links
+//! are made on first use, in two planes.
 //!
-//! - A [`Mesh`] is one group's *data links*. The calling thread polls them itself, which is what makes collectives fast.
-//! - *Control links* belong to the process's rank and are served by one background thread, so they work while the
-//!   caller computes. They carry aborts, notice deaths, answer where a rank is, and move a [`Mailbox`]'s transfers and lanes.
+//! - A [`Mesh`] is one group's *data links*. The calling thread polls them itself, which is what
+//!   makes collectives fast.
+//! - *Control links* belong to the process's rank and are served by one background thread, so they
+//!   work while the caller computes. They carry aborts, notice deaths, answer where a rank is, and
+//!   move a [`Mailbox`]'s transfers and lanes.
 
 #[cfg(not(unix))]
 compile_error!("rondel-transport needs a Unix-like system");

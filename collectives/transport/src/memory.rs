@@ -20,7 +20,8 @@ const MIN_SHARED_BYTES: usize = 32 << 10;
 /// Each shared buffer holds a descriptor, so their number is limited. Later ones are private.
 const MAX_SHARED_BUFFERS: usize = 256;
 
-/// Where another process finds some bytes: the process, its descriptor, the file's inode and an offset.
+/// Where another process finds some bytes: the process, its descriptor, the file's inode and an
+/// offset.
 pub(crate) type Location = [u64; 4];
 
 /// One rank's shared buffers, by address.
@@ -32,11 +33,17 @@ impl Registry {
         let address = bytes.as_ptr().addr();
         let buffers = self.0.lock();
         let (start, &(len, [process, fd, inode, _])) = buffers.range(..=address).next_back()?;
-        (address - start + bytes.len() <= len).then_some([process, fd, inode, (address - start) as u64])
+        (address - start + bytes.len() <= len).then_some([
+            process,
+            fd,
+            inode,
+            (address - start) as u64,
+        ])
     }
 }
 
-/// A zeroed slice that owns its memory, and may outlive its group. Ranks on the same host read it in place.
+/// A zeroed slice that owns its memory, and may outlive its group. Ranks on the same host read it
+/// in place.
 pub struct SharedBuffer<T> {
     /// At least one byte, and at least `len` elements.
     map: MmapRaw,
@@ -50,9 +57,14 @@ impl<T: Pod> SharedBuffer<T> {
     pub(crate) fn new(len: usize, registry: Option<&Arc<Registry>>) -> Result<Self> {
         const { assert!(align_of::<T>() <= 4096, "mappings are aligned to pages") };
         let bytes = len.saturating_mul(size_of::<T>());
-        // This comes first because the kernel refuses an absurd size here, whereas it would try to fill a file.
+        // This comes first because the kernel refuses an absurd size here, whereas it would try to
+        // fill a file.
         let private = MmapOptions::new().len(bytes.max(1)).map_anon().map_err(|error| {
-            status!(ResourceExhausted, "cannot allocate {len} elements of {} bytes: {error}", size_of::<T>())
+            status!(
+                ResourceExhausted,
+                "cannot allocate {len} elements of {} bytes: {error}",
+                size_of::<T>()
+            )
         })?;
         let share = |registry: &Arc<Registry>| {
             let file = sys::create_memory(bytes).ok()?;
@@ -62,8 +74,9 @@ impl<T: Pod> SharedBuffer<T> {
             registry.0.lock().insert(map.as_ptr().addr(), (bytes, location));
             Some(Self { map, len, shared: Some((file, registry.clone())), element: PhantomData })
         };
-        let registry =
-            registry.filter(|registry| bytes >= MIN_SHARED_BYTES && registry.0.lock().len() < MAX_SHARED_BUFFERS);
+        let registry = registry.filter(|registry| {
+            bytes >= MIN_SHARED_BYTES && registry.0.lock().len() < MAX_SHARED_BUFFERS
+        });
         Ok(registry.and_then(share).unwrap_or_else(|| {
             sys::back_with_pages(&private);
             Self { map: private.into(), len, shared: None, element: PhantomData }
@@ -80,7 +93,8 @@ impl<T: Pod> Deref for SharedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the mapping is aligned and holds `len` elements, any bits are a `T`, and peers map it read-only.
+        // SAFETY: the mapping is aligned and holds `len` elements, any bits are a `T`, and peers
+        // map it read-only.
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), self.len) }
     }
 }

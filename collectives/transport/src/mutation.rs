@@ -1,4 +1,5 @@
-//! Damage to a valid conversation, field by field and message by message, for the properties of each protocol.
+//! Damage to a valid conversation, field by field and message by message, for the properties of
+//! each protocol.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -21,7 +22,8 @@ pub enum Mutation {
 
 /// Words at which lengths, ranks and counters go wrong.
 pub fn edgy_word() -> impl Strategy<Value = u64> + Clone {
-    let near_a_power = (0..64u32, -1..=1i64).prop_map(|(bit, by)| (1u64 << bit).wrapping_add_signed(by));
+    let near_a_power =
+        (0..64u32, -1..=1i64).prop_map(|(bit, by)| (1u64 << bit).wrapping_add_signed(by));
     prop_oneof![0..13u64, near_a_power, u64::MAX - 8..=u64::MAX, any::<u64>()]
 }
 
@@ -53,7 +55,9 @@ pub fn mutate(mut messages: Vec<Vec<u8>>, mutations: &[(Index, Mutation)]) -> Ve
         };
         match mutation {
             Mutation::Set(field, word) => rewrite(field, &|_| *word),
-            Mutation::Add(field, by) => rewrite(field, &|word| word.wrapping_add_signed((*by).into())),
+            Mutation::Add(field, by) => {
+                rewrite(field, &|word| word.wrapping_add_signed((*by).into()))
+            }
             Mutation::Truncate(end) => messages[at].truncate(end.index(len + 1)),
             Mutation::Append(bytes) => messages[at].extend(bytes),
             Mutation::Remove => drop(messages.remove(at)),
@@ -64,7 +68,8 @@ pub fn mutate(mut messages: Vec<Vec<u8>>, mutations: &[(Index, Mutation)]) -> Ve
     messages
 }
 
-/// Fails if any thread has asked for more than a transfer's first reservation, whether or not it got it.
+/// Fails if any thread has asked for more than a transfer's first reservation, whether or not it
+/// got it.
 #[track_caller]
 pub fn assert_no_huge_allocation() {
     let largest = ALLOCATOR.0.load(Relaxed);

@@ -11,7 +11,8 @@ use rondel_tensor::{AllocatorStats, DeviceBuffer};
 use crate::driver::{Address, Driver};
 use crate::stream::{History, Stream};
 
-/// How long giving memory back waits for the work that uses it. After that it is left to the process's end.
+/// How long giving memory back waits for the work that uses it. After that it is left to the
+/// process's end.
 pub(crate) const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A size class grows to this many idle blocks before a stream is made to wait for one.
@@ -20,7 +21,8 @@ const MAX_CONTESTED: usize = 8;
 /// Blocks above this size are waited for rather than multiplied.
 const SMALL_BYTES: usize = 1 << 20;
 
-/// The index and the size of the smallest class that holds `bytes`: four to each power of two, from 256.
+/// The index and the size of the smallest class that holds `bytes`: four to each power of two, from
+/// 256.
 pub(crate) fn class_of(bytes: usize) -> (usize, usize) {
     let last = bytes.max(256) - 1;
     let shift = last.ilog2() as usize - 2;
@@ -56,22 +58,29 @@ impl Card {
         Arc::new(Self { index, driver, allocators: Mutex::default() })
     }
 
-    /// Takes memory from the driver. If there is none, it first empties the cache of every device on the card.
+    /// Takes memory from the driver. If there is none, it first empties the cache of every device
+    /// on the card.
     fn allocate(&self, bytes: usize) -> Result<Box<Block>> {
         let address = match self.driver.allocate(bytes) {
             Err(error) if error.code() == Code::ResourceExhausted => {
-                let allocators: Vec<_> = self.allocators.lock().iter().filter_map(Weak::upgrade).collect();
+                let allocators: Vec<_> =
+                    self.allocators.lock().iter().filter_map(Weak::upgrade).collect();
                 allocators.iter().for_each(|allocator| allocator.trim());
                 self.driver.allocate(bytes)
             }
             outcome => outcome,
         }?;
-        Ok(Box::new(Block { driver: self.driver.clone(), address, bytes, history: History::default() }))
+        Ok(Box::new(Block {
+            driver: self.driver.clone(),
+            address,
+            bytes,
+            history: History::default(),
+        }))
     }
 }
 
-/// Hands out blocks in stream order: one that is released can be reused at once, since its history orders the new
-/// work after the old.
+/// Hands out blocks in stream order: one that is released can be reused at once, since its history
+/// orders the new work after the old.
 pub(crate) struct Allocator {
     pub device: String,
     pub card: Arc<Card>,
@@ -85,14 +94,22 @@ pub(crate) struct Allocator {
 #[derive(Default)]
 struct State {
     stats: AllocatorStats,
-    /// By class. Blocks that another stream may still use join at the front, and the others at the back.
+    /// By class. Blocks that another stream may still use join at the front, and the others at the
+    /// back.
     free: Vec<VecDeque<Box<Block>>>,
 }
 
 impl Allocator {
-    pub fn new(device: String, card: &Arc<Card>, platform: Arc<()>, compute: Arc<Stream>, limit: usize) -> Arc<Self> {
+    pub fn new(
+        device: String,
+        card: &Arc<Card>,
+        platform: Arc<()>,
+        compute: Arc<Stream>,
+        limit: usize,
+    ) -> Arc<Self> {
         let (limit, state) = (limit.min(usize::MAX / 2), Mutex::default());
-        let allocator = Arc::new(Self { device, card: card.clone(), platform, compute, limit, state });
+        let allocator =
+            Arc::new(Self { device, card: card.clone(), platform, compute, limit, state });
         let mut allocators = card.allocators.lock();
         allocators.retain(|other| other.strong_count() > 0);
         allocators.push(Arc::downgrade(&allocator));
@@ -119,7 +136,10 @@ impl Allocator {
             drop(state);
             let block = self.card.allocate(size).map_err(|error| match error.code() {
                 Code::ResourceExhausted => {
-                    status!(ResourceExhausted, "{device} has no room for {bytes} more bytes, with {in_use} in use")
+                    status!(
+                        ResourceExhausted,
+                        "{device} has no room for {bytes} more bytes, with {in_use} in use"
+                    )
                 }
                 _ => error,
             })?;
@@ -134,14 +154,19 @@ impl Allocator {
     }
 
     fn release(&self, block: Box<Block>) {
-        let ((class, size), is_free) = (class_of(block.bytes), block.history.is_free_for(&self.compute));
+        let ((class, size), is_free) =
+            (class_of(block.bytes), block.history.is_free_for(&self.compute));
         let mut state = self.state.lock();
         state.stats.bytes_in_use -= size;
         state.stats.cached_bytes += size;
         if state.free.len() <= class {
             state.free.resize_with(class + 1, VecDeque::new);
         }
-        if is_free { state.free[class].push_back(block) } else { state.free[class].push_front(block) }
+        if is_free {
+            state.free[class].push_back(block)
+        } else {
+            state.free[class].push_front(block)
+        }
     }
 
     /// Gives the cached blocks back to the driver, once the work on them is done.

@@ -1,4 +1,5 @@
-//! The instruction set of the array kernels. `kernels/commands.cu` runs it on a card, and `fake/interpret.rs` on the host.
+//! The instruction set of the array kernels. `kernels/commands.cu` runs it on a card, and
+//! `fake/interpret.rs` on the host.
 
 use std::fmt::Write;
 
@@ -38,22 +39,27 @@ macro_rules! shared {
 }
 
 shared! {
-    /// What a command does. Operand 0 is the result, and `count` the number of its elements or rows.
+    /// What a command does. Operand 0 is the result, and `count` the number of its elements or
+    /// rows.
     pub(crate) enum Kind {
         /// Applies a [`Function`] over `dims`, with strides for each operand.
         Map,
         /// The same, on contiguous operands aligned to 16 bytes.
         Vector,
-        /// Applies a [`Reduction`]. `dims` are the axis, the elements inside it, the parts that it is cut into and
-        /// their length; `extra` is the threads for each result. Operand 2 is the divisor of a mean.
+        /// Applies a [`Reduction`]. `dims` are the axis, the elements inside it, the parts that it
+        /// is cut into and their length; `extra` is the threads for each result. Operand 2 is the
+        /// divisor of a mean.
         Reduce,
-        /// Picks slices by the indices in operand 2. `dims` are the axis, the indices and the elements inside.
+        /// Picks slices by the indices in operand 2. `dims` are the axis, the indices and the
+        /// elements inside.
         Gather,
-        /// Sums rows of `dims[1]` elements. Operand 2 lists where each of `dims[0]` segments starts, then their rows.
+        /// Sums rows of `dims[1]` elements. Operand 2 lists where each of `dims[0]` segments
+        /// starts, then their rows.
         Segments,
         /// The softmax of rows of `dims[0]` elements, or its logarithm if `extra` is set.
         Softmax,
-        /// Cross-entropy with the labels in operand 2: the gradient as the result, and the losses in operand 3.
+        /// Cross-entropy with the labels in operand 2: the gradient as the result, and the losses
+        /// in operand 3.
         CrossEntropy,
         /// A small matrix product. `dims` are m, n and k; strides go by batch, row and column.
         MatMul,
@@ -169,7 +175,10 @@ impl Command {
 
 /// The CUDA source of the kernels for one of the [`KERNEL_TYPES`].
 pub(crate) fn source(dtype: DType) -> String {
-    let mut source = format!("#define TYPE {}\n#define MAX_RANK {MAX_RANK}\n#define BATCH {BATCH}\n", dtype.number());
+    let mut source = format!(
+        "#define TYPE {}\n#define MAX_RANK {MAX_RANK}\n#define BATCH {BATCH}\n",
+        dtype.number()
+    );
     use DType::*;
     for dtype in [Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64] {
         let _ = writeln!(source, "#define Type_{dtype:?} {}", dtype.number());

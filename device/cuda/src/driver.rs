@@ -17,9 +17,9 @@ pub(crate) struct EventId(pub usize);
 
 /// One card, real or fake. Any thread may call, and no call waits for queued work.
 ///
-/// Callers pass only live handles and ranges within live allocations, and neither free memory nor touch pinned memory
-/// while queued work may use it. The owners of the handles (`Stream`, `Block`, `Pinned`) see to that, and the fake
-/// checks them.
+/// Callers pass only live handles and ranges within live allocations, and neither free memory nor
+/// touch pinned memory while queued work may use it. The owners of the handles (`Stream`, `Block`,
+/// `Pinned`) see to that, and the fake checks them.
 pub(crate) trait Driver: Send + Sync + 'static {
     /// The product's name.
     fn name(&self) -> &str;
@@ -50,5 +50,11 @@ pub(crate) trait Driver: Send + Sync + 'static {
     /// Runs one command on the whole card, or several in turn on one multiprocessor.
     fn launch(&self, stream: StreamId, dtype: DType, commands: &[Command]) -> Result<()>;
     /// A large matrix product. The addresses are those of the result, `a` and `b`.
-    fn gemm(&self, stream: StreamId, dtype: DType, product: &MatMul, operands: [Address; 3]) -> Result<()>;
+    fn gemm(
+        &self,
+        stream: StreamId,
+        dtype: DType,
+        product: &MatMul,
+        operands: [Address; 3],
+    ) -> Result<()>;
 }

@@ -19,13 +19,16 @@ use crate::staging::Staging;
 use crate::stream::{Access, History, Stream};
 use crate::{Fence, Function};
 
-/// An upload of up to this many bytes travels inside commands, which needs no staging, no copy and no event.
+/// An upload of up to this many bytes travels inside commands, which needs no staging, no copy and
+/// no event.
 const INLINE_UPLOAD_BYTES: usize = 4 * LITERAL_BYTES;
 
-/// A logical GPU. It implements [`Streams`], and adds the array operations that kernels are built from.
+/// A logical GPU. It implements [`Streams`], and adds the array operations that kernels are built
+/// from.
 ///
-/// Operations are queued, and write to a result that the caller gives. They do not ask who else holds that tensor:
-/// pass a new one, or one that [`is_unique`](Tensor::is_unique). One that fails with `Unimplemented` has queued nothing.
+/// Operations are queued, and write to a result that the caller gives. They do not ask who else
+/// holds that tensor: pass a new one, or one that [`is_unique`](Tensor::is_unique). One that fails
+/// with `Unimplemented` has queued nothing.
 pub struct Gpu {
     allocator: Arc<Allocator>,
     pub(crate) compute: Arc<Stream>,
@@ -56,12 +59,25 @@ pub struct RawStream {
 }
 
 impl Gpu {
-    pub(crate) fn open(name: String, card: &Arc<Card>, platform: Arc<()>, number: usize, limit: usize) -> Result<Self> {
+    pub(crate) fn open(
+        name: String,
+        card: &Arc<Card>,
+        platform: Arc<()>,
+        number: usize,
+        limit: usize,
+    ) -> Result<Self> {
         let stream = |index: usize| Stream::new(&card.driver, 3 * number + index);
         let (compute, incoming, outgoing) = (stream(0)?, stream(1)?, stream(2)?);
         let staging = Arc::new(Staging::new(card.driver.clone()));
         let allocator = Allocator::new(name, card, platform, compute.clone(), limit);
-        Ok(Self { allocator, compute, incoming, outgoing, poller: Poller::start(staging.clone())?, staging })
+        Ok(Self {
+            allocator,
+            compute,
+            incoming,
+            outgoing,
+            poller: Poller::start(staging.clone())?,
+            staging,
+        })
     }
 
     /// The GPU behind a device, if it is one.
@@ -105,9 +121,15 @@ impl Gpu {
         self.compute.fence()
     }
 
-    /// Lets another library queue work that reads `input` and writes `output`, in order with this device's own.
-    /// All of it must be on the stream when `work` returns. No lock is held meanwhile.
-    pub fn lend(&self, input: &Tensor, output: &Tensor, work: impl FnOnce(RawStream) -> Result<()>) -> Result<()> {
+    /// Lets another library queue work that reads `input` and writes `output`, in order with this
+    /// device's own. All of it must be on the stream when `work` returns. No lock is held
+    /// meanwhile.
+    pub fn lend(
+        &self,
+        input: &Tensor,
+        output: &Tensor,
+        work: impl FnOnce(RawStream) -> Result<()>,
+    ) -> Result<()> {
         let (input, output) = (self.place(input)?, self.place(output)?);
         let accesses = [Access::Read(input.history), Access::Write(output.history)];
         let stream = self.compute.lend(&accesses)?.0;
@@ -116,7 +138,8 @@ impl Gpu {
         queued
     }
 
-    /// `tensor` itself if kernels here can read it, as they can all of the card's memory, and otherwise a copy.
+    /// `tensor` itself if kernels here can read it, as they can all of the card's memory, and
+    /// otherwise a copy.
     #[inline]
     pub fn reach<'a>(&self, tensor: &'a Tensor) -> Result<Cow<'a, Tensor>> {
         if self.locate(tensor).is_some_and(|place| self.shares_card(place)) {
@@ -125,7 +148,8 @@ impl Gpu {
         self.duplicate(tensor).map(Cow::Owned)
     }
 
-    /// A new tensor in this device's memory with the elements of one that is here, on another GPU or on the host.
+    /// A new tensor in this device's memory with the elements of one that is here, on another GPU
+    /// or on the host.
     pub fn duplicate(&self, tensor: &Tensor) -> Result<Tensor> {
         let copy = self.allocate(tensor.dtype(), tensor.shape().clone())?;
         self.copy(&copy, tensor).map(|()| copy)
@@ -137,15 +161,22 @@ impl Gpu {
         let describe = |tensor: &Tensor| format!("{}{}", tensor.dtype(), tensor.shape());
         ensure!(fits, InvalidArgument, "cannot copy {} to {}", describe(source), describe(result));
         let (to, bytes) = (self.place(result)?, result.byte_len());
-        let Some(from) = self.locate(source) else { return self.copy_from_host(to, source.as_bytes()?) };
+        let Some(from) = self.locate(source) else {
+            return self.copy_from_host(to, source.as_bytes()?);
+        };
         let is_near = self.shares_card(from);
         if is_near && source.len() <= SMALL_ELEMENTS {
-            return self.apply(Function::Copy, result, &[&source.clone().reshape(result.shape().clone())?]);
+            return self.apply(
+                Function::Copy,
+                result,
+                &[&source.clone().reshape(result.shape().clone())?],
+            );
         }
         let stream = if is_near { &self.compute } else { &self.incoming };
-        stream.enqueue(&[Access::Read(from.history), Access::Write(to.history)], |driver, stream| {
-            driver.copy(stream, to.address, from.address, bytes)
-        })
+        stream
+            .enqueue(&[Access::Read(from.history), Access::Write(to.history)], |driver, stream| {
+                driver.copy(stream, to.address, from.address, bytes)
+            })
     }
 
     fn copy_from_host(&self, to: Place<'_>, bytes: &[u8]) -> Result<()> {
@@ -160,8 +191,9 @@ impl Gpu {
         }
         let mut pinned = self.staging.take(bytes.len())?;
         pinned.write(bytes);
-        self.incoming
-            .enqueue(&access, |driver, stream| driver.copy(stream, to.address, pinned.address, bytes.len()))?;
+        self.incoming.enqueue(&access, |driver, stream| {
+            driver.copy(stream, to.address, pinned.address, bytes.len())
+        })?;
         pinned.fence = Some(self.incoming.fence()?);
         self.staging.give_back(pinned);
         Ok(())
@@ -184,7 +216,11 @@ impl Gpu {
         let buffer: &Buffer = (&**tensor.device_buffer()? as &dyn Any).downcast_ref()?;
         let (block, offset) = (buffer.block(), tensor.device_offset());
         let is_ours = Arc::ptr_eq(&buffer.owner.platform, &self.allocator.platform);
-        let place = Place { address: block.address + offset as u64, history: &block.history, owner: &buffer.owner };
+        let place = Place {
+            address: block.address + offset as u64,
+            history: &block.history,
+            owner: &buffer.owner,
+        };
         (is_ours && offset + tensor.byte_len() <= block.bytes).then_some(place)
     }
 
@@ -198,14 +234,19 @@ impl Gpu {
     pub(crate) fn place<'a>(&self, tensor: &'a Tensor) -> Result<Place<'a>> {
         self.locate(tensor).filter(|&place| self.shares_card(place)).ok_or_else(|| {
             let holder = tensor.device_buffer().map_or("the host", |buffer| buffer.device());
-            status!(FailedPrecondition, "{self} was given a tensor in the memory of {holder}, without a copy")
+            status!(
+                FailedPrecondition,
+                "{self} was given a tensor in the memory of {holder}, without a copy"
+            )
         })
     }
 }
 
 impl Streams for Gpu {
     fn allocate(&self, dtype: DType, shape: Shape) -> Result<Tensor> {
-        let size = dtype.size().ok_or_else(|| status!(Unimplemented, "{self} cannot hold a tensor of {dtype}"))?;
+        let size = dtype
+            .size()
+            .ok_or_else(|| status!(Unimplemented, "{self} cannot hold a tensor of {dtype}"))?;
         let buffer = self.allocator.allocate(shape.checked_elements()? * size)?;
         Tensor::on_device(dtype, shape, Arc::new(buffer))
     }

@@ -32,7 +32,9 @@ impl<'a> Strided<'a> {
     pub fn broadcast(tensor: &'a Tensor, dims: &[usize]) -> Result<Self> {
         let (mut strides, mut step) = (Strides::from_elem(0, dims.len()), 1);
         let mut fits = tensor.rank() <= dims.len();
-        for ((stride, &wanted), &size) in strides.iter_mut().zip(dims).rev().zip(tensor.dims().iter().rev()) {
+        for ((stride, &wanted), &size) in
+            strides.iter_mut().zip(dims).rev().zip(tensor.dims().iter().rev())
+        {
             fits &= size == wanted || size == 1;
             *stride = if size == 1 { 0 } else { step };
             step = step.wrapping_mul(size as isize);
@@ -59,7 +61,12 @@ impl<'a> Strided<'a> {
         }
         let len = index(self.tensor.len())?;
         let fits = dims.len() == self.strides.len() && low >= 0 && high < len.into();
-        ensure!(fits, InvalidArgument, "a walk over {dims:?} leaves the shape {}", self.tensor.shape());
+        ensure!(
+            fits,
+            InvalidArgument,
+            "a walk over {dims:?} leaves the shape {}",
+            self.tensor.shape()
+        );
         Ok(())
     }
 }
@@ -72,19 +79,24 @@ pub fn broadcast_shape<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Res
             result.insert(0, 1);
         }
         for (joint, &size) in result.iter_mut().rev().zip(dims.iter().rev()) {
-            ensure!(*joint == size || *joint == 1 || size == 1, InvalidArgument, "{dims:?} does not broadcast");
+            ensure!(
+                *joint == size || *joint == 1 || size == 1,
+                InvalidArgument,
+                "{dims:?} does not broadcast"
+            );
             *joint = if size == 1 { *joint } else { size };
         }
     }
     Ok(result)
 }
 
-/// A size as the kernels count. They index with 32 bits, which is several times faster than with 64.
+/// A size as the kernels count. They index with 32 bits, which is several times faster than with
+/// 64.
 #[inline]
 pub(crate) fn index(size: usize) -> Result<u32> {
-    i32::try_from(size)
-        .map(|size| size as u32)
-        .map_err(|_| status!(Unimplemented, "GPU kernels take fewer than 2^31 elements, not {size}"))
+    i32::try_from(size).map(|size| size as u32).map_err(|_| {
+        status!(Unimplemented, "GPU kernels take fewer than 2^31 elements, not {size}")
+    })
 }
 
 /// The product of `dims`, as the kernels count.
@@ -93,7 +105,8 @@ pub(crate) fn count(dims: &[usize]) -> Result<u32> {
     index(dims.iter().fold(1, |product: usize, &size| product.saturating_mul(size)))
 }
 
-/// Writes a checked walk into `command`, dropping dimensions of one and merging those that every operand walks as one.
+/// Writes a checked walk into `command`, dropping dimensions of one and merging those that every
+/// operand walks as one.
 pub(crate) fn describe(command: &mut Command, dims: &[usize], operands: &[&[isize]]) -> Result<()> {
     let mut rank = 0;
     for (axis, &size) in dims.iter().enumerate().filter(|&(_, &size)| size != 1) {
@@ -103,11 +116,18 @@ pub(crate) fn describe(command: &mut Command, dims: &[usize], operands: &[&[isiz
         if rank > 0 && operands.iter().zip(&command.strides).all(continues) {
             command.dims[rank - 1] *= size as u32;
         } else {
-            ensure!(rank < MAX_RANK, Unimplemented, "GPU kernels walk at most {MAX_RANK} dimensions, not {dims:?}");
+            ensure!(
+                rank < MAX_RANK,
+                Unimplemented,
+                "GPU kernels walk at most {MAX_RANK} dimensions, not {dims:?}"
+            );
             command.dims[rank] = size as u32;
             rank += 1;
         }
-        operands.iter().zip(&mut command.strides).for_each(|(strides, packed)| packed[rank - 1] = strides[axis] as i32);
+        operands
+            .iter()
+            .zip(&mut command.strides)
+            .for_each(|(strides, packed)| packed[rank - 1] = strides[axis] as i32);
     }
     command.rank = rank as u8;
     Ok(())

@@ -1,4 +1,5 @@
-//! NVIDIA GPUs as devices. CUDA is loaded at run time, so this builds with no toolkit and runs with no driver.
+//! NVIDIA GPUs as devices. CUDA is loaded at run time, so this builds with no toolkit and runs with
+//! no driver.
 //!
 //! ```
 //! use rondel_cuda::{Fake, Function, Gpu, Platform};
@@ -17,11 +18,13 @@
 //! ```
 //!
 //! # Terms
-//! - A *card* is a physical GPU. A [`Gpu`] is a logical device on one, with its own allocator and three streams: one
-//!   computes, one copies in and one copies out.
-//! - A *command* is one array operation. Small ones gather into a *batch* that costs a single launch.
-//! - Each block of memory remembers when each stream last read and wrote it. Work that conflicts with another
-//!   stream's waits for an event there, so the host never waits between operations, and a freed block is reused at once.
+//! - A *card* is a physical GPU. A [`Gpu`] is a logical device on one, with its own allocator and
+//!   three streams: one computes, one copies in and one copies out.
+//! - A *command* is one array operation. Small ones gather into a *batch* that costs a single
+//!   launch.
+//! - Each block of memory remembers when each stream last read and wrote it. Work that conflicts
+//!   with another stream's waits for an event there, so the host never waits between operations,
+//!   and a freed block is reused at once.
 //!
 //! All of that runs unchanged over the real driver and over the [`Fake`].
 

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use rondel_status::{Result, status};
 
-/// A loaded shared library. It is never unloaded, since NVIDIA's leave threads and exit handlers behind.
+/// A loaded shared library. It is never unloaded, since NVIDIA's leave threads and exit handlers
+/// behind.
 #[derive(Debug)]
 pub struct Library {
     library: ManuallyDrop<libloading::Library>,
@@ -16,17 +17,20 @@ pub struct Library {
 }
 
 impl Library {
-    /// Loads the first of `files` that is found. `wheel` is the PyPI package that the error suggests.
+    /// Loads the first of `files` that is found. `wheel` is the PyPI package that the error
+    /// suggests.
     ///
-    /// For each name it looks in `RONDEL_CUDA_PATH`, where the system's loader does, in the wheels of the active Python
-    /// environment and of those on `PATH`, and in the CUDA toolkit.
+    /// For each name it looks in `RONDEL_CUDA_PATH`, where the system's loader does, in the wheels
+    /// of the active Python environment and of those on `PATH`, and in the CUDA toolkit.
     pub fn find(files: &[&str], wheel: &str) -> Result<Self> {
         let (chosen, usual) = folders(&|name| env::var_os(name));
         let within = |folders: &[PathBuf], file: &str| -> Vec<PathBuf> {
             folders.iter().map(|folder| folder.join(file)).filter(|path| path.is_file()).collect()
         };
         let first = files.iter().flat_map(|file| within(&chosen, file));
-        let rest = files.iter().flat_map(|file| [PathBuf::from(file)].into_iter().chain(within(&usual, file)));
+        let rest = files
+            .iter()
+            .flat_map(|file| [PathBuf::from(file)].into_iter().chain(within(&usual, file)));
         let mut broken = String::new();
         for path in first.chain(rest) {
             match Self::load(&path) {
@@ -44,9 +48,11 @@ impl Library {
 
     /// Loads a path, or a name that the system's loader knows.
     pub(crate) fn load(path: &Path) -> Result<Self> {
-        // SAFETY: loading runs the library's initialisers. These are NVIDIA's, which any thread may run.
+        // SAFETY: loading runs the library's initialisers. These are NVIDIA's, which any thread may
+        // run.
         let library = unsafe { libloading::Library::new(path) }.map_err(|error| {
-            let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
+            let cause = std::error::Error::source(&error)
+                .map_or_else(|| error.to_string(), ToString::to_string);
             status!(FailedPrecondition, "{cause}")
         })?;
         Ok(Self { library: ManuallyDrop::new(library), path: path.into() })
@@ -65,7 +71,9 @@ impl Library {
         // SAFETY: the caller vouches for the type, and the library is never unloaded.
         let symbol = unsafe { self.library.get::<F>(name) };
         let path = self.path.display();
-        symbol.map(|symbol| *symbol).map_err(|_| status!(FailedPrecondition, "{path} is too old: it lacks {name}"))
+        symbol
+            .map(|symbol| *symbol)
+            .map_err(|_| status!(FailedPrecondition, "{path} is too old: it lacks {name}"))
     }
 }
 
@@ -97,19 +105,38 @@ fn children(folder: &Path, prefix: &str) -> Vec<PathBuf> {
 /// The folders that the user chose, and those where installers put libraries.
 pub(crate) fn folders(variable: &dyn Fn(&str) -> Option<OsString>) -> (Vec<PathBuf>, Vec<PathBuf>) {
     let list = |name: &str| -> Vec<PathBuf> {
-        variable(name).iter().flat_map(env::split_paths).filter(|path| !path.as_os_str().is_empty()).collect()
+        variable(name)
+            .iter()
+            .flat_map(env::split_paths)
+            .filter(|path| !path.as_os_str().is_empty())
+            .collect()
     };
-    let wheels = |site: &Path| children(&site.join("nvidia"), "").into_iter().map(|package| package.join("lib"));
+    let wheels = |site: &Path| {
+        children(&site.join("nvidia"), "").into_iter().map(|package| package.join("lib"))
+    };
     let under = |prefix: PathBuf| {
         let pythons = children(&prefix.join("lib"), "python3").into_iter();
-        let sites = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.join(site)));
+        let sites = pythons
+            .flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.join(site)));
         let sites: Vec<_> = sites.chain([prefix.clone()]).collect();
-        sites.iter().flat_map(|site| wheels(site)).chain([prefix.join("lib64"), prefix.join("lib")]).collect::<Vec<_>>()
+        sites
+            .iter()
+            .flat_map(|site| wheels(site))
+            .chain([prefix.join("lib64"), prefix.join("lib")])
+            .collect::<Vec<_>>()
     };
-    let chosen = list("RONDEL_CUDA_PATH").into_iter().flat_map(|path| [path.clone()].into_iter().chain(under(path)));
+    let chosen = list("RONDEL_CUDA_PATH")
+        .into_iter()
+        .flat_map(|path| [path.clone()].into_iter().chain(under(path)));
 
-    let mut prefixes: Vec<_> = ["VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH"].into_iter().flat_map(list).collect();
-    prefixes.extend(list("PATH").iter().filter(|bin| bin.is_absolute()).filter_map(|bin| Some(bin.parent()?.into())));
+    let mut prefixes: Vec<_> =
+        ["VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH"].into_iter().flat_map(list).collect();
+    prefixes.extend(
+        list("PATH")
+            .iter()
+            .filter(|bin| bin.is_absolute())
+            .filter_map(|bin| Some(bin.parent()?.into())),
+    );
     for home in list("HOME") {
         prefixes.push(home.join(".local"));
         prefixes.extend(children(&home.join(".pyenv/versions"), ""));

@@ -29,14 +29,20 @@ struct Shared {
 }
 
 impl Platform {
-    /// Loads the driver and NVRTC. If either is missing, or there is no card, the error says what to install.
+    /// Loads the driver and NVRTC. If either is missing, or there is no card, the error says what
+    /// to install.
     pub fn open() -> Result<Self> {
         let (count, open) = real::open()?;
         Ok(Self::new(count, Box::new(open)))
     }
 
     pub(crate) fn new(cards: usize, open: OpenCard) -> Self {
-        let shared = Shared { cards: Mutex::new(vec![None; cards]), open, identity: Arc::new(()), devices: 0.into() };
+        let shared = Shared {
+            cards: Mutex::new(vec![None; cards]),
+            open,
+            identity: Arc::new(()),
+            devices: 0.into(),
+        };
         Self { shared: Arc::new(shared), first_card: 0, memory_limit: usize::MAX }
     }
 
@@ -45,37 +51,48 @@ impl Platform {
         self.shared.cards.lock().len()
     }
 
-    /// The card that [`add_gpus`](Self::add_gpus) starts from, so that the processes of one host can take one each.
+    /// The card that [`add_gpus`](Self::add_gpus) starts from, so that the processes of one host
+    /// can take one each.
     #[must_use]
     pub fn starting_at(self, card: usize) -> Self {
         Self { first_card: card % self.cards(), ..self }
     }
 
-    /// The most bytes that each logical device's live tensors may take. Without it, they compete for their card.
+    /// The most bytes that each logical device's live tensors may take. Without it, they compete
+    /// for their card.
     #[must_use]
     pub fn memory_limit(self, bytes: usize) -> Self {
         Self { memory_limit: bytes, ..self }
     }
 
-    /// Adds `count` devices of kind `GPU`, dealt to the cards in turn. So more devices than cards split them.
+    /// Adds `count` devices of kind `GPU`, dealt to the cards in turn. So more devices than cards
+    /// split them.
     pub fn add_gpus(&self, client: ClientBuilder, count: usize) -> ClientBuilder {
         // One more than a client takes is enough for it to refuse them.
         (0..count.min(rondel_device::Client::MAX_DEVICES + 1)).fold(client, |client, index| {
             let (platform, card) = (self.clone(), (self.first_card + index) % self.cards());
-            client.accelerator("GPU", move |name| Ok(platform.gpu(card, &name.to_string())? as Arc<dyn Streams>))
+            client.accelerator("GPU", move |name| {
+                Ok(platform.gpu(card, &name.to_string())? as Arc<dyn Streams>)
+            })
         })
     }
 
     /// A logical device on a card, outside any client. Errors call it `name`.
     pub fn gpu(&self, card: usize, name: &str) -> Result<Arc<Gpu>> {
         let mut cards = self.shared.cards.lock();
-        ensure!(card < cards.len(), InvalidArgument, "there is no GPU {card}: this machine has {}", cards.len());
+        ensure!(
+            card < cards.len(),
+            InvalidArgument,
+            "there is no GPU {card}: this machine has {}",
+            cards.len()
+        );
         let card = match &mut cards[card] {
             Some(card) => card,
             closed => closed.insert(Card::new(card, (self.shared.open)(card)?)),
         };
         let number = self.shared.devices.fetch_add(1, Relaxed);
-        Gpu::open(name.into(), card, self.shared.identity.clone(), number, self.memory_limit).map(Arc::new)
+        Gpu::open(name.into(), card, self.shared.identity.clone(), number, self.memory_limit)
+            .map(Arc::new)
     }
 }
 

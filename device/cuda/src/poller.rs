@@ -31,7 +31,8 @@ impl Download {
 
 type Job = (Download, Done<Tensor>);
 
-/// Downloads share a stream, so they finish in order. The thread ends after the last, once this is dropped.
+/// Downloads share a stream, so they finish in order. The thread ends after the last, once this is
+/// dropped.
 pub(crate) struct Poller(Sender<Job>);
 
 impl Poller {
@@ -39,12 +40,15 @@ impl Poller {
         let (sender, jobs) = channel();
         let thread = std::thread::Builder::new().name("rondel-cuda".into()).spawn(move || {
             while let Some((download, done)) = next(&jobs) {
-                // The wait ends with the stream's work, which fails, or is aborted by whoever queued it.
+                // The wait ends with the stream's work, which fails, or is aborted by whoever
+                // queued it.
                 let outcome = download.finish(&staging, Deadline::NEVER);
                 let _later_downloads_go_on = catch_unwind(AssertUnwindSafe(|| done(outcome)));
             }
         });
-        thread.map_err(|error| status!(ResourceExhausted, "cannot start a thread for the GPU: {error}"))?;
+        thread.map_err(|error| {
+            status!(ResourceExhausted, "cannot start a thread for the GPU: {error}")
+        })?;
         Ok(Self(sender))
     }
 

@@ -73,11 +73,15 @@ impl Staging {
             return Ok(returned.remove(oldest).expect("found above"));
         }
         drop(returned);
-        let address = self.driver.allocate_pinned(bytes).context(|| format!("pinning {bytes} bytes of host memory"))?;
+        let address = self
+            .driver
+            .allocate_pinned(bytes)
+            .context(|| format!("pinning {bytes} bytes of host memory"))?;
         Ok(Pinned { driver: self.driver.clone(), address, bytes, fence: None })
     }
 
-    /// Takes a block back. Over the limit this waits for the oldest copies, which holds back a host that runs ahead.
+    /// Takes a block back. Over the limit this waits for the oldest copies, which holds back a host
+    /// that runs ahead.
     pub fn give_back(&self, pinned: Pinned) {
         let mut returned = self.returned.lock();
         let mut held: usize = returned.iter().map(|pinned| pinned.bytes).sum();

@@ -1,11 +1,13 @@
 //! Streams, and the order between them.
 //!
-//! A stream numbers its work from 1. A block's [`History`] holds, for each stream, the numbers of its last use and its
-//! last write there. Before work is queued, its stream waits for the event of each other stream that wrote an operand,
-//! or used the result. Events are recorded only when somebody needs one, and a wait that an earlier one covers is
-//! skipped. An event stands only for work that is already queued, so waits form no cycle.
+//! A stream numbers its work from 1. A block's [`History`] holds, for each stream, the numbers of
+//! its last use and its last write there. Before work is queued, its stream waits for the event of
+//! each other stream that wrote an operand, or used the result. Events are recorded only when
+//! somebody needs one, and a wait that an earlier one covers is skipped. An event stands only for
+//! work that is already queued, so waits form no cycle.
 //!
-//! A history's lock may be held while a stream's is taken, never the reverse, and never two of a kind.
+//! A history's lock may be held while a stream's is taken, never the reverse, and never two of a
+//! kind.
 
 use std::sync::Arc;
 use std::thread;
@@ -77,10 +79,9 @@ impl<'a> Access<'a> {
 impl History {
     /// Whether `stream` can overwrite the block without waiting for another.
     pub fn is_free_for(&self, stream: &Stream) -> bool {
-        self.0
-            .lock()
-            .iter()
-            .all(|used| used.stream.number == stream.number || stream.has_awaited(&used.stream, used.any))
+        self.0.lock().iter().all(|used| {
+            used.stream.number == stream.number || stream.has_awaited(&used.stream, used.any)
+        })
     }
 
     /// Waits until no queued work uses the block.
@@ -95,7 +96,15 @@ impl Stream {
         let id = driver.create_stream()?;
         let event = driver.create_event().inspect_err(|_| driver.destroy_stream(id))?;
         let (awaited, batch, spare_events, failure) = Default::default();
-        let state = State { issued: 0, recorded: 0, awaited, batch, batch_type: DType::F32, spare_events, failure };
+        let state = State {
+            issued: 0,
+            recorded: 0,
+            awaited,
+            batch,
+            batch_type: DType::F32,
+            spare_events,
+            failure,
+        };
         Ok(Arc::new(Self { driver: driver.clone(), number, id, event, state: Mutex::new(state) }))
     }
 
@@ -105,11 +114,18 @@ impl Stream {
         accesses: &[Access<'_>],
         work: impl FnOnce(&dyn Driver, StreamId) -> Result<()>,
     ) -> Result<()> {
-        self.issue(accesses, |state| self.launch_batch(state).and_then(|()| work(&*self.driver, self.id)))
+        self.issue(accesses, |state| {
+            self.launch_batch(state).and_then(|()| work(&*self.driver, self.id))
+        })
     }
 
     /// Adds a small command to the batch. With no type, it suits the kernels of any.
-    pub fn append(self: &Arc<Self>, accesses: &[Access<'_>], dtype: Option<DType>, command: &Command) -> Result<()> {
+    pub fn append(
+        self: &Arc<Self>,
+        accesses: &[Access<'_>],
+        dtype: Option<DType>,
+        command: &Command,
+    ) -> Result<()> {
         self.issue(accesses, |state| {
             let dtype = dtype.unwrap_or(state.batch_type);
             if dtype != state.batch_type || state.batch.len() == BATCH || state.failure.is_some() {
@@ -125,7 +141,11 @@ impl Stream {
     }
 
     #[inline]
-    fn issue(self: &Arc<Self>, accesses: &[Access<'_>], work: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
+    fn issue(
+        self: &Arc<Self>,
+        accesses: &[Access<'_>],
+        work: impl FnOnce(&mut State) -> Result<()>,
+    ) -> Result<()> {
         self.order_after(accesses)?;
         let mut state = self.state.lock();
         work(&mut state)?;
@@ -136,8 +156,8 @@ impl Stream {
         Ok(())
     }
 
-    /// Orders the stream after all that conflicts with `accesses`, and launches the batch, for work that is queued
-    /// behind this type's back. [`adopt`](Self::adopt) follows that work.
+    /// Orders the stream after all that conflicts with `accesses`, and launches the batch, for work
+    /// that is queued behind this type's back. [`adopt`](Self::adopt) follows that work.
     pub fn lend(&self, accesses: &[Access<'_>]) -> Result<StreamId> {
         self.order_after(accesses)?;
         self.launch_batch(&mut self.state.lock()).map(|()| self.id)
@@ -164,7 +184,9 @@ impl Stream {
         for (history, writes) in accesses.iter().map(|access| access.parts()) {
             let (mut uses, write) = (history.0.lock(), if writes { number } else { 0 });
             match uses.iter_mut().find(|used| used.stream.number == self.number) {
-                Some(used) => (used.any, used.write) = (used.any.max(number), used.write.max(write)),
+                Some(used) => {
+                    (used.any, used.write) = (used.any.max(number), used.write.max(write))
+                }
                 None => uses.push(Use { stream: self.clone(), any: number, write }),
             }
         }

@@ -48,7 +48,10 @@ fn the_fake_catches_a_missing_event_whatever_the_timing() {
         }
         write(driver, second, address);
         let outcome = finish(driver, first).and(finish(driver, second));
-        assert_eq!(outcome.is_err_and(|error| error.message().starts_with("missing event")), !ordered);
+        assert_eq!(
+            outcome.is_err_and(|error| error.message().starts_with("missing event")),
+            !ordered
+        );
     }
 }
 
@@ -68,10 +71,16 @@ fn the_fake_catches_an_early_free_whatever_the_timing() {
 fn a_missing_copy_is_caught() {
     let fake = Fake::new(2, 0);
     let [near, far, _] = three(&fake);
-    let (host, there) = (Tensor::from([1.0f32, 2.0]), far.upload(&Tensor::from([1.0f32, 2.0])).unwrap());
+    let (host, there) =
+        (Tensor::from([1.0f32, 2.0]), far.upload(&Tensor::from([1.0f32, 2.0])).unwrap());
     let result = near.allocate(DType::F32, [2].into()).unwrap();
     for input in [&host, &there] {
-        assert!(near.apply(Function::Neg, &result, &[input]).unwrap_err().message().ends_with("without a copy"));
+        assert!(
+            near.apply(Function::Neg, &result, &[input])
+                .unwrap_err()
+                .message()
+                .ends_with("without a copy")
+        );
     }
     assert_eq!(there.as_slice::<f32>().unwrap_err().code(), Code::FailedPrecondition);
 
@@ -104,10 +113,16 @@ fn a_full_card_empties_the_caches_and_then_refuses() {
     let _held = second.allocate(DType::U8, [over_half].into()).unwrap();
     assert_eq!(first.stats().cached_bytes, 0);
     for bytes in [over_half, 1 << 50] {
-        assert_eq!(first.allocate(DType::U8, [bytes].into()).unwrap_err().code(), Code::ResourceExhausted);
+        assert_eq!(
+            first.allocate(DType::U8, [bytes].into()).unwrap_err().code(),
+            Code::ResourceExhausted
+        );
     }
     let limited = fake.platform().memory_limit(1000).gpu(1, "limited").unwrap();
-    assert_eq!(limited.allocate(DType::U8, [1001].into()).unwrap_err().code(), Code::ResourceExhausted);
+    assert_eq!(
+        limited.allocate(DType::U8, [1001].into()).unwrap_err().code(),
+        Code::ResourceExhausted
+    );
 }
 
 #[test]
@@ -116,7 +131,10 @@ fn a_download_may_read_from_its_callback_and_outlive_its_device() {
     let client = fake.platform().add_gpus(Client::builder(), 1).build().unwrap();
     let (gpu, values) = (Gpu::shared(&client.devices()[1]).unwrap(), Tensor::from([7i64; 100]));
     let (there, (promise, mut both)) = (gpu.upload(&values).unwrap(), oneshot());
-    client.devices()[1].to_host(there.clone(), Box::new(move |first| promise.set((first, gpu.read(&there, soon())))));
+    client.devices()[1].to_host(
+        there.clone(),
+        Box::new(move |first| promise.set((first, gpu.read(&there, soon())))),
+    );
     drop(client);
     let (first, second) = both.wait(soon()).unwrap();
     assert_eq!([first.unwrap(), second.unwrap()], [values.clone(), values]);
@@ -133,8 +151,12 @@ fn a_stuck_stream_fails_a_read_at_its_deadline() {
     let fake = Fake::new(1, 0);
     let gpu = fake.platform().gpu(0, "gpu").unwrap();
     let (x, (release, mut released)) = (gpu.upload(&Tensor::scalar(1u8)).unwrap(), oneshot());
-    gpu.lend(&x, &x, |raw| fake.enqueue(raw, 1, move |_| vec![released.wait(soon()).unwrap()])).unwrap();
-    assert_eq!(gpu.read(&x, Duration::from_millis(5).into()).unwrap_err().code(), Code::DeadlineExceeded);
+    gpu.lend(&x, &x, |raw| fake.enqueue(raw, 1, move |_| vec![released.wait(soon()).unwrap()]))
+        .unwrap();
+    assert_eq!(
+        gpu.read(&x, Duration::from_millis(5).into()).unwrap_err().code(),
+        Code::DeadlineExceeded
+    );
     release.set(9);
     assert_eq!(gpu.read(&x, soon()).unwrap(), Tensor::scalar(9u8));
 }
@@ -151,7 +173,8 @@ fn walks_and_indices_cannot_leave_their_tensors() {
         );
     }
     assert!(
-        gpu.gather(&x, &x, [1, 4, 1], &[0, 1, 2, 4]).is_err() && gpu.gather(&x, &x, [1, 4, 1], &[0, 1, 2, -1]).is_err()
+        gpu.gather(&x, &x, [1, 4, 1], &[0, 1, 2, 4]).is_err()
+            && gpu.gather(&x, &x, [1, 4, 1], &[0, 1, 2, -1]).is_err()
     );
     assert!(gpu.segment_sum(&x, &x, &[0, 1, 2, 4], 4).is_err());
     assert!(gpu.matmul(&x, &x, &x, &MatMul::new(1, 2, 2, 3)).is_err());
@@ -162,8 +185,14 @@ fn libraries_are_sought_in_wheels() {
     let root = tempfile::tempdir().unwrap();
     let wheel = root.path().join("lib/python3.12/site-packages/nvidia/cu13/lib");
     std::fs::create_dir_all(&wheel).unwrap();
-    for (variable, value) in [("VIRTUAL_ENV", root.path().into()), ("PATH", root.path().join("bin"))] {
-        assert!(library::folders(&|name| (name == variable).then(|| value.clone().into())).1.contains(&wheel));
+    for (variable, value) in
+        [("VIRTUAL_ENV", root.path().into()), ("PATH", root.path().join("bin"))]
+    {
+        assert!(
+            library::folders(&|name| (name == variable).then(|| value.clone().into()))
+                .1
+                .contains(&wheel)
+        );
     }
     let error = Library::find(&["libnothing-of-the-kind.so.1"], "its-wheel").unwrap_err();
     assert!(error.message().contains("pip install its-wheel"), "{error}");
@@ -172,7 +201,9 @@ fn libraries_are_sought_in_wheels() {
 #[test]
 fn every_call_of_the_driver_is_checked_for_at_start() {
     let words = include_str!("real/mod.rs").split(|c: char| !c.is_alphanumeric() && c != '_');
-    for word in words.filter(|word| word.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase))) {
+    for word in words.filter(|word| {
+        word.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase))
+    }) {
         assert!(real::SYMBOLS.split_whitespace().any(|symbol| symbol == word), "{word}");
     }
 }
@@ -180,7 +211,8 @@ fn every_call_of_the_driver_is_checked_for_at_start() {
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(24))]
 
-    /// Whatever is uploaded, moved, overwritten, downloaded and dropped, the fake sees no race and the values hold.
+    /// Whatever is uploaded, moved, overwritten, downloaded and dropped, the fake sees no race and
+    /// the values hold.
     #[test]
     fn any_program_keeps_its_order(
         seed: u64,

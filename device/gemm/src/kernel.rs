@@ -1,8 +1,9 @@
 //! The product itself.
 //!
-//! The right operand is taken a *panel* at a time: up to [`DEPTH`] rows, a few vectors wide, copied to the stack so that
-//! it is dense and stays in the cache. The left operand's rows pass over the panel several at a time, and their *tile*
-//! of the output is summed in registers. The left operand is read by single elements, so it is never copied.
+//! The right operand is taken a *panel* at a time: up to [`DEPTH`] rows, a few vectors wide, copied
+//! to the stack so that it is dense and stays in the cache. The left operand's rows pass over the
+//! panel several at a time, and their *tile* of the output is summed in registers. The left operand
+//! is read by single elements, so it is never copied.
 
 use std::mem::MaybeUninit;
 
@@ -16,7 +17,8 @@ const WIDEST: usize = 4;
 /// A right operand whose panel spans at most this many bytes stays in the first cache where it is.
 const NEAR_BYTES: usize = 32 << 10;
 
-/// A right operand of more bytes than this may not be in the second cache, so its panels are fetched ahead.
+/// A right operand of more bytes than this may not be in the second cache, so its panels are
+/// fetched ahead.
 const FAR_BYTES: usize = 256 << 10;
 /// The bytes in a cache line.
 const LINE: usize = 64;
@@ -33,7 +35,13 @@ pub enum Level {
 /// Seals [`Float`](crate::Float), and has the kernels compiled once, in this crate.
 pub trait Dispatch: Sized {
     /// Uses the best instruction set that the processor has, up to `most`.
-    fn multiply(most: Level, output: &mut MatrixMut<Self>, a: Matrix<Self>, b: Matrix<Self>, accumulate: bool);
+    fn multiply(
+        most: Level,
+        output: &mut MatrixMut<Self>,
+        a: Matrix<Self>,
+        b: Matrix<Self>,
+        accumulate: bool,
+    );
 }
 
 macro_rules! dispatch {
@@ -49,7 +57,8 @@ macro_rules! dispatch {
                 }
                 match most {
                     #[cfg(target_arch = "x86_64")]
-                    // SAFETY: the sizes agree and are not zero, and the processor has the instruction set.
+                    // SAFETY: the sizes agree and are not zero, and the processor has the
+                    // instruction set.
                     Level::Avx512 if is_x86_feature_detected!("avx512f") => unsafe {
                         with_avx512::<std::arch::x86_64::$avx512>(output, a, b, accumulate)
                     },
@@ -71,8 +80,8 @@ dispatch! {
     f64: [f64; 2], __m256d, __m512d;
 }
 
-/// Defines the product for an instruction set, given the rows of a tile for each width of a panel, widest first.
-/// A tile's sums, a row of the panel and one factor must fit the registers.
+/// Defines the product for an instruction set, given the rows of a tile for each width of a panel,
+/// widest first. A tile's sums, a row of the panel and one factor must fit the registers.
 macro_rules! level {
     ($(#[$feature:meta])? $name:ident: $widest:literal => $tallest:literal $(, $vectors:literal => $rows:literal)*) => {
         /// Requires `V`'s instruction set, and sizes that agree and are not zero.
@@ -107,8 +116,9 @@ macro_rules! level {
                         _ => Matrix::new(&[], 0, 0),
                     };
                     let b = panel_at(step, column);
-                    // SAFETY: the instruction set is the caller's. `b` is a panel that is not empty, `a` has a column for
-                    // each of its rows, and the output has `a`'s rows, with `b`'s columns from `column` on.
+                    // SAFETY: the instruction set is the caller's. `b` is a panel that is not
+                    // empty, `a` has a column for each of its rows, and the output has `a`'s rows,
+                    // with `b`'s columns from `column` on.
                     unsafe {
                         let (panel, panel_stride) = panel::<V>(b, a.rows <= $tallest, &mut room);
                         let pass = Pass::<V> {
@@ -124,7 +134,8 @@ macro_rules! level {
                         match b.columns.div_ceil(V::LANES) {
                             $($vectors => tiles::<V, $rows, $vectors>(&pass, 0, a.rows),)*
                             _ => {
-                                // One or two rows take less time alone than in a tile that repeats them.
+                                // One or two rows take less time alone than in a tile that repeats
+                                // them.
                                 let tiled = a.rows - if a.rows % $tallest <= 2 { a.rows % $tallest } else { 0 };
                                 tiles::<V, $tallest, $widest>(&pass, 0, tiled);
                                 tiles::<V, 1, $widest>(&pass, tiled, a.rows);
@@ -146,8 +157,8 @@ level!(with_baseline: 4 => 5, 3 => 6, 2 => 8, 1 => 8);
 #[cfg(not(target_arch = "aarch64"))]
 level!(with_baseline: 2 => 4, 1 => 8);
 
-/// Where a panel's rows can be read as whole vectors, and their stride. It is copied to `room` unless it can be read in
-/// place, and is either near or read only `once`.
+/// Where a panel's rows can be read as whole vectors, and their stride. It is copied to `room`
+/// unless it can be read in place, and is either near or read only `once`.
 ///
 /// Requires `V`'s instruction set, and a panel that is not empty and fits the room.
 #[inline(always)]
@@ -158,11 +169,15 @@ unsafe fn panel<V: Vector>(
 ) -> (*const V::Lane, usize) {
     let ([down, along], vectors, lanes) = (b.strides, b.columns.div_ceil(V::LANES), V::LANES);
     let (from, to) = (b.data.as_ptr(), room.as_mut_ptr().cast::<V>());
-    if along == 1 && b.columns == vectors * lanes && (once || b.rows * down * size_of::<V::Lane>() <= NEAR_BYTES) {
+    if along == 1
+        && b.columns == vectors * lanes
+        && (once || b.rows * down * size_of::<V::Lane>() <= NEAR_BYTES)
+    {
         return (from, down);
     }
-    // SAFETY: each load takes only elements of `b`, along the axis whose stride is 1. Each store is of one of
-    // `vectors` vectors in one of `DEPTH` rows: that is a multiple of the lanes, so the rounding up stays within it.
+    // SAFETY: each load takes only elements of `b`, along the axis whose stride is 1. Each store is
+    // of one of `vectors` vectors in one of `DEPTH` rows: that is a multiple of the lanes, so the
+    // rounding up stays within it.
     unsafe {
         if along == 1 {
             for row in 0..b.rows {
@@ -170,16 +185,19 @@ unsafe fn panel<V: Vector>(
                     to.add(row * vectors + at).write(V::load(from.add(row * down + at * lanes)));
                 }
                 let last = (vectors - 1) * lanes;
-                to.add(row * vectors + vectors - 1).write(V::load_first(from.add(row * down + last), b.columns - last));
+                to.add(row * vectors + vectors - 1)
+                    .write(V::load_first(from.add(row * down + last), b.columns - last));
             }
         } else {
             for (at, column) in (0..b.columns).step_by(lanes).enumerate() {
                 for row in (0..b.rows).step_by(lanes) {
-                    // Interleaving its halves, once for each bit of a lane's number, transposes a square.
+                    // Interleaving its halves, once for each bit of a lane's number, transposes a
+                    // square.
                     let mut square = [V::splat(V::Lane::default()); 16];
                     for (lane, vector) in square[..lanes].iter_mut().enumerate() {
                         let column = (column + lane).min(b.columns - 1);
-                        *vector = V::load_first(from.add(column * along + row), lanes.min(b.rows - row));
+                        *vector =
+                            V::load_first(from.add(column * along + row), lanes.min(b.rows - row));
                     }
                     for _ in 0..lanes.ilog2() {
                         let halves = square;
@@ -214,7 +232,8 @@ struct Pass<'a, V: Vector> {
 }
 
 impl<V: Vector> Pass<'_, V> {
-    /// The strip of the next panel, a cache line wide, that a tile fetches as it goes: its start and its stride in bytes.
+    /// The strip of the next panel, a cache line wide, that a tile fetches as it goes: its start
+    /// and its stride in bytes.
     #[inline(always)]
     fn strip(&self, tile: usize) -> Option<(*const V::Lane, usize)> {
         let (next, size) = (self.next, size_of::<V::Lane>());
@@ -224,13 +243,19 @@ impl<V: Vector> Pass<'_, V> {
         let next = if next.strides[1] == 1 { next } else { next.transposed() };
         let across = (next.columns * size).div_ceil(LINE).max(1);
         let (row, column) = (tile / across * (DEPTH / 2), tile % across * (LINE / size));
-        (row < next.rows)
-            .then(|| (next.data.as_ptr().wrapping_add(row * next.strides[0] + column), next.strides[0] * size))
+        (row < next.rows).then(|| {
+            (
+                next.data.as_ptr().wrapping_add(row * next.strides[0] + column),
+                next.strides[0] * size,
+            )
+        })
     }
 
-    /// Computes the rows from `first` on, but none from `end` on. With `FETCH`, it also fetches a [strip](Self::strip).
+    /// Computes the rows from `first` on, but none from `end` on. With `FETCH`, it also fetches a
+    /// [strip](Self::strip).
     ///
-    /// Requires `V`'s instruction set, `first < end <= a.rows`, and that `columns` reaches into the last of `VECTORS`.
+    /// Requires `V`'s instruction set, `first < end <= a.rows`, and that `columns` reaches into the
+    /// last of `VECTORS`.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)] // Constant ranges unroll, which keeps the arrays in registers.
     unsafe fn tile<const ROWS: usize, const VECTORS: usize, const FETCH: bool>(
@@ -240,8 +265,9 @@ impl<V: Vector> Pass<'_, V> {
         (mut ahead, stride): (*const V::Lane, usize),
     ) {
         let [down, along] = self.a.strides;
-        // SAFETY: a short tile reads its last row again and does not store the surplus, so all accesses are to rows
-        // below `end`. Those to the panel and to the output stay within what the fields promise.
+        // SAFETY: a short tile reads its last row again and does not store the surplus, so all
+        // accesses are to rows below `end`. Those to the panel and to the output stay within what
+        // the fields promise.
         unsafe {
             let mut rows = [self.a.data.as_ptr(); ROWS];
             for row in 0..ROWS {
@@ -268,7 +294,8 @@ impl<V: Vector> Pass<'_, V> {
                 }
             }
             let last = self.columns - (VECTORS - 1) * V::LANES;
-            // The compiler would not unroll a loop this long, and would then keep the sums in memory.
+            // The compiler would not unroll a loop this long, and would then keep the sums in
+            // memory.
             macro_rules! store {
                 ($($row:literal)*) => {$(
                     if let Some(sums) = sums.get($row).filter(|_| first + $row < end) {

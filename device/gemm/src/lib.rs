@@ -9,9 +9,10 @@
 //! assert_eq!(product, [5.0, 11.0, 11.0, 25.0]);
 //! ```
 //!
-//! A call allocates nothing and sets up next to nothing, so it suits small products too. To use several threads, split
-//! the output by rows or by columns. Each element is summed in an order that depends on the inner size alone, so
-//! neither that split nor the choice among AVX-512, AVX2 and NEON changes a bit of it.
+//! A call allocates nothing and sets up next to nothing, so it suits small products too. To use
+//! several threads, split the output by rows or by columns. Each element is summed in an order that
+//! depends on the inner size alone, so neither that split nor the choice among AVX-512, AVX2 and
+//! NEON changes a bit of it.
 
 #[allow(unsafe_code)]
 mod kernel;

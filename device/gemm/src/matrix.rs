@@ -1,4 +1,5 @@
-//! Views of slices as matrices. Every element of a view lies inside its slice, which the kernels rely on.
+//! Views of slices as matrices. Every element of a view lies inside its slice, which the kernels
+//! rely on.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -49,7 +50,12 @@ impl<'a, T> Matrix<'a, T> {
     /// The same elements with rows and columns exchanged.
     #[inline]
     pub fn transposed(self) -> Self {
-        Self { data: self.data, rows: self.columns, columns: self.rows, strides: [self.strides[1], self.strides[0]] }
+        Self {
+            data: self.data,
+            rows: self.columns,
+            columns: self.rows,
+            strides: [self.strides[1], self.strides[0]],
+        }
     }
 
     /// Some of the rows. Panics unless it has them.
@@ -57,7 +63,11 @@ impl<'a, T> Matrix<'a, T> {
     pub fn slice_rows(self, rows: Range<usize>) -> Self {
         assert!(rows.start <= rows.end && rows.end <= self.rows);
         // Only an empty matrix can start beyond its slice.
-        Self { data: self.data.get(rows.start * self.strides[0]..).unwrap_or_default(), rows: rows.len(), ..self }
+        Self {
+            data: self.data.get(rows.start * self.strides[0]..).unwrap_or_default(),
+            rows: rows.len(),
+            ..self
+        }
     }
 
     /// Some of the columns. Panics unless it has them.
@@ -67,7 +77,8 @@ impl<'a, T> Matrix<'a, T> {
     }
 }
 
-/// A row-major matrix, or a block of one, that is borrowed exclusively. Unlike a slice, it also splits by columns.
+/// A row-major matrix, or a block of one, that is borrowed exclusively. Unlike a slice, it also
+/// splits by columns.
 #[derive(Debug)]
 pub struct MatrixMut<'a, T> {
     pub(crate) start: *mut T,
@@ -103,7 +114,8 @@ impl<'a, T> MatrixMut<'a, T> {
     #[inline]
     pub fn split_off_rows(&mut self, count: usize) -> Self {
         let first = Self { rows: count.min(self.rows), ..*self };
-        (self.start, self.rows) = (self.start.wrapping_add(first.rows * self.stride), self.rows - first.rows);
+        (self.start, self.rows) =
+            (self.start.wrapping_add(first.rows * self.stride), self.rows - first.rows);
         first
     }
 
@@ -111,7 +123,8 @@ impl<'a, T> MatrixMut<'a, T> {
     #[inline]
     pub fn split_off_columns(&mut self, count: usize) -> Self {
         let first = Self { columns: count.min(self.columns), ..*self };
-        (self.start, self.columns) = (self.start.wrapping_add(first.columns), self.columns - first.columns);
+        (self.start, self.columns) =
+            (self.start.wrapping_add(first.columns), self.columns - first.columns);
         first
     }
 
@@ -119,15 +132,22 @@ impl<'a, T> MatrixMut<'a, T> {
     #[inline]
     pub fn row(&mut self, index: usize) -> &mut [T] {
         assert!(index < self.rows);
-        // SAFETY: the row lies inside the original slice, and splitting has given it to this block alone.
-        unsafe { std::slice::from_raw_parts_mut(self.start.wrapping_add(index * self.stride), self.columns) }
+        // SAFETY: the row lies inside the original slice, and splitting has given it to this block
+        // alone.
+        unsafe {
+            std::slice::from_raw_parts_mut(
+                self.start.wrapping_add(index * self.stride),
+                self.columns,
+            )
+        }
     }
 
     /// All the elements, unless there are gaps between the rows.
     #[inline]
     pub fn as_dense(&mut self) -> Option<&mut [T]> {
         // SAFETY: without gaps, these are exactly the block's rows.
-        (self.stride == self.columns)
-            .then(|| unsafe { std::slice::from_raw_parts_mut(self.start, self.rows * self.columns) })
+        (self.stride == self.columns).then(|| unsafe {
+            std::slice::from_raw_parts_mut(self.start, self.rows * self.columns)
+        })
     }
 }

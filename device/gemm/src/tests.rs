@@ -3,8 +3,8 @@ use proptest::prelude::*;
 use super::kernel::Level;
 use super::*;
 
-/// Checks each instruction set against the definition, on operands and an output that are blocks of wider matrices.
-/// The values are small integers, so every order of summation is exact.
+/// Checks each instruction set against the definition, on operands and an output that are blocks of
+/// wider matrices. The values are small integers, so every order of summation is exact.
 fn check<T: Float + Copy + PartialEq + std::fmt::Debug + From<i16>>(
     [m, k, n]: [usize; 3],
     flags: [bool; 3],
@@ -13,21 +13,33 @@ fn check<T: Float + Copy + PartialEq + std::fmt::Debug + From<i16>>(
     let value = |at: usize| (at * at % 13) as i16 - 6;
     let whole = Vec::from_iter((0..(m.max(n) + margin) * (k + margin)).map(value));
     let numbers = Vec::from_iter(whole.iter().map(|&value| T::from(value)));
-    fn operand<T>(data: &[T], rows: usize, columns: usize, margin: usize, transposed: bool) -> Matrix<'_, T> {
-        let block = |rows, columns| Matrix::new(data, rows, columns + margin).slice_columns(margin..columns + margin);
+    fn operand<T>(
+        data: &[T],
+        rows: usize,
+        columns: usize,
+        margin: usize,
+        transposed: bool,
+    ) -> Matrix<'_, T> {
+        let block = |rows, columns| {
+            Matrix::new(data, rows, columns + margin).slice_columns(margin..columns + margin)
+        };
         if transposed { block(columns, rows).transposed() } else { block(rows, columns) }
     }
     let (a, b) = (operand(&whole, m, k, margin, flags[0]), operand(&whole, k, n, margin, flags[1]));
     let expected = |at: usize| match (at / (n + margin), at % (n + margin)) {
-        (i, j) if i < m && j < n => (0..k).map(|p| a.get(i, p) * b.get(p, j)).sum::<i16>() + i16::from(flags[2]),
+        (i, j) if i < m && j < n => {
+            (0..k).map(|p| a.get(i, p) * b.get(p, j)).sum::<i16>() + i16::from(flags[2])
+        }
         _ => 1,
     };
     let expected = Vec::from_iter((0..(m + 1) * (n + margin)).map(|at| T::from(expected(at))));
 
     for level in [Level::Baseline, Level::Avx2, Level::Avx512] {
         let mut found = vec![T::from(1); expected.len()];
-        let mut block = MatrixMut::new(&mut found, m + 1, n + margin).split_off_rows(m).split_off_columns(n);
-        let (a, b) = (operand(&numbers, m, k, margin, flags[0]), operand(&numbers, k, n, margin, flags[1]));
+        let mut block =
+            MatrixMut::new(&mut found, m + 1, n + margin).split_off_rows(m).split_off_columns(n);
+        let (a, b) =
+            (operand(&numbers, m, k, margin, flags[0]), operand(&numbers, k, n, margin, flags[1]));
         T::multiply(level, &mut block, a, b, flags[2]);
         assert_eq!(found, expected, "{level:?}");
     }

@@ -4,8 +4,9 @@ use std::ops::{Add, Mul};
 
 /// A register of `LANES` numbers.
 ///
-/// Every method requires the instruction set of its type. Pointers need not be aligned to the vector, and must be valid
-/// for `LANES` elements, or for `count` where one is given, which must be at most `LANES`.
+/// Every method requires the instruction set of its type. Pointers need not be aligned to the
+/// vector, and must be valid for `LANES` elements, or for `count` where one is given, which must be
+/// at most `LANES`.
 pub(crate) trait Vector: Copy {
     type Lane: Copy + Default;
     const LANES: usize;
@@ -41,7 +42,8 @@ macro_rules! scalars {
 
 scalars!(f32, f64);
 
-/// Arrays of 16 bytes, which the compiler keeps in the registers that the target always has: NEON's or SSE2's.
+/// Arrays of 16 bytes, which the compiler keeps in the registers that the target always has: NEON's
+/// or SSE2's.
 impl<T: Scalar, const N: usize> Vector for [T; N] {
     type Lane = T;
     const LANES: usize = N;
@@ -60,7 +62,9 @@ impl<T: Scalar, const N: usize> Vector for [T; N] {
     #[inline(always)]
     unsafe fn load_first(from: *const T, count: usize) -> Self {
         // SAFETY: the caller vouches for `count` elements.
-        std::array::from_fn(|lane| if lane < count { unsafe { *from.add(lane) } } else { T::default() })
+        std::array::from_fn(
+            |lane| if lane < count { unsafe { *from.add(lane) } } else { T::default() },
+        )
     }
 
     #[inline(always)]
@@ -72,7 +76,9 @@ impl<T: Scalar, const N: usize> Vector for [T; N] {
     #[inline(always)]
     unsafe fn store_first(self, to: *mut T, count: usize) {
         // SAFETY: the caller vouches for `count` elements.
-        (0..N).filter(|&lane| lane < count).for_each(|lane| unsafe { to.add(lane).write(self[lane]) });
+        (0..N)
+            .filter(|&lane| lane < count)
+            .for_each(|lane| unsafe { to.add(lane).write(self[lane]) });
     }
 
     #[inline(always)]
@@ -180,7 +186,12 @@ mod x86 {
     #[inline(always)]
     unsafe fn words(count: usize) -> __m256i {
         // SAFETY: the caller has AVX2.
-        unsafe { _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)) }
+        unsafe {
+            _mm256_cmpgt_epi32(
+                _mm256_set1_epi32(count as i32),
+                _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7),
+            )
+        }
     }
 
     vector! {

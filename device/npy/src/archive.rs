@@ -10,10 +10,12 @@ use zip::{CompressionMethod, ZipArchive};
 use crate::Array;
 use crate::source::Source;
 
-/// The most bytes that a compressed array, or one from a pipe, may take, since it is held in memory: 4 GiB.
+/// The most bytes that a compressed array, or one from a pipe, may take, since it is held in
+/// memory: 4 GiB.
 pub const MAX_INFLATED_BYTES: u64 = 4 << 30;
 
-/// A stored member up to this size is read whole, which verifies its checksum. A larger one is read in place.
+/// A stored member up to this size is read whole, which verifies its checksum. A larger one is read
+/// in place.
 const VERIFIED_BYTES: u64 = 64 << 20;
 
 pub(crate) struct Archive {
@@ -48,7 +50,8 @@ impl Archive {
     fn member(&mut self, index: usize) -> Result<Source> {
         let member = self.zip.by_index(index).map_err(zip_error)?;
         let (size, limit) = (member.size(), MAX_INFLATED_BYTES);
-        if let (CompressionMethod::Stored, Some(start)) = (member.compression(), member.data_start())
+        if let (CompressionMethod::Stored, Some(start)) =
+            (member.compression(), member.data_start())
             && size > VERIFIED_BYTES
         {
             return self.source.window(start, size);
@@ -61,7 +64,11 @@ impl Archive {
         // Reading past the declared size is what makes the library compare checksums.
         let mut bytes = Vec::new();
         member.take(size + 1).read_to_end(&mut bytes).map_err(|error| zip_error(error.into()))?;
-        ensure!(bytes.len() as u64 == size, DataLoss, "the archive is damaged: the array's size is not as declared");
+        ensure!(
+            bytes.len() as u64 == size,
+            DataLoss,
+            "the archive is damaged: the array's size is not as declared"
+        );
         Ok(Source::memory(bytes))
     }
 }
@@ -69,7 +76,9 @@ impl Archive {
 fn zip_error(error: ZipError) -> Status {
     match error {
         ZipError::Io(error) if error.kind() == io::ErrorKind::OutOfMemory => error.into(),
-        ZipError::UnsupportedArchive(why) => status!(Unimplemented, "the archive cannot be read: {why}"),
+        ZipError::UnsupportedArchive(why) => {
+            status!(Unimplemented, "the archive cannot be read: {why}")
+        }
         ZipError::Io(error) => status!(DataLoss, "the archive is damaged or truncated: {error}"),
         error => status!(DataLoss, "the archive is damaged or truncated: {error}"),
     }

@@ -37,7 +37,8 @@ impl Array {
         Source::open(path.as_ref()).and_then(Archive::new).context(|| &label)?.array(&label, name)
     }
 
-    /// As [`open`](Self::open), but from an archive of several arrays it takes the one called `name`.
+    /// As [`open`](Self::open), but from an archive of several arrays it takes the one called
+    /// `name`.
     pub fn open_preferring(path: impl AsRef<Path>, name: &str) -> Result<Self> {
         Self::open_as(path.as_ref(), Some(name))
     }
@@ -53,14 +54,18 @@ impl Array {
             ([], _) => bail!(InvalidArgument, "{label}: the archive holds no arrays"),
             ([only], _) => archive.array(&label, only),
             (_, Some(name)) => archive.array(&label, name),
-            (names, None) => bail!(InvalidArgument, "{label}: name one of its arrays: {}", names.join(", ")),
+            (names, None) => {
+                bail!(InvalidArgument, "{label}: name one of its arrays: {}", names.join(", "))
+            }
         }
     }
 
     pub(crate) fn new(label: String, source: Source) -> Result<Self> {
         let header = Header::read(&source).context(|| &label)?;
         let len = (header.shape.elements() as u64).saturating_mul(header.width as u64);
-        let data = source.window(header.end, len).context(|| format!("{label}: {}{}", header.dtype, header.shape))?;
+        let data = source
+            .window(header.end, len)
+            .context(|| format!("{label}: {}{}", header.dtype, header.shape))?;
         Ok(Self { label, header, data })
     }
 
@@ -93,14 +98,18 @@ impl Array {
 
     /// The given positions of the first axis, in the given order.
     pub fn take(&self, rows: &[usize]) -> Result<Tensor> {
-        let shape = self.batch_shape(rows.len(), rows.iter().max().map_or(0, |last| last.saturating_add(1)))?;
+        let shape = self
+            .batch_shape(rows.len(), rows.iter().max().map_or(0, |last| last.saturating_add(1)))?;
         self.build(shape, |bytes| {
             if self.header.fortran {
                 return self.read_columns(rows.iter().copied().zip(0..).collect(), bytes);
             }
             let (row_bytes, mut done) = (bytes.len() / rows.len(), 0);
             for run in rows.chunk_by(|a, b| a + 1 == *b) {
-                self.data.read_at((run[0] * row_bytes) as u64, &mut bytes[done..][..run.len() * row_bytes])?;
+                self.data.read_at(
+                    (run[0] * row_bytes) as u64,
+                    &mut bytes[done..][..run.len() * row_bytes],
+                )?;
                 done += run.len() * row_bytes;
             }
             Ok(())
@@ -110,26 +119,34 @@ impl Array {
     fn batch_shape(&self, count: usize, end: usize) -> Result<Shape> {
         let (label, mut shape) = (&self.label, self.shape().clone());
         ensure!(shape.rank() > 0, InvalidArgument, "{label}: a scalar has no rows");
-        ensure!(end <= shape[0], OutOfRange, "{label}: row {} lies outside the shape {shape}", end - 1);
+        ensure!(
+            end <= shape[0],
+            OutOfRange,
+            "{label}: row {} lies outside the shape {shape}",
+            end - 1
+        );
         shape[0] = count;
         Ok(shape)
     }
 
-    /// Fills `target` in C order from a Fortran array, whose first axis is contiguous. A pair is a row and its place.
+    /// Fills `target` in C order from a Fortran array, whose first axis is contiguous. A pair is a
+    /// row and its place.
     fn read_columns(&self, mut rows: Vec<(usize, usize)>, target: &mut [u8]) -> Result<()> {
         rows.sort_unstable();
         let (width, dims) = (self.header.width, &self.shape()[..]);
         let columns: usize = dims[1..].iter().product();
         let near = |a: &(usize, usize), b: &(usize, usize)| {
-            (b.0 - a.0) * width <= NEAR_BYTES && a.0 * width / SPAN_BYTES == b.0 * width / SPAN_BYTES
+            (b.0 - a.0) * width <= NEAR_BYTES
+                && a.0 * width / SPAN_BYTES == b.0 * width / SPAN_BYTES
         };
         let mut span = Vec::new();
         for run in rows.chunk_by(near) {
             let first = run[0].0;
             span.resize((run[run.len() - 1].0 + 1 - first) * width, 0);
             for column in 0..columns {
-                let (_, place) =
-                    dims[1..].iter().fold((column, 0), |(rest, at), dim| (rest / dim, at * dim + rest % dim));
+                let (_, place) = dims[1..]
+                    .iter()
+                    .fold((column, 0), |(rest, at), dim| (rest / dim, at * dim + rest % dim));
                 self.data.read_at(((column * dims[0] + first) * width) as u64, &mut span)?;
                 for (row, index) in run {
                     target[(index * columns + place) * width..][..width]
@@ -172,7 +189,9 @@ impl Array {
 /// A field of fixed width without its padding, with UTF-32 turned into UTF-8.
 fn text(field: &[u8], unicode: bool) -> Result<ByteString> {
     if !unicode {
-        return Ok(field[..field.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].into());
+        return Ok(
+            field[..field.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].into()
+        );
     }
     let text: Option<String> =
         field.as_chunks().0.iter().map(|&unit| char::from_u32(u32::from_ne_bytes(unit))).collect();

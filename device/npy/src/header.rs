@@ -45,10 +45,16 @@ impl Header {
         let (start, len) = match head[MAGIC.len()..] {
             [1, _, a, b, ..] => (10, u16::from_le_bytes([a, b]).into()),
             [2 | 3, _, a, b, c, d, ..] => (12, u32::from_le_bytes([a, b, c, d]) as usize),
-            [major @ (0 | 4..), minor, ..] => bail!(Unimplemented, "version {major}.{minor} of .npy is not supported"),
+            [major @ (0 | 4..), minor, ..] => {
+                bail!(Unimplemented, "version {major}.{minor} of .npy is not supported")
+            }
             _ => bail!(DataLoss, "the file is truncated inside its header"),
         };
-        ensure!(len <= MAX_HEADER_BYTES, InvalidArgument, "the header exceeds the limit of {MAX_HEADER_BYTES} bytes");
+        ensure!(
+            len <= MAX_HEADER_BYTES,
+            InvalidArgument,
+            "the header exceeds the limit of {MAX_HEADER_BYTES} bytes"
+        );
         let mut text = vec![0; len];
         source.read_at(start, &mut text)?;
         Self::parse(&String::from_utf8_lossy(&text), start + len as u64)
@@ -56,7 +62,11 @@ impl Header {
 
     fn parse(text: &str, end: u64) -> Result<Self> {
         let descr = value(text, "descr")?;
-        ensure!(!descr.starts_with('['), Unimplemented, "the array holds records; save each field as its own array");
+        ensure!(
+            !descr.starts_with('['),
+            Unimplemented,
+            "the array holds records; save each field as its own array"
+        );
         let descr = descr.strip_prefix(['\'', '"']).and_then(|rest| rest.split(['\'', '"']).next());
         let descr = descr.ok_or_else(|| damaged("descr"))?;
         let code = descr.trim_start_matches(['<', '>', '|', '=']);
@@ -67,7 +77,12 @@ impl Header {
             _ => return Err(damaged("fortran_order")),
         };
         let dims = value(text, "shape")?.strip_prefix('(').and_then(|rest| rest.split_once(')'));
-        let dims = dims.ok_or_else(|| damaged("shape"))?.0.split(',').map(str::trim).filter(|dim| !dim.is_empty());
+        let dims = dims
+            .ok_or_else(|| damaged("shape"))?
+            .0
+            .split(',')
+            .map(str::trim)
+            .filter(|dim| !dim.is_empty());
         // Python 2 wrote sizes as `3L`.
         let shape = dims.map(|dim| dim.trim_end_matches('L').parse().map_err(|_| damaged("shape")));
         let shape: Shape = shape.collect::<Result<_>>()?;
@@ -88,14 +103,17 @@ impl Header {
 /// The text that follows `key` in the dictionary.
 fn value<'a>(text: &'a str, key: &str) -> Result<&'a str> {
     let rest = text.split_once(key).and_then(|(_, rest)| rest.strip_prefix(['\'', '"']));
-    rest.and_then(|rest| rest.trim_start().strip_prefix(':')).map(str::trim_start).ok_or_else(|| damaged(key))
+    rest.and_then(|rest| rest.trim_start().strip_prefix(':'))
+        .map(str::trim_start)
+        .ok_or_else(|| damaged(key))
 }
 
 fn element(code: &str) -> Result<(DType, usize)> {
     if let Some(&(_, dtype)) = CODES.iter().find(|row| row.0 == code) {
         return Ok((dtype, dtype.size().unwrap_or(1)));
     }
-    let count = code.get(1..).and_then(|count| count.parse::<u32>().ok()).filter(|&count| count > 0);
+    let count =
+        code.get(1..).and_then(|count| count.parse::<u32>().ok()).filter(|&count| count > 0);
     match (code.chars().next(), count) {
         (Some('S'), Some(count)) => Ok((DType::String, count as usize)),
         (Some('U'), Some(count)) => Ok((DType::String, (count as usize).saturating_mul(4))),
@@ -103,8 +121,12 @@ fn element(code: &str) -> Result<(DType, usize)> {
             Unimplemented,
             "the array holds pickled Python objects; convert it with astype() to numbers or str before saving"
         ),
-        (Some('c'), _) => bail!(Unimplemented, "the array holds complex numbers, which are not supported"),
-        (Some('M' | 'm'), _) => bail!(Unimplemented, "the array holds dates or durations; convert it with astype()"),
+        (Some('c'), _) => {
+            bail!(Unimplemented, "the array holds complex numbers, which are not supported")
+        }
+        (Some('M' | 'm'), _) => {
+            bail!(Unimplemented, "the array holds dates or durations; convert it with astype()")
+        }
         _ => bail!(Unimplemented, "the element type {code:?} is not supported"),
     }
 }
@@ -117,9 +139,13 @@ fn foreign(head: &[u8]) -> &'static str {
     match head {
         [] => "the file is empty",
         _ if MAGIC.starts_with(head) => "the file is truncated inside its header",
-        _ if head.starts_with(b"version https://git-lfs") => "this is a Git LFS pointer; fetch it with `git lfs pull`",
+        _ if head.starts_with(b"version https://git-lfs") => {
+            "this is a Git LFS pointer; fetch it with `git lfs pull`"
+        }
         [0x80, 2..=5, ..] => "this is a Python pickle, not a .npy file; write it with numpy.save",
-        [0x89, b'H', b'D', b'F', ..] => "this is an HDF5 file, not a .npy file; write it with numpy.save",
+        [0x89, b'H', b'D', b'F', ..] => {
+            "this is an HDF5 file, not a .npy file; write it with numpy.save"
+        }
         [0x1f, 0x8b, ..] => "this is a gzip file, not a .npy file; unpack it first",
         _ if head.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace()) => {
             "this is text, not a .npy file; write it with numpy.save"
@@ -139,5 +165,6 @@ pub(crate) fn encode(dtype: DType, width: usize, dims: &[usize]) -> Result<Vec<u
     let dims: String = dims.iter().map(|dim| format!("{dim},")).collect();
     let text = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({dims}), }}");
     let len = (10 + text.len() + 1).next_multiple_of(64) - 10; // `Shape::MAX_RANK` keeps it within 16 bits.
-    Ok([MAGIC, &[1, 0], &(len as u16).to_le_bytes(), format!("{text:0$}\n", len - 1).as_bytes()].concat())
+    Ok([MAGIC, &[1, 0], &(len as u16).to_le_bytes(), format!("{text:0$}\n", len - 1).as_bytes()]
+        .concat())
 }

@@ -15,9 +15,10 @@
 //! # Ok::<(), rondel_status::Status>(())
 //! ```
 //!
-//! Reading takes versions 1 to 3 of the format, either byte order, C or Fortran order, and stored or compressed
-//! archives. Text (`S` and `U`) becomes string tensors, and `V2`, which is how NumPy saves `bfloat16`, becomes that.
-//! Pickled objects are refused. Writing is atomic, and widens `bfloat16` to `float32`, since NumPy has no such type.
+//! Reading takes versions 1 to 3 of the format, either byte order, C or Fortran order, and stored
+//! or compressed archives. Text (`S` and `U`) becomes string tensors, and `V2`, which is how NumPy
+//! saves `bfloat16`, becomes that. Pickled objects are refused. Writing is atomic, and widens
+//! `bfloat16` to `float32`, since NumPy has no such type.
 #![forbid(unsafe_code)]
 
 mod archive;
@@ -46,10 +47,12 @@ pub fn decode(bytes: &[u8]) -> Result<Tensor> {
     Array::new("the array".into(), source::Source::memory(bytes.to_vec()))?.read()
 }
 
-/// Reads every array of an `.npz` file, in the file's order, with the names that `numpy.load` gives them.
+/// Reads every array of an `.npz` file, in the file's order, with the names that `numpy.load` gives
+/// them.
 pub fn read_npz(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     let label = path.as_ref().display();
-    let mut archive = source::Source::open(path.as_ref()).and_then(archive::Archive::new).context(|| &label)?;
+    let mut archive =
+        source::Source::open(path.as_ref()).and_then(archive::Archive::new).context(|| &label)?;
     let names = archive.names();
     let member = |name: String| Ok((name.clone(), archive.array(&label, &name)?.read()?));
     names.into_iter().map(member).collect()

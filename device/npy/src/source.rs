@@ -10,7 +10,8 @@ use rondel_status::{Result, ensure};
 use crate::MAX_INFLATED_BYTES;
 
 enum Store {
-    /// Positioned reads, unlike a mapping, keep the process small and turn a file that shrinks into an error.
+    /// Positioned reads, unlike a mapping, keep the process small and turn a file that shrinks into
+    /// an error.
     File(File),
     Memory(Vec<u8>),
 }
@@ -29,7 +30,12 @@ impl Source {
         let file = File::open(path)?;
         let metadata = file.metadata()?;
         if metadata.is_file() {
-            return Ok(Self { store: Arc::new(Store::File(file)), start: 0, len: metadata.len(), position: 0 });
+            return Ok(Self {
+                store: Arc::new(Store::File(file)),
+                start: 0,
+                len: metadata.len(),
+                position: 0,
+            });
         }
         Self::drain(file) // A pipe.
     }
@@ -38,12 +44,21 @@ impl Source {
     pub fn drain(stream: impl Read) -> Result<Self> {
         let (mut bytes, limit) = (Vec::new(), MAX_INFLATED_BYTES);
         stream.take(limit + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= limit, ResourceExhausted, "the stream exceeds the limit of {limit} bytes");
+        ensure!(
+            bytes.len() as u64 <= limit,
+            ResourceExhausted,
+            "the stream exceeds the limit of {limit} bytes"
+        );
         Ok(Self::memory(bytes))
     }
 
     pub fn memory(bytes: Vec<u8>) -> Self {
-        Self { len: bytes.len() as u64, store: Arc::new(Store::Memory(bytes)), start: 0, position: 0 }
+        Self {
+            len: bytes.len() as u64,
+            store: Arc::new(Store::Memory(bytes)),
+            start: 0,
+            position: 0,
+        }
     }
 
     pub fn window(&self, start: u64, len: u64) -> Result<Self> {
@@ -55,7 +70,9 @@ impl Source {
         self.check(offset, target.len() as u64)?;
         let offset = self.start + offset;
         match &*self.store {
-            Store::Memory(bytes) => target.copy_from_slice(&bytes[offset as usize..][..target.len()]),
+            Store::Memory(bytes) => {
+                target.copy_from_slice(&bytes[offset as usize..][..target.len()])
+            }
             Store::File(file) => read_file_at(file, offset, target)?,
         }
         Ok(())
@@ -70,7 +87,12 @@ impl Source {
 
     fn check(&self, offset: u64, len: u64) -> Result<()> {
         let end = offset.saturating_add(len);
-        ensure!(end <= self.len, DataLoss, "the file is truncated: it has {} bytes, but needs {end}", self.len);
+        ensure!(
+            end <= self.len,
+            DataLoss,
+            "the file is truncated: it has {} bytes, but needs {end}",
+            self.len
+        );
         Ok(())
     }
 }

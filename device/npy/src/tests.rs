@@ -10,12 +10,20 @@ use super::*;
 fn npy(version: u8, descr: &str, fortran: &str, shape: &str, data: &[u8]) -> Vec<u8> {
     let text = format!("{{'descr': {descr}, 'fortran_order': {fortran}, 'shape': {shape}, }}\n");
     let len = (text.len() as u32).to_le_bytes();
-    [b"\x93NUMPY", &[version, 0][..], &len[..if version == 1 { 2 } else { 4 }], text.as_bytes(), data].concat()
+    [
+        b"\x93NUMPY",
+        &[version, 0][..],
+        &len[..if version == 1 { 2 } else { 4 }],
+        text.as_bytes(),
+        data,
+    ]
+    .concat()
 }
 
 fn compressed(name: &str, bytes: &[u8]) -> Vec<u8> {
     let mut zip = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
-    let options = zip::write::SimpleFileOptions::default().compression_method(zip::CompressionMethod::Deflated);
+    let options = zip::write::SimpleFileOptions::default()
+        .compression_method(zip::CompressionMethod::Deflated);
     zip.start_file(name, options).unwrap();
     zip.write_all(bytes).unwrap();
     zip.finish().unwrap().into_inner()
@@ -32,7 +40,8 @@ fn every_version_and_order_gives_the_same_tensor() {
     let expected = Tensor::from_slice([2, 3], &[1i16, 2, 3, 4, 5, 6]).unwrap();
     for version in 1..=3 {
         let big = npy(version, "'>i2'", "False", "(2L, 3L)", &[0, 1, 0, 2, 0, 3, 0, 4, 0, 5, 0, 6]);
-        let fortran = npy(version, "'<i2'", "True", "(2, 3)", &[1, 0, 4, 0, 2, 0, 5, 0, 3, 0, 6, 0]);
+        let fortran =
+            npy(version, "'<i2'", "True", "(2, 3)", &[1, 0, 4, 0, 2, 0, 5, 0, 3, 0, 6, 0]);
         for bytes in [compressed("a.npy", &big), big, fortran] {
             assert_eq!(read_file(&bytes).unwrap(), expected);
         }
@@ -49,7 +58,10 @@ fn text_becomes_strings() {
 
 #[test]
 fn bfloat16_is_written_as_float32() {
-    assert_eq!(decode(&encode(&Tensor::scalar(bf16::from_f32(1.5))).unwrap()).unwrap(), Tensor::scalar(1.5f32));
+    assert_eq!(
+        decode(&encode(&Tensor::scalar(bf16::from_f32(1.5))).unwrap()).unwrap(),
+        Tensor::scalar(1.5f32)
+    );
 }
 
 #[test]

@@ -23,17 +23,21 @@ pub fn encode(tensor: &Tensor) -> Result<Vec<u8>> {
 
 /// Writes a `.npy` file. A failure leaves an earlier file at `path` as it was.
 pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
-    replace(path.as_ref(), &|sink| parts(tensor)?.iter().try_for_each(|part| Ok(sink.write_all(part)?)))
+    replace(path.as_ref(), &|sink| {
+        parts(tensor)?.iter().try_for_each(|part| Ok(sink.write_all(part)?))
+    })
 }
 
-/// Writes an `.npz` file, in which `numpy.load` finds each tensor under its name, whatever characters that holds.
+/// Writes an `.npz` file, in which `numpy.load` finds each tensor under its name, whatever
+/// characters that holds.
 ///
 /// A name may repeat with an equal tensor. A failure leaves an earlier file at `path` as it was.
 pub fn write_npz<'a, N: AsRef<str>>(
     path: impl AsRef<Path>,
     arrays: impl IntoIterator<Item = (N, &'a Tensor)>,
 ) -> Result<()> {
-    let arrays: Vec<_> = arrays.into_iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor)).collect();
+    let arrays: Vec<_> =
+        arrays.into_iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor)).collect();
     replace(path.as_ref(), &|sink| archive(sink, &arrays))
 }
 
@@ -64,19 +68,22 @@ fn parts(tensor: &Tensor) -> Result<[Cow<'_, [u8]>; 2]> {
         DType::String => {
             let strings = tensor.as_strings()?;
             let width = strings.iter().map(|string| string.len()).max().unwrap_or(0).max(1);
-            let fields =
-                strings.iter().flat_map(|string| string.iter().copied().chain(std::iter::repeat(0)).take(width));
+            let fields = strings
+                .iter()
+                .flat_map(|string| string.iter().copied().chain(std::iter::repeat(0)).take(width));
             [header(DType::String, width)?, fields.collect()]
         }
         DType::BF16 => {
-            let widened = tensor.as_slice::<bf16>()?.iter().flat_map(|value| value.to_f32().to_ne_bytes());
+            let widened =
+                tensor.as_slice::<bf16>()?.iter().flat_map(|value| value.to_f32().to_ne_bytes());
             [header(DType::F32, 4)?, widened.collect()]
         }
         dtype => [header(dtype, dtype.size().unwrap_or(0))?, tensor.as_bytes()?.into()],
     })
 }
 
-/// Writes beside `path`, then renames. What is not a regular file, such as a pipe, is written directly.
+/// Writes beside `path`, then renames. What is not a regular file, such as a pipe, is written
+/// directly.
 fn replace(path: &Path, fill: &dyn Fn(&mut dyn Sink) -> Result<()>) -> Result<()> {
     let attempt = || -> Result<()> {
         let old = fs::metadata(path).ok();
@@ -88,7 +95,9 @@ fn replace(path: &Path, fill: &dyn Fn(&mut dyn Sink) -> Result<()>) -> Result<()
         let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?; // A link stays a link.
         let folder = target.parent().unwrap_or(&target);
         fs::metadata(folder).context(|| format!("the folder {}", folder.display()))?;
-        let mut temporary = tempfile::Builder::new().prefix(".npy-").make_in(folder, |path| File::create_new(path))?;
+        let mut temporary = tempfile::Builder::new()
+            .prefix(".npy-")
+            .make_in(folder, |path| File::create_new(path))?;
         if let Some(old) = old {
             temporary.as_file().set_permissions(old.permissions())?;
         }

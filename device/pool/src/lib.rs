@@ -26,7 +26,8 @@ use workers::Workers;
 
 /// A handle to a pool. Workers start when there is work for them, and an idle pool uses no CPU.
 ///
-/// When the last handle is dropped, the workers finish the queued tasks and exit. The drop does not wait for them.
+/// When the last handle is dropped, the workers finish the queued tasks and exit. The drop does not
+/// wait for them.
 #[derive(Clone)]
 pub struct Pool(Arc<Owner>);
 
@@ -67,12 +68,14 @@ impl Pool {
         self.workers().push(Box::new(task));
     }
 
-    /// Runs `task` on the first worker that is free after `when`, unless the timer is dropped first.
+    /// Runs `task` on the first worker that is free after `when`, unless the timer is dropped
+    /// first.
     pub fn spawn_at(&self, when: Instant, task: impl FnOnce() + Send + 'static) -> Timer {
         Timer { key: self.workers().add_timer(when, Box::new(task)), pool: self.clone() }
     }
 
-    /// Counts a thread from outside as busy while the guard lives, so that the pool leaves it a core.
+    /// Counts a thread from outside as busy while the guard lives, so that the pool leaves it a
+    /// core.
     pub fn guest(&self) -> Guest<'_> {
         self.workers().busy.fetch_add(1, Relaxed);
         Guest(self)

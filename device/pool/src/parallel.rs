@@ -25,7 +25,8 @@ struct Loop {
     all_finished: Condvar,
 }
 
-// SAFETY: `body` points to a `Sync` closure that is only called, and every other field is `Send` and `Sync`.
+// SAFETY: `body` points to a `Sync` closure that is only called, and every other field is `Send`
+// and `Sync`.
 unsafe impl Send for Loop {}
 // SAFETY: as above.
 unsafe impl Sync for Loop {}
@@ -37,8 +38,10 @@ impl Loop {
             if index >= self.count {
                 return;
             }
-            // SAFETY: `index` is claimed and not finished, so `for_each` is still waiting and its borrow is alive.
-            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| unsafe { (*self.body)(index) })) {
+            // SAFETY: `index` is claimed and not finished, so `for_each` is still waiting and its
+            // borrow is alive.
+            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| unsafe { (*self.body)(index) }))
+            {
                 // A second payload is leaked, since its destructor could unwind past the wait.
                 std::mem::forget(self.panic.lock().replace(payload));
             }
@@ -51,10 +54,12 @@ impl Loop {
 }
 
 impl Pool {
-    /// Calls `body` for each index below `count`, on this thread and on any that are spare, and waits for all.
+    /// Calls `body` for each index below `count`, on this thread and on any that are spare, and
+    /// waits for all.
     ///
-    /// It never waits for a thread to become free, so it may be called from a task, under a lock, or within itself.
-    /// An index should be worth about ten microseconds or more. A panic in `body` is resumed here.
+    /// It never waits for a thread to become free, so it may be called from a task, under a lock,
+    /// or within itself. An index should be worth about ten microseconds or more. A panic in `body`
+    /// is resumed here.
     pub fn for_each(&self, count: usize, body: impl Fn(usize) + Sync) {
         match self.spare().min(self.threads() - 1).min(count.saturating_sub(1)) {
             0 => (0..count).for_each(body),
@@ -62,8 +67,14 @@ impl Pool {
         }
     }
 
-    /// Like [`for_each`](Self::for_each), over pieces of `data`. `body` also gets each piece's first index.
-    pub fn for_each_chunk<T: Send>(&self, data: &mut [T], chunk_len: usize, body: impl Fn(usize, &mut [T]) + Sync) {
+    /// Like [`for_each`](Self::for_each), over pieces of `data`. `body` also gets each piece's
+    /// first index.
+    pub fn for_each_chunk<T: Send>(
+        &self,
+        data: &mut [T],
+        chunk_len: usize,
+        body: impl Fn(usize, &mut [T]) + Sync,
+    ) {
         let chunk_len = chunk_len.max(1);
         let count = data.len().div_ceil(chunk_len);
         let chunks = Mutex::new(data.chunks_mut(chunk_len).enumerate());
@@ -75,10 +86,18 @@ impl Pool {
 
     fn share(&self, helpers: usize, count: usize, body: &(dyn Fn(usize) + Sync)) {
         // SAFETY: this only erases a lifetime. `Loop::help` justifies each use of the pointer.
-        let body = unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(body) };
+        let body = unsafe {
+            std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(body)
+        };
         let (claimed, finished) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        let shared =
-            Arc::new(Loop { body, count, claimed, finished, panic: Mutex::new(None), all_finished: Condvar::new() });
+        let shared = Arc::new(Loop {
+            body,
+            count,
+            claimed,
+            finished,
+            panic: Mutex::new(None),
+            all_finished: Condvar::new(),
+        });
         for _ in 0..helpers {
             let shared = shared.clone();
             // Nothing may unwind before the wait, not even a failure to start a thread.

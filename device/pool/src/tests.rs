@@ -19,7 +19,8 @@ fn queued_tasks_outlive_a_panic_and_the_pool() {
 fn a_timer_fires_after_its_moment_unless_dropped() {
     let (pool, (sender, seen)) = (Pool::new(1), mpsc::channel());
     let (when, withdrawn) = (Instant::now() + Duration::from_millis(5), sender.clone());
-    let late = pool.spawn_at(when + Duration::from_secs(3600), move || withdrawn.send(false).unwrap());
+    let late =
+        pool.spawn_at(when + Duration::from_secs(3600), move || withdrawn.send(false).unwrap());
     let _timer = pool.spawn_at(when, move || sender.send(Instant::now() >= when).unwrap());
     assert_eq!(seen.recv(), Ok(true));
     drop(late);
@@ -28,7 +29,8 @@ fn a_timer_fires_after_its_moment_unless_dropped() {
 
 #[test]
 fn a_panic_in_a_loop_reaches_the_caller() {
-    let outcome = catch_unwind(AssertUnwindSafe(|| Pool::new(3).for_each(9, |index| assert_ne!(index, 4))));
+    let outcome =
+        catch_unwind(AssertUnwindSafe(|| Pool::new(3).for_each(9, |index| assert_ne!(index, 4))));
     assert!(outcome.is_err());
 }
 

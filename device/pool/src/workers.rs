@@ -1,7 +1,8 @@
 //! The queue and the threads behind a pool.
 //!
-//! A worker is running a task, *looking* for one (spinning, or on its way from a wake-up), or asleep. Whoever adds a
-//! task makes sure that there are as many lookers as tasks, if the limit allows. All three counts change under the lock.
+//! A worker is running a task, *looking* for one (spinning, or on its way from a wake-up), or
+//! asleep. Whoever adds a task makes sure that there are as many lookers as tasks, if the limit
+//! allows. All three counts change under the lock.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,7 +14,8 @@ use rondel_sync::{Condvar, Deadline, Mutex, MutexGuard, spin_until, thread};
 
 type Task = Box<dyn FnOnce() + Send>;
 
-/// How long an idle worker stays awake. It bridges the gaps within and between steps such as those of `train-digits`.
+/// How long an idle worker stays awake. It bridges the gaps within and between steps such as those
+/// of `train-digits`.
 const SPIN: Duration = Duration::from_micros(200);
 
 pub(crate) struct Workers {
@@ -77,14 +79,17 @@ impl Workers {
 
     fn add_looker(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
         if state.asleep > 0 {
-            (state.asleep, state.woken, state.looking) = (state.asleep - 1, state.woken + 1, state.looking + 1);
+            (state.asleep, state.woken, state.looking) =
+                (state.asleep - 1, state.woken + 1, state.looking + 1);
             drop(state);
             self.wake.notify_one();
         } else if state.started < self.limit {
             (state.started, state.looking) = (state.started + 1, state.looking + 1);
             drop(state);
             let workers = self.clone();
-            if let Err(error) = thread::Builder::new().name("rondel-worker".into()).spawn(move || workers.work()) {
+            if let Err(error) =
+                thread::Builder::new().name("rondel-worker".into()).spawn(move || workers.work())
+            {
                 let mut state = self.state.lock();
                 (state.started, state.looking) = (state.started - 1, state.looking - 1);
                 assert!(state.started > 0, "the system refused the pool's first thread: {error}");

@@ -27,7 +27,8 @@ impl Simd {
     /// The widest instruction set present. It costs two loads.
     #[inline]
     pub fn best() -> Self {
-        static BEST: LazyLock<Simd> = LazyLock::new(|| Simd::available().last().unwrap_or(Simd(Level::Baseline)));
+        static BEST: LazyLock<Simd> =
+            LazyLock::new(|| Simd::available().last().unwrap_or(Simd(Level::Baseline)));
         *BEST
     }
 
@@ -57,12 +58,14 @@ impl Simd {
 
     /// Runs `work` compiled for this instruction set, so that its loops auto-vectorise.
     ///
-    /// Only inlined code gains: mark the closure, and the functions that its loops call, `#[inline(always)]`.
+    /// Only inlined code gains: mark the closure, and the functions that its loops call,
+    /// `#[inline(always)]`.
     #[inline(always)]
     pub fn run<R>(self, work: impl FnOnce() -> R) -> R {
         match self.0 {
             Level::Baseline => work(),
-            // SAFETY: only `available` makes this level, after detecting every feature that the function enables.
+            // SAFETY: only `available` makes this level, after detecting every feature that the
+            // function enables.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => unsafe { x86::with_avx2(work) },
             // SAFETY: as above.
@@ -96,5 +99,15 @@ mod x86 {
     }
 
     level!(has_avx2, with_avx2, "avx2", "fma", "f16c");
-    level!(has_avx512, with_avx512, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c");
+    level!(
+        has_avx512,
+        with_avx512,
+        "avx512f",
+        "avx512bw",
+        "avx512dq",
+        "avx512vl",
+        "avx2",
+        "fma",
+        "f16c"
+    );
 }

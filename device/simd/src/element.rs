@@ -172,8 +172,8 @@ macro_rules! floats {
 
             #[inline(always)]
             fn lesser(self, other: Self) -> Self {
-                // The two selections differ only for a NaN or for zeros of both signs. A NaN's bits and a minus sign
-                // both survive the `or`.
+                // The two selections differ only for a NaN or for zeros of both signs. A NaN's bits
+                // and a minus sign both survive the `or`.
                 let (a, b) = (if self < other { self } else { other }, if other < self { other } else { self });
                 Self::from_bits(a.to_bits() | b.to_bits())
             }
@@ -237,11 +237,16 @@ impl Element for f16 {
     #[inline(always)]
     fn narrow(wide: f32) -> Self {
         let magnitude = wide.abs().to_bits();
-        // An f32 between 0.5 and 1 has the spacing of f16's subnormals, so the addition does the rounding.
+        // An f32 between 0.5 and 1 has the spacing of f16's subnormals, so the addition does the
+        // rounding.
         let subnormal = (wide.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
-        let normal = (magnitude.wrapping_sub(REBIAS).wrapping_add(0xfff + (magnitude >> 13 & 1)) >> 13).min(0x7c00);
+        let normal = (magnitude.wrapping_sub(REBIAS).wrapping_add(0xfff + (magnitude >> 13 & 1))
+            >> 13)
+            .min(0x7c00);
         let number = if magnitude < F16_MIN_NORMAL { subnormal } else { normal };
-        Self::from_bits((if wide.is_nan() { 0x7e00 } else { number } | wide.to_bits() >> 16 & 0x8000) as u16)
+        Self::from_bits(
+            (if wide.is_nan() { 0x7e00 } else { number } | wide.to_bits() >> 16 & 0x8000) as u16,
+        )
     }
 }
 

@@ -6,16 +6,24 @@ use crate::{Accumulator, Element, Simd};
 const LANES: usize = 16;
 /// Independent sets of lanes, which hide the latency of an addition.
 const SETS: usize = 4;
-/// Longer sums are split in halves, so that their rounding error grows with the logarithm of the length.
+/// Longer sums are split in halves, so that their rounding error grows with the logarithm of the
+/// length.
 const PAIRWISE_ABOVE: usize = 8192;
 
 /// Folds `term(a[i], b[i])` in an order that depends on the length alone.
 #[inline(always)]
-fn fold<T: Copy, W: Copy>(a: &[T], b: &[T], start: W, term: impl Fn(T, T) -> W, op: impl Fn(W, W) -> W) -> W {
+fn fold<T: Copy, W: Copy>(
+    a: &[T],
+    b: &[T],
+    start: W,
+    term: impl Fn(T, T) -> W,
+    op: impl Fn(W, W) -> W,
+) -> W {
     let ((a_rows, a_tail), (b_rows, b_tail)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
     let mut total = start;
     if !a_rows.is_empty() {
-        let ((a_sets, a_rows), (b_sets, b_rows)) = (a_rows.as_chunks::<SETS>(), b_rows.as_chunks::<SETS>());
+        let ((a_sets, a_rows), (b_sets, b_rows)) =
+            (a_rows.as_chunks::<SETS>(), b_rows.as_chunks::<SETS>());
         let mut lanes = [start; LANES];
         if !a_sets.is_empty() {
             let mut sets = [start; SETS * LANES];
@@ -26,7 +34,8 @@ fn fold<T: Copy, W: Copy>(a: &[T], b: &[T], start: W, term: impl Fn(T, T) -> W, 
                 }
             }
             for i in 0..LANES {
-                lanes[i] = op(op(sets[i], sets[i + LANES]), op(sets[i + 2 * LANES], sets[i + 3 * LANES]));
+                lanes[i] =
+                    op(op(sets[i], sets[i + LANES]), op(sets[i + 2 * LANES], sets[i + 3 * LANES]));
             }
         }
         for (a, b) in a_rows.iter().zip(b_rows) {
@@ -87,7 +96,10 @@ impl Simd {
     pub fn min<T: Element>(self, values: &[T]) -> T::Wide {
         self.run(
             #[inline(always)]
-            || fold(values, values, T::Wide::GREATEST, |x, _| x.widen(), T::Wide::lesser).canonical(),
+            || {
+                fold(values, values, T::Wide::GREATEST, |x, _| x.widen(), T::Wide::lesser)
+                    .canonical()
+            },
         )
     }
 }

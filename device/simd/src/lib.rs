@@ -1,4 +1,5 @@
-//! Vector loops on slices, with the instruction set chosen at run time: AVX-512, AVX2, NEON or none.
+//! Vector loops on slices, with the instruction set chosen at run time: AVX-512, AVX2, NEON or
+//! none.
 //!
 //! ```
 //! use rondel_simd::{ElementType, Function, Merge, Reducer, Simd, vectorize};
@@ -19,8 +20,9 @@
 //! assert_eq!(mine, [2.0, 4.0]);
 //! ```
 //!
-//! Every loop is plain Rust with a fixed order of operations, so all instruction sets give the same bits. A test runs
-//! on each one present through [`Simd::available`]. Slices of unequal length are the caller's bug, and panic.
+//! Every loop is plain Rust with a fixed order of operations, so all instruction sets give the same
+//! bits. A test runs on each one present through [`Simd::available`]. Slices of unequal length are
+//! the caller's bug, and panic.
 
 #[allow(unsafe_code)]
 mod dispatch;

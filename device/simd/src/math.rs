@@ -1,7 +1,8 @@
 //! Elementary functions of `f32`, within 3 ulp over the whole range.
 //!
-//! The scalar forms have no branches and no calls, so a loop over them inside [`vectorize`](crate::vectorize) becomes
-//! vector code. They use fused multiply-add, which is slow outside such a loop on x86.
+//! The scalar forms have no branches and no calls, so a loop over them inside
+//! [`vectorize`](crate::vectorize) becomes vector code. They use fused multiply-add, which is slow
+//! outside such a loop on x86.
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
@@ -83,8 +84,15 @@ pub fn sigmoid(x: f32) -> f32 {
 #[inline(always)]
 pub fn erf(x: f32) -> f32 {
     /// The Chebyshev interpolant of `erf(x) / x - 1` in x², from 0 to 1.
-    const NEAR: [f32; 7] =
-        [7.875875e-05, -0.00080168643, 0.0051890872, -0.026854211, 0.11283594, -0.37612626, 0.12837917];
+    const NEAR: [f32; 7] = [
+        7.875875e-05,
+        -0.00080168643,
+        0.0051890872,
+        -0.026854211,
+        0.11283594,
+        -0.37612626,
+        0.12837917,
+    ];
     /// The Chebyshev interpolant of `ln(erfc(1 + t))` in t, from 0 to 3.
     const FAR: [f32; 9] = [
         1.6371514e-06,
@@ -120,12 +128,16 @@ pub enum Function {
     Erf,
 }
 
-/// Softmax takes whole rows up to this many elements at a time, so short rows share vectors and stay in cache.
+/// Softmax takes whole rows up to this many elements at a time, so short rows share vectors and
+/// stay in cache.
 const SOFTMAX_BLOCK: usize = 2048;
 /// Shorter rows fill no vector, and are not worth a dispatch.
 const SHORT_ROW: usize = 16;
 
-#[expect(clippy::redundant_closure, reason = "the closures carry the attribute that forces inlining")]
+#[expect(
+    clippy::redundant_closure,
+    reason = "the closures carry the attribute that forces inlining"
+)]
 impl Simd {
     /// Writes `function` of each input.
     pub fn map(self, function: Function, input: &[f32], output: &mut [f32]) {
@@ -194,7 +206,8 @@ impl Simd {
         }
     }
 
-    /// Writes the softmax of each row of `row_len` inputs. A row with a NaN, with +∞ or with only -∞ gives NaNs.
+    /// Writes the softmax of each row of `row_len` inputs. A row with a NaN, with +∞ or with only
+    /// -∞ gives NaNs.
     pub fn softmax(self, input: &[f32], output: &mut [f32], row_len: usize) {
         assert_eq!(input.len(), output.len());
         let block = softmax_block(input.len(), row_len);
@@ -210,7 +223,8 @@ impl Simd {
             for row in block.chunks_exact_mut(row_len) {
                 if row_len < SHORT_ROW {
                     // This maximum skips a NaN, which still reaches the row's sum.
-                    let max = row.iter().fold(f32::NEG_INFINITY, |max, &x| if x > max { x } else { max });
+                    let max =
+                        row.iter().fold(f32::NEG_INFINITY, |max, &x| if x > max { x } else { max });
                     row.iter_mut().for_each(|x| *x -= max);
                 } else {
                     let max = self.max(row);

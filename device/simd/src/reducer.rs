@@ -7,10 +7,12 @@ use half::{bf16, f16};
 
 use crate::{Accumulator, Element, ElementType, Simd};
 
-/// Elements folded at a time when there are more than two operands. The partial results stay in the first cache.
+/// Elements folded at a time when there are more than two operands. The partial results stay in the
+/// first cache.
 const BLOCK: usize = 512;
 
-/// How two elements become one. Each is commutative to the bit: every NaN that results is the standard one.
+/// How two elements become one. Each is commutative to the bit: every NaN that results is the
+/// standard one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Merge {
@@ -26,8 +28,9 @@ pub enum Merge {
 
 /// A [`Merge`] on one element type, with an optional final division.
 ///
-/// It works on bytes, so code that moves data need not be generic. Slices must be aligned for the element type.
-/// Operands are folded from left to right; `f16` and `bf16` are folded and divided in `f32`, then rounded once.
+/// It works on bytes, so code that moves data need not be generic. Slices must be aligned for the
+/// element type. Operands are folded from left to right; `f16` and `bf16` are folded and divided in
+/// `f32`, then rounded once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reducer {
     simd: Simd,
@@ -36,7 +39,8 @@ pub struct Reducer {
     divisor: u32,
 }
 
-/// Calls a generic method with the type of `self.element`; the second method serves `f16` and `bf16`.
+/// Calls a generic method with the type of `self.element`; the second method serves `f16` and
+/// `bf16`.
 macro_rules! typed {
     ($self:ident . $native:ident | $half:ident ($($argument:expr),*)) => {
         match $self.element {
@@ -140,7 +144,10 @@ impl Reducer {
     }
 
     fn apply(self, output: &mut [u8], operands: Operands<'_>) {
-        assert!(operands.others.iter().all(|other| other.len() == output.len()), "operands differ in length");
+        assert!(
+            operands.others.iter().all(|other| other.len() == output.len()),
+            "operands differ in length"
+        );
         // An empty slice of bytes need not be aligned.
         if !output.is_empty() {
             typed!(self.fold_native | fold_half(output, operands));
@@ -151,7 +158,9 @@ impl Reducer {
         let output: &mut [T] = cast_slice_mut(output);
         match (operands.others, operands.output_at) {
             (&[other], Some(_)) if self.divisor == 1 => self.pair(output, None, cast_slice(other)),
-            (&[a, b], None) if self.divisor == 1 => self.pair(output, Some(cast_slice(a)), cast_slice(b)),
+            (&[a, b], None) if self.divisor == 1 => {
+                self.pair(output, Some(cast_slice(a)), cast_slice(b))
+            }
             _ => self.fold_blocks(output, operands),
         }
     }
@@ -165,7 +174,11 @@ impl Reducer {
             let get = |i| operands.get::<T>(i, range.clone());
             let partial = &mut partial[..output.len()];
             for i in 1..last {
-                self.pair(partial, (i == 1).then(|| get(0).unwrap_or(output)), get(i).unwrap_or(output));
+                self.pair(
+                    partial,
+                    (i == 1).then(|| get(0).unwrap_or(output)),
+                    get(i).unwrap_or(output),
+                );
             }
             match (if last > 1 { Some(&*partial) } else { get(0) }, get(last)) {
                 (Some(only), _) if last == 0 => output.copy_from_slice(only),
@@ -213,7 +226,13 @@ impl Reducer {
 }
 
 #[inline(always)]
-fn pair_with<T: Accumulator>(simd: Simd, output: &mut [T], left: Option<&[T]>, right: &[T], op: impl Fn(T, T) -> T) {
+fn pair_with<T: Accumulator>(
+    simd: Simd,
+    output: &mut [T],
+    left: Option<&[T]>,
+    right: &[T],
+    op: impl Fn(T, T) -> T,
+) {
     simd.run(
         #[inline(always)]
         || match left {

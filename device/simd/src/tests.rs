@@ -4,8 +4,20 @@ use proptest::prelude::*;
 
 use crate::*;
 
-const SPECIAL: [f32; 12] =
-    [0.0, -0.0, 1.0, -1.0, f32::NAN, f32::INFINITY, f32::NEG_INFINITY, f32::MAX, f32::MIN, 1e-45, 88.72, -103.9];
+const SPECIAL: [f32; 12] = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    f32::NAN,
+    f32::INFINITY,
+    f32::NEG_INFINITY,
+    f32::MAX,
+    f32::MIN,
+    1e-45,
+    88.72,
+    -103.9,
+];
 
 /// A sample of every sign and exponent.
 fn all_kinds_of_f32() -> Vec<f32> {
@@ -30,21 +42,31 @@ fn functions_are_within_three_ulp_and_equal_on_every_instruction_set() {
         Simd::best().map_in_place(function, &mut first);
         for (&x, &y) in input.iter().zip(&first) {
             let exact = reference(x.into()) as f32;
-            let close = exact.is_finite() && y.is_finite() && y.to_bits().abs_diff(exact.to_bits()) <= 3;
+            let close =
+                exact.is_finite() && y.is_finite() && y.to_bits().abs_diff(exact.to_bits()) <= 3;
             assert!(close || same(y, exact), "{function:?}({x:e}) is {exact:e}, not {y:e}");
         }
         for simd in Simd::available() {
             let mut output = vec![0.0; input.len()];
             simd.map(function, &input, &mut output);
-            assert!(output.iter().zip(&first).all(|(&a, &b)| same(a, b)), "{function:?} on {simd:?}");
+            assert!(
+                output.iter().zip(&first).all(|(&a, &b)| same(a, b)),
+                "{function:?} on {simd:?}"
+            );
         }
     }
 }
 
 #[test]
 fn functions_hit_their_limits_exactly() {
-    assert_eq!([math::exp(0.0), math::exp(f32::NEG_INFINITY), math::exp(-200.0), math::ln(1.0)], [1.0, 0.0, 0.0, 0.0]);
-    assert_eq!([math::tanh(1e9), math::erf(-1e9), math::sigmoid(1e9), math::sigmoid(-1e9)], [1.0, -1.0, 1.0, 0.0]);
+    assert_eq!(
+        [math::exp(0.0), math::exp(f32::NEG_INFINITY), math::exp(-200.0), math::ln(1.0)],
+        [1.0, 0.0, 0.0, 0.0]
+    );
+    assert_eq!(
+        [math::tanh(1e9), math::erf(-1e9), math::sigmoid(1e9), math::sigmoid(-1e9)],
+        [1.0, -1.0, 1.0, 0.0]
+    );
 }
 
 #[test]
@@ -69,14 +91,20 @@ fn half_conversions_equal_the_half_crates() {
 #[test]
 fn halves_accumulate_in_f32() {
     let (mut mine, one) = ([bf16::from_f32(256.0)], [bf16::ONE]);
-    Reducer::new(ElementType::Bf16, Merge::Sum).fold_in_place(cast_slice_mut(&mut mine), 0, &[cast_slice(&one); 7]);
+    Reducer::new(ElementType::Bf16, Merge::Sum).fold_in_place(
+        cast_slice_mut(&mut mine),
+        0,
+        &[cast_slice(&one); 7],
+    );
     assert_eq!(mine[0].to_f32(), 264.0);
 }
 
 #[test]
 fn merges_commute_to_the_bit() {
-    let values: Vec<f32> = SPECIAL.into_iter().chain([0x7fc0_0001, 0xffc1_0000].map(f32::from_bits)).collect();
-    let (a, b): (Vec<f32>, Vec<f32>) = values.iter().flat_map(|&a| values.iter().map(move |&b| (a, b))).unzip();
+    let values: Vec<f32> =
+        SPECIAL.into_iter().chain([0x7fc0_0001, 0xffc1_0000].map(f32::from_bits)).collect();
+    let (a, b): (Vec<f32>, Vec<f32>) =
+        values.iter().flat_map(|&a| values.iter().map(move |&b| (a, b))).unzip();
     for simd in Simd::available() {
         for merge in [Merge::Sum, Merge::Product, Merge::Min, Merge::Max] {
             let reducer = Reducer::new(ElementType::F32, merge).with_simd(simd);
@@ -111,10 +139,13 @@ fn check_fold<T: Element>(rows: &[Vec<u64>], merge: Merge, position: usize, divi
         Merge::Min => T::Wide::lesser,
         Merge::Max => T::Wide::greater,
     };
-    let column = |i: usize| rows.iter().map(|row| row[i].widen()).reduce(op).unwrap().canonical().over(divisor);
+    let column = |i: usize| {
+        rows.iter().map(|row| row[i].widen()).reduce(op).unwrap().canonical().over(divisor)
+    };
     let expected: Vec<T> = (0..rows[0].len()).map(|i| T::narrow(column(i))).collect();
     let mut others: Vec<&[u8]> = rows.iter().map(|row| cast_slice(row)).collect();
-    let reducers = Simd::available().map(|simd| Reducer::new(T::TYPE, merge).divide_by(divisor).with_simd(simd));
+    let reducers = Simd::available()
+        .map(|simd| Reducer::new(T::TYPE, merge).divide_by(divisor).with_simd(simd));
     for reducer in reducers {
         let mut output = vec![T::zeroed(); expected.len()];
         reducer.fold(cast_slice_mut(&mut output), &others);

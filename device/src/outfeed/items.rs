@@ -1,7 +1,8 @@
 //! Items as a queue stores them.
 //!
-//! A tuple of tiny tensors is *packed* into words, and made anew by the listener. Otherwise its allocations would be made
-//! on one core and freed on another, which costs more than all the rest of an outfeed (`outfeed-64B`).
+//! A tuple of tiny tensors is *packed* into words, and made anew by the listener. Otherwise its
+//! allocations would be made on one core and freed on another, which costs more than all the rest
+//! of an outfeed (`outfeed-64B`).
 
 use std::collections::VecDeque;
 
@@ -21,9 +22,11 @@ pub struct OutfeedItem {
 }
 
 impl OutfeedItem {
-    /// What it counts for against a queue's limit: its data, and its own size so that empty items are bounded too.
+    /// What it counts for against a queue's limit: its data, and its own size so that empty items
+    /// are bounded too.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.values.iter().map(|value| size_of::<Tensor>() + value.byte_len()).sum::<usize>()
+        size_of::<Self>()
+            + self.values.iter().map(|value| size_of::<Tensor>() + value.byte_len()).sum::<usize>()
     }
 }
 
@@ -59,7 +62,9 @@ impl Items {
 
     pub fn push(&mut self, OutfeedItem { consumer, values }: OutfeedItem, bytes: usize) {
         let is_tiny = |value: &Tensor| {
-            value.dtype().size().is_some() && value.byte_len() <= TINY && value.device_buffer().is_none()
+            value.dtype().size().is_some()
+                && value.byte_len() <= TINY
+                && value.device_buffer().is_none()
         };
         let before = self.words.len();
         if (1..=usize::from(u8::MAX)).contains(&values.len()) && values.iter().all(is_tiny) {
@@ -75,28 +80,39 @@ impl Items {
         elements[..len].copy_from_slice(value.as_bytes().expect("it holds numbers, on the host"));
         self.words.extend([value.dtype().number() as u64, value.rank() as u64]);
         self.words.extend(value.dims().iter().map(|&size| size as u64));
-        self.words.extend(elements.as_chunks().0[..len.div_ceil(8)].iter().map(|&word| u64::from_ne_bytes(word)));
+        self.words.extend(
+            elements.as_chunks().0[..len.div_ceil(8)].iter().map(|&word| u64::from_ne_bytes(word)),
+        );
     }
 
-    /// Removes the first `count` items. If those are all, it reads none of them, so a producer hardly waits for it.
+    /// Removes the first `count` items. If those are all, it reads none of them, so a producer
+    /// hardly waits for it.
     pub fn take(&mut self, count: usize) -> Self {
         if count == self.len() {
-            let (heads, words) = (VecDeque::with_capacity(2 * count), VecDeque::with_capacity(2 * self.words.len()));
+            let (heads, words) =
+                (VecDeque::with_capacity(2 * count), VecDeque::with_capacity(2 * self.words.len()));
             return std::mem::replace(self, Self { heads, words, whole: VecDeque::new() });
         }
         let heads: VecDeque<_> = self.heads.drain(..count).collect();
-        let words = self.words.drain(..heads.iter().map(|head| head.words as usize).sum::<usize>()).collect();
-        let whole = self.whole.drain(..heads.iter().filter(|head| head.words == 0).count()).collect();
+        let words = self
+            .words
+            .drain(..heads.iter().map(|head| head.words as usize).sum::<usize>())
+            .collect();
+        let whole =
+            self.whole.drain(..heads.iter().filter(|head| head.words == 0).count()).collect();
         Self { heads, words, whole }
     }
 
     pub fn unpack(mut self) -> Result<Vec<OutfeedItem>> {
         let mut words = &*self.words.make_contiguous();
         let item = |head: &Head| {
-            let (mut own, mut values) = (words.split_off(..head.words as usize).unwrap_or_default(), Vec::new());
+            let (mut own, mut values) =
+                (words.split_off(..head.words as usize).unwrap_or_default(), Vec::new());
             while let [dtype, rank, rest @ ..] = own {
-                let (dtype, (dims, rest)) = (DType::from_number(*dtype as i32), rest.split_at(*rank as usize));
-                let mut value = Tensor::zeros(dtype, Shape::from_iter(dims.iter().map(|&size| size as usize)))?;
+                let (dtype, (dims, rest)) =
+                    (DType::from_number(*dtype as i32), rest.split_at(*rank as usize));
+                let mut value =
+                    Tensor::zeros(dtype, Shape::from_iter(dims.iter().map(|&size| size as usize)))?;
                 let elements = value.as_bytes_mut()?;
                 elements
                     .chunks_mut(8)
@@ -105,7 +121,8 @@ impl Items {
                 own = &rest[elements.len().div_ceil(8)..];
                 values.push(value);
             }
-            let values = if head.words == 0 { self.whole.pop_front().unwrap_or_default() } else { values };
+            let values =
+                if head.words == 0 { self.whole.pop_front().unwrap_or_default() } else { values };
             Ok(OutfeedItem { consumer: head.consumer, values })
         };
         self.heads.iter().map(item).collect()

@@ -1,9 +1,10 @@
 //! A device's queue of values for the host.
 //!
-//! An item is *admitted* if it fits under the limit, or if the queue is empty. Otherwise its producer *parks*: the
-//! item and a callback wait in line, and no thread does. Only a listener makes room, so without one a full queue is
-//! an error. Items leave in the order in which they were pushed, a *batch* at a time. All but a batch's first count
-//! against the limit until the listener comes back for more.
+//! An item is *admitted* if it fits under the limit, or if the queue is empty. Otherwise its
+//! producer *parks*: the item and a callback wait in line, and no thread does. Only a listener
+//! makes room, so without one a full queue is an error. Items leave in the order in which they were
+//! pushed, a *batch* at a time. All but a batch's first count against the limit until the listener
+//! comes back for more.
 
 mod items;
 
@@ -19,14 +20,16 @@ use self::items::Items;
 pub use self::items::OutfeedItem;
 use crate::Done;
 
-/// How long a listener stays awake for the next item. Waking it would cost the producer a system call.
+/// How long a listener stays awake for the next item. Waking it would cost the producer a system
+/// call.
 const SPIN: Duration = Duration::from_micros(20);
 
-/// How long a listener that had caught up lets items gather. Taking each as it comes would pass the queue's cache lines
-/// between the cores for every one. Tuned on `outfeed-64B`.
+/// How long a listener that had caught up lets items gather. Taking each as it comes would pass the
+/// queue's cache lines between the cores for every one. Tuned on `outfeed-64B`.
 const LINGER: Duration = Duration::from_micros(20);
 
-/// A batch takes at most this part of the limit, so that producers have the rest while it is delivered.
+/// A batch takes at most this part of the limit, so that producers have the rest while it is
+/// delivered.
 const BATCH_SHARE: usize = 8;
 
 /// A handle to a bounded queue of [`OutfeedItem`]s, with at most one [`Listener`].
@@ -65,7 +68,9 @@ struct Parked {
 
 impl State {
     fn has_room(&self, item: &OutfeedItem) -> bool {
-        self.bytes == 0 || self.bytes + item.bytes() <= self.limit.unwrap_or(OutfeedQueue::LIMIT_WITHOUT_LISTENER)
+        self.bytes == 0
+            || self.bytes + item.bytes()
+                <= self.limit.unwrap_or(OutfeedQueue::LIMIT_WITHOUT_LISTENER)
     }
 
     fn admit(&mut self, item: OutfeedItem) {
@@ -75,7 +80,8 @@ impl State {
     }
 
     fn take_batch(&mut self) -> Items {
-        let (most, room) = (self.last_items.unwrap_or(usize::MAX), self.limit.unwrap_or(0) / BATCH_SHARE);
+        let (most, room) =
+            (self.last_items.unwrap_or(usize::MAX), self.limit.unwrap_or(0) / BATCH_SHARE);
         let mut count = 0;
         for bytes in self.admitted.sizes().take(most) {
             match count {
@@ -125,7 +131,8 @@ impl OutfeedQueue {
         Ok(None)
     }
 
-    /// Calls `done` once `item` is admitted, or with the reason why it never will be. It never blocks.
+    /// Calls `done` once `item` is admitted, or with the reason why it never will be. It never
+    /// blocks.
     pub fn push(&self, item: OutfeedItem, cancel: &CancelToken, done: Done<()>) {
         let ticket = {
             let mut state = self.0.state.lock();
@@ -137,7 +144,9 @@ impl OutfeedQueue {
         let mut state = self.0.state.lock();
         // A cancellation from before this lock found nothing to withdraw, so it is checked here.
         let outcome = match cancel.check().and_then(|()| self.would_admit(&state, &item)) {
-            Ok(false) => return state.parked.push_back(Parked { ticket, item, done, _cancellation }),
+            Ok(false) => {
+                return state.parked.push_back(Parked { ticket, item, done, _cancellation });
+            }
             Ok(true) => {
                 state.admit(item);
                 Ok(())
@@ -148,10 +157,16 @@ impl OutfeedQueue {
         done(outcome);
     }
 
-    /// Becomes the queue's listener, with a limit on the admitted bytes. It fails if there is one already.
+    /// Becomes the queue's listener, with a limit on the admitted bytes. It fails if there is one
+    /// already.
     pub fn listen(&self, limit: usize) -> Result<Listener> {
         let mut state = self.0.state.lock();
-        ensure!(state.limit.is_none(), FailedPrecondition, "the outfeed of {} already has a receiver", self.device());
+        ensure!(
+            state.limit.is_none(),
+            FailedPrecondition,
+            "the outfeed of {} already has a receiver",
+            self.device()
+        );
         state.limit = Some(limit);
         Ok(Listener { queue: self.clone(), is_behind: AtomicBool::new(false) })
     }
@@ -174,8 +189,11 @@ impl OutfeedQueue {
 
     fn withdraw(&self, ticket: u64, cause: Status) {
         let mut state = self.0.state.lock();
-        let parked =
-            state.parked.iter().position(|parked| parked.ticket == ticket).and_then(|i| state.parked.remove(i));
+        let parked = state
+            .parked
+            .iter()
+            .position(|parked| parked.ticket == ticket)
+            .and_then(|i| state.parked.remove(i));
         self.admit_parked(state);
         if let Some(parked) = parked {
             (parked.done)(Err(cause));
@@ -185,7 +203,8 @@ impl OutfeedQueue {
     fn admit_parked(&self, mut state: MutexGuard<'_, State>) {
         let mut resumed = Vec::new();
         while state.parked.front().is_some_and(|parked| state.has_room(&parked.item)) {
-            let Parked { item, done, _cancellation, .. } = state.parked.pop_front().expect("checked above");
+            let Parked { item, done, _cancellation, .. } =
+                state.parked.pop_front().expect("checked above");
             state.admit(item);
             resumed.push((done, _cancellation));
         }
@@ -201,21 +220,33 @@ impl OutfeedQueue {
 
     /// Releases the lock and tells the listener of any change.
     fn publish(&self, state: MutexGuard<'_, State>) {
-        self.0.news.store(!state.admitted.is_empty() || state.closed || state.last_items.is_some(), Relaxed);
+        self.0.news.store(
+            !state.admitted.is_empty() || state.closed || state.last_items.is_some(),
+            Relaxed,
+        );
         drop(state);
         self.0.changed.notify_all();
     }
 
     fn closed(&self) -> Status {
-        status!(FailedPrecondition, "the outfeed of {} is closed, since its client was dropped", self.device())
+        status!(
+            FailedPrecondition,
+            "the outfeed of {} is closed, since its client was dropped",
+            self.device()
+        )
     }
 
     fn unheard(&self) -> Status {
-        status!(FailedPrecondition, "the outfeed of {} is full, and no receiver listens to it", self.device())
+        status!(
+            FailedPrecondition,
+            "the outfeed of {} is full, and no receiver listens to it",
+            self.device()
+        )
     }
 }
 
-/// The receiving end of an [`OutfeedQueue`]. Dropping it fails the parked producers and frees the queue for another.
+/// The receiving end of an [`OutfeedQueue`]. Dropping it fails the parked producers and frees the
+/// queue for another.
 pub struct Listener {
     queue: OutfeedQueue,
     /// Whether the last batch left items waiting.
@@ -228,7 +259,8 @@ impl Listener {
         &self.queue
     }
 
-    /// Waits for the next items. It gives none once the queue was closed or the listener stopped, and all was delivered.
+    /// Waits for the next items. It gives none once the queue was closed or the listener stopped,
+    /// and all was delivered.
     pub fn next_batch(&self, deadline: Deadline) -> Result<Vec<OutfeedItem>> {
         let shared = &self.queue.0;
         if !self.is_behind.load(Relaxed) && spin_until(SPIN, || shared.news.load(Relaxed)) {
@@ -250,7 +282,8 @@ impl Listener {
         batch.unpack()
     }
 
-    /// Makes [`next_batch`](Self::next_batch) end after the items pushed so far, the parked ones included.
+    /// Makes [`next_batch`](Self::next_batch) end after the items pushed so far, the parked ones
+    /// included.
     pub fn stop(&self) {
         let mut state = self.queue.0.state.lock();
         let pushed = state.admitted.len() + state.parked.len();

@@ -4,12 +4,13 @@ use std::fmt;
 
 use crate::{DType, Tensor, with_element};
 
-/// Beyond this many elements, each dimension shows only its ends, and no more than this many are shown in all.
+/// Beyond this many elements, each dimension shows only its ends, and no more than this many are
+/// shown in all.
 const MAX_SHOWN: usize = 64;
 const EDGE: usize = 3;
 
-/// Prints `float32[2] [1 2]`, eliding the middle of a large tensor. The alternate form (`{:#}`) prints the values
-/// alone, and a precision applies to floats.
+/// Prints `float32[2] [1 2]`, eliding the middle of a large tensor. The alternate form (`{:#}`)
+/// prints the values alone, and a precision applies to floats.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !f.alternate() {

@@ -28,7 +28,8 @@ pub enum DType {
     Resource,
     /// An immutable value of any Rust type, such as a list of tensors.
     Variant,
-    /// A type that TensorFlow knows by this number. Graphs may mention it, but tensors hold only [one](Self::COMPLEX64).
+    /// A type that TensorFlow knows by this number. Graphs may mention it, but tensors hold only
+    /// [one](Self::COMPLEX64).
     Foreign(u8),
 }
 
@@ -60,7 +61,8 @@ const TYPES: [(DType, &str, u8); 23] = [
 ];
 
 impl DType {
-    /// The one foreign type that tensors hold. They can move its elements, but not compute with them.
+    /// The one foreign type that tensors hold. They can move its elements, but not compute with
+    /// them.
     pub const COMPLEX64: Self = Self::Foreign(8);
 
     /// The bytes in one element, for numbers and booleans.
@@ -85,7 +87,8 @@ impl DType {
         self.size().is_some() && !self.is_float() && !matches!(self, Self::Bool | Self::COMPLEX64)
     }
 
-    /// The type with this number in TensorFlow's `DataType`. A reference type gives the type that it refers to.
+    /// The type with this number in TensorFlow's `DataType`. A reference type gives the type that
+    /// it refers to.
     pub fn from_number(number: i32) -> Self {
         let base = if (101..200).contains(&number) { number - 100 } else { number };
         let base = u8::try_from(base).unwrap_or(0);
@@ -115,11 +118,13 @@ impl FromStr for DType {
 
     fn from_str(name: &str) -> Result<Self, Status> {
         let row = TYPES.iter().find(|row| row.1 == name);
-        row.map(|row| row.0).ok_or_else(|| status!(InvalidArgument, "no element type is called {name:?}"))
+        row.map(|row| row.0)
+            .ok_or_else(|| status!(InvalidArgument, "no element type is called {name:?}"))
     }
 }
 
-/// A Rust type that tensors store as plain bytes: `bool`, the integers and the floats. It is sealed.
+/// A Rust type that tensors store as plain bytes: `bool`, the integers and the floats. It is
+/// sealed.
 pub trait Element:
     bytemuck::CheckedBitPattern
     + bytemuck::NoUninit
@@ -151,7 +156,8 @@ macro_rules! elements {
 elements!(bool => Bool, i8 => I8, i16 => I16, i32 => I32, i64 => I64, u8 => U8, u16 => U16, u32 => U32, u64 => U64);
 elements!(f16 => F16, bf16 => BF16, f32 => F32, f64 => F64);
 
-/// Evaluates an expression with a type alias bound to the [`Element`] of a [`DType`], or else a fallback.
+/// Evaluates an expression with a type alias bound to the [`Element`] of a [`DType`], or else a
+/// fallback.
 ///
 /// ```
 /// use rondel_tensor::{DType, with_element};

@@ -13,16 +13,19 @@ impl Shape {
     /// The most dimensions that a tensor may have, as in TensorFlow.
     pub const MAX_RANK: usize = 254;
 
-    /// The limit on the product of a tensor's non-zero dimensions. Below it, no index arithmetic overflows.
+    /// The limit on the product of a tensor's non-zero dimensions. Below it, no index arithmetic
+    /// overflows.
     pub const MAX_ELEMENTS: usize = usize::MAX >> 8;
 
     /// The shape with no dimensions and one element.
     pub const SCALAR: Self = Self(SmallVec::new_const());
 
-    /// A shape from signed sizes, as graphs and files hold them. It fails on a negative size or beyond the limits.
+    /// A shape from signed sizes, as graphs and files hold them. It fails on a negative size or
+    /// beyond the limits.
     pub fn from_signed(dims: &[i64]) -> Result<Self> {
         let dim = |&dim: &i64| {
-            usize::try_from(dim).map_err(|_| status!(InvalidArgument, "the shape {dims:?} has a negative size"))
+            usize::try_from(dim)
+                .map_err(|_| status!(InvalidArgument, "the shape {dims:?} has a negative size"))
         };
         let shape: Self = dims.iter().map(dim).collect::<Result<_>>()?;
         shape.checked_elements()?;
@@ -41,13 +44,23 @@ impl Shape {
         self.iter().fold(1, |product, &dim| product.saturating_mul(dim))
     }
 
-    /// The number of elements, or an error beyond [`MAX_RANK`](Self::MAX_RANK) or [`MAX_ELEMENTS`](Self::MAX_ELEMENTS).
+    /// The number of elements, or an error beyond [`MAX_RANK`](Self::MAX_RANK) or
+    /// [`MAX_ELEMENTS`](Self::MAX_ELEMENTS).
     #[inline]
     pub fn checked_elements(&self) -> Result<usize> {
         let (rank, limit) = (self.rank(), Self::MAX_ELEMENTS);
-        ensure!(rank <= Self::MAX_RANK, InvalidArgument, "{rank} dimensions exceed the limit of {}", Self::MAX_RANK);
+        ensure!(
+            rank <= Self::MAX_RANK,
+            InvalidArgument,
+            "{rank} dimensions exceed the limit of {}",
+            Self::MAX_RANK
+        );
         let span = self.iter().fold(1usize, |product, &dim| product.saturating_mul(dim.max(1)));
-        ensure!(span <= limit, InvalidArgument, "the shape {self} exceeds the limit of {limit} elements");
+        ensure!(
+            span <= limit,
+            InvalidArgument,
+            "the shape {self} exceeds the limit of {limit} elements"
+        );
         Ok(self.elements())
     }
 
@@ -149,7 +162,10 @@ impl fmt::Display for Shape {
     }
 }
 
-fn write_dims(f: &mut fmt::Formatter<'_>, dims: impl Iterator<Item = Option<usize>>) -> fmt::Result {
+fn write_dims(
+    f: &mut fmt::Formatter<'_>,
+    dims: impl Iterator<Item = Option<usize>>,
+) -> fmt::Result {
     f.write_str("[")?;
     for (axis, size) in dims.enumerate() {
         f.write_str(if axis == 0 { "" } else { "," })?;
@@ -167,7 +183,8 @@ impl fmt::Debug for Shape {
     }
 }
 
-/// A declared shape, in which any size or the rank itself may be unknown. The default knows nothing.
+/// A declared shape, in which any size or the rank itself may be unknown. The default knows
+/// nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PartialShape(Option<Vec<Option<usize>>>);
 
@@ -198,7 +215,8 @@ impl PartialShape {
     /// Whether a tensor of this shape fits the declaration.
     pub fn admits(&self, shape: &[usize]) -> bool {
         self.dims().is_none_or(|dims| {
-            dims.len() == shape.len() && dims.iter().zip(shape).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))
+            dims.len() == shape.len()
+                && dims.iter().zip(shape).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))
         })
     }
 
@@ -207,7 +225,9 @@ impl PartialShape {
         let (Some(ours), Some(theirs)) = (self.dims(), other.dims()) else {
             return Ok(Self(self.0.clone().or_else(|| other.0.clone())));
         };
-        if ours.len() != theirs.len() || ours.iter().zip(theirs).any(|(a, b)| a.is_some() && b.is_some() && a != b) {
+        if ours.len() != theirs.len()
+            || ours.iter().zip(theirs).any(|(a, b)| a.is_some() && b.is_some() && a != b)
+        {
             bail!(InvalidArgument, "the shapes {self} and {other} are incompatible");
         }
         Ok(Self::new(ours.iter().zip(theirs).map(|(a, b)| a.or(*b))))

@@ -1,13 +1,14 @@
 //! How a tensor is laid out.
 //!
-//! A tensor is two words, so that it moves in registers: a host scalar with its type, or a pointer to a [`Body`].
-//! A host scalar of an [`Element`](crate::Element) type never has a body.
+//! A tensor is two words, so that it moves in registers: a host scalar with its type, or a pointer
+//! to a [`Body`]. A host scalar of an [`Element`](crate::Element) type never has a body.
 
 use std::any::Any;
 use std::sync::Arc;
 
 use rondel_status::Result;
-// It has no weak references, so finding that it is unique takes a plain load, and dropping it one atomic operation.
+// It has no weak references, so finding that it is unique takes a plain load, and dropping it one
+// atomic operation.
 pub(crate) use triomphe::Arc as Counted;
 
 use crate::{Allocator, Block, ByteString, DType, Shape};
@@ -15,7 +16,8 @@ use crate::{Allocator, Block, ByteString, DType, Shape};
 /// The most bytes that a body holds in itself, with no buffer from an allocator.
 pub(crate) const INLINE_BYTES: usize = 64;
 
-/// Memory that the host cannot read, such as a GPU's. The device that made it downcasts it to its own type.
+/// Memory that the host cannot read, such as a GPU's. The device that made it downcasts it to its
+/// own type.
 pub trait DeviceBuffer: Any + Send + Sync {
     /// The full name of the device that holds it.
     fn device(&self) -> &str;
@@ -23,8 +25,8 @@ pub trait DeviceBuffer: Any + Send + Sync {
 
 macro_rules! repr {
     ($($dtype:ident),*) => {
-        /// A scalar's element is in the first bytes of its word, and the rest are zero. A variant for each type, not a
-        /// field, keeps this a pair of words.
+        /// A scalar's element is in the first bytes of its word, and the rest are zero. A variant
+        /// for each type, not a field, keeps this a pair of words.
         #[derive(Clone)]
         pub(crate) enum Repr {
             $($dtype(u64),)*
@@ -110,12 +112,20 @@ impl Storage {
     /// Room for `bytes` bytes: zeros without an allocator, and any contents with one.
     #[inline]
     pub fn allocate(bytes: usize, allocator: Option<&Arc<dyn Allocator>>) -> Result<Self> {
-        if bytes <= INLINE_BYTES { Ok(Self::Inline([0; _])) } else { Self::on_heap(bytes, allocator) }
+        if bytes <= INLINE_BYTES {
+            Ok(Self::Inline([0; _]))
+        } else {
+            Self::on_heap(bytes, allocator)
+        }
     }
 
     fn on_heap(bytes: usize, allocator: Option<&Arc<dyn Allocator>>) -> Result<Self> {
-        let block = allocator.map_or_else(|| Block::zeroed(bytes), |allocator| allocator.allocate(bytes))?;
-        Ok(Self::Host { buffer: Counted::new(HostBuffer { block, allocator: allocator.cloned() }), offset: 0 })
+        let block = allocator
+            .map_or_else(|| Block::zeroed(bytes), |allocator| allocator.allocate(bytes))?;
+        Ok(Self::Host {
+            buffer: Counted::new(HostBuffer { block, allocator: allocator.cloned() }),
+            offset: 0,
+        })
     }
 
     /// Whether no other body shares the elements.
@@ -140,7 +150,8 @@ impl Storage {
         }
     }
 
-    /// The first `len` bytes, which are copied first if they are shared. The host must be able to read them.
+    /// The first `len` bytes, which are copied first if they are shared. The host must be able to
+    /// read them.
     #[inline]
     pub fn bytes_mut(&mut self, len: usize) -> Result<&mut [u8]> {
         if !self.is_unique() {

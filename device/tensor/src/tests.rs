@@ -26,13 +26,22 @@ fn a_shared_variant_is_cloned_before_a_write() {
 #[test]
 fn bad_requests_are_errors() {
     let allocator: Arc<dyn Allocator> = Arc::new(HostAllocator::with_limit(1000));
-    assert_eq!(Tensor::allocate(&allocator, DType::F32, [251].into()).unwrap_err().code(), Code::ResourceExhausted);
-    assert_eq!(Tensor::zeros(DType::U8, [0, usize::MAX, 2]).unwrap_err().code(), Code::InvalidArgument);
+    assert_eq!(
+        Tensor::allocate(&allocator, DType::F32, [251].into()).unwrap_err().code(),
+        Code::ResourceExhausted
+    );
+    assert_eq!(
+        Tensor::zeros(DType::U8, [0, usize::MAX, 2]).unwrap_err().code(),
+        Code::InvalidArgument
+    );
     assert_eq!(
         Tensor::zeros(DType::from_number(18), []).unwrap_err().message(),
         "tensors of complex128 are not supported"
     );
-    assert_eq!(Tensor::scalar(7i64).bitcast(DType::COMPLEX64).and_then(|z| z.bitcast(DType::I64)), Ok(7i64.into()));
+    assert_eq!(
+        Tensor::scalar(7i64).bitcast(DType::COMPLEX64).and_then(|z| z.bitcast(DType::I64)),
+        Ok(7i64.into())
+    );
     assert!(Tensor::from_slice([2], &[1]).is_err());
     assert!(Tensor::scalar(1).as_slice::<f32>().is_err());
     assert!(Tensor::scalar(2u8).bitcast(DType::Bool).unwrap().item::<bool>().is_err());
@@ -41,7 +50,8 @@ fn bad_requests_are_errors() {
 #[test]
 fn another_threads_cache_gives_way_at_the_limit() {
     let allocator = HostAllocator::with_limit(4096);
-    let allocate = |bytes: usize| Tensor::allocate(allocator.for_this_thread(), DType::U8, [bytes].into());
+    let allocate =
+        |bytes: usize| Tensor::allocate(allocator.for_this_thread(), DType::U8, [bytes].into());
     drop(allocate(4096).unwrap());
     assert_eq!((allocator.stats().bytes_in_use, allocator.stats().cached_bytes), (0, 4096));
     let held = std::thread::scope(|scope| scope.spawn(|| allocate(2048)).join().unwrap().unwrap());
@@ -60,7 +70,10 @@ fn an_alias_shares_the_buffer_but_no_write() {
 
 #[test]
 fn text_elides_the_middle_and_escapes_strings() {
-    assert_eq!(Tensor::vector(&Vec::from_iter(0..100)).to_string(), "int32[100] [0 1 2 ... 97 98 99]");
+    assert_eq!(
+        Tensor::vector(&Vec::from_iter(0..100)).to_string(),
+        "int32[100] [0 1 2 ... 97 98 99]"
+    );
     assert_eq!(format!("{:#}", Tensor::from([10.0, 1e-30, 0.5])), "[10 1e-30 0.5]");
     assert_eq!(format!("{:#.2}", Tensor::scalar(0.126f32)), "0.13");
     assert_eq!(Tensor::string("é\n").to_string(), "string[] \"é\\n\"");

@@ -40,11 +40,17 @@ impl Offload {
     pub fn run(mut self, crew: &Arc<Crew>) -> Option<(usize, Mail)> {
         let Self { part, task, position, .. } = self;
         let mut call = Call { crew, part, task, position, deferred: false };
-        let mut outputs = Outputs::from_elem(None, crew.plan(part).items[task.item as usize].outputs as usize);
+        let mut outputs =
+            Outputs::from_elem(None, crew.plan(part).items[task.item as usize].outputs as usize);
         match call.timed(&mut self.inputs, &mut outputs, &mut HashMap::new()) {
-            outcome if !call.deferred => return Some((part, Mail { task, outcome: outcome.map(|()| outputs) })),
+            outcome if !call.deferred => {
+                return Some((part, Mail { task, outcome: outcome.map(|()| outputs) }));
+            }
             Err(error) => {
-                _ = crew.step.cancel_token().cancel(error.context(&crew.plan(part).labels[task.item as usize]))
+                _ = crew
+                    .step
+                    .cancel_token()
+                    .cancel(error.context(&crew.plan(part).labels[task.item as usize]))
             }
             Ok(()) => {}
         }
@@ -64,8 +70,9 @@ impl Call<'_> {
     ) -> Result<()> {
         read_references(plan, self.task, inputs)?;
         let outputs = &mut outputs[..item.outputs as usize];
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| kernel.compute(&mut Context::new(inputs, outputs, &plan.device, self))));
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            kernel.compute(&mut Context::new(inputs, outputs, &plan.device, self))
+        }));
         clear(inputs);
         outcome.unwrap_or_else(|payload| Err(Status::from_panic("the kernel", &*payload)))?;
         if self.deferred { Ok(()) } else { check_outputs(item, outputs) }
@@ -85,9 +92,13 @@ impl Call<'_> {
         let outcome = self.run(plan, item, &**kernel, inputs, outputs);
         let end = Instant::now();
 
-        // Steps on other threads read this cache line, so only news is written. loom needs a repeatable schedule.
-        let cost =
-            if cfg!(rondel_loom) { OFFLOAD } else { (end - start).as_nanos().min(u128::from(UNMEASURED - 1)) as u32 };
+        // Steps on other threads read this cache line, so only news is written. loom needs a
+        // repeatable schedule.
+        let cost = if cfg!(rondel_loom) {
+            OFFLOAD
+        } else {
+            (end - start).as_nanos().min(u128::from(UNMEASURED - 1)) as u32
+        };
         if item.role == Role::Compute && item.cost.load(Relaxed).abs_diff(cost) > cost / 4 + 100 {
             item.cost.store(cost, Relaxed);
         }
@@ -116,7 +127,11 @@ impl Site for Call<'_> {
 }
 
 #[inline(always)]
-pub(crate) fn read_references(plan: &Plan, task: Task, inputs: &mut [Option<Tensor>]) -> Result<()> {
+pub(crate) fn read_references(
+    plan: &Plan,
+    task: Task,
+    inputs: &mut [Option<Tensor>],
+) -> Result<()> {
     if plan.items[task.item as usize].reads_references {
         for &index in &plan.labels[task.item as usize].references {
             if let Some(input) = &mut inputs[index as usize] {

@@ -1,11 +1,12 @@
 //! Running the kernels of one partition, on whichever thread owns it at the moment.
 //!
-//! Kernels are timed: at first, whenever they are long, and in a sample of the steps. Short ones run back to back.
-//! Long ones wait until no short one is ready, since those may feed other devices; and before each, the thread offers
-//! the step's other work to other threads.
+//! Kernels are timed: at first, whenever they are long, and in a sample of the steps. Short ones
+//! run back to back. Long ones wait until no short one is ready, since those may feed other
+//! devices; and before each, the thread offers the step's other work to other threads.
 //!
-//! The newest task runs first, since its inputs are in the cache. A loop would then starve all others for as long as it
-//! lasts, so a *turn* ends with the oldest long task, and the next begins with the oldest short ones.
+//! The newest task runs first, since its inputs are in the cache. A loop would then starve all
+//! others for as long as it lasts, so a *turn* ends with the oldest long task, and the next begins
+//! with the oldest short ones.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,10 +24,12 @@ use crate::flow::{Flow, ROOT, Task, clear};
 use crate::plan::{Action, Count, Plan, UNMEASURED};
 use crate::straight::{self, Stop};
 
-/// Nanoseconds of work that are worth a hand-over to a spinning thread; tuned on `train-digits` and `ping-pong-1k`.
+/// Nanoseconds of work that are worth a hand-over to a spinning thread; tuned on `train-digits` and
+/// `ping-pong-1k`.
 pub(crate) const LONG: u32 = 3_000;
 
-/// Nanoseconds from which a single kernel is worth running away from its partition, whose cache it leaves behind.
+/// Nanoseconds from which a single kernel is worth running away from its partition, whose cache it
+/// leaves behind.
 pub(crate) const OFFLOAD: u32 = 40_000;
 
 /// What a node counts for on top of its kernel, in nanoseconds.
@@ -53,7 +56,8 @@ pub(crate) struct Partition {
     pub post: Post,
     /// Kernels that will report by mail.
     pub awaited: usize,
-    /// [Linked](crate::links) Recvs whose mail has not come. A cancelled step stops waiting for them.
+    /// [Linked](crate::links) Recvs whose mail has not come. A cancelled step stops waiting for
+    /// them.
     pub awaited_links: usize,
     /// Whether it has dropped work because the step was cancelled.
     pub gave_up: bool,
@@ -87,7 +91,10 @@ impl Partition {
         (self.steps, self.gave_up) = (self.steps.wrapping_add(1), false);
         (self.flow.allows_straight, self.uses_links) = (!is_traced, uses_links);
         self.flow.begin(plan, feeds);
-        if plan.frames[Frames::ROOT].is_straight && !is_traced && !self.steps.is_multiple_of(SAMPLE_EVERY) {
+        if plan.frames[Frames::ROOT].is_straight
+            && !is_traced
+            && !self.steps.is_multiple_of(SAMPLE_EVERY)
+        {
             self.flow.straight.push(Task { item: 0, iteration: ROOT });
         } else if !uses_links {
             self.flow.start_counting(plan, &plan.roots);
@@ -119,12 +126,23 @@ impl Partition {
                 member.checkpoint(part, &mut self.post);
             } else if let Some(task) = self.long.pop() {
                 let offloads = self.pick_offloads(crew, part);
-                let (deferred, outcome) = member.away(offloads, Some((part, &mut self.post)), || {
-                    let mut call = Call { crew, part, task, position: self.flow.position(task), deferred: false };
-                    let inputs = self.flow.inputs(&plan.items[task.item as usize], task);
-                    let outcome = call.timed(&mut self.flow.slots[inputs], &mut self.outputs, &mut self.deferred_at);
-                    (call.deferred, outcome)
-                });
+                let (deferred, outcome) =
+                    member.away(offloads, Some((part, &mut self.post)), || {
+                        let mut call = Call {
+                            crew,
+                            part,
+                            task,
+                            position: self.flow.position(task),
+                            deferred: false,
+                        };
+                        let inputs = self.flow.inputs(&plan.items[task.item as usize], task);
+                        let outcome = call.timed(
+                            &mut self.flow.slots[inputs],
+                            &mut self.outputs,
+                            &mut self.deferred_at,
+                        );
+                        (call.deferred, outcome)
+                    });
                 self.conclude(crew, plan, task, deferred, outcome);
             } else {
                 return Pause::Idle;
@@ -140,7 +158,8 @@ impl Partition {
     fn run_straight(&mut self, crew: &Arc<Crew>, part: usize) {
         let Some(first) = self.flow.straight.pop() else { return };
         let plan = crew.plan(part);
-        let (Call { task, deferred, .. }, stop) = straight::run(crew, part, first, &mut self.flow, &mut self.outputs);
+        let (Call { task, deferred, .. }, stop) =
+            straight::run(crew, part, first, &mut self.flow, &mut self.outputs);
         match stop {
             Stop::End => self.flow.finish_straight(),
             Stop::Checkpoint => self.flow.straight.push(task),
@@ -166,7 +185,9 @@ impl Partition {
             let Action::Kernel(kernel) = &item.action else {
                 let inputs = self.flow.inputs(item, task);
                 let outcome = read_references(plan, task, &mut self.flow.slots[inputs]);
-                if let Err(error) = outcome.and_then(|()| self.flow.interpret(plan, item, task, &mut self.outputs)) {
+                if let Err(error) =
+                    outcome.and_then(|()| self.flow.interpret(plan, item, task, &mut self.outputs))
+                {
                     self.fail(crew, plan, task, error);
                 }
                 continue;
@@ -185,8 +206,12 @@ impl Partition {
             {
                 let inputs = &mut self.flow.slots[inputs];
                 let outcome = read_references(plan, task, inputs).map(|()| {
-                    let (task, value) = (Task { item: recv.item, iteration: ROOT }, [inputs[0].take()]);
-                    self.post.outgoing.push((recv.part as usize, Mail { task, outcome: Ok(Outputs::from_buf(value)) }));
+                    let (task, value) =
+                        (Task { item: recv.item, iteration: ROOT }, [inputs[0].take()]);
+                    self.post.outgoing.push((
+                        recv.part as usize,
+                        Mail { task, outcome: Ok(Outputs::from_buf(value)) },
+                    ));
                 });
                 self.conclude(crew, plan, task, false, outcome);
                 continue;
@@ -197,9 +222,11 @@ impl Partition {
                 continue;
             }
             spent += cost;
-            let mut call = Call { crew, part, task, position: self.flow.position(task), deferred: false };
+            let mut call =
+                Call { crew, part, task, position: self.flow.position(task), deferred: false };
             let inputs = &mut self.flow.slots[inputs];
-            let outcome = if is_sampled && (call.position.iteration < 2 || crew.collector.is_some()) {
+            let outcome = if is_sampled && (call.position.iteration < 2 || crew.collector.is_some())
+            {
                 call.timed(inputs, &mut self.outputs, &mut self.deferred_at)
             } else {
                 call.run(plan, item, &**kernel, inputs, &mut self.outputs)
@@ -210,7 +237,14 @@ impl Partition {
     }
 
     #[inline(always)]
-    fn conclude(&mut self, crew: &Crew, plan: &Plan, task: Task, deferred: bool, outcome: Result<()>) {
+    fn conclude(
+        &mut self,
+        crew: &Crew,
+        plan: &Plan,
+        task: Task,
+        deferred: bool,
+        outcome: Result<()>,
+    ) {
         if deferred {
             self.awaited += 1;
             *self.flow.marks(task) |= Count::DEFERRED;
@@ -220,7 +254,8 @@ impl Partition {
             Ok(()) if deferred => clear(&mut self.outputs),
             Ok(()) => {
                 let item = &plan.items[task.item as usize];
-                let is_dead = item.role != Role::Compute && *self.flow.marks(task) & Count::DEAD != 0;
+                let is_dead =
+                    item.role != Role::Compute && *self.flow.marks(task) & Count::DEAD != 0;
                 if is_dead {
                     clear(&mut self.outputs);
                 }
@@ -240,7 +275,10 @@ impl Partition {
         let plan = crew.plan(part);
         while let Some(Mail { task, outcome }) = self.post.incoming.pop() {
             let item = &plan.items[task.item as usize];
-            if item.role == Role::Recv && self.uses_links && plan.labels[task.item as usize].link.is_some() {
+            if item.role == Role::Recv
+                && self.uses_links
+                && plan.labels[task.item as usize].link.is_some()
+            {
                 self.awaited_links = self.awaited_links.saturating_sub(1);
             } else {
                 self.awaited -= 1;
@@ -251,8 +289,10 @@ impl Partition {
                 slots.iter_mut().zip(outputs).for_each(|(slot, output)| *slot = output);
                 check_outputs(item, slots)
             });
-            if let Some(start) =
-                crew.collector.as_ref().and_then(|_| self.deferred_at.remove(&(task.item, task.iteration)))
+            if let Some(start) = crew
+                .collector
+                .as_ref()
+                .and_then(|_| self.deferred_at.remove(&(task.item, task.iteration)))
             {
                 record(crew, plan, task, (start, Instant::now()), true, &self.outputs);
             }
@@ -266,7 +306,9 @@ impl Partition {
         let mut offloads = Vec::new();
         while let Some(&task) = self.long.last() {
             let item = &plan.items[task.item as usize];
-            if !(OFFLOAD..UNMEASURED).contains(&item.cost.load(Relaxed)) || offloads.len() >= crew.idle_threads() {
+            if !(OFFLOAD..UNMEASURED).contains(&item.cost.load(Relaxed))
+                || offloads.len() >= crew.idle_threads()
+            {
                 break;
             }
             self.long.pop();

@@ -26,8 +26,9 @@
 //! # Ok::<(), rondel_status::Status>(())
 //! ```
 //!
-//! One thread at a time owns a partition's state, so its counters are plain integers. Threads meet in one place, the
-//! step's crew, and work is shared only when kernels have been measured to be worth it.
+//! One thread at a time owns a partition's state, so its counters are plain integers. Threads meet
+//! in one place, the step's crew, and work is shared only when kernels have been measured to be
+//! worth it.
 #![forbid(unsafe_code)]
 
 mod call;
@@ -66,8 +67,9 @@ pub type Fetched = Vec<Option<Tensor>>;
 pub struct RunOptions {
     /// Records the timing and memory use of every kernel.
     pub collector: Option<Arc<Collector>>,
-    /// Lets [`Executor::start`] begin on the calling thread, if the graph has no loop and its last step kept the thread
-    /// that began it for under 100 µs. That saves waking the pool. It never waits there, but a kernel may take long.
+    /// Lets [`Executor::start`] begin on the calling thread, if the graph has no loop and its last
+    /// step kept the thread that began it for under 100 µs. That saves waking the pool. It never
+    /// waits there, but a kernel may take long.
     pub start_here_if_short: bool,
 }
 
@@ -83,7 +85,8 @@ struct Shared {
     lanes: PerThread<Arc<Lane>>,
 }
 
-/// What the steps of one calling thread use. Callers on different lanes write to no memory in common.
+/// What the steps of one calling thread use. Callers on different lanes write to no memory in
+/// common.
 #[repr(align(128))]
 struct Lane {
     plans: Arc<[Plan]>,
@@ -100,21 +103,40 @@ impl Executor {
     /// An executor for `plans`, which run behind one barrier.
     pub fn new(mut plans: Vec<Plan>, pool: Pool) -> Result<Self> {
         let limit = Client::MAX_DEVICES;
-        ensure!(plans.len() <= limit, InvalidArgument, "{} partitions exceed the limit of {limit}", plans.len());
+        ensure!(
+            plans.len() <= limit,
+            InvalidArgument,
+            "{} partitions exceed the limit of {limit}",
+            plans.len()
+        );
         let fetches = plans.iter().map(|plan| plan.fetches).max().unwrap_or(0);
         let has_links = links::pair(&mut plans);
-        Ok(Self(Arc::new(Shared { plans: plans.into(), pool, fetches, has_links, lanes: PerThread::default() })))
+        Ok(Self(Arc::new(Shared {
+            plans: plans.into(),
+            pool,
+            fetches,
+            has_links,
+            lanes: PerThread::default(),
+        })))
     }
 
-    /// Runs a step, with this thread taking part. `feeds` are the values of the `_Arg` nodes, by index.
+    /// Runs a step, with this thread taking part. `feeds` are the values of the `_Arg` nodes, by
+    /// index.
     ///
     /// The first failure cancels the step, and is returned once every kernel has ended.
     pub fn run(&self, step: Arc<Step>, feeds: &[Tensor], options: RunOptions) -> Result<Fetched> {
         Crew::run(self.lane(), step, feeds, options)
     }
 
-    /// Like [`run`](Self::run), but returns at once. The step runs on the pool, where `done` is called.
-    pub fn start(&self, step: Arc<Step>, feeds: &[Tensor], options: RunOptions, done: Done<Fetched>) {
+    /// Like [`run`](Self::run), but returns at once. The step runs on the pool, where `done` is
+    /// called.
+    pub fn start(
+        &self,
+        step: Arc<Step>,
+        feeds: &[Tensor],
+        options: RunOptions,
+        done: Done<Fetched>,
+    ) {
         Crew::start(self.lane(), step, feeds, options, done);
     }
 

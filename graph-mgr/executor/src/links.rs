@@ -1,8 +1,9 @@
 //! Sends and Recvs that are paired when the executor is built.
 //!
-//! If both ends of a transfer are in one executor, in host memory and outside loops, the Send mails its tensor straight
-//! to the Recv's item. Neither kernel runs, and the step needs no rendezvous for them. A step uses no links if
-//! it is traced or was given a rendezvous, since a collector must see the transfers and an abort must reach them.
+//! If both ends of a transfer are in one executor, in host memory and outside loops, the Send mails
+//! its tensor straight to the Recv's item. Neither kernel runs, and the step needs no rendezvous
+//! for them. A step uses no links if it is traced or was given a rendezvous, since a collector must
+//! see the transfers and an abort must reach them.
 
 use std::collections::HashMap;
 
@@ -36,11 +37,13 @@ impl Links {
     pub fn offer(&mut self, node: &Node, item: u32, is_linkable: bool) {
         let dtype = match node.role() {
             Role::Send => Some(node.input_types()[0]),
-            // A linked Recv takes its tensor as soon as it comes, so it cannot wait for a control edge.
+            // A linked Recv takes its tensor as soon as it comes, so it cannot wait for a control
+            // edge.
             Role::Recv => Some(node.output_types()[0]).filter(|_| node.controls.is_empty()),
             _ => return,
         };
-        self.offers.extend(transfer_key(node).ok().map(|key| (key, item, dtype.filter(|_| is_linkable))));
+        self.offers
+            .extend(transfer_key(node).ok().map(|key| (key, item, dtype.filter(|_| is_linkable))));
     }
 }
 
@@ -49,7 +52,11 @@ pub(crate) fn pair(plans: &mut [Plan]) -> bool {
     let mut by_key = HashMap::<Key, Vec<_>>::new();
     for (part, plan) in (0..).zip(plans.iter_mut()) {
         for (key, item, dtype) in std::mem::take(&mut plan.links.offers) {
-            by_key.entry(key).or_default().push((End { part, item }, plan.items[item as usize].role, dtype));
+            by_key.entry(key).or_default().push((
+                End { part, item },
+                plan.items[item as usize].role,
+                dtype,
+            ));
         }
     }
     for ends in by_key.into_values() {
@@ -63,7 +70,8 @@ pub(crate) fn pair(plans: &mut [Plan]) -> bool {
         }
     }
     for Plan { links, roots, labels, .. } in plans.iter_mut() {
-        (links.recvs, links.roots) = roots.iter().partition(|&&item| labels[item as usize].link.is_some());
+        (links.recvs, links.roots) =
+            roots.iter().partition(|&&item| labels[item as usize].link.is_some());
     }
     plans.iter().any(|plan| !plan.links.recvs.is_empty())
 }

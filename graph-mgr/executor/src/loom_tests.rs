@@ -17,7 +17,8 @@ fn pending_counts_against_two_late_inputs() {
         let [x, y] = ["x", "y"].map(|key| get(&mut builder, key));
         let sum = builder.apply("Add", &[&x, &y]);
         fetch(&mut builder, 0, &sum);
-        let (executor, rendezvous) = (executor(&ops, 1, vec![builder]), Arc::new(Rendezvous::new()));
+        let (executor, rendezvous) =
+            (executor(&ops, 1, vec![builder]), Arc::new(Rendezvous::new()));
         let step = Step::builder(1).rendezvous(rendezvous.clone()).build();
         thread::spawn(move || {
             for (key, value) in [("x", 1), ("y", 2)] {
@@ -53,8 +54,16 @@ fn the_barrier_reports_the_first_error_once() {
         failing.op("Fail").finish();
         let (promise, mut outcome) = oneshot();
         let executor = executor(&ops, 2, vec![waiting, failing]);
-        executor.start(Step::builder(1).build(), &[], RunOptions::default(), Box::new(|outcome| promise.set(outcome)));
-        assert_eq!(outcome.wait(Deadline::NEVER), Ok(Err(status!(DataLoss, "node 'Fail' (Fail): as asked"))));
+        executor.start(
+            Step::builder(1).build(),
+            &[],
+            RunOptions::default(),
+            Box::new(|outcome| promise.set(outcome)),
+        );
+        assert_eq!(
+            outcome.wait(Deadline::NEVER),
+            Ok(Err(status!(DataLoss, "node 'Fail' (Fail): as asked")))
+        );
     });
 }
 
@@ -69,8 +78,11 @@ fn a_linked_send_against_its_receiver_parking() {
         fetch(&mut receiver, 0, &received);
         let fed = arg(&mut receiver, 0);
         receiver.apply("Add", &[&fed, &fed]);
-        let outcome =
-            executor(&ops, 2, vec![receiver, sender]).run(Step::builder(1).build(), &[5.into()], RunOptions::default());
+        let outcome = executor(&ops, 2, vec![receiver, sender]).run(
+            Step::builder(1).build(),
+            &[5.into()],
+            RunOptions::default(),
+        );
         assert_eq!(outcome, Ok(vec![Some(10.into())]));
     });
 }
@@ -82,6 +94,9 @@ fn a_cancellation_against_parking_for_a_link() {
         let (executor, step) = (executor(&ops, 1, deadlock()), Step::builder(1).build());
         let token = step.cancel_token().clone();
         thread::spawn(move || token.cancel(status!(Cancelled, "enough")));
-        assert_eq!(executor.run(step, &[], RunOptions::default()), Err(status!(Cancelled, "enough")));
+        assert_eq!(
+            executor.run(step, &[], RunOptions::default()),
+            Err(status!(Cancelled, "enough"))
+        );
     });
 }

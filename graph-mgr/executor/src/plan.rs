@@ -1,7 +1,8 @@
 //! A partition as flat arrays.
 //!
-//! Each node becomes an *item*, and the items of a frame are adjacent. Every iteration of a frame has one counter
-//! for each item and one *slot* for each input, so running a node is arithmetic on indices.
+//! Each node becomes an *item*, and the items of a frame are adjacent. Every iteration of a frame
+//! has one counter for each item and one *slot* for each input, so running a node is arithmetic on
+//! indices.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -43,9 +44,11 @@ pub(crate) struct Item {
     pub inputs: u32,
     pub outputs: u32,
     pub edges: Range<u32>,
-    /// If it has one output and one edge, which carries that output: the edge's slot. Otherwise zero.
+    /// If it has one output and one edge, which carries that output: the edge's slot. Otherwise
+    /// zero.
     pub only_slot: u32,
-    /// The kernel's last measured time in nanoseconds. It only steers scheduling, so loom need not see it.
+    /// The kernel's last measured time in nanoseconds. It only steers scheduling, so loom need not
+    /// see it.
     pub cost: AtomicU32,
     pub role: Role,
     /// Whether [`Label::references`] is non-empty.
@@ -78,7 +81,8 @@ pub(crate) enum Action {
 pub(crate) struct Label {
     pub name: Arc<str>,
     pub op: Arc<str>,
-    /// The inputs that arrive as references but are wanted as values. They are read when the node runs.
+    /// The inputs that arrive as references but are wanted as values. They are read when the node
+    /// runs.
     pub references: Box<[u32]>,
     /// For a Send or a Recv, its other end, if they are [linked](crate::links).
     pub link: Option<End>,
@@ -111,8 +115,8 @@ pub(crate) enum Carries {
 pub(crate) struct Count {
     /// The edges still to arrive. All the data edges of a Merge count as one.
     pub pending: u32,
-    /// For a Merge, how many dead inputs would kill it, or zero once it is decided. Otherwise, [`Count::DEAD`] and
-    /// [`Count::DEFERRED`].
+    /// For a Merge, how many dead inputs would kill it, or zero once it is decided. Otherwise,
+    /// [`Count::DEAD`] and [`Count::DEFERRED`].
     pub marks: u32,
 }
 
@@ -137,7 +141,8 @@ pub(crate) struct FramePlan {
 /// The cost of a kernel that has not run yet.
 pub(crate) const UNMEASURED: u32 = u32::MAX;
 
-/// The cost of a Send or a Recv. Timing them would count the wake-ups that they cause as work to be shared.
+/// The cost of a Send or a Recv. Timing them would count the wake-ups that they cause as work to be
+/// shared.
 const TRANSFER_COST: u32 = 30;
 
 /// Items must fit their field in a completion's token.
@@ -152,13 +157,15 @@ impl Plan {
         matches!(node.role(), Role::Compute | Role::Send | Role::Recv)
     }
 
-    /// Plans `graph` for `device`. `kernel` is asked once for each node that [needs one](Self::needs_kernel).
+    /// Plans `graph` for `device`. `kernel` is asked once for each node that [needs
+    /// one](Self::needs_kernel).
     pub fn new(
         graph: &Graph,
         device: Arc<Device>,
         mut kernel: impl FnMut(NodeId) -> Result<Arc<dyn Kernel>>,
     ) -> Result<Self> {
-        let edge_count: usize = graph.nodes().iter().map(|node| node.inputs.len() + node.controls.len()).sum();
+        let edge_count: usize =
+            graph.nodes().iter().map(|node| node.inputs.len() + node.controls.len()).sum();
         let fits = graph.nodes().len() < 1 << ITEM_BITS && u32::try_from(edge_count).is_ok();
         ensure!(fits, ResourceExhausted, "the partition for {device} has too many nodes or edges");
         let frames = Frames::of(graph)?;
@@ -199,9 +206,19 @@ impl Plan {
         Ok(plan)
     }
 
-    fn add_item(&mut self, graph: &Graph, frames: &Frames, id: NodeId, kernel: Option<Arc<dyn Kernel>>) -> Result<()> {
+    fn add_item(
+        &mut self,
+        graph: &Graph,
+        frames: &Frames,
+        id: NodeId,
+        kernel: Option<Arc<dyn Kernel>>,
+    ) -> Result<()> {
         let (node, item, frame) = (&graph[id], self.items.len(), frames.input_frame(id));
-        self.links.offer(node, item as u32, frame == Frames::ROOT && self.device.streams().is_none());
+        self.links.offer(
+            node,
+            item as u32,
+            frame == Frames::ROOT && self.device.streams().is_none(),
+        );
         let action = match (kernel, node.role()) {
             (Some(kernel), _) => match kernel.constant() {
                 Some(value) if node.inputs.is_empty() && node.output_types().len() == 1 => {
@@ -218,7 +235,10 @@ impl Plan {
             }
             (None, Role::Enter) => {
                 self.frames[frames.output_frame(id)].enters += 1;
-                Action::Enter { frame: frames.output_frame(id) as u32, is_constant: node.attrs.get("is_constant")? }
+                Action::Enter {
+                    frame: frames.output_frame(id) as u32,
+                    is_constant: node.attrs.get("is_constant")?,
+                }
             }
             (None, Role::Exit) => {
                 self.frames[frame].exits.push(item as u32);
@@ -230,7 +250,11 @@ impl Plan {
             }
             (None, Role::Retval) => {
                 let index: usize = node.attrs.get("index")?;
-                ensure!(index < Signature::MAX_COUNT, InvalidArgument, "the index {index} is too high");
+                ensure!(
+                    index < Signature::MAX_COUNT,
+                    InvalidArgument,
+                    "the index {index} is too high"
+                );
                 self.fetches = self.fetches.max(index + 1);
                 Action::Retval(index as u32)
             }
@@ -241,7 +265,8 @@ impl Plan {
         self.counts.push(if node.role() == Role::Merge {
             ensure!(inputs > 0, InvalidArgument, "a Merge needs an input");
             // Dead tensors never come round a loop, so a loop's Merge dies with its Enter.
-            let forward = node.inputs.iter().filter(|input| !graph.closes_loop(input.node, id)).count();
+            let forward =
+                node.inputs.iter().filter(|input| !graph.closes_loop(input.node, id)).count();
             Count { pending: controls + 1, marks: forward.max(1) as u32 }
         } else {
             Count { pending: inputs + controls, marks: 0 }
@@ -255,8 +280,10 @@ impl Plan {
             graph[input.node].is_ref_output(input.output) && !node.is_ref_input(index as usize)
         };
         let references: Box<[u32]> = (0..inputs).filter(is_read).collect();
-        let (frame, is_timed) =
-            (&mut self.frames[frame], matches!((&action, node.role()), (Action::Kernel(_), Role::Compute)));
+        let (frame, is_timed) = (
+            &mut self.frames[frame],
+            matches!((&action, node.role()), (Action::Kernel(_), Role::Compute)),
+        );
         self.items.push(Item {
             action,
             first_slot: frame.slots as u32,
@@ -289,7 +316,8 @@ impl Plan {
         let mut edges = Vec::with_capacity(self.edges.capacity());
         for (item, &id) in order.iter().enumerate() {
             let to_merge = graph[id].role() == Role::Merge;
-            let control = Edge { item: item as u32, slot: 0, output: 0, carries: Carries::Control, to_merge };
+            let control =
+                Edge { item: item as u32, slot: 0, output: 0, carries: Carries::Control, to_merge };
             for (slot, input) in (self.items[item].first_slot..).zip(&graph[id].inputs) {
                 edges.push((
                     item_of[input.node],
@@ -298,16 +326,20 @@ impl Plan {
             }
             edges.extend(graph[id].controls.iter().map(|&from| (item_of[from], control)));
         }
-        // The ready list is a stack, so the consumer that is woken last runs first. That should be a Send, which
-        // another device waits for, and otherwise the earliest.
-        edges.sort_by_key(|(from, edge)| (*from, self.items[edge.item as usize].role == Role::Send, !edge.item));
+        // The ready list is a stack, so the consumer that is woken last runs first. That should be
+        // a Send, which another device waits for, and otherwise the earliest.
+        edges.sort_by_key(|(from, edge)| {
+            (*from, self.items[edge.item as usize].role == Role::Send, !edge.item)
+        });
 
         let mut seen = Vec::new();
         for run in edges.chunk_by_mut(|a, b| a.0 == b.0) {
             let item = &mut self.items[run[0].0];
             seen.clear();
             seen.resize(item.outputs as usize, false);
-            for (_, edge) in run.iter_mut().rev().filter(|(_, edge)| edge.carries != Carries::Control) {
+            for (_, edge) in
+                run.iter_mut().rev().filter(|(_, edge)| edge.carries != Carries::Control)
+            {
                 if !std::mem::replace(&mut seen[edge.output as usize], true) {
                     edge.carries = Carries::Last;
                 }
@@ -319,7 +351,10 @@ impl Plan {
             item.edges = self.edges.len() as u32..(self.edges.len() + run.len()) as u32;
             self.edges.extend(run.iter().map(|(_, edge)| *edge));
         }
-        self.items.iter_mut().filter(|item| item.edges.is_empty()).for_each(|item| item.has_unused_outputs = true);
+        self.items
+            .iter_mut()
+            .filter(|item| item.edges.is_empty())
+            .for_each(|item| item.has_unused_outputs = true);
     }
 
     #[inline]

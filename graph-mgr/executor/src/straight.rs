@@ -1,8 +1,9 @@
 //! Running a frame in the order of its items, which needs no counters and no ready list.
 //!
-//! It suits a frame in which nothing is dead and nothing waits: a partition with no control flow or transfers, and the
-//! iterations of a plain loop but for its first and last. It lasts while kernels are short and finish at once. At the
-//! first item that is otherwise, the counters catch up and the step goes on in the usual way, in the same slots.
+//! It suits a frame in which nothing is dead and nothing waits: a partition with no control flow or
+//! transfers, and the iterations of a plain loop but for its first and last. It lasts while kernels
+//! are short and finish at once. At the first item that is otherwise, the counters catch up and the
+//! step goes on in the usual way, in the same slots.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -21,17 +22,23 @@ use crate::plan::{Action, Carries, Edge, FramePlan, Item, Plan};
 
 /// Sets [`FramePlan::is_straight`].
 pub(crate) fn mark_frames(plan: &mut Plan) {
-    // In a plain loop, Merges get just the loop's variables, and only Exits get a Switch's first output.
+    // In a plain loop, Merges get just the loop's variables, and only Exits get a Switch's first
+    // output.
     let is_plain_edge = |from: &Item, edge: &Edge| {
         let is_data = edge.carries != Carries::Control;
-        let is_variable = matches!(from.action, Action::NextIteration | Action::Enter { is_constant: false, .. });
+        let is_variable =
+            matches!(from.action, Action::NextIteration | Action::Enter { is_constant: false, .. });
         let leaves = is_data && from.role == Role::Switch && edge.output == 0;
         let to = plan.items[edge.item as usize].role;
-        (to == Role::Merge) == is_variable && (is_data || !is_variable) && (to == Role::Exit) == leaves
+        (to == Role::Merge) == is_variable
+            && (is_data || !is_variable)
+            && (to == Role::Exit) == leaves
     };
     let mut straight = vec![true; plan.frames.len()];
     for (index, frame) in plan.frames.iter().enumerate() {
-        for (item, count) in plan.items[frame.items.clone()].iter().zip(&plan.counts[frame.items.clone()]) {
+        for (item, count) in
+            plan.items[frame.items.clone()].iter().zip(&plan.counts[frame.items.clone()])
+        {
             let has_plain_edges = plan.edges_of(item).iter().all(|edge| is_plain_edge(item, edge));
             straight[index] &= !item.reads_references
                 && match item.action {
@@ -49,7 +56,10 @@ pub(crate) fn mark_frames(plan: &mut Plan) {
             }
         }
     }
-    plan.frames.iter_mut().zip(straight).for_each(|(frame, is_straight)| frame.is_straight = is_straight);
+    plan.frames
+        .iter_mut()
+        .zip(straight)
+        .for_each(|(frame, is_straight)| frame.is_straight = is_straight);
 }
 
 /// Whether no kernel of `frame` is worth sharing with another thread.
@@ -80,13 +90,19 @@ pub(crate) fn run<'a>(
 ) -> (Call<'a>, Stop) {
     let mut call = Call { crew, part, task, position: flow.position(task), deferred: false };
     let stop = catch_unwind(AssertUnwindSafe(|| run_items(&mut call, flow, scratch)));
-    (call, stop.unwrap_or_else(|payload| Stop::Kernel(Err(Status::from_panic("the kernel", &*payload)))))
+    (
+        call,
+        stop.unwrap_or_else(|payload| {
+            Stop::Kernel(Err(Status::from_panic("the kernel", &*payload)))
+        }),
+    )
 }
 
 #[inline(never)]
 fn run_items(call: &mut Call<'_>, flow: &mut Flow, scratch: &mut [Option<Tensor>]) -> Stop {
     let (plan, cancel) = (call.crew.plan(call.part), call.crew.step.cancel_token());
-    let (items, first_slot, mut spent) = (flow.frame(plan, call.task).items.clone(), flow.first_slot(call.task), 0u32);
+    let (items, first_slot, mut spent) =
+        (flow.frame(plan, call.task).items.clone(), flow.first_slot(call.task), 0u32);
     while spent < LONG {
         let slots = &mut flow.slots[first_slot..];
         for item in &plan.items[call.task.item as usize..items.end] {
@@ -98,14 +114,16 @@ fn run_items(call: &mut Call<'_>, flow: &mut Flow, scratch: &mut [Option<Tensor>
                     if spent >= LONG || cancel.is_cancelled() {
                         return if cost >= LONG { Stop::Declined } else { Stop::Checkpoint };
                     }
-                    // A consumer's slots come after its producer's, so a lone output can be written where it is needed.
+                    // A consumer's slots come after its producer's, so a lone output can be written
+                    // where it is needed.
                     let end = first + item.inputs as usize;
                     let (earlier, later) = slots.split_at_mut(end);
                     let direct = later.get_mut((item.only_slot as usize).wrapping_sub(end));
                     let direct = direct.filter(|_| item.only_slot > 0).map(std::slice::from_mut);
                     let (inputs, is_direct) = (&mut earlier[first..], direct.is_some());
                     let outputs = direct.unwrap_or_else(|| &mut scratch[..item.outputs as usize]);
-                    let outcome = kernel.compute(&mut Context::new(inputs, outputs, &plan.device, call));
+                    let outcome =
+                        kernel.compute(&mut Context::new(inputs, outputs, &plan.device, call));
                     clear(inputs);
                     if outcome.is_err() || call.deferred || outputs.iter().any(Option::is_none) {
                         return interrupted(item, outcome, call.deferred, outputs);
@@ -114,7 +132,9 @@ fn run_items(call: &mut Call<'_>, flow: &mut Flow, scratch: &mut [Option<Tensor>
                         deliver_straight(plan, item, slots, scratch);
                     }
                 }
-                Action::Constant(index) => pass_on(plan, item, slots, 0, Some(flow.constants[*index as usize].clone())),
+                Action::Constant(index) => {
+                    pass_on(plan, item, slots, 0, Some(flow.constants[*index as usize].clone()))
+                }
                 Action::Merge => {
                     let index = usize::from(slots[first].is_none());
                     let value = slots[first + index].take();
@@ -137,7 +157,9 @@ fn run_items(call: &mut Call<'_>, flow: &mut Flow, scratch: &mut [Option<Tensor>
                     None => return Stop::Kernel(Err(status!(InvalidArgument, "it was not fed"))),
                     fed => pass_on(plan, item, slots, 0, fed),
                 },
-                Action::Retval(index) => flow.fetched.extend(slots[first].take().map(|value| (*index as usize, value))),
+                Action::Retval(index) => {
+                    flow.fetched.extend(slots[first].take().map(|value| (*index as usize, value)))
+                }
                 _ => {}
             }
             call.task.item += 1;
@@ -145,15 +167,22 @@ fn run_items(call: &mut Call<'_>, flow: &mut Flow, scratch: &mut [Option<Tensor>
         if call.task.iteration == ROOT {
             return Stop::End;
         }
-        (call.task.item, call.position) = (items.start as u32, flow.advance(plan, call.task.iteration));
+        (call.task.item, call.position) =
+            (items.start as u32, flow.advance(plan, call.task.iteration));
         spent += NODE_COST;
     }
     Stop::Checkpoint
 }
 
 #[cold]
-fn interrupted(item: &Item, outcome: Result<()>, deferred: bool, outputs: &mut [Option<Tensor>]) -> Stop {
-    let outcome = outcome.and_then(|()| if deferred { Ok(()) } else { check_outputs(item, outputs) });
+fn interrupted(
+    item: &Item,
+    outcome: Result<()>,
+    deferred: bool,
+    outputs: &mut [Option<Tensor>],
+) -> Stop {
+    let outcome =
+        outcome.and_then(|()| if deferred { Ok(()) } else { check_outputs(item, outputs) });
     clear(outputs);
     Stop::Kernel(outcome)
 }

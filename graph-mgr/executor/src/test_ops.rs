@@ -26,14 +26,19 @@ pub fn ops() -> Registry {
     ops.define("Fail()", |_| kernel(|_| bail!(DataLoss, "as asked")));
     ops.define("Put(x: int32) { key: string }", |spec| {
         let key = Key::new("a", 1, "b", spec.attr("key")?);
-        kernel(move |context| context.step().rendezvous().send(&key, Message::live(context.input(0).clone())))
+        kernel(move |context| {
+            context.step().rendezvous().send(&key, Message::live(context.input(0).clone()))
+        })
     });
     ops.define("Get() -> (x: int32) { key: string }", |spec| {
         let key = Key::new("a", 1, "b", spec.attr("key")?);
         kernel(move |context| {
             let done = context.defer();
             let finish = |message: Message<Tensor>| Outputs::from_buf([Some(message.value)]);
-            context.step().rendezvous().recv_then(&key, Box::new(move |message| done.finish(message.map(finish))));
+            context
+                .step()
+                .rendezvous()
+                .recv_then(&key, Box::new(move |message| done.finish(message.map(finish))));
             Ok(())
         })
     });
@@ -43,7 +48,9 @@ pub fn ops() -> Registry {
         kernel(move |context| {
             let x = context.take_input(0);
             match x.item::<i32>()? {
-                value if value == fails_at => bail!(DataLoss, "in iteration {}", context.frame().iteration),
+                value if value == fails_at => {
+                    bail!(DataLoss, "in iteration {}", context.frame().iteration)
+                }
                 value if value % every == 0 => context.defer().finish_with(Ok(x)),
                 _ => context.set_output(0, x),
             }
@@ -105,7 +112,8 @@ pub fn put(builder: &mut GraphBuilder, key: &str, tensor: &str) {
 pub fn executor(ops: &Registry, threads: usize, graphs: Vec<GraphBuilder>) -> Executor {
     let client = Client::builder().cpus(graphs.len()).threads(threads).build().unwrap();
     let plans = graphs.into_iter().zip(client.devices()).map(|(builder, device)| {
-        let (graph, services) = (Graph::resolve(builder.finish().nodes, ops).unwrap(), Services::default());
+        let (graph, services) =
+            (Graph::resolve(builder.finish().nodes, ops).unwrap(), Services::default());
         Plan::new(&graph, device.clone(), |id| {
             ops.create(&KernelSpec::new(&graph[id], device, &services)).map(Arc::from)
         })

@@ -25,10 +25,11 @@ fn add_loop(
     [start, step, limit]: [&str; 3],
     body: impl FnOnce(&mut GraphBuilder, [&str; 3]) -> Output,
 ) -> Output {
-    let [start, step, limit] = [(start, false), (step, true), (limit, true)].map(|(input, is_constant)| {
-        let enter = builder.op("Enter").input(input).attr("frame_name", frame);
-        enter.attr("is_constant", is_constant).attr("parallel_iterations", width).finish()
-    });
+    let [start, step, limit] =
+        [(start, false), (step, true), (limit, true)].map(|(input, is_constant)| {
+            let enter = builder.op("Enter").input(input).attr("frame_name", frame);
+            enter.attr("is_constant", is_constant).attr("parallel_iterations", width).finish()
+        });
     let total = builder.apply("Merge", &[&start, &format!("{frame}/next")]);
     let less = builder.apply("Less", &[&total, &limit]);
     let going = builder.apply("LoopCond", &[&less]);
@@ -41,9 +42,10 @@ fn add_loop(
 fn counting_loop() -> GraphBuilder {
     let mut builder = GraphBuilder::new();
     let [start, step, limit] = [0, 1, 2].map(|index| arg(&mut builder, index));
-    let total = add_loop(&mut builder, ("loop", 4), [&start, &step, &limit], |b, [total, step, _]| {
-        b.apply("Add", &[total, step])
-    });
+    let total =
+        add_loop(&mut builder, ("loop", 4), [&start, &step, &limit], |b, [total, step, _]| {
+            b.apply("Add", &[total, step])
+        });
     fetch(&mut builder, 0, &total);
     builder
 }
@@ -53,7 +55,8 @@ fn sixty_four_waiting_partitions_share_one_thread() {
     let relay = |index: usize| {
         let mut builder = GraphBuilder::new();
         let one = arg(&mut builder, 0);
-        let received = if index == 63 { one.clone() } else { get(&mut builder, &(index + 1).to_string()) };
+        let received =
+            if index == 63 { one.clone() } else { get(&mut builder, &(index + 1).to_string()) };
         let sum = builder.apply("Add", &[&received, &one]);
         if index == 0 {
             fetch(&mut builder, 0, &sum)
@@ -107,7 +110,8 @@ fn a_failure_ends_an_endless_loop_and_a_wait_and_the_next_step_is_clean() {
     assert_eq!(error, Err(status!(DataLoss, "node 'culprit' (Fail): as asked")));
 
     let (looping, token) = (executor(&ops(), 1, vec![counting_loop()]), CancelToken::new());
-    let (step, (sender, outcome)) = (Step::builder(1).cancelled_by(&token).build(), mpsc::channel());
+    let (step, (sender, outcome)) =
+        (Step::builder(1).cancelled_by(&token).build(), mpsc::channel());
     looping.start(
         step,
         &[0.into(), 0.into(), 1.into()],
@@ -127,16 +131,24 @@ fn an_endless_loop_starves_nothing_in_its_partition() {
         let mut loops = [("endless", &zero), ("finite", &one)];
         loops.rotate_left(usize::from(!endless_first));
         for (frame, step) in loops {
-            let total = add_loop(&mut builder, (frame, 4), [&zero, step, &limit], |b, [total, step, _]| {
-                b.apply("Add", &[total, step])
-            });
-            builder.op("Hiccup").name(frame).input(total).attr("every", 7).attr("fails_at", 1000).finish();
+            let total =
+                add_loop(&mut builder, (frame, 4), [&zero, step, &limit], |b, [total, step, _]| {
+                    b.apply("Add", &[total, step])
+                });
+            builder
+                .op("Hiccup")
+                .name(frame)
+                .input(total)
+                .attr("every", 7)
+                .attr("fails_at", 1000)
+                .finish();
         }
         let executor = executor(&ops(), 1, vec![builder]);
         // A kernel counts as long until it has been timed.
         for _ in ["cold", "warm"] {
             let step = Step::builder(1).deadline(Duration::from_secs(30).into()).build();
-            let options = RunOptions { collector: is_traced.then(Default::default), ..RunOptions::default() };
+            let options =
+                RunOptions { collector: is_traced.then(Default::default), ..RunOptions::default() };
             let error = executor.run(step, &[0, 1, 1000].map(Into::into), options).unwrap_err();
             assert_eq!(error, status!(DataLoss, "node 'finite' (Hiccup): in iteration 0"));
         }
@@ -147,8 +159,14 @@ fn an_endless_loop_starves_nothing_in_its_partition() {
 fn a_short_step_starts_here_but_neither_waits_nor_loops_here() {
     let start = |executor: &Executor, step: &Arc<Step>, feeds: [i32; 3]| {
         executor.lane().starts_quickly.store(true, std::sync::atomic::Ordering::Relaxed);
-        let (options, (sender, outcome)) = (RunOptions { start_here_if_short: true, collector: None }, mpsc::channel());
-        executor.start(step.clone(), &feeds.map(Into::into), options, Box::new(move |o| sender.send(o).unwrap()));
+        let (options, (sender, outcome)) =
+            (RunOptions { start_here_if_short: true, collector: None }, mpsc::channel());
+        executor.start(
+            step.clone(),
+            &feeds.map(Into::into),
+            options,
+            Box::new(move |o| sender.send(o).unwrap()),
+        );
         outcome
     };
     let (mut short, mut waiting) = (GraphBuilder::new(), GraphBuilder::new());
@@ -174,13 +192,20 @@ fn a_deadline_names_what_waits_and_what_runs() {
     let stuck = executor(&ops(), 1, vec![waiting]);
     let (sender, outcome) = mpsc::channel();
     stuck.start(step(), &[], RunOptions::default(), Box::new(move |o| sender.send(o).unwrap()));
-    let endless =
-        executor(&ops(), 1, vec![counting_loop()]).run(step(), &[0.into(), 0.into(), 1.into()], RunOptions::default());
-    for (outcome, words) in
-        [(stuck.run(step(), &[], RunOptions::default()), "node 'Get' (Get) on"), (endless, "still computing")]
-    {
+    let endless = executor(&ops(), 1, vec![counting_loop()]).run(
+        step(),
+        &[0.into(), 0.into(), 1.into()],
+        RunOptions::default(),
+    );
+    for (outcome, words) in [
+        (stuck.run(step(), &[], RunOptions::default()), "node 'Get' (Get) on"),
+        (endless, "still computing"),
+    ] {
         let error = outcome.unwrap_err();
-        assert!(error.code() == Code::DeadlineExceeded && error.message().contains(words), "{error}");
+        assert!(
+            error.code() == Code::DeadlineExceeded && error.message().contains(words),
+            "{error}"
+        );
     }
     assert_eq!(outcome.recv().unwrap().unwrap_err().code(), Code::DeadlineExceeded);
 }
@@ -194,7 +219,8 @@ fn a_collector_sees_every_run_of_every_kernel() {
         .unwrap();
     let events = collector.take();
     assert_eq!(
-        ["Add", "Less"].map(|op| events.iter().filter(|event| &*event.op == op && event.step == 7).count()),
+        ["Add", "Less"]
+            .map(|op| events.iter().filter(|event| &*event.op == op && event.step == 7).count()),
         [5, 6]
     );
 }
@@ -217,21 +243,30 @@ fn links_carry_live_and_dead_tensors_and_end_at_the_deadline() {
 
     let step = Step::builder(1).deadline(Duration::from_millis(100).into()).build();
     let error = executor(&ops(), 1, deadlock()).run(step, &[], RunOptions::default()).unwrap_err();
-    assert_eq!((error.code(), error.message().matches("(_Recv) on").count()), (Code::DeadlineExceeded, 2), "{error}");
+    assert_eq!(
+        (error.code(), error.message().matches("(_Recv) on").count()),
+        (Code::DeadlineExceeded, 2),
+        "{error}"
+    );
 }
 
 #[test]
 fn a_failure_deep_in_a_plain_loop_knows_its_iteration() {
     let mut builder = GraphBuilder::new();
     let [start, step, limit] = [0, 1, 2].map(|index| arg(&mut builder, index));
-    let total = add_loop(&mut builder, ("loop", 4), [&start, &step, &limit], |b, [total, step, _]| {
-        let total = b.op("Hiccup").input(total).attr("every", 50).attr("fails_at", 777).finish();
-        b.apply("Add", &[&total, step])
-    });
+    let total =
+        add_loop(&mut builder, ("loop", 4), [&start, &step, &limit], |b, [total, step, _]| {
+            let total =
+                b.op("Hiccup").input(total).attr("every", 50).attr("fails_at", 777).finish();
+            b.apply("Add", &[&total, step])
+        });
     fetch(&mut builder, 0, &total);
     let executor = executor(&ops(), 1, vec![builder]);
     assert!(executor.0.plans[0].frames[1].is_straight);
-    assert_eq!(run(&executor, &[0, 1, 1000]), Err(status!(DataLoss, "node 'Hiccup' (Hiccup): in iteration 777")));
+    assert_eq!(
+        run(&executor, &[0, 1, 1000]),
+        Err(status!(DataLoss, "node 'Hiccup' (Hiccup): in iteration 777"))
+    );
     assert_eq!(run(&executor, &[0, 2, 1000]), Ok(vec![Some(1000.into())]));
 }
 

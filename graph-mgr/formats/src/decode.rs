@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rondel_graph::{Arg, ArgType, Attr, AttrSpec, Attrs, FunctionDef, FunctionRef, GraphDef, NodeDef, Signature};
+use rondel_graph::{
+    Arg, ArgType, Attr, AttrSpec, Attrs, FunctionDef, FunctionRef, GraphDef, NodeDef, Signature,
+};
 use rondel_status::{Code, Result, ResultExt, ensure};
 use rondel_tensor::{DType, PartialShape};
 
@@ -30,8 +32,13 @@ impl Decoder {
                     for function in wire::repeated(library.bytes()?, 1) {
                         let function = self.function(function?)?;
                         let name = function.signature.name.clone();
-                        let same = graph.library.get(&name).is_none_or(|earlier| **earlier == function);
-                        ensure!(same, InvalidArgument, "two different functions are called '{name}'");
+                        let same =
+                            graph.library.get(&name).is_none_or(|earlier| **earlier == function);
+                        ensure!(
+                            same,
+                            InvalidArgument,
+                            "two different functions are called '{name}'"
+                        );
                         graph.library.insert(name, Arc::new(function));
                     }
                 }
@@ -79,7 +86,10 @@ impl Decoder {
     fn named_attr<'a>(&mut self, entry: &'a [u8], depth: usize) -> Result<(&'a str, Attr)> {
         let (name, value) = wire::entry(entry)?;
         let attr = self.attr(value, depth + 2);
-        Ok((name, if depth == 0 { attr.context(|| format!("the attribute '{name}'"))? } else { attr? }))
+        Ok((
+            name,
+            if depth == 0 { attr.context(|| format!("the attribute '{name}'"))? } else { attr? },
+        ))
     }
 
     fn attr(&mut self, message: &[u8], depth: usize) -> Result<Attr> {
@@ -122,13 +132,20 @@ impl Decoder {
     }
 
     /// The fields that a value and a list of values have in common.
-    fn values(&mut self, number: u32, value: Value, emit: &mut dyn FnMut(Attr) -> Result<()>) -> Result<()> {
+    fn values(
+        &mut self,
+        number: u32,
+        value: Value,
+        emit: &mut dyn FnMut(Attr) -> Result<()>,
+    ) -> Result<()> {
         match number {
             2 => emit(Attr::String(value.bytes()?.into())),
             3 => value.numbers(Number::Varint, |bits| emit(Attr::Int(bits as i64))),
-            4 => value.numbers(Number::Fixed32, |bits| emit(Attr::Float(f32::from_bits(bits as u32)))),
+            4 => value
+                .numbers(Number::Fixed32, |bits| emit(Attr::Float(f32::from_bits(bits as u32)))),
             5 => value.numbers(Number::Varint, |bits| emit(Attr::Bool(bits != 0))),
-            6 => value.numbers(Number::Varint, |bits| emit(Attr::Type(DType::from_number(bits as i32)))),
+            6 => value
+                .numbers(Number::Varint, |bits| emit(Attr::Type(DType::from_number(bits as i32)))),
             7 => emit(Attr::Shape(tensor::decode_shape(value.bytes()?)?)),
             8 => emit(match tensor::decode(value.bytes()?, &mut self.budget) {
                 Err(foreign) if foreign.code() == Code::Unimplemented => Attr::Invalid(foreign),
@@ -139,7 +156,8 @@ impl Decoder {
     }
 
     fn function_ref(&mut self, message: &[u8], depth: usize) -> Result<Attr> {
-        let attrs: Result<Attrs> = wire::repeated(message, 2).map(|entry| self.named_attr(entry?, depth)).collect();
+        let attrs: Result<Attrs> =
+            wire::repeated(message, 2).map(|entry| self.named_attr(entry?, depth)).collect();
         Ok(Attr::Function(FunctionRef { name: wire::text(message, 1)?.into(), attrs: attrs? }))
     }
 
@@ -168,7 +186,10 @@ impl Decoder {
                 (4, attr) => {
                     let attr = attr.bytes()?;
                     let mut spec = AttrSpec::new(wire::text(attr, 1)?, wire::text(attr, 2)?)?;
-                    spec.default = wire::repeated(attr, 3).last().map(|value| self.attr(value?, 1)).transpose()?;
+                    spec.default = wire::repeated(attr, 3)
+                        .last()
+                        .map(|value| self.attr(value?, 1))
+                        .transpose()?;
                     signature.attrs.push(spec);
                 }
                 (17, stateful) => signature.stateful = stateful.int()? != 0,

@@ -7,8 +7,8 @@ use crate::limits::{MAX_FILE_BYTES, check_depth};
 use crate::tensor;
 use crate::wire::{Number, Writer};
 
-/// The version of TensorFlow's graph semantics that we write: that of its release 1.15, which nothing since changes
-/// for our ops.
+/// The version of TensorFlow's graph semantics that we write: that of its release 1.15, which
+/// nothing since changes for our ops.
 const PRODUCER: i32 = 134;
 
 pub(crate) fn graph(graph: &GraphDef) -> Result<Vec<u8>> {
@@ -17,7 +17,9 @@ pub(crate) fn graph(graph: &GraphDef) -> Result<Vec<u8>> {
         out.message(1, |out| node(out, def))?;
     }
     if !graph.library.is_empty() {
-        out.message(2, |out| graph.library.values().try_for_each(|def| out.message(1, |out| function(out, def))))?;
+        out.message(2, |out| {
+            graph.library.values().try_for_each(|def| out.message(1, |out| function(out, def)))
+        })?;
     }
     out.message(4, |out| out.int(1, PRODUCER));
     let bytes = out.finish();
@@ -49,7 +51,9 @@ fn attrs(out: &mut Writer, field: u32, attrs: &Attrs, depth: usize) -> Result<()
 fn attr(out: &mut Writer, value: &Attr, in_list: bool, depth: usize) -> Result<()> {
     match value {
         Attr::List(items) if !in_list => {
-            out.message(1, |out| items.iter().try_for_each(|item| attr(out, item, true, depth + 1)))?;
+            out.message(1, |out| {
+                items.iter().try_for_each(|item| attr(out, item, true, depth + 1))
+            })?;
         }
         Attr::String(bytes) => out.bytes(2, bytes),
         Attr::Int(value) => out.int(3, *value),
@@ -78,8 +82,17 @@ fn function(out: &mut Writer, function: &FunctionDef) -> Result<()> {
         for spec in &signature.attrs {
             out.message(4, |out| {
                 out.bytes(1, &spec.name);
-                out.bytes(2, if spec.is_list { format!("list({})", spec.kind) } else { spec.kind.to_string() });
-                spec.default.iter().try_for_each(|default| out.message(3, |out| attr(out, default, false, 1)))
+                out.bytes(
+                    2,
+                    if spec.is_list {
+                        format!("list({})", spec.kind)
+                    } else {
+                        spec.kind.to_string()
+                    },
+                );
+                spec.default
+                    .iter()
+                    .try_for_each(|default| out.message(3, |out| attr(out, default, false, 1)))
             })?;
         }
         if signature.stateful {
@@ -89,10 +102,13 @@ fn function(out: &mut Writer, function: &FunctionDef) -> Result<()> {
         Ok(())
     })?;
     for def in &function.nodes {
-        out.message(3, |out| node(out, def)).context(|| format!("function '{}'", signature.name))?;
+        out.message(3, |out| node(out, def))
+            .context(|| format!("function '{}'", signature.name))?;
     }
     let returns = function.returns.iter().map(|(name, source)| (4, name, source));
-    for (field, key, value) in returns.chain(function.control_returns.iter().map(|name| (6, name, name))) {
+    for (field, key, value) in
+        returns.chain(function.control_returns.iter().map(|name| (6, name, name)))
+    {
         out.message(field, |out| {
             out.bytes(1, key);
             out.bytes(2, value);

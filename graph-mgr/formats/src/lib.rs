@@ -1,6 +1,8 @@
-//! TensorFlow's files: graphs in binary and text, SavedModels and checkpoints. It needs neither TensorFlow nor protoc.
+//! TensorFlow's files: graphs in binary and text, SavedModels and checkpoints. It needs neither
+//! TensorFlow nor protoc.
 //!
-//! [`Model::load`] takes any graph file or SavedModel and tells by content what it is. The functions work on bytes:
+//! [`Model::load`] takes any graph file or SavedModel and tells by content what it is. The
+//! functions work on bytes:
 //!
 //! ```
 //! use rondel_formats::{decode_graph, encode_graph, parse_graph};
@@ -17,8 +19,8 @@
 //! # Ok::<(), rondel_status::Status>(())
 //! ```
 //!
-//! Binary messages are decoded straight into their final form, in one pass and within the [`limits`]. Text is first
-//! translated to binary, so there is one decoder.
+//! Binary messages are decoded straight into their final form, in one pass and within the
+//! [`limits`]. Text is first translated to binary, so there is one decoder.
 #![forbid(unsafe_code)]
 
 mod checkpoint;
@@ -40,7 +42,8 @@ use rondel_graph::GraphDef;
 use rondel_status::Result;
 use rondel_tensor::Tensor;
 
-/// Reads a binary `GraphDef`. What old producers meant differently is upgraded, so the result needs no version.
+/// Reads a binary `GraphDef`. What old producers meant differently is upgraded, so the result needs
+/// no version.
 pub fn decode_graph(bytes: &[u8]) -> Result<GraphDef> {
     decode::Decoder::default().graph(bytes)
 }
@@ -50,7 +53,8 @@ pub fn parse_graph(text: impl AsRef<[u8]>) -> Result<GraphDef> {
     decode_graph(&text::to_wire(text.as_ref(), &text::schema::GRAPH)?)
 }
 
-/// Writes a binary `GraphDef`. It fails on an attribute that has no stored form, such as a resource.
+/// Writes a binary `GraphDef`. It fails on an attribute that has no stored form, such as a
+/// resource.
 pub fn encode_graph(graph: &GraphDef) -> Result<Vec<u8>> {
     encode::graph(graph)
 }

@@ -8,7 +8,8 @@ pub const MAX_FILE_BYTES: u64 = 2 << 30;
 /// The deepest that messages may nest.
 pub const MAX_DEPTH: usize = 100;
 
-/// The most bytes that the tensors of one file may gain, in sum, by repeating their last value: 1 GiB.
+/// The most bytes that the tensors of one file may gain, in sum, by repeating their last value: 1
+/// GiB.
 pub const MAX_EXPANDED_BYTES: usize = 1 << 30;
 
 /// The most items in one list attribute.
@@ -39,6 +40,10 @@ impl Budget {
 }
 
 pub(crate) fn check_depth(depth: usize) -> Result<()> {
-    ensure!(depth <= MAX_DEPTH, InvalidArgument, "messages nest deeper than the limit of {MAX_DEPTH}");
+    ensure!(
+        depth <= MAX_DEPTH,
+        InvalidArgument,
+        "messages nest deeper than the limit of {MAX_DEPTH}"
+    );
     Ok(())
 }

@@ -15,8 +15,8 @@ use crate::sniff::{Content, identify};
 
 /// A graph, and what a SavedModel says about using it. For a plain graph, all but `graph` is empty.
 ///
-/// To start a SavedModel: if it has `variables`, run the saver's `restore_op` with that prefix fed to its
-/// `filename_tensor`; then run `init_op`. Feed the `assets` to both.
+/// To start a SavedModel: if it has `variables`, run the saver's `restore_op` with that prefix fed
+/// to its `filename_tensor`; then run `init_op`. Feed the `assets` to both.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Model {
@@ -87,9 +87,11 @@ pub struct Asset {
 const MODEL_FILES: [&str; 2] = ["saved_model.pb", "saved_model.pbtxt"];
 
 impl Model {
-    /// Loads a binary or text `GraphDef`, a SavedModel's folder or its `saved_model.pb`, told apart by content.
+    /// Loads a binary or text `GraphDef`, a SavedModel's folder or its `saved_model.pb`, told apart
+    /// by content.
     ///
-    /// A SavedModel's only MetaGraph is used whatever its tags; among several, the one tagged `serve`.
+    /// A SavedModel's only MetaGraph is used whatever its tags; among several, the one tagged
+    /// `serve`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         Self::load_tagged(path.as_ref(), &[])
     }
@@ -100,14 +102,22 @@ impl Model {
     }
 
     fn load_tagged(path: &Path, tags: &[&str]) -> Result<Self> {
-        let file = if path.is_dir() { model_file(path).context(|| path.display())? } else { path.to_owned() };
+        let file = if path.is_dir() {
+            model_file(path).context(|| path.display())?
+        } else {
+            path.to_owned()
+        };
         let attempt = || match identify(&read(&file)?)? {
             Content::SavedModel(bytes) => {
                 let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty());
                 saved_model::decode(&bytes, folder.unwrap_or(Path::new(".")), tags)
             }
             Content::Graph(bytes) => {
-                ensure!(tags.is_empty(), InvalidArgument, "tags were given, but this is a GraphDef, which has none");
+                ensure!(
+                    tags.is_empty(),
+                    InvalidArgument,
+                    "tags were given, but this is a GraphDef, which has none"
+                );
                 let graph = crate::decode_graph(&bytes)?;
                 let empty = graph.nodes.is_empty() && graph.library.is_empty();
                 ensure!(!empty, InvalidArgument, "the file holds no nodes; is it a GraphDef?");
@@ -125,15 +135,25 @@ impl From<GraphDef> for Model {
 }
 
 fn model_file(folder: &Path) -> Result<PathBuf> {
-    let find = |folder: &Path| MODEL_FILES.iter().map(|name| folder.join(name)).find(|file| file.exists());
+    let find =
+        |folder: &Path| MODEL_FILES.iter().map(|name| folder.join(name)).find(|file| file.exists());
     if let Some(file) = find(folder) {
         return Ok(file);
     }
-    let inner = fs::read_dir(folder)?.flatten().map(|entry| entry.path()).filter(|path| find(path).is_some()).max();
+    let inner = fs::read_dir(folder)?
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|path| find(path).is_some())
+        .max();
     match inner {
-        Some(inner) => bail!(NotFound, "the folder holds no saved_model.pb; did you mean {}?", inner.display()),
+        Some(inner) => {
+            bail!(NotFound, "the folder holds no saved_model.pb; did you mean {}?", inner.display())
+        }
         None if folder.join("config.json").exists() && folder.join("model.weights.h5").exists() => {
-            bail!(InvalidArgument, "this is an unpacked Keras model; in Keras, load it and call model.export(folder)")
+            bail!(
+                InvalidArgument,
+                "this is an unpacked Keras model; in Keras, load it and call model.export(folder)"
+            )
         }
         None => bail!(NotFound, "the folder holds no saved_model.pb, so it is not a SavedModel"),
     }
@@ -141,7 +161,11 @@ fn model_file(folder: &Path) -> Result<PathBuf> {
 
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     let check = |len: u64| {
-        ensure!(len <= MAX_FILE_BYTES, ResourceExhausted, "the file exceeds the limit of {MAX_FILE_BYTES} bytes");
+        ensure!(
+            len <= MAX_FILE_BYTES,
+            ResourceExhausted,
+            "the file exceeds the limit of {MAX_FILE_BYTES} bytes"
+        );
         Ok(())
     };
     let file = File::open(path)?;

@@ -15,7 +15,8 @@ pub(crate) enum Content<'a> {
 
 const NEITHER: &str = "not a GraphDef or a SavedModel";
 const FROM_KERAS: &str = "in Keras, load it and call model.export(folder)";
-const META_GRAPH: (&str, &str) = ("a MetaGraph (.meta)", "in TensorFlow, import it and export a SavedModel");
+const META_GRAPH: (&str, &str) =
+    ("a MetaGraph (.meta)", "in TensorFlow, import it and export a SavedModel");
 const ONNX: (&str, &str) = ("an ONNX model", "use the TensorFlow model that it came from");
 
 pub(crate) fn identify(bytes: &[u8]) -> Result<Content<'_>> {
@@ -35,21 +36,33 @@ fn refuse(foreign: Option<(&str, &str)>) -> Result<()> {
 }
 
 fn by_magic(bytes: &[u8]) -> Option<(&'static str, &'static str)> {
-    let at = |offset: usize, magic: &[u8]| bytes.get(offset..).is_some_and(|rest| rest.starts_with(magic));
+    let at = |offset: usize, magic: &[u8]| {
+        bytes.get(offset..).is_some_and(|rest| rest.starts_with(magic))
+    };
     let tail = &bytes[bytes.len().saturating_sub(1 << 16)..];
     let lists = |name: &[u8]| tail.windows(name.len()).any(|window| window == name);
     let zip = at(0, b"PK\x03\x04");
     Some(match () {
-        () if zip && (lists(b"config.json") || lists(b".weights.h5")) => ("a Keras archive (.keras)", FROM_KERAS),
+        () if zip && (lists(b"config.json") || lists(b".weights.h5")) => {
+            ("a Keras archive (.keras)", FROM_KERAS)
+        }
         () if zip && lists(b".pkl") => ("a PyTorch file", "only TensorFlow's graphs can be run"),
         () if zip && lists(b".npy") => ("a NumPy archive (.npz)", "give it as a feed"),
         () if zip => ("a zip archive", "unpack it first"),
         () if at(0, b"\x89HDF\r\n") => ("an HDF5 file, such as Keras's .h5", FROM_KERAS),
-        () if at(4, b"TFL3") => ("a TensorFlow Lite model (.tflite)", "use the SavedModel that it came from"),
-        () if at(0, b"version https://git-lfs") => ("a Git LFS pointer", "fetch the file with `git lfs pull`"),
+        () if at(4, b"TFL3") => {
+            ("a TensorFlow Lite model (.tflite)", "use the SavedModel that it came from")
+        }
+        () if at(0, b"version https://git-lfs") => {
+            ("a Git LFS pointer", "fetch the file with `git lfs pull`")
+        }
         () if at(0, b"\x93NUMPY") => ("a NumPy array (.npy)", "give it as a feed"),
-        () if at(0, b"\x1f\x8b") || at(257, b"ustar") => ("a gzip or tar archive", "unpack it first"),
-        () if at(0, b"GGUF") || at(8, b"{\"") && at(4, &[0; 4]) => ("a file of weights", "it holds no graph"),
+        () if at(0, b"\x1f\x8b") || at(257, b"ustar") => {
+            ("a gzip or tar archive", "unpack it first")
+        }
+        () if at(0, b"GGUF") || at(8, b"{\"") && at(4, &[0; 4]) => {
+            ("a file of weights", "it holds no graph")
+        }
         () if matches!(bytes, [0x80, 2..=5, ..]) => ("a Python pickle", "export a SavedModel"),
         () if bytes.ends_with(&0xdb47_7524_8b80_fb57_u64.to_le_bytes()) => {
             ("a checkpoint's index", "restore it into the graph that it belongs to")
@@ -75,29 +88,47 @@ fn of_text(bytes: &[u8]) -> Result<Content<'static>> {
         }
         (Some("meta_info_def" | "graph_def"), _) => Some(META_GRAPH),
         (Some("ir_version"), _) => Some(ONNX),
-        (Some("model_checkpoint_path"), _) => Some(("a list of checkpoints", "restore one into its graph")),
-        (_, Some(b'{' | b'[')) => Some(("JSON", "if it describes a model, export that as a SavedModel")),
-        (_, Some(b'<')) => Some(("HTML or XML", "a download may have saved a web page in place of the file")),
+        (Some("model_checkpoint_path"), _) => {
+            Some(("a list of checkpoints", "restore one into its graph"))
+        }
+        (_, Some(b'{' | b'[')) => {
+            Some(("JSON", "if it describes a model, export that as a SavedModel"))
+        }
+        (_, Some(b'<')) => {
+            Some(("HTML or XML", "a download may have saved a web page in place of the file"))
+        }
         _ => None,
     })?;
     match text::to_wire(bytes, &schema::GRAPH) {
-        Err(error) if text::first_field(bytes).is_none() => Err(error.context(format_args!("this is text, {NEITHER}"))),
+        Err(error) if text::first_field(bytes).is_none() => {
+            Err(error.context(format_args!("this is text, {NEITHER}")))
+        }
         graph => Ok(Content::Graph(graph?.into())),
     }
 }
 
 fn of_binary(bytes: &[u8]) -> Result<Content<'_>> {
     let mut fields = wire::fields(bytes).map_while(Result::ok);
-    let names_an_op = |node| wire::text(node, 2).is_ok_and(|op| !op.is_empty() && !op.contains(char::is_control));
-    let starts_with_node = |graph| wire::repeated(graph, 1).next().is_some_and(|node| node.is_ok_and(names_an_op));
-    let holds_graph = |meta| wire::repeated(meta, 2).next().is_some_and(|graph| graph.is_ok_and(starts_with_node));
+    let names_an_op =
+        |node| wire::text(node, 2).is_ok_and(|op| !op.is_empty() && !op.contains(char::is_control));
+    let starts_with_node =
+        |graph| wire::repeated(graph, 1).next().is_some_and(|node| node.is_ok_and(names_an_op));
+    let holds_graph = |meta| {
+        wire::repeated(meta, 2).next().is_some_and(|graph| graph.is_ok_and(starts_with_node))
+    };
     match fields.next() {
-        Some((1, Value::Varint(_))) if fields.any(|field| matches!(field.0, 7 | 8)) => refuse(Some(ONNX))?,
-        Some((1, Value::Varint(1))) if bytes.get(2) == Some(&0x12) => return Ok(Content::SavedModel(bytes.into())),
+        Some((1, Value::Varint(_))) if fields.any(|field| matches!(field.0, 7 | 8)) => {
+            refuse(Some(ONNX))?
+        }
+        Some((1, Value::Varint(1))) if bytes.get(2) == Some(&0x12) => {
+            return Ok(Content::SavedModel(bytes.into()));
+        }
         Some((1, Value::Varint(2..=30))) => refuse(Some(ONNX))?,
         Some((1, Value::Bytes(node))) if names_an_op(node) => {}
         Some((1 | 2, Value::Bytes(_))) if holds_graph(bytes) => refuse(Some(META_GRAPH))?,
-        Some((2, Value::Bytes(meta))) if holds_graph(meta) => return Ok(Content::SavedModel(bytes.into())),
+        Some((2, Value::Bytes(meta))) if holds_graph(meta) => {
+            return Ok(Content::SavedModel(bytes.into()));
+        }
         Some((1 | 2 | 4, Value::Bytes(_))) => {}
         None if bytes[0] == b'\n' => {} // The first node is cut short, which the decoder will say.
         _ => bail!(InvalidArgument, "this is {NEITHER}, nor any other format that we know"),

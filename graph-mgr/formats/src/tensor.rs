@@ -14,7 +14,11 @@ pub(crate) fn decode_shape(message: &[u8]) -> Result<PartialShape> {
     }
     let (mut dims, limit) = (Vec::new(), Shape::MAX_RANK);
     for dim in wire::repeated(message, 2) {
-        ensure!(dims.len() < limit, InvalidArgument, "a shape exceeds the limit of {limit} dimensions");
+        ensure!(
+            dims.len() < limit,
+            InvalidArgument,
+            "a shape exceeds the limit of {limit} dimensions"
+        );
         dims.push(wire::int(dim?, 1)?);
     }
     Ok(PartialShape::from_signed(&dims))
@@ -22,7 +26,9 @@ pub(crate) fn decode_shape(message: &[u8]) -> Result<PartialShape> {
 
 pub(crate) fn decode_known_shape(message: &[u8]) -> Result<Shape> {
     let shape = decode_shape(message)?;
-    let shape = shape.to_shape().ok_or_else(|| status!(InvalidArgument, "a tensor has the unknown shape {shape}"))?;
+    let shape = shape
+        .to_shape()
+        .ok_or_else(|| status!(InvalidArgument, "a tensor has the unknown shape {shape}"))?;
     shape.checked_elements()?;
     Ok(shape)
 }
@@ -62,18 +68,27 @@ pub(crate) fn decode(message: &[u8], budget: &mut Budget) -> Result<Tensor> {
     ensure!(dtype != DType::Foreign(0), InvalidArgument, "a tensor has no dtype");
     let stored = dtype.size().is_some() || dtype == DType::String;
     ensure!(stored, Unimplemented, "constants of {dtype} are not supported");
-    let (shape, content) = (decode_known_shape(wire::bytes(message, 2)?)?, wire::bytes(message, 4)?);
+    let (shape, content) =
+        (decode_known_shape(wire::bytes(message, 2)?)?, wire::bytes(message, 4)?);
     let Some(size) = dtype.size() else { return decode_strings(message, content, shape, budget) };
     if !content.is_empty() {
         return Tensor::from_bytes(dtype, shape, &little_endian(content, size));
     }
     let count = shape.elements();
-    ensure!(dtype != DType::COMPLEX64 || count == 0, Unimplemented, "listed constants of {dtype} are not supported");
-    budget.spend(count.saturating_sub(message.len()) * size).context(|| format!("a tensor of {dtype}{shape}"))?;
+    ensure!(
+        dtype != DType::COMPLEX64 || count == 0,
+        Unimplemented,
+        "listed constants of {dtype} are not supported"
+    );
+    budget
+        .spend(count.saturating_sub(message.len()) * size)
+        .context(|| format!("a tensor of {dtype}{shape}"))?;
     let mut tensor = Tensor::zeros(dtype, shape)?;
     let (bytes, (list, encoding)) = (tensor.as_bytes_mut()?, list_of(dtype));
     let mut slots = bytes.chunks_exact_mut(size);
-    let store = |slot: &mut [u8], bits: u64| slot.copy_from_slice(&little_endian(&bits.to_le_bytes()[..size], size));
+    let store = |slot: &mut [u8], bits: u64| {
+        slot.copy_from_slice(&little_endian(&bits.to_le_bytes()[..size], size))
+    };
     let mut last = 0;
     for field in wire::fields(message) {
         let (number, value) = field?;
@@ -91,10 +106,17 @@ pub(crate) fn decode(message: &[u8], budget: &mut Budget) -> Result<Tensor> {
     Ok(tensor)
 }
 
-fn decode_strings(message: &[u8], mut content: &[u8], shape: Shape, budget: &mut Budget) -> Result<Tensor> {
+fn decode_strings(
+    message: &[u8],
+    mut content: &[u8],
+    shape: Shape,
+    budget: &mut Budget,
+) -> Result<Tensor> {
     let count = shape.elements();
     let repeats = count.saturating_sub(message.len());
-    budget.spend(repeats * size_of::<ByteString>()).context(|| format!("a tensor of string{shape}"))?;
+    budget
+        .spend(repeats * size_of::<ByteString>())
+        .context(|| format!("a tensor of string{shape}"))?;
     let mut strings: Vec<ByteString> = Vec::new();
     if content.is_empty() {
         for string in wire::repeated(message, 8).take(count) {
@@ -102,7 +124,8 @@ fn decode_strings(message: &[u8], mut content: &[u8], shape: Shape, budget: &mut
         }
         strings.resize(count, strings.last().cloned().unwrap_or_default());
     } else {
-        let lengths: Vec<u64> = (0..count).map(|_| wire::read_varint(&mut content)).collect::<Result<_>>()?;
+        let lengths: Vec<u64> =
+            (0..count).map(|_| wire::read_varint(&mut content)).collect::<Result<_>>()?;
         for len in lengths {
             strings.push(wire::read_bytes(&mut content, len)?.into());
         }
@@ -117,14 +140,22 @@ pub(crate) fn encode(out: &mut Writer, tensor: &Tensor) -> Result<()> {
     match dtype.size() {
         // One value goes in the list, where people can read it.
         Some(size) if tensor.len() == 1 && dtype != DType::COMPLEX64 => {
-            let bits =
-                little_endian(tensor.as_bytes()?, size).iter().rev().fold(0, |bits, &b| bits << 8 | u64::from(b));
-            let spare = if matches!(dtype, DType::I8 | DType::I16 | DType::I32) { 64 - 8 * size } else { 0 };
+            let bits = little_endian(tensor.as_bytes()?, size)
+                .iter()
+                .rev()
+                .fold(0, |bits, &b| bits << 8 | u64::from(b));
+            let spare = if matches!(dtype, DType::I8 | DType::I16 | DType::I32) {
+                64 - 8 * size
+            } else {
+                0
+            };
             let (list, encoding) = list_of(dtype);
             out.number(list, encoding, ((bits << spare) as i64 >> spare) as u64);
         }
         Some(size) => out.bytes(4, little_endian(tensor.as_bytes()?, size)),
-        None if dtype == DType::String => tensor.as_strings()?.iter().for_each(|string| out.bytes(8, string)),
+        None if dtype == DType::String => {
+            tensor.as_strings()?.iter().for_each(|string| out.bytes(8, string))
+        }
         None => bail!(Unimplemented, "a tensor of {dtype} has no stored form"),
     }
     Ok(())

@@ -37,7 +37,9 @@ fn load(bytes: &[u8]) -> Result<Model> {
 }
 
 fn constant(tensor: &str) -> String {
-    format!("node {{ name: 'c' op: 'Const' attr {{ key: 'value' value {{ tensor {{ {tensor} }} }} }} }}")
+    format!(
+        "node {{ name: 'c' op: 'Const' attr {{ key: 'value' value {{ tensor {{ {tensor} }} }} }} }}"
+    )
 }
 
 #[test]
@@ -48,14 +50,18 @@ fn text_gives_the_values_that_it_spells() {
     assert_eq!(node.attrs.get::<Tensor>("value").unwrap(), Tensor::from([-1i8, 16, 16]));
     assert_eq!(node.attrs.get::<Vec<f32>>("floats").unwrap(), [1.5, f32::NEG_INFINITY, 1e-3]);
     let function = &graph.library["g"];
-    assert_eq!(function.signature.to_string(), "stateful g(a: T) -> (b: bool) { T: type = float16 }");
+    assert_eq!(
+        function.signature.to_string(),
+        "stateful g(a: T) -> (b: bool) { T: type = float16 }"
+    );
     assert_eq!((&*function.returns["b"], &*function.control_returns[0]), ("n:y:0", "n"));
 }
 
 #[test]
 fn a_graph_loads_alike_however_it_was_saved() {
     let graph = parse_graph(GRAPH).unwrap();
-    let utf16: Vec<u8> = format!("\u{feff}{GRAPH}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> =
+        format!("\u{feff}{GRAPH}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let unknown = GRAPH.replace("device:", "future { a: [1, -2] b { c: 'd' } } [x.y]: Z device:");
     let windows = format!("\u{feff}{}", GRAPH.replace('\n', "\r\n"));
     let (binary, printed) = (encode_graph(&graph).unwrap(), print_graph(&graph).unwrap());
@@ -66,7 +72,9 @@ fn a_graph_loads_alike_however_it_was_saved() {
 
 #[test]
 fn an_old_placeholder_with_an_empty_shape_takes_any() {
-    let shape = |text: &str| parse_graph(text).unwrap().nodes[0].attrs.get::<PartialShape>("shape").unwrap();
+    let shape = |text: &str| {
+        parse_graph(text).unwrap().nodes[0].attrs.get::<PartialShape>("shape").unwrap()
+    };
     assert_eq!(shape(&GRAPH.replace("producer: 27", "producer: 21")), PartialShape::UNKNOWN);
     assert_eq!(shape(&GRAPH.replace("producer: 27", "producer: 22")), PartialShape::new([]));
 }
@@ -84,7 +92,8 @@ fn declared_tensors_share_one_limit() {
     let large = constant("dtype: DT_FLOAT tensor_shape { dim { size: 200000000 } }");
     assert_eq!(parse_graph(&large).unwrap().nodes.len(), 1);
     assert_eq!(parse_graph(large.repeat(2)).unwrap_err().code(), Code::ResourceExhausted);
-    let strings = constant("dtype: DT_STRING tensor_shape { dim { size: 9000000000000 } } string_val: 'a'");
+    let strings =
+        constant("dtype: DT_STRING tensor_shape { dim { size: 9000000000000 } } string_val: 'a'");
     assert_eq!(parse_graph(strings).unwrap_err().code(), Code::ResourceExhausted);
 }
 
@@ -145,28 +154,38 @@ fn a_saved_model_gives_its_signatures_assets_and_init_op() {
     std::fs::write(&file, meta("train", "../../secret") + &meta("serve", "words.txt")).unwrap();
     for path in [folder.path(), &file] {
         let model = Model::load(path).unwrap();
-        assert_eq!((&model.tags[..], model.init_op.as_deref()), (&["serve".to_owned()][..], Some("init")));
+        assert_eq!(
+            (&model.tags[..], model.init_op.as_deref()),
+            (&["serve".to_owned()][..], Some("init"))
+        );
         assert_eq!(model.signatures["f"].inputs["in"].dtype, DType::I32);
         assert_eq!(model.assets[0].path, folder.path().join("assets/words.txt"));
     }
-    assert_eq!(Model::load_with_tags(&folder, &["train"]).unwrap_err().code(), Code::PermissionDenied);
+    assert_eq!(
+        Model::load_with_tags(&folder, &["train"]).unwrap_err().code(),
+        Code::PermissionDenied
+    );
     let error = Model::load_with_tags(&folder, &["eval"]).unwrap_err();
     assert!(error.message().ends_with("those present have [train] and [serve]"), "{error}");
 }
 
 pub(crate) fn tensors() -> impl Strategy<Value = Tensor> {
-    let dtypes = (1..24)
-        .map(DType::from_number)
-        .filter(|dtype| dtype.is_float() || dtype.is_integer() || matches!(dtype, DType::Bool | DType::String));
-    let parts =
-        (prop::sample::select(Vec::from_iter(dtypes)), prop::collection::vec(0..4usize, 0..3), any::<[u8; 72]>());
+    let dtypes = (1..24).map(DType::from_number).filter(|dtype| {
+        dtype.is_float() || dtype.is_integer() || matches!(dtype, DType::Bool | DType::String)
+    });
+    let parts = (
+        prop::sample::select(Vec::from_iter(dtypes)),
+        prop::collection::vec(0..4usize, 0..3),
+        any::<[u8; 72]>(),
+    );
     parts.prop_map(|(dtype, dims, bytes)| {
         let count = dims.iter().product();
         match dtype.size() {
             Some(size) => Tensor::from_bytes(dtype, dims, &bytes[..count * size]),
-            None => {
-                Tensor::from_strings(dims, (0..count).map(|at| bytes[..usize::from(bytes[at] % 9)].into()).collect())
-            }
+            None => Tensor::from_strings(
+                dims,
+                (0..count).map(|at| bytes[..usize::from(bytes[at] % 9)].into()).collect(),
+            ),
         }
         .unwrap()
     })

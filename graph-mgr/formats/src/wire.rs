@@ -64,7 +64,9 @@ fn read_field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Value<'a>)> {
 
 /// The fields of a message with their numbers. It ends after an error.
 pub(crate) fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Result<(u32, Value<'_>)>> {
-    std::iter::from_fn(move || (!bytes.is_empty()).then(|| read_field(&mut bytes).inspect_err(|_| bytes = &[])))
+    std::iter::from_fn(move || {
+        (!bytes.is_empty()).then(|| read_field(&mut bytes).inspect_err(|_| bytes = &[]))
+    })
 }
 
 /// Every occurrence of a string or message field.
@@ -100,7 +102,11 @@ pub(crate) fn entry(entry: &[u8]) -> Result<(&str, &[u8])> {
 
 impl<'a> Value<'a> {
     pub fn bytes(self) -> Result<&'a [u8]> {
-        if let Self::Bytes(bytes) = self { Ok(bytes) } else { Err(damaged("a field holds a number in place of bytes")) }
+        if let Self::Bytes(bytes) = self {
+            Ok(bytes)
+        } else {
+            Err(damaged("a field holds a number in place of bytes"))
+        }
     }
 
     pub fn text(self) -> Result<&'a str> {
@@ -108,13 +114,19 @@ impl<'a> Value<'a> {
     }
 
     pub fn int(self) -> Result<i64> {
-        if let Self::Varint(value) = self { Ok(value as i64) } else { Err(damaged("a field is not an integer")) }
+        if let Self::Varint(value) = self {
+            Ok(value as i64)
+        } else {
+            Err(damaged("a field is not an integer"))
+        }
     }
 
     /// Visits the bits of one number, or of each in a packed list.
     pub fn numbers(self, encoding: Number, mut visit: impl FnMut(u64) -> Result<()>) -> Result<()> {
         match (self, encoding) {
-            (Self::Varint(bits), Number::Varint) | (Self::Fixed64(bits), Number::Fixed64) => visit(bits),
+            (Self::Varint(bits), Number::Varint) | (Self::Fixed64(bits), Number::Fixed64) => {
+                visit(bits)
+            }
             (Self::Fixed32(bits), Number::Fixed32) => visit(bits.into()),
             (Self::Bytes(mut packed), _) => {
                 while !packed.is_empty() {
@@ -147,7 +159,11 @@ impl Writer {
             Number::Fixed64 => (1, 8),
         };
         write_varint(&mut self.0, u64::from(field) << 3 | kind);
-        if len == 0 { write_varint(&mut self.0, bits) } else { self.0.extend(&bits.to_le_bytes()[..len]) }
+        if len == 0 {
+            write_varint(&mut self.0, bits)
+        } else {
+            self.0.extend(&bits.to_le_bytes()[..len])
+        }
     }
 
     pub fn int(&mut self, field: u32, value: impl Into<i64>) {

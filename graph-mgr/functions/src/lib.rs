@@ -1,5 +1,6 @@
-//! The compiler behind graphs and eager functions alike. A [`Runtime`] turns nodes into a [`Program`]: it places,
-//! optimises and partitions them, makes their kernels, and plans an executor for each partition.
+//! The compiler behind graphs and eager functions alike. A [`Runtime`] turns nodes into a
+//! [`Program`]: it places, optimises and partitions them, makes their kernels, and plans an
+//! executor for each partition.
 //!
 //! ```
 //! use rondel_functions::{CompileOptions, Runtime};

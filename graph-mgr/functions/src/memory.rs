@@ -1,11 +1,12 @@
 //! Reconciles host and device memory in the partition of a device that has its own.
 //!
-//! Each kernel says where it wants its inputs and leaves its outputs. Where the two may differ, a copy goes on the
-//! edge, one for each tensor and direction. A copy has one data input and nothing else, so it lies in the frame of its
-//! consumers and is dead when they are. It passes on a tensor that is already in place, since `Memory::Any` is known
-//! only at run time.
+//! Each kernel says where it wants its inputs and leaves its outputs. Where the two may differ, a
+//! copy goes on the edge, one for each tensor and direction. A copy has one data input and nothing
+//! else, so it lies in the frame of its consumers and is dead when they are. It passes on a tensor
+//! that is already in place, since `Memory::Any` is known only at run time.
 //!
-//! A reference edge gets none. Its value is read when the consumer runs, not before, and is in host memory.
+//! A reference edge gets none. Its value is read when the consumer runs, not before, and is in host
+//! memory.
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
@@ -25,11 +26,13 @@ pub(crate) fn reconcile(
     graph: &mut Graph,
     create: &mut dyn FnMut(&Node) -> Result<Arc<dyn Kernel>>,
 ) -> Result<Kernels> {
-    let kernels = graph.nodes().iter().map(|node| Plan::needs_kernel(node).then(|| create(node)).transpose());
+    let kernels =
+        graph.nodes().iter().map(|node| Plan::needs_kernel(node).then(|| create(node)).transpose());
     let mut kernels = kernels.collect::<Result<Kernels>>()?;
     let on_host = known_on_host(graph, &kernels);
-    let signature =
-        |op: &str| format!("{op}(input: T) -> (output: T) {{ T: type }}").parse::<Signature>().map(Arc::new);
+    let signature = |op: &str| {
+        format!("{op}(input: T) -> (output: T) {{ T: type }}").parse::<Signature>().map(Arc::new)
+    };
     let (to_host, to_device) = (signature("_DeviceToHost")?, signature("_HostToDevice")?);
 
     let mut copies = HashMap::new();
@@ -48,10 +51,16 @@ pub(crate) fn reconcile(
             }
             let (op, kernel): (_, Arc<dyn Kernel>) = match downloads {
                 true => (&to_host, Arc::new(ToHost)),
-                false => (&to_device, Arc::new(ToDevice { constant: is_constant(graph, source).then(OnceLock::new) })),
+                false => (
+                    &to_device,
+                    Arc::new(ToDevice { constant: is_constant(graph, source).then(OnceLock::new) }),
+                ),
             };
             let name = format!("{}/_{}{}", graph[source.node].name, source.output, op.name);
-            let copy = Endpoint::new(graph.add(name, op, &graph[id].device.clone(), Attrs::new(), &[source])?, 0);
+            let copy = Endpoint::new(
+                graph.add(name, op, &graph[id].device.clone(), Attrs::new(), &[source])?,
+                0,
+            );
             kernels.push(Some(kernel));
             copies.insert((source, downloads), copy);
             graph[id].inputs[index] = copy;
@@ -88,13 +97,20 @@ fn passes(node: &Node, output: usize) -> Option<&[Endpoint]> {
     }
 }
 
-/// By node and output, whether a tensor is always in host memory. So a loop's counter needs no copies.
+/// By node and output, whether a tensor is always in host memory. So a loop's counter needs no
+/// copies.
 fn known_on_host(graph: &Graph, kernels: &Kernels) -> Vec<Vec<bool>> {
     let (mut followers, mut moved) = (HashMap::<Endpoint, Vec<Endpoint>>::new(), Vec::new());
-    let mut on_host: Vec<_> = graph.nodes().iter().map(|node| vec![true; node.output_types().len()]).collect();
-    for tensor in graph.ids().flat_map(|id| (0..on_host[id].len()).map(move |output| Endpoint::new(id, output))) {
+    let mut on_host: Vec<_> =
+        graph.nodes().iter().map(|node| vec![true; node.output_types().len()]).collect();
+    for tensor in graph
+        .ids()
+        .flat_map(|id| (0..on_host[id].len()).map(move |output| Endpoint::new(id, output)))
+    {
         match passes(&graph[tensor.node], tensor.output) {
-            Some(inputs) => inputs.iter().for_each(|&input| followers.entry(input).or_default().push(tensor)),
+            Some(inputs) => {
+                inputs.iter().for_each(|&input| followers.entry(input).or_default().push(tensor))
+            }
             None => moved.extend((given(kernels, tensor) != Memory::Host).then_some(tensor)),
         }
     }
@@ -146,7 +162,9 @@ impl Kernel for ToDevice {
             // A single element travels with the launch that uses it.
             (Some(_), _) if input.device_buffer().is_some() || input.len() == 1 => input,
             (Some(_), Some(kept)) if let Some(copy) = kept.get() => copy.clone(),
-            (Some(streams), Some(kept)) => streams.upload(&input).map(|copy| kept.get_or_init(|| copy).clone())?,
+            (Some(streams), Some(kept)) => {
+                streams.upload(&input).map(|copy| kept.get_or_init(|| copy).clone())?
+            }
             (Some(streams), None) => streams.upload(&input)?,
             (None, _) => input,
         };

@@ -23,9 +23,11 @@ pub struct CompileOptions {
     pub session: String,
     /// How nodes find their devices.
     pub placement: Placement,
-    /// Whether to fold constants, merge twins and let devices rewrite their partitions. The default is yes.
+    /// Whether to fold constants, merge twins and let devices rewrite their partitions. The default
+    /// is yes.
     pub optimize: bool,
-    /// Whether each Recv starts only near its use. That saves the receiver's memory, and may cost time.
+    /// Whether each Recv starts only near its use. That saves the receiver's memory, and may cost
+    /// time.
     pub delay_recvs: bool,
     /// Replaces the runtime's services.
     pub services: Option<Services>,
@@ -78,18 +80,31 @@ impl Program {
 }
 
 impl Runtime {
-    /// The partitions that `nodes` become, those of other processes included. Functions must be inlined already.
-    pub fn partition(&self, nodes: Vec<NodeDef>, options: &CompileOptions) -> Result<Vec<Partition>> {
+    /// The partitions that `nodes` become, those of other processes included. Functions must be
+    /// inlined already.
+    pub fn partition(
+        &self,
+        nodes: Vec<NodeDef>,
+        options: &CompileOptions,
+    ) -> Result<Vec<Partition>> {
         let mut graph = Graph::resolve(nodes, self.ops())?;
         place(&mut graph, self.targets(), &options.placement)?;
         if options.optimize {
-            let scratch = Client::builder().pool(self.client().pool().clone()).memory_limit(FOLDING_MEMORY).build()?;
-            optimize(&mut graph, &mut |node, inputs| self.fold(node, inputs, &scratch.devices()[0]).ok())?;
+            let scratch = Client::builder()
+                .pool(self.client().pool().clone())
+                .memory_limit(FOLDING_MEMORY)
+                .build()?;
+            optimize(&mut graph, &mut |node, inputs| {
+                self.fold(node, inputs, &scratch.devices()[0]).ok()
+            })?;
         }
         let mut partitions = split(graph, self.targets())?;
         for Partition { target, graph, .. } in &mut partitions {
-            if let Some(device) = self.local(&self.targets()[*target]).filter(|_| options.optimize) {
-                self.ops().rewrite(device, graph).context(|| format!("rewriting the partition of {device}"))?;
+            if let Some(device) = self.local(&self.targets()[*target]).filter(|_| options.optimize)
+            {
+                self.ops()
+                    .rewrite(device, graph)
+                    .context(|| format!("rewriting the partition of {device}"))?;
             }
             if options.delay_recvs {
                 delay_recvs(graph)?;
@@ -100,7 +115,8 @@ impl Runtime {
 
     /// Partitions `nodes`, and plans this process's part. A failure leaves no kernel behind.
     pub fn compile(&self, nodes: Vec<NodeDef>, options: &CompileOptions) -> Result<Program> {
-        let (mut plans, mut devices, mut fetches, mut stateful) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut plans, mut devices, mut fetches, mut stateful) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for Partition { target, mut graph, .. } in self.partition(nodes, options)? {
             let device = self.local(&self.targets()[target]);
             for node in graph.nodes().iter().filter(|node| node.role() == Role::Retval) {
@@ -115,7 +131,9 @@ impl Runtime {
                 None => Plan::new(&graph, device.clone(), |id| kernel(&graph[id]))?,
                 Some(_) => {
                     let mut kernels = memory::reconcile(&mut graph, &mut kernel)?;
-                    Plan::new(&graph, device.clone(), |id| Ok(kernels[id].take().expect("asked for once")))?
+                    Plan::new(&graph, device.clone(), |id| {
+                        Ok(kernels[id].take().expect("asked for once"))
+                    })?
                 }
             });
             devices.push(device.clone());
@@ -137,13 +155,19 @@ impl Runtime {
         options: &CompileOptions,
         holds: &mut Vec<SharedKernel>,
     ) -> Result<Arc<dyn Kernel>> {
-        let mut spec = KernelSpec::new(node, device, options.services.as_ref().unwrap_or(self.services()));
-        if let Some((_, resources)) =
-            self.client().devices().iter().zip(&options.resources).find(|(own, _)| Arc::ptr_eq(own, device))
+        let mut spec =
+            KernelSpec::new(node, device, options.services.as_ref().unwrap_or(self.services()));
+        if let Some((_, resources)) = self
+            .client()
+            .devices()
+            .iter()
+            .zip(&options.resources)
+            .find(|(own, _)| Arc::ptr_eq(own, device))
         {
             spec = spec.with_resources(resources);
         }
-        // A transfer keeps no state, and its name may mean another edge in the session's next graph.
+        // A transfer keeps no state, and its name may mean another edge in the session's next
+        // graph.
         if !node.signature().stateful || node.role() != Role::Compute {
             return self.ops().create(&spec).map(Arc::from);
         }

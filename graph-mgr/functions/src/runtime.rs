@@ -61,7 +61,14 @@ impl Runtime {
         let mut ops = rondel_ops::registry();
         builtin::define(&mut ops);
         let (services, collectives) = Default::default();
-        RuntimeBuilder { client, ops, services, collectives, remote_devices: Vec::new(), remote: None }
+        RuntimeBuilder {
+            client,
+            ops,
+            services,
+            collectives,
+            remote_devices: Vec::new(),
+            remote: None,
+        }
     }
 
     /// The devices of this process.
@@ -94,9 +101,15 @@ impl Runtime {
         self.0.remote.as_ref()
     }
 
-    /// Does this process's `work` in the step `id`, which every process runs. If it fails in one, it fails in all.
+    /// Does this process's `work` in the step `id`, which every process runs. If it fails in one,
+    /// it fails in all.
     #[inline]
-    pub fn run_step<T>(&self, id: i64, step: StepBuilder, work: impl FnOnce(Arc<Step>) -> Result<T>) -> Result<T> {
+    pub fn run_step<T>(
+        &self,
+        id: i64,
+        step: StepBuilder,
+        work: impl FnOnce(Arc<Step>) -> Result<T>,
+    ) -> Result<T> {
         let Some(remote) = self.remote() else { return work(step.build()) };
         let step = step.rendezvous(remote.find(id)).build();
         let _watch = remote.watch(id, step.cancel_token());
@@ -121,7 +134,8 @@ impl Runtime {
         &self.0.kernels
     }
 
-    /// An id for a step. They count up from 1, so processes that run the same steps in the same order agree on them.
+    /// An id for a step. They count up from 1, so processes that run the same steps in the same
+    /// order agree on them.
     #[inline]
     pub fn next_step_id(&self) -> i64 {
         self.0.steps.0.fetch_add(1, Relaxed)
@@ -158,7 +172,10 @@ impl RuntimeBuilder {
     }
 
     /// Configures the collective executor.
-    pub fn collectives(mut self, configure: impl FnOnce(CollectiveExecutor) -> CollectiveExecutor) -> Self {
+    pub fn collectives(
+        mut self,
+        configure: impl FnOnce(CollectiveExecutor) -> CollectiveExecutor,
+    ) -> Self {
         self.collectives = configure(self.collectives);
         self
     }
@@ -177,7 +194,8 @@ impl RuntimeBuilder {
 
     /// The runtime.
     pub fn build(self) -> Result<Runtime> {
-        let Self { client, ops, mut services, collectives, remote_devices: mut targets, remote } = self;
+        let Self { client, ops, mut services, collectives, remote_devices: mut targets, remote } =
+            self;
         ensure!(
             targets.is_empty() || remote.is_some(),
             InvalidArgument,
@@ -186,7 +204,12 @@ impl RuntimeBuilder {
         targets.extend(client.devices().iter().map(|device| Target::from(&**device)));
         targets.sort_by(|a, b| a.name().cmp(b.name()));
         for pair in targets.windows(2) {
-            ensure!(pair[0].name() != pair[1].name(), InvalidArgument, "the device {} is given twice", pair[0].name());
+            ensure!(
+                pair[0].name() != pair[1].name(),
+                InvalidArgument,
+                "the device {} is given twice",
+                pair[0].name()
+            );
         }
         services.insert(Arc::new(collectives));
         services.insert(Arc::new(builtin::LocalDevices(client.devices().to_vec())));

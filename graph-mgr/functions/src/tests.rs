@@ -15,7 +15,8 @@ fn function(signature: &str, body: impl FnOnce(&mut GraphBuilder) -> Vec<String>
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(40))]
 
-    /// `while n { (n, x) = (n - 1, if n - step { x + step } else { x * x }) }`, with integers as conditions.
+    /// `while n { (n, x) = (n - 1, if n - step { x + step } else { x * x }) }`, with integers as
+    /// conditions.
     #[test]
     fn a_conditional_in_a_loop_across_devices_equals_plain_rust(n in 0..9i32, step in 0..4i32, devices: [bool; 3], optimize: bool) {
         let device = |index: usize| format!("/cpu:{}", u8::from(devices[index]));

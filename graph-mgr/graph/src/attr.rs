@@ -23,7 +23,8 @@ pub enum Attr {
     List(Vec<Attr>),
     /// In a function's body: the value of the caller's attribute of this name.
     Placeholder(String),
-    /// A value that could not be read, such as a tensor of a foreign type. Only using it is an error.
+    /// A value that could not be read, such as a tensor of a foreign type. Only using it is an
+    /// error.
     Invalid(Status),
 }
 
@@ -74,9 +75,11 @@ impl Attrs {
         self.position(name).ok().map(|index| &self.0[index].1)
     }
 
-    /// An attribute as `T`. The error names an attribute that is missing, of another kind or out of `T`'s range.
+    /// An attribute as `T`. The error names an attribute that is missing, of another kind or out of
+    /// `T`'s range.
     pub fn get<'a, T: FromAttr<'a>>(&'a self, name: &str) -> Result<T> {
-        self.optional(name)?.ok_or_else(|| status!(InvalidArgument, "the attribute '{name}' is missing"))
+        self.optional(name)?
+            .ok_or_else(|| status!(InvalidArgument, "the attribute '{name}' is missing"))
     }
 
     /// An attribute as `T`, or `None` if it is missing.
@@ -84,7 +87,11 @@ impl Attrs {
         let Some(attr) = self.raw(name) else { return Ok(None) };
         T::from_attr(attr).map(Some).ok_or_else(|| match attr {
             Attr::Invalid(cause) => cause.clone().context(format_args!("the attribute '{name}'")),
-            _ => status!(InvalidArgument, "the attribute '{name}' should be {}, but is {attr}", T::expected()),
+            _ => status!(
+                InvalidArgument,
+                "the attribute '{name}' should be {}, but is {attr}",
+                T::expected()
+            ),
         })
     }
 
@@ -106,7 +113,8 @@ impl Attrs {
 /// Of two attributes with one name, the later stays, as in a protobuf map.
 impl<N: Into<Box<str>>> FromIterator<(N, Attr)> for Attrs {
     fn from_iter<I: IntoIterator<Item = (N, Attr)>>(attrs: I) -> Self {
-        let mut attrs: Vec<(Box<str>, Attr)> = attrs.into_iter().map(|(name, value)| (name.into(), value)).collect();
+        let mut attrs: Vec<(Box<str>, Attr)> =
+            attrs.into_iter().map(|(name, value)| (name.into(), value)).collect();
         attrs.reverse();
         attrs.sort_by(|a, b| a.0.cmp(&b.0));
         attrs.dedup_by(|a, b| a.0 == b.0);
@@ -206,7 +214,9 @@ impl fmt::Display for Attr {
             Self::Shape(shape) => write!(f, "{shape}"),
             Self::Tensor(tensor) => write!(f, "{tensor}"),
             Self::Function(function) => write!(f, "@{}", function.name),
-            Self::List(items) => write!(f, "[{}]", items.iter().map(Attr::to_string).collect::<Vec<_>>().join(", ")),
+            Self::List(items) => {
+                write!(f, "[{}]", items.iter().map(Attr::to_string).collect::<Vec<_>>().join(", "))
+            }
             Self::Placeholder(name) => write!(f, "${name}"),
             Self::Invalid(cause) => write!(f, "<{}>", cause.message()),
         }

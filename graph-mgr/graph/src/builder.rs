@@ -8,7 +8,8 @@ use rondel_tensor::{DType, PartialShape, Tensor};
 
 use crate::{Attr, FunctionDef, GraphDef, NodeDef, Signature, TensorName};
 
-/// The name of a tensor in a graph that is being built. It dereferences to text, for feeds and fetches.
+/// The name of a tensor in a graph that is being built. It dereferences to text, for feeds and
+/// fetches.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Output(String);
 
@@ -68,7 +69,10 @@ impl GraphBuilder {
 
     /// Starts a node that runs an op, or calls a function, of this name.
     pub fn op(&mut self, op: &str) -> NodeBuilder<'_> {
-        NodeBuilder { node: NodeDef { device: self.device.clone(), ..NodeDef::new(op, op) }, builder: self }
+        NodeBuilder {
+            node: NodeDef { device: self.device.clone(), ..NodeDef::new(op, op) },
+            builder: self,
+        }
     }
 
     /// Adds a node with nothing but inputs.
@@ -83,7 +87,12 @@ impl GraphBuilder {
     }
 
     /// Adds a tensor that must be fed.
-    pub fn placeholder(&mut self, name: &str, dtype: DType, shape: impl Into<PartialShape>) -> Output {
+    pub fn placeholder(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        shape: impl Into<PartialShape>,
+    ) -> Output {
         self.op("Placeholder").name(name).attr("dtype", dtype).attr("shape", shape.into()).finish()
     }
 
@@ -97,8 +106,8 @@ impl GraphBuilder {
         self.graph
     }
 
-    /// The nodes as the body of a function. They name its arguments as inputs, `results` are its outputs in order,
-    /// and every node that nothing else uses runs in each call.
+    /// The nodes as the body of a function. They name its arguments as inputs, `results` are its
+    /// outputs in order, and every node that nothing else uses runs in each call.
     pub fn into_function(
         self,
         signature: Signature,
@@ -106,9 +115,12 @@ impl GraphBuilder {
     ) -> FunctionDef {
         let mut function = FunctionDef::new(signature);
         let names = function.signature.outputs.iter().map(|output| output.name.clone());
-        function.returns = names.zip(results.into_iter().map(|result| result.as_ref().into())).collect();
-        let inputs = self.graph.nodes.iter().flat_map(|node| &node.inputs).chain(function.returns.values());
-        let used: HashSet<&str> = inputs.map(|input| TensorName::parse(input.trim_start_matches('^')).node).collect();
+        function.returns =
+            names.zip(results.into_iter().map(|result| result.as_ref().into())).collect();
+        let inputs =
+            self.graph.nodes.iter().flat_map(|node| &node.inputs).chain(function.returns.values());
+        let used: HashSet<&str> =
+            inputs.map(|input| TensorName::parse(input.trim_start_matches('^')).node).collect();
         let unused = self.graph.nodes.iter().filter(|node| !used.contains(&*node.name));
         function.control_returns = unused.map(|node| node.name.clone()).collect();
         function.nodes = self.graph.nodes;
@@ -130,7 +142,11 @@ impl GraphBuilder {
 /// Extends an existing graph.
 impl From<GraphDef> for GraphBuilder {
     fn from(graph: GraphDef) -> Self {
-        Self { names: graph.nodes.iter().map(|node| (node.name.clone(), 0)).collect(), graph, device: String::new() }
+        Self {
+            names: graph.nodes.iter().map(|node| (node.name.clone(), 0)).collect(),
+            graph,
+            device: String::new(),
+        }
     }
 }
 

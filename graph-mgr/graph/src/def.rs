@@ -27,12 +27,13 @@ pub struct NodeDef {
     pub name: String,
     /// The name of an op, or of a function in the library.
     pub op: String,
-    /// `node` or `node:output` for data and `^node` for control. In a function, data is `argument` or
-    /// `node:output_name:index`.
+    /// `node` or `node:output` for data and `^node` for control. In a function, data is `argument`
+    /// or `node:output_name:index`.
     pub inputs: Vec<String>,
     /// A full or partial device name, or nothing.
     pub device: String,
-    /// The attributes. Those at their default may be left out, and so may types that the inputs show.
+    /// The attributes. Those at their default may be left out, and so may types that the inputs
+    /// show.
     pub attrs: Attrs,
 }
 
@@ -76,7 +77,9 @@ pub struct TensorName<'a> {
 impl<'a> TensorName<'a> {
     /// Splits `node:output`. Text without such an ending names the first output of a node.
     pub fn parse(text: &'a str) -> Self {
-        let split = text.rsplit_once(':').filter(|(_, digits)| digits.bytes().all(|byte| byte.is_ascii_digit()));
+        let split = text
+            .rsplit_once(':')
+            .filter(|(_, digits)| digits.bytes().all(|byte| byte.is_ascii_digit()));
         split
             .and_then(|(node, digits)| Some(Self { node, output: digits.parse().ok()? }))
             .unwrap_or(Self { node: text, output: 0 })

@@ -19,7 +19,8 @@ pub struct Frame {
     pub parallel_iterations: usize,
 }
 
-/// The frames of a graph. A node runs in the frame of its inputs; only `Enter` and `Exit` lead to another.
+/// The frames of a graph. A node runs in the frame of its inputs; only `Enter` and `Exit` lead to
+/// another.
 #[derive(Clone, Debug)]
 pub struct Frames {
     frames: Vec<Frame>,
@@ -36,7 +37,12 @@ impl Frames {
 
     /// Finds the frames, and checks that no edge skips an `Enter` or an `Exit`.
     pub fn of(graph: &Graph) -> Result<Self> {
-        let mut frames = vec![Frame { name: String::new(), parent: Self::ROOT, depth: 0, parallel_iterations: 1 }];
+        let mut frames = vec![Frame {
+            name: String::new(),
+            parent: Self::ROOT,
+            depth: 0,
+            parallel_iterations: 1,
+        }];
         let mut children = HashMap::default();
         let mut nodes = vec![(Self::ROOT, Self::ROOT); graph.nodes().len()];
         for id in graph.order()? {
@@ -48,7 +54,11 @@ impl Frames {
                     let name: &str = node.attrs.get("frame_name").context(|| node)?;
                     let width: usize = node.attrs.get("parallel_iterations").context(|| node)?;
                     let (depth, limit) = (frames[frame].depth + 1, Self::MAX_DEPTH);
-                    ensure!(depth <= limit, InvalidArgument, "{node} nests loops beyond the limit of {limit}");
+                    ensure!(
+                        depth <= limit,
+                        InvalidArgument,
+                        "{node} nests loops beyond the limit of {limit}"
+                    );
                     *children.entry((frame, name)).or_insert_with(|| {
                         frames.push(Frame {
                             name: name.into(),

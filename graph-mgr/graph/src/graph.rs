@@ -49,8 +49,14 @@ pub struct Node {
 }
 
 impl Node {
-    /// A node with no edges yet, whose missing attributes are inferred from `input_types` or take their defaults.
-    pub fn new(name: String, signature: Arc<Signature>, mut attrs: Attrs, input_types: &[DType]) -> Result<Self> {
+    /// A node with no edges yet, whose missing attributes are inferred from `input_types` or take
+    /// their defaults.
+    pub fn new(
+        name: String,
+        signature: Arc<Signature>,
+        mut attrs: Attrs,
+        input_types: &[DType],
+    ) -> Result<Self> {
         signature.infer(&mut attrs, input_types);
         signature.fill_defaults(&mut attrs);
         let types = |args: &[Arg]| {
@@ -58,10 +64,23 @@ impl Node {
             args.iter().try_for_each(|arg| arg.extend_types(&attrs, &mut types)).map(|()| types)
         };
         let context = || format!("node '{name}' ({})", signature.name);
-        let (input_types, output_types) =
-            (types(&signature.inputs).context(context)?, types(&signature.outputs).context(context)?);
-        let (role, device, inputs, controls) = (Role::of(&signature.name), Arc::default(), SmallVec::new(), Vec::new());
-        Ok(Self { name, device, inputs, controls, attrs, signature, role, input_types, output_types })
+        let (input_types, output_types) = (
+            types(&signature.inputs).context(context)?,
+            types(&signature.outputs).context(context)?,
+        );
+        let (role, device, inputs, controls) =
+            (Role::of(&signature.name), Arc::default(), SmallVec::new(), Vec::new());
+        Ok(Self {
+            name,
+            device,
+            inputs,
+            controls,
+            attrs,
+            signature,
+            role,
+            input_types,
+            output_types,
+        })
     }
 
     /// The name of its op.
@@ -167,13 +186,17 @@ impl Graph {
         inputs: &[Endpoint],
     ) -> Result<NodeId> {
         let types: SmallVec<[DType; 8]> = inputs.iter().map(|&input| self.dtype(input)).collect();
-        let node =
-            Node { device: device.clone(), inputs: inputs.into(), ..Node::new(name, op.clone(), attrs, &types)? };
+        let node = Node {
+            device: device.clone(),
+            inputs: inputs.into(),
+            ..Node::new(name, op.clone(), attrs, &types)?
+        };
         self.check(&node)?;
         Ok(self.push(node))
     }
 
-    /// Checks that a node's inputs are as many, and of the types, that its signature and attributes say.
+    /// Checks that a node's inputs are as many, and of the types, that its signature and attributes
+    /// say.
     pub(crate) fn check(&self, node: &Node) -> Result<()> {
         let (given, wanted) = (node.inputs.len(), node.input_types.len());
         ensure!(given == wanted, InvalidArgument, "{node} takes {wanted} inputs, but has {given}");
@@ -181,7 +204,10 @@ impl Graph {
             let (source, output) = (&self[input.node], input.output);
             let Some(given) = source.output_types.get(output) else {
                 let count = source.output_types.len();
-                bail!(InvalidArgument, "{node} reads output {output} of {source}, which has {count}");
+                bail!(
+                    InvalidArgument,
+                    "{node} reads output {output} of {source}, which has {count}"
+                );
             };
             ensure!(
                 given == wanted,
@@ -189,7 +215,11 @@ impl Graph {
                 "input {index} of {node} must be {wanted}, but {source} gives {given}"
             );
             let has_ref = !node.is_ref_input(index) || source.is_ref_output(output);
-            ensure!(has_ref, InvalidArgument, "input {index} of {node} must be a variable, but {source} gives a value");
+            ensure!(
+                has_ref,
+                InvalidArgument,
+                "input {index} of {node} must be a variable, but {source} gives a value"
+            );
         }
         for spec in &node.signature.attrs {
             match node.attrs.raw(&spec.name) {
@@ -201,9 +231,11 @@ impl Graph {
         Ok(())
     }
 
-    /// The nodes in an order in which each follows its inputs, leaving aside the edges that close loops.
+    /// The nodes in an order in which each follows its inputs, leaving aside the edges that close
+    /// loops.
     pub fn order(&self) -> Result<Vec<NodeId>> {
-        let forward = |id: NodeId| self[id].predecessors().filter(move |&from| !self.closes_loop(from, id));
+        let forward =
+            |id: NodeId| self[id].predecessors().filter(move |&from| !self.closes_loop(from, id));
         topological(self.nodes.len(), forward, |id| &self[id].name)
     }
 
@@ -217,14 +249,18 @@ impl Graph {
         let mut keep: Vec<bool> = self.nodes.iter().map(is_root).collect();
         let mut stack: Vec<NodeId> = self.ids().filter(|&id| keep[id]).collect();
         while let Some(id) = stack.pop() {
-            stack.extend(self[id].predecessors().filter(|&from| !std::mem::replace(&mut keep[from], true)));
+            stack.extend(
+                self[id].predecessors().filter(|&from| !std::mem::replace(&mut keep[from], true)),
+            );
         }
         self.retain(&keep);
     }
 
     /// Drops the nodes that are not marked. No marked node may depend on one of those.
     pub fn retain(&mut self, keep: &[bool]) {
-        let count_before = |count: &mut usize, &kept: &bool| Some(std::mem::replace(count, *count + usize::from(kept)));
+        let count_before = |count: &mut usize, &kept: &bool| {
+            Some(std::mem::replace(count, *count + usize::from(kept)))
+        };
         let new_ids: Vec<NodeId> = keep.iter().scan(0, count_before).collect();
         let mut keep = keep.iter().copied();
         self.nodes.retain(|_| keep.next() == Some(true));
@@ -255,7 +291,8 @@ impl IndexMut<NodeId> for Graph {
     }
 }
 
-/// A depth-first post-order on a stack of its own, so depth costs no recursion. Sorted input stays as it is.
+/// A depth-first post-order on a stack of its own, so depth costs no recursion. Sorted input stays
+/// as it is.
 pub(crate) fn topological<'a, P: Iterator<Item = NodeId>>(
     count: usize,
     predecessors: impl Fn(NodeId) -> P,
@@ -267,7 +304,8 @@ pub(crate) fn topological<'a, P: Iterator<Item = NodeId>>(
         Open,
         Done,
     }
-    let (mut marks, mut order, mut stack) = (vec![Mark::New; count], Vec::with_capacity(count), Vec::new());
+    let (mut marks, mut order, mut stack) =
+        (vec![Mark::New; count], Vec::with_capacity(count), Vec::new());
     for root in 0..count {
         let mut next = Some(root);
         loop {
@@ -279,7 +317,11 @@ pub(crate) fn topological<'a, P: Iterator<Item = NodeId>>(
                 Some((id, Mark::Open)) => {
                     let cycle = stack.iter().map(|(id, _)| *id).skip_while(|&other| other != id);
                     let names: Vec<_> = cycle.take(8).map(|id| format!("'{}'", name(id))).collect();
-                    bail!(InvalidArgument, "the graph has a cycle that is not a loop, through {}", names.join(", "));
+                    bail!(
+                        InvalidArgument,
+                        "the graph has a cycle that is not a loop, through {}",
+                        names.join(", ")
+                    );
                 }
                 Some((_, Mark::Done)) => {}
                 None => {

@@ -1,7 +1,9 @@
-//! Dataflow graphs in two forms, and the signatures that relate them. This crate knows no list of ops.
+//! Dataflow graphs in two forms, and the signatures that relate them. This crate knows no list of
+//! ops.
 //!
-//! A [`GraphDef`] is a graph as files and users write it: nodes name their inputs, and nothing is checked. Against
-//! a set of [`Signatures`] it resolves to a [`Graph`], whose edges are indices and whose types are known to match.
+//! A [`GraphDef`] is a graph as files and users write it: nodes name their inputs, and nothing is
+//! checked. Against a set of [`Signatures`] it resolves to a [`Graph`], whose edges are indices and
+//! whose types are known to match.
 //!
 //! ```
 //! use rondel_graph::{Graph, GraphBuilder, Signature};

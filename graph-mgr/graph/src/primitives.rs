@@ -85,14 +85,18 @@ fn lines() -> Vec<String> {
         let key = "tensor_name: string, send_device: string, send_device_incarnation: int, recv_device: string, \
                    client_terminated: bool = false";
         lines.push(format!("stateful {prefix}Send(tensor: T) {{ T: type, {key} }}"));
-        lines.push(format!("stateful {prefix}Recv() -> (tensor: tensor_type) {{ tensor_type: type, {key} }}"));
+        lines.push(format!(
+            "stateful {prefix}Recv() -> (tensor: tensor_type) {{ tensor_type: type, {key} }}"
+        ));
     }
     lines
 }
 
-/// The signature of an op that the runtime's own passes make: those with a [`Role`], `NoOp`, `Const` and `Identity`.
+/// The signature of an op that the runtime's own passes make: those with a [`Role`], `NoOp`,
+/// `Const` and `Identity`.
 pub fn primitive(op: &str) -> Option<&'static Arc<Signature>> {
-    static TABLE: LazyLock<Vec<Arc<Signature>>> =
-        LazyLock::new(|| lines().iter().map(|line| Arc::new(line.parse().expect("a valid signature"))).collect());
+    static TABLE: LazyLock<Vec<Arc<Signature>>> = LazyLock::new(|| {
+        lines().iter().map(|line| Arc::new(line.parse().expect("a valid signature"))).collect()
+    });
     TABLE.iter().find(|signature| signature.name == op)
 }

@@ -6,9 +6,9 @@ use rondel_tensor::DType;
 
 use crate::*;
 
-const CONCAT: &str = "Concat(values: N*T, axis: Tidx) -> (output: T) { N: int, T: type, Tidx: type = int32 }";
-const ASSIGN: &str =
-    "stateful Assign(ref: ref T, value: T) { T: type, pad: list(string) = ['a,b', 'c'], shape: shape = [2,-1] }";
+const CONCAT: &str =
+    "Concat(values: N*T, axis: Tidx) -> (output: T) { N: int, T: type, Tidx: type = int32 }";
+const ASSIGN: &str = "stateful Assign(ref: ref T, value: T) { T: type, pad: list(string) = ['a,b', 'c'], shape: shape = [2,-1] }";
 
 fn resolve(nodes: &[(&str, &str, &[&str])]) -> rondel_status::Result<Graph> {
     let mut builder = GraphBuilder::new();
@@ -54,7 +54,9 @@ fn each_fault_names_its_node() {
     for (op, inputs, code, words) in cases {
         let error = resolve(&[("bad", op, inputs)]).unwrap_err();
         assert!(
-            error.code() == code && error.message().contains(words) && error.message().contains("'bad'"),
+            error.code() == code
+                && error.message().contains(words)
+                && error.message().contains("'bad'"),
             "{error}"
         );
     }

@@ -14,8 +14,8 @@ struct Key {
     op: String,
 }
 
-/// Shares stateful kernels, by node name, among the graphs of a session. So a random op continues its sequence
-/// whichever graph runs it.
+/// Shares stateful kernels, by node name, among the graphs of a session. So a random op continues
+/// its sequence whichever graph runs it.
 #[derive(Default)]
 pub struct KernelCache(RefMap<Key, Arc<dyn Kernel>>);
 
@@ -31,10 +31,18 @@ impl SharedKernel {
 
 impl KernelCache {
     /// The session's kernel for a node of this name, op and device, made now if none is held.
-    pub fn hold(&self, session: &str, ops: &Registry, spec: &KernelSpec<'_>) -> Result<SharedKernel> {
+    pub fn hold(
+        &self,
+        session: &str,
+        ops: &Registry,
+        spec: &KernelSpec<'_>,
+    ) -> Result<SharedKernel> {
         let (device, node) = (spec.device().full_name().into(), spec.node());
-        let key = Key { session: session.into(), device, node: node.name.clone(), op: node.op().into() };
-        self.0.try_get_or_create(key, Deadline::NEVER, |_| ops.create(spec).map(Arc::from)).map(SharedKernel)
+        let key =
+            Key { session: session.into(), device, node: node.name.clone(), op: node.op().into() };
+        self.0
+            .try_get_or_create(key, Deadline::NEVER, |_| ops.create(spec).map(Arc::from))
+            .map(SharedKernel)
     }
 
     /// The number of kernels that are held.

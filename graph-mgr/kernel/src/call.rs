@@ -11,8 +11,8 @@ use rondel_tensor::Tensor;
 
 use crate::{Completion, Context, Kernel, Outputs, Sink, Site, Step};
 
-/// Runs a kernel on this thread and fills `outputs`. If the kernel defers, this waits for it, and cancels the step
-/// at its deadline.
+/// Runs a kernel on this thread and fills `outputs`. If the kernel defers, this waits for it, and
+/// cancels the step at its deadline.
 #[inline]
 pub fn call_kernel(
     kernel: &dyn Kernel,
@@ -22,19 +22,34 @@ pub fn call_kernel(
     outputs: &mut [Option<Tensor>],
 ) -> Result<()> {
     let mut site = Blocking { step, deferred: None };
-    catch_unwind(AssertUnwindSafe(|| kernel.compute(&mut Context::new(inputs, outputs, device, &mut site))))
-        .unwrap_or_else(|payload| Err(Status::from_panic("the kernel", &*payload)))?;
+    catch_unwind(AssertUnwindSafe(|| {
+        kernel.compute(&mut Context::new(inputs, outputs, device, &mut site))
+    }))
+    .unwrap_or_else(|payload| Err(Status::from_panic("the kernel", &*payload)))?;
     if let Some(deferred) = site.deferred {
-        outputs.iter_mut().zip(wait(kernel, step, deferred)?).for_each(|(slot, output)| *slot = output);
+        outputs
+            .iter_mut()
+            .zip(wait(kernel, step, deferred)?)
+            .for_each(|(slot, output)| *slot = output);
     }
-    ensure!(outputs.iter().all(Option::is_some), InvalidArgument, "the kernel gave a dead tensor outside a graph");
+    ensure!(
+        outputs.iter().all(Option::is_some),
+        InvalidArgument,
+        "the kernel gave a dead tensor outside a graph"
+    );
     Ok(())
 }
 
-fn wait(kernel: &dyn Kernel, step: &Step, mut deferred: Pending<Result<Outputs>>) -> Result<Outputs> {
+fn wait(
+    kernel: &dyn Kernel,
+    step: &Step,
+    mut deferred: Pending<Result<Outputs>>,
+) -> Result<Outputs> {
     deferred.wait(step.deadline()).unwrap_or_else(|_| {
-        let awaited = kernel.waits_for(step, FrameIter::default()).unwrap_or_else(|| "its result".into());
-        step.cancel_token().cancel(status!(DeadlineExceeded, "the deadline passed while it waited for {awaited}"));
+        let awaited =
+            kernel.waits_for(step, FrameIter::default()).unwrap_or_else(|| "its result".into());
+        step.cancel_token()
+            .cancel(status!(DeadlineExceeded, "the deadline passed while it waited for {awaited}"));
         deferred.wait(Deadline::NEVER).expect("a completion always reports")
     })
 }

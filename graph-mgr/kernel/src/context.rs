@@ -23,7 +23,8 @@ pub trait Site {
 
 /// The inputs, outputs and surroundings of one run of a kernel.
 ///
-/// The inputs are as many, and of the types, that the signature says. Their shapes are the kernel's to check.
+/// The inputs are as many, and of the types, that the signature says. Their shapes are the kernel's
+/// to check.
 pub struct Context<'a> {
     inputs: &'a mut [Option<Tensor>],
     outputs: &'a mut [Option<Tensor>],
@@ -97,7 +98,8 @@ impl<'a> Context<'a> {
         self.outputs[index].take()
     }
 
-    /// A host tensor with any contents, from the device's allocator. The kernel writes every element.
+    /// A host tensor with any contents, from the device's allocator. The kernel writes every
+    /// element.
     #[inline]
     pub fn allocate(&self, dtype: DType, shape: impl Into<Shape>) -> Result<Tensor> {
         self.device.allocate(dtype, shape.into())
@@ -113,26 +115,35 @@ impl<'a> Context<'a> {
         Ok(tensor)
     }
 
-    /// The variable behind an input that is a resource handle or a reference. The two are made alike, by
-    /// [`Tensor::resource`]; an input that is not declared `ref` gets a reference's value instead.
+    /// The variable behind an input that is a resource handle or a reference. The two are made
+    /// alike, by [`Tensor::resource`]; an input that is not declared `ref` gets a reference's value
+    /// instead.
     #[inline]
     pub fn variable(&self, index: usize) -> Result<&Variable> {
         self.input(index).as_object()
     }
 
     /// Locks the distinct variables behind several inputs, with their values in host memory.
-    pub fn lock_variables<const N: usize>(&self, indices: [usize; N]) -> Result<[VariableGuard<'_>; N]> {
+    pub fn lock_variables<const N: usize>(
+        &self,
+        indices: [usize; N],
+    ) -> Result<[VariableGuard<'_>; N]> {
         let mut guards = self.lock_variables_in_place(indices)?;
         for guard in &mut guards {
-            if let Some(value) = guard.value().ok().filter(|value| value.device_buffer().is_some()) {
+            if let Some(value) = guard.value().ok().filter(|value| value.device_buffer().is_some())
+            {
                 guard.set(self.to_host(value.clone())?);
             }
         }
         Ok(guards)
     }
 
-    /// Like [`lock_variables`](Self::lock_variables), but leaves each value in the memory that it is in.
-    pub fn lock_variables_in_place<const N: usize>(&self, indices: [usize; N]) -> Result<[VariableGuard<'_>; N]> {
+    /// Like [`lock_variables`](Self::lock_variables), but leaves each value in the memory that it
+    /// is in.
+    pub fn lock_variables_in_place<const N: usize>(
+        &self,
+        indices: [usize; N],
+    ) -> Result<[VariableGuard<'_>; N]> {
         let mut variables = [None; N];
         for (position, index) in indices.into_iter().enumerate() {
             variables[position] = Some((self.variable(index)?, position));
@@ -154,10 +165,15 @@ impl<'a> Context<'a> {
         Ok(guards.map(|guard| guard.expect("filled above")))
     }
 
-    /// A tensor in host memory. Inputs already are, but a variable's value on a GPU may not be; then this blocks.
+    /// A tensor in host memory. Inputs already are, but a variable's value on a GPU may not be;
+    /// then this blocks.
     #[inline]
     pub fn to_host(&self, tensor: Tensor) -> Result<Tensor> {
-        if tensor.device_buffer().is_none() { Ok(tensor) } else { self.device.read(tensor, self.step().deadline()) }
+        if tensor.device_buffer().is_none() {
+            Ok(tensor)
+        } else {
+            self.device.read(tensor, self.step().deadline())
+        }
     }
 
     /// The device.
@@ -182,7 +198,8 @@ impl<'a> Context<'a> {
         self.site.frame()
     }
 
-    /// Finishes later, through the returned completion. The kernel calls this once, sets no output, and returns `Ok`.
+    /// Finishes later, through the returned completion. The kernel calls this once, sets no output,
+    /// and returns `Ok`.
     pub fn defer(&mut self) -> Completion {
         self.site.defer()
     }

@@ -46,8 +46,11 @@ impl FileAccess {
 
     fn check(&self, path: &Path, writes: bool) -> Result<()> {
         let resolved = resolve(path)?;
-        let allowed =
-            self.0.lock().iter().any(|grant| resolved.starts_with(&grant.folder) && (grant.writable || !writes));
+        let allowed = self
+            .0
+            .lock()
+            .iter()
+            .any(|grant| resolved.starts_with(&grant.folder) && (grant.writable || !writes));
         let verb = if writes { "write" } else { "read" };
         ensure!(
             allowed,
@@ -78,7 +81,9 @@ impl Drop for Permit<'_> {
 /// Where a path leads, with the links in its existing part followed.
 fn resolve(path: &Path) -> Result<PathBuf> {
     let mut resolved = PathBuf::new();
-    for part in std::path::absolute(Path::new(".").join(path)).context(|| path.display())?.components() {
+    for part in
+        std::path::absolute(Path::new(".").join(path)).context(|| path.display())?.components()
+    {
         match part {
             Component::ParentDir => _ = resolved.pop(),
             part => resolved.push(part),

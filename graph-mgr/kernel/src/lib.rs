@@ -1,4 +1,5 @@
-//! Kernels: the code behind ops. An op's signature, defaults and kernel are declared together in a [`Registry`].
+//! Kernels: the code behind ops. An op's signature, defaults and kernel are declared together in a
+//! [`Registry`].
 //!
 //! ```
 //! use rondel_device::Client;
@@ -58,19 +59,21 @@ pub use variable::{Variable, VariableGuard};
 
 /// Runs one node. It is made once, and may then run on many threads at once.
 ///
-/// A kernel never waits. If its result depends on others, it takes a [`Completion`] with [`Context::defer`] and
-/// returns. Its errors need not name the node, since the caller adds that.
+/// A kernel never waits. If its result depends on others, it takes a [`Completion`] with
+/// [`Context::defer`] and returns. Its errors need not name the node, since the caller adds that.
 pub trait Kernel: Send + Sync + 'static {
     /// Sets every output, or defers.
     fn compute(&self, context: &mut Context<'_>) -> Result<()>;
 
-    /// The only output, from inputs that the caller keeps and that are in host memory. An eager op asks this first, which
-    /// spares it their reference counts. `None` leaves the work to [`compute`](Self::compute).
+    /// The only output, from inputs that the caller keeps and that are in host memory. An eager op
+    /// asks this first, which spares it their reference counts. `None` leaves the work to
+    /// [`compute`](Self::compute).
     fn compute_borrowed(&self, _device: &Device, _inputs: &[&Tensor]) -> Option<Result<Tensor>> {
         None
     }
 
-    /// The only output, if it is the same in every run and there are no inputs. An executor then skips the call.
+    /// The only output, if it is the same in every run and there are no inputs. An executor then
+    /// skips the call.
     fn constant(&self) -> Option<&Tensor> {
         None
     }
@@ -103,7 +106,9 @@ pub enum Memory {
 }
 
 /// Makes a kernel of a closure that works in host memory. It returns what a factory returns.
-pub fn kernel(compute: impl Fn(&mut Context<'_>) -> Result<()> + Send + Sync + 'static) -> Result<Box<dyn Kernel>> {
+pub fn kernel(
+    compute: impl Fn(&mut Context<'_>) -> Result<()> + Send + Sync + 'static,
+) -> Result<Box<dyn Kernel>> {
     struct Closure<F>(F);
 
     impl<F: Fn(&mut Context<'_>) -> Result<()> + Send + Sync + 'static> Kernel for Closure<F> {

@@ -11,9 +11,13 @@ fn a_hold_against_the_release_of_the_last_one() {
     model(|| {
         let (cache, mut ops) = (Arc::new(KernelCache::default()), Registry::new());
         ops.define("stateful Op()", |_| kernel(|_| Ok(())));
-        let node = Node::new("n".into(), ops.signature("Op").unwrap().clone(), Attrs::new(), &[]).unwrap();
-        let (device, shared) = (Client::builder().threads(1).build().unwrap().devices()[0].clone(), cache.clone());
-        let hold = move || shared.hold("s", &ops, &KernelSpec::new(&node, &device, &Services::default())).unwrap();
+        let node =
+            Node::new("n".into(), ops.signature("Op").unwrap().clone(), Attrs::new(), &[]).unwrap();
+        let (device, shared) =
+            (Client::builder().threads(1).build().unwrap().devices()[0].clone(), cache.clone());
+        let hold = move || {
+            shared.hold("s", &ops, &KernelSpec::new(&node, &device, &Services::default())).unwrap()
+        };
 
         let (first, hold_again) = (hold(), hold.clone());
         let other = thread::spawn(move || {

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rondel_sync::Mutex;
 
-/// A service that holds how far each stateful random node has drawn, so that a checkpoint can resume the sequences.
+/// A service that holds how far each stateful random node has drawn, so that a checkpoint can
+/// resume the sequences.
 #[derive(Default)]
 pub struct RandomState(Mutex<BTreeMap<String, Arc<AtomicU64>>>);
 
@@ -23,6 +24,8 @@ impl RandomState {
     pub fn rewind(&self, positions: BTreeMap<String, u64>) {
         let mut counters = self.0.lock();
         counters.values().for_each(|counter| counter.store(0, Relaxed));
-        positions.into_iter().for_each(|(node, drawn)| counters.entry(node).or_default().store(drawn, Relaxed));
+        positions
+            .into_iter()
+            .for_each(|(node, drawn)| counters.entry(node).or_default().store(drawn, Relaxed));
     }
 }

@@ -10,7 +10,8 @@ use crate::{Kernel, KernelSpec, Services, Step, call_kernel};
 
 type Factory = Arc<dyn Fn(&KernelSpec<'_>) -> Result<Box<dyn Kernel>> + Send + Sync>;
 
-/// Lets a kind of device change its partitions before they are optimised, for instance to fuse nodes.
+/// Lets a kind of device change its partitions before they are optimised, for instance to fuse
+/// nodes.
 pub trait Rewrite: Send + Sync + 'static {
     /// Changes `graph`, all of which runs on `device`. Nodes with an effect must stay.
     fn rewrite(&self, device: &Device, graph: &mut Graph) -> Result<()>;
@@ -40,12 +41,12 @@ impl Registry {
         Self::default()
     }
 
-    /// Adds or replaces an op and its CPU kernel. `signature` is in the form that [`Signature`] describes, or is just
-    /// the name of a [`primitive`].
+    /// Adds or replaces an op and its CPU kernel. `signature` is in the form that [`Signature`]
+    /// describes, or is just the name of a [`primitive`].
     ///
     /// # Panics
-    /// If the signature is malformed, since it is part of the program. [`define_parsed`](Self::define_parsed) takes
-    /// one from elsewhere.
+    /// If the signature is malformed, since it is part of the program.
+    /// [`define_parsed`](Self::define_parsed) takes one from elsewhere.
     #[track_caller]
     pub fn define(
         &mut self,
@@ -68,15 +69,17 @@ impl Registry {
         self.ops.insert(signature.name.clone(), Op { signature, cpu, others: Vec::new() });
     }
 
-    /// Gives a defined op a kernel for another kind of device. Where the factory answers `Unimplemented`, and for ops
-    /// without one, such a device runs the CPU's kernel on host memory.
+    /// Gives a defined op a kernel for another kind of device. Where the factory answers
+    /// `Unimplemented`, and for ops without one, such a device runs the CPU's kernel on host
+    /// memory.
     pub fn specialize(
         &mut self,
         op: &str,
         kind: &str,
         factory: impl Fn(&KernelSpec<'_>) -> Result<Box<dyn Kernel>> + Send + Sync + 'static,
     ) -> Result<()> {
-        let op = self.ops.get_mut(op).ok_or_else(|| status!(NotFound, "the op {op} is not defined"))?;
+        let op =
+            self.ops.get_mut(op).ok_or_else(|| status!(NotFound, "the op {op} is not defined"))?;
         op.others.insert(0, (kind.into(), Arc::new(factory)));
         Ok(())
     }
@@ -109,14 +112,27 @@ impl Registry {
     /// Makes the kernel of a node. An error names the node.
     pub fn create(&self, spec: &KernelSpec<'_>) -> Result<Box<dyn Kernel>> {
         let node = spec.node();
-        let op = self.ops.get(node.op()).ok_or_else(|| status!(NotFound, "{node} has no kernel"))?;
-        let own = op.others.iter().filter(|(kind, _)| kind == spec.device().kind()).map(|(_, factory)| factory(spec));
-        let mut own = own.filter(|made| !made.as_ref().is_err_and(|error| error.code() == Code::Unimplemented));
+        let op =
+            self.ops.get(node.op()).ok_or_else(|| status!(NotFound, "{node} has no kernel"))?;
+        let own = op
+            .others
+            .iter()
+            .filter(|(kind, _)| kind == spec.device().kind())
+            .map(|(_, factory)| factory(spec));
+        let mut own = own
+            .filter(|made| !made.as_ref().is_err_and(|error| error.code() == Code::Unimplemented));
         own.next().unwrap_or_else(|| (op.cpu)(spec)).context(|| node)
     }
 
-    /// Makes a kernel for `op` and runs it once, as tests of kernels want to. Types are inferred from the inputs.
-    pub fn evaluate(&self, device: &Arc<Device>, op: &str, attrs: Attrs, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    /// Makes a kernel for `op` and runs it once, as tests of kernels want to. Types are inferred
+    /// from the inputs.
+    pub fn evaluate(
+        &self,
+        device: &Arc<Device>,
+        op: &str,
+        attrs: Attrs,
+        inputs: Vec<Tensor>,
+    ) -> Result<Vec<Tensor>> {
         let types: Vec<_> = inputs.iter().map(Tensor::dtype).collect();
         let node = Node::new(op.into(), self.of(&NodeDef::new(op, op))?.clone(), attrs, &types)?;
         let wanted = node.input_types();
@@ -129,7 +145,8 @@ impl Registry {
         let kernel = self.create(&KernelSpec::new(&node, device, &Services::default()))?;
         let mut inputs: Vec<_> = inputs.into_iter().map(Some).collect();
         let mut outputs = vec![None; node.output_types().len()];
-        call_kernel(&*kernel, device, &Step::builder(0).build(), &mut inputs, &mut outputs).context(|| &node)?;
+        call_kernel(&*kernel, device, &Step::builder(0).build(), &mut inputs, &mut outputs)
+            .context(|| &node)?;
         Ok(outputs.into_iter().flatten().collect())
     }
 }
@@ -149,7 +166,9 @@ impl Signatures for Registry {
 
     fn advice(&self, op: &str) -> String {
         let advice = self.advice.iter().find(|(applies, _)| applies(op));
-        advice
-            .map_or_else(|| did_you_mean(op, self.ops.keys().map(String::as_str)), |(_, advice)| format!(": {advice}"))
+        advice.map_or_else(
+            || did_you_mean(op, self.ops.keys().map(String::as_str)),
+            |(_, advice)| format!(": {advice}"),
+        )
     }
 }

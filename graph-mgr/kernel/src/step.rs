@@ -41,18 +41,21 @@ impl Step {
         self.deadline
     }
 
-    /// Holds the step's first error. Cancelling it aborts the rendezvous and ends every kernel that waits.
+    /// Holds the step's first error. Cancelling it aborts the rendezvous and ends every kernel that
+    /// waits.
     #[inline]
     pub fn cancel_token(&self) -> &CancelToken {
         &self.cancel
     }
 
-    /// Where the step's Sends and Recvs meet. A step that was given none makes one when first asked.
+    /// Where the step's Sends and Recvs meet. A step that was given none makes one when first
+    /// asked.
     pub fn rendezvous(&self) -> &Arc<dyn Exchange<Tensor>> {
         &self.rendezvous.get_or_init(|| self.tie(Arc::new(Rendezvous::new()))).0
     }
 
-    /// Whether it was given a rendezvous, or has made one. Until then, nobody else can see its transfers.
+    /// Whether it was given a rendezvous, or has made one. Until then, nobody else can see its
+    /// transfers.
     #[inline]
     pub fn has_rendezvous(&self) -> bool {
         self.rendezvous.get().is_some()
@@ -71,7 +74,10 @@ impl Step {
         &self.resources
     }
 
-    fn tie(&self, rendezvous: Arc<dyn Exchange<Tensor>>) -> (Arc<dyn Exchange<Tensor>>, Registration) {
+    fn tie(
+        &self,
+        rendezvous: Arc<dyn Exchange<Tensor>>,
+    ) -> (Arc<dyn Exchange<Tensor>>, Registration) {
         (rendezvous.clone(), self.cancel.on_cancel(move |cause| rendezvous.abort(cause)))
     }
 }

@@ -8,7 +8,11 @@ use rondel_tensor::{DType, Tensor};
 
 use crate::*;
 
-fn run(signature: &str, compute: fn(&mut Context<'_>) -> Result<()>, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+fn run(
+    signature: &str,
+    compute: fn(&mut Context<'_>) -> Result<()>,
+    inputs: Vec<Tensor>,
+) -> Result<Vec<Tensor>> {
     let mut ops = Registry::new();
     ops.define(signature, move |_| kernel(compute));
     ops.evaluate(&Client::builder().build()?.devices()[0], "Op", Attrs::new(), inputs)

@@ -3,9 +3,11 @@ use rondel_status::{Result, Status, status};
 use rondel_sync::{Mutex, MutexGuard};
 use rondel_tensor::{DType, Tensor};
 
-/// A named tensor that steps read and update: a resource variable, or the target of a reference edge.
+/// A named tensor that steps read and update: a resource variable, or the target of a reference
+/// edge.
 ///
-/// A read shares the buffer. An update works in place unless a read is still held, which therefore never changes.
+/// A read shares the buffer. An update works in place unless a read is still held, which therefore
+/// never changes.
 pub struct Variable {
     name: String,
     dtype: DType,
@@ -80,5 +82,8 @@ impl VariableGuard<'_> {
 
 #[cold]
 fn uninitialised(name: &str) -> Status {
-    status!(FailedPrecondition, "the variable '{name}' is uninitialised: run its initialiser or restore it first")
+    status!(
+        FailedPrecondition,
+        "the variable '{name}' is uninitialised: run its initialiser or restore it first"
+    )
 }

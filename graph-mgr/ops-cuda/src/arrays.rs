@@ -9,8 +9,7 @@ use smallvec::SmallVec;
 use crate::kernels::{Call, Kernels, around, axis, body, declined, floats, require};
 
 pub fn define(kernels: &mut Kernels<'_>) {
-    let unchanged =
-        "Identity IdentityN Snapshot StopGradient PreventGradient PlaceholderWithDefault EnsureShape Squeeze";
+    let unchanged = "Identity IdentityN Snapshot StopGradient PreventGradient PlaceholderWithDefault EnsureShape Squeeze";
     kernels.pass(unchanged, &[Any], Any);
     kernels.pass("Reshape ExpandDims", &[Any, Host], Any);
     kernels.pass("Shape ShapeN Size Rank", &[Any], Host);
@@ -41,8 +40,11 @@ pub fn define(kernels: &mut Kernels<'_>) {
         })
     });
     kernels.define("Tile", &[Device, Host], |spec| floats(spec, "T").and_then(|()| body(tile)));
-    kernels.define("Transpose", &[Device, Host], |spec| floats(spec, "T").and_then(|()| body(transpose)));
-    kernels.define("ConcatV2", &[Device, Host], |spec| floats(spec, "T").and_then(|()| body(concat)));
+    kernels.define("Transpose", &[Device, Host], |spec| {
+        floats(spec, "T").and_then(|()| body(transpose))
+    });
+    kernels
+        .define("ConcatV2", &[Device, Host], |spec| floats(spec, "T").and_then(|()| body(concat)));
     kernels.define("Pack", &[Device], |spec| {
         let axis = spec.attr("axis")?;
         floats(spec, "T").and_then(|()| body(move |call| pack(call, axis)))
@@ -61,7 +63,8 @@ fn tile(call: &mut Call<'_, '_>) -> Result<()> {
     let pairs = || multiples.iter().zip(input.dims());
     let shape: Shape = pairs().map(|(&times, &size)| times.saturating_mul(size)).collect();
     let dims: SmallVec<[_; 8]> = pairs().flat_map(|(&times, &size)| [times, size]).collect();
-    let strides: Strides = Strided::strides_of(input.dims()).into_iter().flat_map(|stride| [0, stride]).collect();
+    let strides: Strides =
+        Strided::strides_of(input.dims()).into_iter().flat_map(|stride| [0, stride]).collect();
     let result = call.collect(input.dtype(), shape, &dims, Strided::new(&input, 0, strides))?;
     call.finish(result)
 }
@@ -81,7 +84,8 @@ fn join(call: &mut Call<'_, '_>, count: usize, shape: Shape, axis: usize) -> Res
     for index in 0..count {
         let part = call.operand(index)?;
         let dims = [outer, part.len().checked_div(outer).unwrap_or(0)];
-        let target = Strided::new(&result, start, Strides::from_slice(&[(size * inner) as isize, 1]));
+        let target =
+            Strided::new(&result, start, Strides::from_slice(&[(size * inner) as isize, 1]));
         call.gpu.map(Function::Copy, &dims, &target, &[Strided::dense(&part, &dims)])?;
         start += dims[1];
     }
@@ -93,7 +97,8 @@ fn concat(call: &mut Call<'_, '_>) -> Result<()> {
     let axis = axis(call.scalar(count)?, shape.rank())?;
     for dims in (1..count).map(|index| call.raw(index).dims()) {
         require(
-            dims.len() == shape.rank() && (0..dims.len()).all(|other| other == axis || dims[other] == shape[other]),
+            dims.len() == shape.rank()
+                && (0..dims.len()).all(|other| other == axis || dims[other] == shape[other]),
         )?;
         shape[axis] = shape[axis].saturating_add(dims[axis]);
     }

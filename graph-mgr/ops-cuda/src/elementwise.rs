@@ -53,8 +53,8 @@ pub fn define(kernels: &mut Kernels<'_>) {
     for &(names, function) in BROADCASTING {
         kernels.define(names, &[Device], move |spec| {
             // Predictions from ArgMax are compared with labels where they are.
-            let is_labels =
-                spec.attr::<DType>("T")? == DType::I64 && matches!(function, Function::Equal | Function::NotEqual);
+            let is_labels = spec.attr::<DType>("T")? == DType::I64
+                && matches!(function, Function::Equal | Function::NotEqual);
             require(is_labels).or_else(|_| floats(spec, "T"))?;
             body(move |call| apply(call, function))
         });
@@ -62,7 +62,10 @@ pub fn define(kernels: &mut Kernels<'_>) {
     for &(names, function) in GRADIENTS {
         kernels.define(names, &[Device], move |spec| {
             floats(spec, "T")?;
-            body(move |call| require(call.raw(0).dims() == call.raw(1).dims()).and_then(|()| apply(call, function)))
+            body(move |call| {
+                require(call.raw(0).dims() == call.raw(1).dims())
+                    .and_then(|()| apply(call, function))
+            })
         });
     }
     kernels.define("AddN", &[Device], |spec| floats(spec, "T").and_then(|()| body(add_n)));
@@ -107,7 +110,9 @@ fn add_n(call: &mut Call<'_, '_>) -> Result<()> {
     }
     let result = call.reuse(0..2, first.dtype(), first.shape())?;
     call.gpu.apply(Function::Add, &result, &[&*call.operand(0)?, &*call.operand(1)?])?;
-    (2..count).try_for_each(|index| call.gpu.apply(Function::Add, &result, &[&result, &*call.operand(index)?]))?;
+    (2..count).try_for_each(|index| {
+        call.gpu.apply(Function::Add, &result, &[&result, &*call.operand(index)?])
+    })?;
     call.finish(result)
 }
 
@@ -115,7 +120,11 @@ fn select(call: &mut Call<'_, '_>, broadcasts: bool) -> Result<()> {
     let [condition, then, otherwise] = [0, 1, 2].map(|index| call.raw(index).dims());
     require(broadcasts || (then == otherwise && (condition == then || condition.is_empty())))?;
     let result = call.reuse(1..3, call.raw(1).dtype(), &joint_shape(call)?)?;
-    call.gpu.apply(Function::Select, &result, &[&*call.operand(1)?, &*call.operand(2)?, &*call.operand(0)?])?;
+    call.gpu.apply(
+        Function::Select,
+        &result,
+        &[&*call.operand(1)?, &*call.operand(2)?, &*call.operand(0)?],
+    )?;
     call.finish(result)
 }
 
@@ -129,7 +138,8 @@ fn bias_add(call: &mut Call<'_, '_>, channels_first: bool) -> Result<()> {
     let channels = channel_axis(dims.len(), channels_first)?;
     require(bias.dims() == [dims[channels]])?;
     let (result, value) = (call.reuse(0..1, bias.dtype(), call.raw(0).shape())?, call.operand(0)?);
-    let along_channels = Strided::new(&bias, 0, (0..dims.len()).map(|axis| (axis == channels).into()).collect());
+    let along_channels =
+        Strided::new(&bias, 0, (0..dims.len()).map(|axis| (axis == channels).into()).collect());
     call.gpu.map(
         Function::Add,
         dims,

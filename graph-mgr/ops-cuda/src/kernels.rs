@@ -1,4 +1,5 @@
-//! What all GPU kernels share: how they are registered, what they see, and the way back to the CPU's kernel.
+//! What all GPU kernels share: how they are registered, what they see, and the way back to the
+//! CPU's kernel.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -18,13 +19,16 @@ pub fn declined() -> Status {
     Status::new(Code::Unimplemented, "left to the CPU")
 }
 
-/// Declines unless `condition` holds. A kernel declines before it writes to anything that others can see.
+/// Declines unless `condition` holds. A kernel declines before it writes to anything that others
+/// can see.
 #[inline]
 pub fn require(condition: bool) -> Result<()> {
     if condition { Ok(()) } else { Err(declined()) }
 }
 
-pub fn body(body: impl Fn(&mut Call<'_, '_>) -> Result<()> + Send + Sync + 'static) -> Result<Body> {
+pub fn body(
+    body: impl Fn(&mut Call<'_, '_>) -> Result<()> + Send + Sync + 'static,
+) -> Result<Body> {
     Ok(Box::new(body))
 }
 
@@ -43,8 +47,8 @@ impl<'a> Kernels<'a> {
         Self { cpu: Arc::new(ops.clone()), ops }
     }
 
-    /// A kernel for each of the ops in `names`. `arguments` says where each of the signature's inputs must be, and its
-    /// last entry repeats.
+    /// A kernel for each of the ops in `names`. `arguments` says where each of the signature's
+    /// inputs must be, and its last entry repeats.
     pub fn define(
         &mut self,
         names: &str,
@@ -53,15 +57,18 @@ impl<'a> Kernels<'a> {
     ) {
         self.specialize(names, move |spec, cpu| {
             let (gpu, node) = (Gpu::shared(spec.device()).ok_or_else(declined)?, spec.node());
-            // A list, which these ops have only as their first argument, takes the inputs that the others leave.
+            // A list, which these ops have only as their first argument, takes the inputs that the
+            // others leave.
             let count = node.input_types().len();
             let repeats = count.saturating_sub(node.signature().inputs.len());
-            let inputs = (0..count).map(|index| arguments[index.saturating_sub(repeats).min(arguments.len() - 1)]);
+            let inputs = (0..count)
+                .map(|index| arguments[index.saturating_sub(repeats).min(arguments.len() - 1)]);
             Ok(Box::new(GpuKernel { gpu, body: factory(spec)?, cpu, inputs: inputs.collect() }))
         });
     }
 
-    /// Keeps the CPU's kernel, for ops that never read the elements of the inputs that may be in `Memory::Any`.
+    /// Keeps the CPU's kernel, for ops that never read the elements of the inputs that may be in
+    /// `Memory::Any`.
     pub fn pass(&mut self, names: &str, inputs: &'static [Memory], outputs: Memory) {
         self.specialize(names, move |_, cpu| Ok(Box::new(Passing { cpu, inputs, outputs })));
     }
@@ -69,12 +76,18 @@ impl<'a> Kernels<'a> {
     fn specialize(
         &mut self,
         names: &str,
-        factory: impl Fn(&KernelSpec<'_>, Box<dyn Kernel>) -> Result<Box<dyn Kernel>> + Copy + Send + Sync + 'static,
+        factory: impl Fn(&KernelSpec<'_>, Box<dyn Kernel>) -> Result<Box<dyn Kernel>>
+        + Copy
+        + Send
+        + Sync
+        + 'static,
     ) {
         for name in names.split_whitespace() {
             let cpu = self.cpu.clone();
             // If the CPU's factory refuses the node, the registry asks it again and reports why.
-            let factory = move |spec: &KernelSpec<'_>| factory(spec, cpu.create(spec).map_err(|_| declined())?);
+            let factory = move |spec: &KernelSpec<'_>| {
+                factory(spec, cpu.create(spec).map_err(|_| declined())?)
+            };
             let _a_registry_may_lack_the_op = self.ops.specialize(name, "GPU", factory);
         }
     }
@@ -90,7 +103,12 @@ struct GpuKernel {
 impl Kernel for GpuKernel {
     fn compute(&self, context: &mut Context<'_>) -> Result<()> {
         match (self.body)(&mut Call { gpu: &self.gpu, context }) {
-            Err(error) if matches!(error.code(), Code::Unimplemented | Code::InvalidArgument | Code::OutOfRange) => {
+            Err(error)
+                if matches!(
+                    error.code(),
+                    Code::Unimplemented | Code::InvalidArgument | Code::OutOfRange
+                ) =>
+            {
                 for index in 0..context.input_count() {
                     let input = context.take_input(index);
                     context.set_input(index, context.to_host(input)?);
@@ -152,7 +170,11 @@ impl Call<'_, '_> {
     /// The same, but a single element stays where it is, since it can travel inside a command.
     #[inline]
     pub fn operand(&self, index: usize) -> Result<Cow<'_, Tensor>> {
-        if self.raw(index).len() == 1 { Ok(Cow::Borrowed(self.raw(index))) } else { self.input(index) }
+        if self.raw(index).len() == 1 {
+            Ok(Cow::Borrowed(self.raw(index)))
+        } else {
+            self.input(index)
+        }
     }
 
     /// The elements of a host input of `int32` or `int64`.
@@ -178,12 +200,20 @@ impl Call<'_, '_> {
         self.gpu.allocate(dtype, shape.into())
     }
 
-    /// Room for a result whose every element depends on the same element of the inputs in `candidates`: one of those,
-    /// if nobody else holds it.
+    /// Room for a result whose every element depends on the same element of the inputs in
+    /// `candidates`: one of those, if nobody else holds it.
     #[inline]
-    pub fn reuse(&self, candidates: std::ops::Range<usize>, dtype: DType, shape: &Shape) -> Result<Tensor> {
+    pub fn reuse(
+        &self,
+        candidates: std::ops::Range<usize>,
+        dtype: DType,
+        shape: &Shape,
+    ) -> Result<Tensor> {
         let is_spare = |input: &&Tensor| {
-            input.device_buffer().is_some() && input.is_unique() && input.dtype() == dtype && input.shape() == shape
+            input.device_buffer().is_some()
+                && input.is_unique()
+                && input.dtype() == dtype
+                && input.shape() == shape
         };
         candidates
             .map(|index| self.raw(index))
@@ -193,7 +223,13 @@ impl Call<'_, '_> {
     }
 
     /// A new tensor of `shape` that holds a walk over `dims`.
-    pub fn collect(&self, dtype: DType, shape: impl Into<Shape>, dims: &[usize], walk: Strided<'_>) -> Result<Tensor> {
+    pub fn collect(
+        &self,
+        dtype: DType,
+        shape: impl Into<Shape>,
+        dims: &[usize],
+        walk: Strided<'_>,
+    ) -> Result<Tensor> {
         let result = self.allocate(dtype, shape)?;
         self.gpu.map(Function::Copy, dims, &Strided::dense(&result, dims), &[walk]).map(|()| result)
     }
@@ -225,5 +261,6 @@ pub fn axis(axis: i64, rank: usize) -> Result<usize> {
 
 /// The elements before, along and after the axes in `range`.
 pub fn around(dims: &[usize], range: std::ops::Range<usize>) -> [usize; 3] {
-    [&dims[..range.start], &dims[range.clone()], &dims[range.end..]].map(|part| part.iter().product())
+    [&dims[..range.start], &dims[range.clone()], &dims[range.end..]]
+        .map(|part| part.iter().product())
 }

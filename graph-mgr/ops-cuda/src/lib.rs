@@ -1,4 +1,5 @@
-//! GPU kernels for the ops of `rondel-ops`, built from the array operations of [`rondel_cuda::Gpu`].
+//! GPU kernels for the ops of `rondel-ops`, built from the array operations of
+//! [`rondel_cuda::Gpu`].
 //!
 //! ```
 //! use rondel_cuda::{Fake, Platform};
@@ -19,11 +20,12 @@
 //! # Ok::<(), rondel_status::Status>(())
 //! ```
 //!
-//! Floats are computed on the GPU. Integers are mostly shapes, indices and counters, which the host needs, so their
-//! kernels stay the CPU's, and indices are checked there before they travel.
+//! Floats are computed on the GPU. Integers are mostly shapes, indices and counters, which the host
+//! needs, so their kernels stay the CPU's, and indices are checked there before they travel.
 //!
-//! Each GPU kernel stands in front of the CPU's. Whatever it declines, be it a wrong shape or one beyond its limits,
-//! goes to that kernel, so both devices refuse the same input with the same words.
+//! Each GPU kernel stands in front of the CPU's. Whatever it declines, be it a wrong shape or one
+//! beyond its limits, goes to that kernel, so both devices refuse the same input with the same
+//! words.
 #![forbid(unsafe_code)]
 
 mod arrays;
@@ -64,6 +66,9 @@ pub fn falls_back(node: &Node, kernel: &dyn Kernel) -> bool {
     let mut inputs = node.input_types().iter().enumerate();
     let mut outputs = node.output_types().iter().enumerate();
     (node.role() == Role::Compute && node.op() != "Const")
-        && (inputs.any(|(index, dtype)| dtype.is_float() && kernel.input_memory(index) == Memory::Host)
-            || outputs.any(|(index, dtype)| dtype.is_float() && kernel.output_memory(index) == Memory::Host))
+        && (inputs
+            .any(|(index, dtype)| dtype.is_float() && kernel.input_memory(index) == Memory::Host)
+            || outputs.any(|(index, dtype)| {
+                dtype.is_float() && kernel.output_memory(index) == Memory::Host
+            }))
 }

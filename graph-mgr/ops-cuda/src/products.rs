@@ -12,11 +12,13 @@ pub fn define(kernels: &mut Kernels<'_>) {
         let transposed = [spec.attr("transpose_a")?, spec.attr("transpose_b")?];
         floats(spec, "T")?;
         body(move |call| {
-            require(call.raw(0).rank() == 2 && call.raw(1).rank() == 2).and_then(|()| batched(call, transposed))
+            require(call.raw(0).rank() == 2 && call.raw(1).rank() == 2)
+                .and_then(|()| batched(call, transposed))
         })
     });
     kernels.define("BatchMatMul BatchMatMulV2", &[Device], |spec| {
-        let (transposed, broadcasts) = ([spec.attr("adj_x")?, spec.attr("adj_y")?], spec.node().op() != "BatchMatMul");
+        let (transposed, broadcasts) =
+            ([spec.attr("adj_x")?, spec.attr("adj_y")?], spec.node().op() != "BatchMatMul");
         floats(spec, "T")?;
         body(move |call| {
             require(broadcasts || split(call.raw(0), false)?.0 == split(call.raw(1), false)?.0)?;
@@ -37,12 +39,15 @@ fn split(tensor: &Tensor, transposed: bool) -> Result<(&[usize], usize, usize)> 
 }
 
 fn batched(call: &mut Call<'_, '_>, transposed: [bool; 2]) -> Result<()> {
-    let ((left, m, k), (right, depth, n)) = (split(call.raw(0), transposed[0])?, split(call.raw(1), transposed[1])?);
+    let ((left, m, k), (right, depth, n)) =
+        (split(call.raw(0), transposed[0])?, split(call.raw(1), transposed[1])?);
     require(k == depth)?;
     let batch = broadcast_shape([left, right])?;
-    let result = call.allocate(call.raw(0).dtype(), batch.iter().copied().chain([m, n]).collect::<Shape>())?;
+    let result =
+        call.allocate(call.raw(0).dtype(), batch.iter().copied().chain([m, n]).collect::<Shape>())?;
     let mut product = MatMul::new(batch.elements(), m, n, k);
-    (product.transposed, product.shared) = (transposed, [left, right].map(|dims| dims.iter().all(|&size| size == 1)));
+    (product.transposed, product.shared) =
+        (transposed, [left, right].map(|dims| dims.iter().all(|&size| size == 1)));
 
     // An operand that is neither one matrix nor the whole batch is repeated to fill it.
     let operand = |index: usize, own: &[usize]| {
@@ -61,7 +66,8 @@ fn batched(call: &mut Call<'_, '_>, transposed: [bool; 2]) -> Result<()> {
     call.finish(result)
 }
 
-/// An einsum that is one batched product: each label stands once in exactly two or three of its parts.
+/// An einsum that is one batched product: each label stands once in exactly two or three of its
+/// parts.
 struct Contraction {
     /// Orders of the operands' axes: the batch, then their own, then the summed.
     orders: [Vec<usize>; 2],
@@ -79,19 +85,29 @@ impl Contraction {
         let count = |part: &[u8], label: u8| part.iter().filter(|&&other| other == label).count();
         let is_plain = |&label: &u8| {
             let counts = parts.map(|part| count(part, label));
-            label.is_ascii_alphabetic() && counts.iter().all(|&count| count <= 1) && counts.iter().sum::<usize>() >= 2
+            label.is_ascii_alphabetic()
+                && counts.iter().all(|&count| count <= 1)
+                && counts.iter().sum::<usize>() >= 2
         };
         parts.iter().all(|part| part.iter().all(is_plain)).then_some(())?;
 
         let labels = |source: usize, pattern: [usize; 3]| -> Vec<u8> {
-            parts[source].iter().copied().filter(|&label| parts.map(|part| count(part, label)) == pattern).collect()
+            parts[source]
+                .iter()
+                .copied()
+                .filter(|&label| parts.map(|part| count(part, label)) == pattern)
+                .collect()
         };
         let (batch, summed) = (labels(0, [1, 1, 1]), labels(0, [1, 1, 0]));
         let own = [labels(0, [1, 0, 1]), labels(1, [0, 1, 1])];
         let positions = |wanted: &[u8], among: &[u8]| -> Vec<usize> {
-            wanted.iter().filter_map(|label| among.iter().position(|other| other == label)).collect()
+            wanted
+                .iter()
+                .filter_map(|label| among.iter().position(|other| other == label))
+                .collect()
         };
-        let orders = [0, 1].map(|side| positions(&[&batch[..], &own[side], &summed].concat(), parts[side]));
+        let orders =
+            [0, 1].map(|side| positions(&[&batch[..], &own[side], &summed].concat(), parts[side]));
         let result = positions(parts[2], &[&batch[..], &own[0], &own[1]].concat());
         Some(Self { orders, batch: batch.len(), summed: summed.len(), result })
     }
@@ -100,13 +116,16 @@ impl Contraction {
         require((0..2).all(|side| call.raw(side).rank() == self.orders[side].len()))?;
         let [a, b] = [0, 1].map(|side| call.transpose(&*call.input(side)?, &self.orders[side]));
         let (a, b) = (a?, b?);
-        let [[batch, rows, summed], [other_batch, columns, other_summed]] = [&a, &b].map(|operand| {
-            let (kept, summed) = operand.dims().split_at(operand.rank() - self.summed);
-            [&kept[..self.batch], &kept[self.batch..], summed]
-        });
+        let [[batch, rows, summed], [other_batch, columns, other_summed]] =
+            [&a, &b].map(|operand| {
+                let (kept, summed) = operand.dims().split_at(operand.rank() - self.summed);
+                [&kept[..self.batch], &kept[self.batch..], summed]
+            });
         require(batch == other_batch && summed == other_summed)?;
-        let result =
-            call.allocate(a.dtype(), [batch, rows, columns].into_iter().flatten().copied().collect::<Shape>())?;
+        let result = call.allocate(
+            a.dtype(),
+            [batch, rows, columns].into_iter().flatten().copied().collect::<Shape>(),
+        )?;
         let [batch, m, n, k] = [batch, rows, columns, summed].map(|dims| dims.iter().product());
         let mut product = MatMul::new(batch, m, n, k);
         product.transposed = [false, true];

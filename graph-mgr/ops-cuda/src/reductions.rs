@@ -11,10 +11,13 @@ use crate::kernels::{Call, Kernels, around, axis, body, declined, floats, requir
 
 pub fn define(kernels: &mut Kernels<'_>) {
     use Reduction::*;
-    for (name, reduction) in [("Sum", Sum), ("Mean", Mean), ("Prod", Product), ("Min", Min), ("Max", Max)] {
+    for (name, reduction) in
+        [("Sum", Sum), ("Mean", Mean), ("Prod", Product), ("Min", Min), ("Max", Max)]
+    {
         kernels.define(name, &[Device, Host], move |spec| {
             let keep_dims = spec.attr("keep_dims")?;
-            floats(spec, "T").and_then(|()| body(move |call| reduce_axes(call, reduction, keep_dims)))
+            floats(spec, "T")
+                .and_then(|()| body(move |call| reduce_axes(call, reduction, keep_dims)))
         });
     }
     for (name, reduction) in [("ArgMin", ArgMin), ("ArgMax", ArgMax)] {
@@ -47,16 +50,20 @@ pub fn define(kernels: &mut Kernels<'_>) {
     kernels.define("SparseSoftmaxCrossEntropyWithLogits", &[Device, Host], |spec| {
         floats(spec, "T").and_then(|()| body(cross_entropy))
     });
-    kernels.define("UnsortedSegmentSum", &[Device, Host], |spec| floats(spec, "T").and_then(|()| body(segment_sum)));
+    kernels.define("UnsortedSegmentSum", &[Device, Host], |spec| {
+        floats(spec, "T").and_then(|()| body(segment_sum))
+    });
 }
 
-/// Reduces the first input along the axes marked in `reduced`, a run of neighbours at a time, and keeps its rank.
+/// Reduces the first input along the axes marked in `reduced`, a run of neighbours at a time, and
+/// keeps its rank.
 fn reduce(call: &Call<'_, '_>, reduction: Reduction, reduced: &[bool]) -> Result<Tensor> {
     let mut value = call.input(0)?.into_owned();
     let mut end = reduced.len();
     while let Some(last) = (0..end).rfind(|&axis| reduced[axis] && value.dims()[axis] != 1) {
         let mut shape = value.shape().clone();
-        end = (0..last).rfind(|&axis| !reduced[axis] && shape[axis] != 1).map_or(0, |kept| kept + 1);
+        end =
+            (0..last).rfind(|&axis| !reduced[axis] && shape[axis] != 1).map_or(0, |kept| kept + 1);
         shape[end..=last].fill(1);
         let result = call.allocate(value.dtype(), shape)?;
         call.gpu.reduce(reduction, &result, &value, around(value.dims(), end..last + 1))?;
@@ -72,7 +79,12 @@ fn reduce_axes(call: &mut Call<'_, '_>, reduction: Reduction, keep_dims: bool) -
     for given in call.ints(1)? {
         require(!std::mem::replace(&mut reduced[axis(given, dims.len())?], true))?;
     }
-    let kept: Shape = dims.iter().zip(&reduced).filter(|(_, reduced)| !**reduced).map(|(&size, _)| size).collect();
+    let kept: Shape = dims
+        .iter()
+        .zip(&reduced)
+        .filter(|(_, reduced)| !**reduced)
+        .map(|(&size, _)| size)
+        .collect();
     let result = reduce(call, reduction, &reduced)?;
     call.finish(if keep_dims { result } else { result.reshape(kept)? })
 }
@@ -90,8 +102,10 @@ fn find(call: &mut Call<'_, '_>, reduction: Reduction, dtype: DType) -> Result<(
 fn cross_entropy(call: &mut Call<'_, '_>) -> Result<()> {
     let (logits, labels) = (call.raw(0), call.vector(1)?);
     require(matches!(*logits.dims(), [rows, classes] if rows == labels.len() && classes > 0))?;
-    let (losses, gradient) =
-        (call.allocate(logits.dtype(), [labels.len()])?, call.reuse(0..1, logits.dtype(), logits.shape())?);
+    let (losses, gradient) = (
+        call.allocate(logits.dtype(), [labels.len()])?,
+        call.reuse(0..1, logits.dtype(), logits.shape())?,
+    );
     call.gpu.cross_entropy(&losses, &gradient, &*call.input(0)?, &labels)?;
     call.context.set_output(1, gradient);
     call.finish(losses)
@@ -100,7 +114,8 @@ fn cross_entropy(call: &mut Call<'_, '_>) -> Result<()> {
 fn segment_sum(call: &mut Call<'_, '_>) -> Result<()> {
     let (data, segments) = (call.raw(0), usize::try_from(call.scalar(2)?).map_err(|_| declined())?);
     let inner = data.dims().strip_prefix(call.raw(1).dims()).ok_or_else(declined)?;
-    let result = call.allocate(data.dtype(), [segments].iter().chain(inner).copied().collect::<Shape>())?;
+    let result =
+        call.allocate(data.dtype(), [segments].iter().chain(inner).copied().collect::<Shape>())?;
     call.gpu.segment_sum(&result, &*call.input(0)?, &call.ints(1)?, segments)?;
     call.finish(result)
 }

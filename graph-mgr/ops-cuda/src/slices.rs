@@ -1,4 +1,5 @@
-//! Ops that take some of a tensor's elements. A contiguous run shares the buffer, and costs the GPU nothing.
+//! Ops that take some of a tensor's elements. A contiguous run shares the buffer, and costs the GPU
+//! nothing.
 
 use rondel_cuda::{Strided, Strides};
 use rondel_kernel::Memory::{Device, Host};
@@ -23,7 +24,9 @@ pub fn define(kernels: &mut Kernels<'_>) {
     });
     kernels.define("Slice", &[Device, Host], |spec| floats(spec, "T").and_then(|()| body(slice)));
     kernels.define("StridedSlice", &[Device, Host], |spec| {
-        let mask = |name: &str| spec.attr::<i64>(name).and_then(|mask| u32::try_from(mask).map_err(|_| declined()));
+        let mask = |name: &str| {
+            spec.attr::<i64>(name).and_then(|mask| u32::try_from(mask).map_err(|_| declined()))
+        };
         let masks = Masks {
             begin: mask("begin_mask")?,
             end: mask("end_mask")?,
@@ -50,14 +53,24 @@ impl Run {
 }
 
 /// Takes a run along each of `dims`, as which `input` is seen.
-fn take(call: &Call<'_, '_>, input: &Tensor, dims: &[usize], runs: &[Run], shape: Shape) -> Result<Tensor> {
-    let (whole, counts) = (Strided::strides_of(dims), runs.iter().map(|run| run.count).collect::<Shape>());
+fn take(
+    call: &Call<'_, '_>,
+    input: &Tensor,
+    dims: &[usize],
+    runs: &[Run],
+    shape: Shape,
+) -> Result<Tensor> {
+    let (whole, counts) =
+        (Strided::strides_of(dims), runs.iter().map(|run| run.count).collect::<Shape>());
     if counts.contains(&0) {
         return call.allocate(input.dtype(), shape);
     }
     let start = runs.iter().zip(&whole).map(|(run, &stride)| run.start * stride as usize).sum();
-    let strides: Strides =
-        runs.iter().zip(&whole).map(|(run, stride)| if run.count > 1 { run.step * stride } else { 0 }).collect();
+    let strides: Strides = runs
+        .iter()
+        .zip(&whole)
+        .map(|(run, stride)| if run.count > 1 { run.step * stride } else { 0 })
+        .collect();
     let dense = Strided::strides_of(&counts);
     if (0..dims.len()).all(|axis| counts[axis] == 1 || strides[axis] == dense[axis]) {
         return input.view(start, shape);
@@ -68,8 +81,11 @@ fn take(call: &Call<'_, '_>, input: &Tensor, dims: &[usize], runs: &[Run], shape
 fn gather(call: &mut Call<'_, '_>) -> Result<()> {
     let (input, indices) = (call.input(0)?, call.ints(1)?);
     let axis = axis(call.scalar(2)?, input.rank())?;
-    let shape: Shape =
-        [&input.dims()[..axis], call.raw(1).dims(), &input.dims()[axis + 1..]].into_iter().flatten().copied().collect();
+    let shape: Shape = [&input.dims()[..axis], call.raw(1).dims(), &input.dims()[axis + 1..]]
+        .into_iter()
+        .flatten()
+        .copied()
+        .collect();
     let dims = around(input.dims(), axis..axis + 1);
     let result = match indices[..] {
         [index] if (0..dims[1] as i64).contains(&index) => take(
@@ -115,7 +131,8 @@ fn slice(call: &mut Call<'_, '_>) -> Result<()> {
             .map(|()| Run::new(begin[axis] as usize, count as usize))
     };
     let runs = (0..input.rank()).map(run).collect::<Result<SmallVec<[_; 6]>>>()?;
-    let result = take(call, &input, input.dims(), &runs, runs.iter().map(|run| run.count).collect())?;
+    let result =
+        take(call, &input, input.dims(), &runs, runs.iter().map(|run| run.count).collect())?;
     call.finish(result)
 }
 
@@ -140,12 +157,14 @@ fn range(size: usize, begin: Option<i64>, end: Option<i64>, step: i64) -> Run {
 }
 
 fn strided_slice(call: &mut Call<'_, '_>, masks: &Masks) -> Result<()> {
-    let (input, begin, end, steps) = (call.input(0)?, call.vector(1)?, call.vector(2)?, call.vector(3)?);
+    let (input, begin, end, steps) =
+        (call.input(0)?, call.vector(1)?, call.vector(2)?, call.vector(3)?);
     let (dims, entries) = (input.dims(), begin.len());
     require(entries < 32 && end.len() == entries && steps.len() == entries && !steps.contains(&0))?;
     require(masks.ellipsis.count_ones() <= 1 && masks.ellipsis >> entries == 0)?;
     let has = |mask: u32, entry: usize| mask >> entry & 1 == 1;
-    let consuming = (0..entries).filter(|&entry| !has(masks.ellipsis | masks.new_axis, entry)).count();
+    let consuming =
+        (0..entries).filter(|&entry| !has(masks.ellipsis | masks.new_axis, entry)).count();
     let skipped = dims.len().checked_sub(consuming).ok_or_else(declined)?;
 
     let (mut runs, mut shape) = (SmallVec::<[Run; 6]>::new(), Shape::SCALAR);
@@ -164,7 +183,12 @@ fn strided_slice(call: &mut Call<'_, '_>, masks: &Masks) -> Result<()> {
             runs.push(Run::new(axis(begin[entry], dims[runs.len()])?, 1));
         } else {
             let given = |mask: u32, bounds: &[i64]| (!has(mask, entry)).then_some(bounds[entry]);
-            let run = range(dims[runs.len()], given(masks.begin, &begin), given(masks.end, &end), steps[entry]);
+            let run = range(
+                dims[runs.len()],
+                given(masks.begin, &begin),
+                given(masks.end, &end),
+                steps[entry],
+            );
             runs.push(run);
             shape.push(run.count);
         }

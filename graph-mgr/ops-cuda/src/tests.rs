@@ -1,4 +1,5 @@
-//! Shapes and indices, valid or not, must give what the CPU gives. The `tests` crate compares the arithmetic.
+//! Shapes and indices, valid or not, must give what the CPU gives. The `tests` crate compares the
+//! arithmetic.
 
 use std::sync::{Arc, LazyLock};
 
@@ -37,15 +38,21 @@ fn assert_same(op: &str, attrs: &Attrs, inputs: &[Tensor]) {
 
 /// Small whole numbers above zero, whose sums and products are exact.
 fn counting(dims: &[usize]) -> Tensor {
-    Tensor::from_slice(dims, &Vec::from_iter((1..=dims.iter().product()).map(|value: usize| value as f32))).unwrap()
+    Tensor::from_slice(
+        dims,
+        &Vec::from_iter((1..=dims.iter().product()).map(|value: usize| value as f32)),
+    )
+    .unwrap()
 }
 
 #[test]
 fn an_update_is_in_place_unless_a_read_is_held() {
     let (none, typed) = (&Attrs::new(), &Attrs::new().with("dtype", DType::F32));
-    let (variable, gpu) = (Tensor::resource(Arc::new(Variable::new("v", DType::F32))), &WORLD.1.devices()[1]);
+    let (variable, gpu) =
+        (Tensor::resource(Arc::new(Variable::new("v", DType::F32))), &WORLD.1.devices()[1]);
     let with = |value: Tensor| [variable.clone(), value];
-    let value = || run(1, "ReadVariableOp", typed, std::slice::from_ref(&variable)).unwrap().remove(0);
+    let value =
+        || run(1, "ReadVariableOp", typed, std::slice::from_ref(&variable)).unwrap().remove(0);
     let address = || Arc::as_ptr(value().device_buffer().unwrap()).cast::<()>();
 
     run(1, "AssignVariableOp", none, &with(counting(&[2]))).unwrap();

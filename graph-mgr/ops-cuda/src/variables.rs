@@ -1,6 +1,7 @@
 //! Resource variables of floats, whose values live on the device.
 //!
-//! An op that falls back to the CPU leaves a variable's value on the host, and the next of these brings it back.
+//! An op that falls back to the CPU leaves a variable's value on the host, and the next of these
+//! brings it back.
 
 use rondel_cuda::Function;
 use rondel_kernel::Memory::{Device, Host};
@@ -29,12 +30,16 @@ pub fn define(kernels: &mut Kernels<'_>) {
             let (variable, value) = (call.context.variable(0)?, call.input(1)?.into_owned());
             require(variable.dtype() == value.dtype())?;
             let mut variable = variable.lock();
-            require(!keeps_shape || variable.value().ok().is_none_or(|old| old.dims() == value.dims()))?;
+            require(
+                !keeps_shape || variable.value().ok().is_none_or(|old| old.dims() == value.dims()),
+            )?;
             variable.set(value);
             Ok(())
         })
     });
-    for (name, function) in [("AssignAddVariableOp", Function::Add), ("AssignSubVariableOp", Function::Sub)] {
+    for (name, function) in
+        [("AssignAddVariableOp", Function::Add), ("AssignSubVariableOp", Function::Sub)]
+    {
         kernels.define(name, &[Host, Device], move |spec| {
             floats(spec, "dtype")?;
             body(move |call| {
@@ -47,7 +52,8 @@ pub fn define(kernels: &mut Kernels<'_>) {
         floats(spec, "T")?;
         body(|call| {
             let [mut variable] = lock(call, [0], 2, &[1])?;
-            update(call, &mut variable, Function::SubMul, &[call.raw(1), &*call.operand(2)?]).map(drop)
+            update(call, &mut variable, Function::SubMul, &[call.raw(1), &*call.operand(2)?])
+                .map(drop)
         })
     });
     kernels.define("ResourceApplyMomentum", &[Host, Host, Device], |spec| {
@@ -64,7 +70,8 @@ fn resident<'a>(call: &Call<'_, '_>, variable: &'a mut VariableGuard<'_>) -> Res
     variable.value()
 }
 
-/// Locks variables that must have the type and shape of the input `like`, and checks that `scalars` are.
+/// Locks variables that must have the type and shape of the input `like`, and checks that `scalars`
+/// are.
 fn lock<'a, const N: usize>(
     call: &'a Call<'_, '_>,
     variables: [usize; N],
@@ -77,7 +84,8 @@ fn lock<'a, const N: usize>(
     require(scalars.iter().all(|&index| call.raw(index).rank() == 0)).map(|()| guards)
 }
 
-/// Replaces the value by `function` of it and one or two others: in place, unless a read of it is still held.
+/// Replaces the value by `function` of it and one or two others: in place, unless a read of it is
+/// still held.
 fn update(
     call: &Call<'_, '_>,
     variable: &mut VariableGuard<'_>,
@@ -85,7 +93,11 @@ fn update(
     others: &[&Tensor],
 ) -> Result<Tensor> {
     let old = resident(call, variable)?;
-    let new = if old.is_unique() { old.clone() } else { call.allocate(old.dtype(), old.shape().clone())? };
+    let new = if old.is_unique() {
+        old.clone()
+    } else {
+        call.allocate(old.dtype(), old.shape().clone())?
+    };
     call.gpu.apply(function, &new, &[old, others[0], others[others.len() - 1]][..=others.len()])?;
     variable.set(new.clone());
     Ok(new)

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
-use rondel_collective_executor::{Call, CollectiveExecutor, Key, Merge, Op, Reduction, Subdivisions};
+use rondel_collective_executor::{
+    Call, CollectiveExecutor, Key, Merge, Op, Reduction, Subdivisions,
+};
 use rondel_kernel::{Context, Kernel, KernelSpec, Memory, Registry, Step, kernel};
 use rondel_rendezvous::FrameIter;
 use rondel_status::{Result, ResultExt, bail, ensure, status};
@@ -22,16 +24,22 @@ const ORDERED: &str = "is_stateless: bool = false, Nordering_token: int = 0";
 const OPS: &str = "merge_op: string, final_op: string";
 
 pub(crate) fn register(ops: &mut Registry) {
-    let mut define = |name: &str, inputs: &str, attrs: &str, op: fn(&KernelSpec<'_>) -> Result<Op>| {
-        let signature = format!("stateful {name}({inputs}) -> (data: T) {{ {COMMON}{attrs} }}");
-        let sends = inputs.starts_with("input");
-        ops.define(&signature, move |spec| Collective::create(spec, op(spec)?, sends));
-    };
+    let mut define =
+        |name: &str, inputs: &str, attrs: &str, op: fn(&KernelSpec<'_>) -> Result<Op>| {
+            let signature = format!("stateful {name}({inputs}) -> (data: T) {{ {COMMON}{attrs} }}");
+            let sends = inputs.starts_with("input");
+            ops.define(&signature, move |spec| Collective::create(spec, op(spec)?, sends));
+        };
 
-    let attrs = format!(", {KEY_ATTRS}, {OPS}, subdiv_offsets: list(int), wait_for: list(int) = []");
+    let attrs =
+        format!(", {KEY_ATTRS}, {OPS}, subdiv_offsets: list(int), wait_for: list(int) = []");
     define("CollectiveReduce", "input: T", &attrs, |spec| {
         let offsets: Vec<i64> = spec.attr("subdiv_offsets")?;
-        let subdivisions = if offsets.is_empty() { Subdivisions::One } else { Subdivisions::Offsets(offsets.into()) };
+        let subdivisions = if offsets.is_empty() {
+            Subdivisions::One
+        } else {
+            Subdivisions::Offsets(offsets.into())
+        };
         Ok(Op::AllReduce(reduction(spec)?.subdivisions(subdivisions)))
     });
     let attrs = format!(", {KEY_ATTRS}, shape: shape");
@@ -42,7 +50,9 @@ pub(crate) fn register(ops: &mut Registry) {
     let inputs = format!("input: T, {KEY_INPUTS}, ordering_token: Nordering_token*resource");
     let attrs = format!(", {ORDERED}, {OPS}, max_subdivs_per_device: int = -1");
     define("CollectiveReduceV2", &inputs, &attrs, |spec| subdivided(spec).map(Op::AllReduce));
-    define("CollectiveReduceScatterV2", &inputs, &attrs, |spec| subdivided(spec).map(Op::ReduceScatter));
+    define("CollectiveReduceScatterV2", &inputs, &attrs, |spec| {
+        subdivided(spec).map(Op::ReduceScatter)
+    });
     define("CollectiveGatherV2", &inputs, &format!(", {ORDERED}"), |_| Ok(Op::AllGather));
     define("CollectiveAllToAllV2", &inputs, &format!(", {ORDERED}"), |_| Ok(Op::AllToAll));
     define("CollectiveBcastSendV2", &format!("input: T, {KEY_INPUTS}"), "", |_| Ok(Op::Broadcast));
@@ -80,11 +90,17 @@ fn subdivided(spec: &KernelSpec<'_>) -> Result<Reduction> {
 
 /// Finds the row of `group_assignment` that holds the device.
 fn assign_group(context: &mut Context<'_>) -> Result<()> {
-    let (groups, device, base) = (context.input(0), context.input(1).item::<i32>()?, context.input(2).item::<i32>()?);
+    let (groups, device, base) =
+        (context.input(0), context.input(1).item::<i32>()?, context.input(2).item::<i32>()?);
     let &[_, size] = groups.dims() else {
-        bail!(InvalidArgument, "group_assignment has the shape {}, not that of a matrix", groups.shape());
+        bail!(
+            InvalidArgument,
+            "group_assignment has the shape {}, not that of a matrix",
+            groups.shape()
+        );
     };
-    let Some(position) = groups.as_slice::<i32>()?.iter().position(|&member| member == device) else {
+    let Some(position) = groups.as_slice::<i32>()?.iter().position(|&member| member == device)
+    else {
         bail!(InvalidArgument, "device {device} is in no group of group_assignment");
     };
     let key = base.wrapping_add((position / size) as i32);
@@ -111,16 +127,25 @@ struct Collective {
 
 impl Collective {
     fn create(spec: &KernelSpec<'_>, op: Op, sends: bool) -> Result<Box<dyn Kernel>> {
-        let executor =
-            spec.service().ok_or_else(|| status!(FailedPrecondition, "this runtime has no collective executor"))?;
+        let executor = spec.service().ok_or_else(|| {
+            status!(FailedPrecondition, "this runtime has no collective executor")
+        })?;
         let first_version = !spec.node().op().ends_with("V2");
-        let keys = || Result::<_>::Ok([spec.attr("group_size")?, spec.attr("group_key")?, spec.attr("instance_key")?]);
+        let keys = || {
+            Result::<_>::Ok([
+                spec.attr("group_size")?,
+                spec.attr("group_key")?,
+                spec.attr("instance_key")?,
+            ])
+        };
         Ok(Box::new(Self {
             executor,
             sends,
             keys: first_version.then(keys).transpose()?,
             dtype: spec.attr("T")?,
-            declared: (first_version && op == Op::Broadcast).then(|| spec.attr("shape")).transpose()?,
+            declared: (first_version && op == Op::Broadcast)
+                .then(|| spec.attr("shape"))
+                .transpose()?,
             timeout: Duration::try_from_secs_f32(spec.attr("timeout_seconds")?)
                 .ok()
                 .filter(|timeout| !timeout.is_zero()),
@@ -131,22 +156,36 @@ impl Collective {
 
     fn keys(&self, context: &Context<'_>) -> Result<[i64; 3]> {
         let read = |index: usize, name: &'static str| {
-            context.input(usize::from(self.sends) + index).item::<i32>().map(i64::from).context(|| name)
+            context
+                .input(usize::from(self.sends) + index)
+                .item::<i32>()
+                .map(i64::from)
+                .context(|| name)
         };
-        self.keys.map_or_else(|| Ok([read(0, "group_size")?, read(1, "group_key")?, read(2, "instance_key")?]), Ok)
+        self.keys.map_or_else(
+            || Ok([read(0, "group_size")?, read(1, "group_key")?, read(2, "instance_key")?]),
+            Ok,
+        )
     }
 
     fn received_shape(&self, context: &Context<'_>) -> Result<Shape> {
         if let Some(declared) = &self.declared {
-            return declared
-                .to_shape()
-                .ok_or_else(|| status!(InvalidArgument, "the shape {declared} is not fully known"));
+            return declared.to_shape().ok_or_else(|| {
+                status!(InvalidArgument, "the shape {declared} is not fully known")
+            });
         }
         let dims = context.input(3);
-        ensure!(dims.rank() <= 1, InvalidArgument, "shape must be a vector, but has the shape {}", dims.shape());
+        ensure!(
+            dims.rank() <= 1,
+            InvalidArgument,
+            "shape must be a vector, but has the shape {}",
+            dims.shape()
+        );
         match dims.dtype() {
             DType::I64 => Shape::from_signed(dims.as_slice()?),
-            _ => Shape::from_signed(&dims.as_slice::<i32>()?.iter().map(|&dim| dim.into()).collect::<Vec<_>>()),
+            _ => Shape::from_signed(
+                &dims.as_slice::<i32>()?.iter().map(|&dim| dim.into()).collect::<Vec<_>>(),
+            ),
         }
     }
 }
@@ -158,14 +197,21 @@ fn key(group: i64, instance: i64, step: &Step, frame: FrameIter) -> Key {
 impl Kernel for Collective {
     fn compute(&self, context: &mut Context<'_>) -> Result<()> {
         let [size, group, instance] = self.keys(context)?;
-        let size = usize::try_from(size).map_err(|_| status!(InvalidArgument, "group_size is {size}, not positive"))?;
+        let size = usize::try_from(size)
+            .map_err(|_| status!(InvalidArgument, "group_size is {size}, not positive"))?;
         self.latest[0].store(group, Relaxed);
         self.latest[1].store(instance, Relaxed);
         let key = key(group, instance, context.step(), context.frame());
         let mut call = if self.sends {
             let input = context.take_input(0);
-            if let Some(declared) = self.declared.as_ref().filter(|declared| !declared.admits(input.dims())) {
-                bail!(InvalidArgument, "the input has the shape {}, but {declared} was declared", input.shape());
+            if let Some(declared) =
+                self.declared.as_ref().filter(|declared| !declared.admits(input.dims()))
+            {
+                bail!(
+                    InvalidArgument,
+                    "the input has the shape {}, but {declared} was declared",
+                    input.shape()
+                );
             }
             Call::new(key, size, self.op.clone(), input)
         } else {
@@ -175,8 +221,9 @@ impl Kernel for Collective {
             call = call.timeout(timeout);
         }
         let completion = context.defer();
-        self.executor
-            .start(context.device(), call, context.step().cancel_token(), |result| completion.finish_with(result));
+        self.executor.start(context.device(), call, context.step().cancel_token(), |result| {
+            completion.finish_with(result)
+        });
         Ok(())
     }
 
@@ -189,6 +236,11 @@ impl Kernel for Collective {
     }
 
     fn waits_for(&self, step: &Step, frame: FrameIter) -> Option<String> {
-        self.executor.waits_for(key(self.latest[0].load(Relaxed), self.latest[1].load(Relaxed), step, frame))
+        self.executor.waits_for(key(
+            self.latest[0].load(Relaxed),
+            self.latest[1].load(Relaxed),
+            step,
+            frame,
+        ))
     }
 }

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use crate::support::number::floats;
 use crate::support::prelude::*;
 
-/// The service that receives the text of `Print` and `PrintV2` nodes. Without one, they print nothing.
+/// The service that receives the text of `Print` and `PrintV2` nodes. Without one, they print
+/// nothing.
 pub struct Printer(Box<dyn Fn(&str) + Send + Sync>);
 
 impl Printer {
@@ -30,12 +31,20 @@ fn show_data(context: &Context) -> String {
 }
 
 pub(crate) fn define(ops: &mut Registry) {
-    ops.define("stateful Assert(condition: bool, data: T) { T: list(type), summarize: int = 3 }", |_| {
-        kernel(|context| {
-            ensure!(context.input(0).item()?, InvalidArgument, "assertion failed:{}", show_data(context));
-            Ok(())
-        })
-    });
+    ops.define(
+        "stateful Assert(condition: bool, data: T) { T: list(type), summarize: int = 3 }",
+        |_| {
+            kernel(|context| {
+                ensure!(
+                    context.input(0).item()?,
+                    InvalidArgument,
+                    "assertion failed:{}",
+                    show_data(context)
+                );
+                Ok(())
+            })
+        },
+    );
     for name in ["CheckNumerics", "CheckNumericsV2"] {
         ops.define(&format!("stateful {name}(tensor: T) -> (output: T) {{ T: type, message: string }}"), |spec| {
             let message: String = spec.attr("message")?;
@@ -47,24 +56,29 @@ pub(crate) fn define(ops: &mut Registry) {
             }))
         });
     }
-    let attrs = "{ T: type, U: list(type), message: string = '', first_n: int = -1, summarize: int = 3 }";
+    let attrs =
+        "{ T: type, U: list(type), message: string = '', first_n: int = -1, summarize: int = 3 }";
     ops.define(&format!("stateful Print(input: T, data: U) -> (output: T) {attrs}"), |spec| {
         let (printer, count): (Option<Arc<Printer>>, _) = (spec.service(), AtomicI64::new(0));
         let (message, limit): (String, i64) = (spec.attr("message")?, spec.attr("first_n")?);
         single(move |context| {
-            if let Some(printer) =
-                printer.as_ref().filter(|_| limit < 0 || count.fetch_add(1, Ordering::Relaxed) < limit)
+            if let Some(printer) = printer
+                .as_ref()
+                .filter(|_| limit < 0 || count.fetch_add(1, Ordering::Relaxed) < limit)
             {
                 printer.0(&format!("{message}{}", show_data(context)));
             }
             Ok(context.take_input(0))
         })
     });
-    ops.define("stateful PrintV2(input: string) { output_stream: string = 'stderr', end: string = '\n' }", |spec| {
-        let printer = spec.service::<Printer>();
-        kernel(move |context| {
-            printer.iter().for_each(|printer| printer.0(&show(context.input(0))));
-            Ok(())
-        })
-    });
+    ops.define(
+        "stateful PrintV2(input: string) { output_stream: string = 'stderr', end: string = '\n' }",
+        |spec| {
+            let printer = spec.service::<Printer>();
+            kernel(move |context| {
+                printer.iter().for_each(|printer| printer.0(&show(context.input(0))));
+                Ok(())
+            })
+        },
+    );
 }

@@ -1,4 +1,5 @@
-//! The ops that use files. They reach only the folders that the runtime's [`FileAccess`] permits, and none without it.
+//! The ops that use files. They reach only the folders that the runtime's [`FileAccess`] permits,
+//! and none without it.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,14 +17,16 @@ fn access(spec: &KernelSpec) -> Arc<FileAccess> {
 }
 
 fn text(bytes: &[u8]) -> Result<&str> {
-    str::from_utf8(bytes).map_err(|_| status!(InvalidArgument, "{:?} is not UTF-8", String::from_utf8_lossy(bytes)))
+    str::from_utf8(bytes)
+        .map_err(|_| status!(InvalidArgument, "{:?} is not UTF-8", String::from_utf8_lossy(bytes)))
 }
 
 fn path(tensor: &Tensor) -> Result<&Path> {
     text(scalar(tensor)?).map(Path::new)
 }
 
-/// A prefix may name a folder while its files lie beside that, so it is a file's path that must be checked.
+/// A prefix may name a folder while its files lie beside that, so it is a file's path that must be
+/// checked.
 fn index_of(prefix: &Path) -> PathBuf {
     let mut path = prefix.as_os_str().to_owned();
     path.push(".index");
@@ -38,7 +41,11 @@ fn open(access: &FileAccess, prefix: &Path) -> Result<Checkpoint> {
 /// The names in input 1 with their slices in input 2, for `count` tensors.
 fn entries<'a>(context: &'a Context, count: usize) -> Result<Vec<(&'a str, Option<Slice>)>> {
     let (names, slices) = (context.input(1).as_strings()?, context.input(2).as_strings()?);
-    ensure!(names.len() == count && slices.len() == count, InvalidArgument, "{count} tensors need as many names");
+    ensure!(
+        names.len() == count && slices.len() == count,
+        InvalidArgument,
+        "{count} tensors need as many names"
+    );
     let entry = |(name, slice): (&'a ByteString, &ByteString)| {
         Ok((text(name)?, (!slice.is_empty()).then(|| text(slice)?.parse()).transpose()?))
     };
@@ -47,41 +54,56 @@ fn entries<'a>(context: &'a Context, count: usize) -> Result<Vec<(&'a str, Optio
 
 pub(crate) fn define(ops: &mut Registry) {
     let inputs = "prefix: string, tensor_names: string, shape_and_slices: string";
-    ops.define(&format!("stateful SaveV2({inputs}, tensors: dtypes) {{ dtypes: list(type) }}"), |spec| {
-        let access = access(spec);
-        kernel(move |context| {
-            let (prefix, mut writer) = (path(context.input(0))?, CheckpointWriter::new());
-            access.check_write(&index_of(prefix))?;
-            for ((name, slice), tensor) in
-                entries(context, context.input_count() - 3)?.into_iter().zip(context.inputs().skip(3))
-            {
-                match slice {
-                    Some(slice) => writer.add_slice(name, &slice, tensor.clone())?,
-                    None => writer.add(name, tensor.clone())?,
+    ops.define(
+        &format!("stateful SaveV2({inputs}, tensors: dtypes) {{ dtypes: list(type) }}"),
+        |spec| {
+            let access = access(spec);
+            kernel(move |context| {
+                let (prefix, mut writer) = (path(context.input(0))?, CheckpointWriter::new());
+                access.check_write(&index_of(prefix))?;
+                for ((name, slice), tensor) in entries(context, context.input_count() - 3)?
+                    .into_iter()
+                    .zip(context.inputs().skip(3))
+                {
+                    match slice {
+                        Some(slice) => writer.add_slice(name, &slice, tensor.clone())?,
+                        None => writer.add(name, tensor.clone())?,
+                    }
                 }
-            }
-            writer.write(prefix)
-        })
-    });
-    ops.define(&format!("stateful RestoreV2({inputs}) -> (tensors: dtypes) {{ dtypes: list(type) }}"), |spec| {
-        let (access, dtypes): (_, Vec<DType>) = (access(spec), spec.attr("dtypes")?);
-        kernel(move |context| {
-            let (checkpoint, mut tensors) = (open(&access, path(context.input(0))?)?, Vec::new());
-            for ((name, slice), &dtype) in entries(context, dtypes.len())?.into_iter().zip(&dtypes) {
-                let tensor =
-                    slice.map_or_else(|| checkpoint.read(name), |slice| checkpoint.read_slice(name, &slice))?;
-                ensure!(
-                    tensor.dtype() == dtype,
-                    InvalidArgument,
-                    "'{name}' was saved as {}, not {dtype}",
-                    tensor.dtype()
-                );
-                tensors.push(tensor);
-            }
-            tensors.into_iter().enumerate().for_each(|(index, tensor)| context.set_output(index, tensor));
-            Ok(())
-        })
-    });
+                writer.write(prefix)
+            })
+        },
+    );
+    ops.define(
+        &format!("stateful RestoreV2({inputs}) -> (tensors: dtypes) {{ dtypes: list(type) }}"),
+        |spec| {
+            let (access, dtypes): (_, Vec<DType>) = (access(spec), spec.attr("dtypes")?);
+            kernel(move |context| {
+                let (checkpoint, mut tensors) =
+                    (open(&access, path(context.input(0))?)?, Vec::new());
+                for ((name, slice), &dtype) in
+                    entries(context, dtypes.len())?.into_iter().zip(&dtypes)
+                {
+                    let tensor = slice.map_or_else(
+                        || checkpoint.read(name),
+                        |slice| checkpoint.read_slice(name, &slice),
+                    )?;
+                    ensure!(
+                        tensor.dtype() == dtype,
+                        InvalidArgument,
+                        "'{name}' was saved as {}, not {dtype}",
+                        tensor.dtype()
+                    );
+                    tensors.push(tensor);
+                }
+                tensors
+                    .into_iter()
+                    .enumerate()
+                    .for_each(|(index, tensor)| context.set_output(index, tensor));
+                Ok(())
+            })
+        },
+    );
     ops.define(
         "stateful MergeV2Checkpoints(checkpoint_prefixes: string, destination_prefix: string) \
          { delete_old_dirs: bool = true, allow_missing_files: bool = false }",
@@ -104,7 +126,8 @@ pub(crate) fn define(ops: &mut Registry) {
 
 /// Moves the parts that devices saved into one checkpoint.
 fn merge(context: &Context, access: &FileAccess, tidy: bool, lenient: bool) -> Result<()> {
-    let (destination, mut writer, mut parts) = (path(context.input(1))?, CheckpointWriter::new(), Vec::new());
+    let (destination, mut writer, mut parts) =
+        (path(context.input(1))?, CheckpointWriter::new(), Vec::new());
     access.check_write(&index_of(destination))?;
     for prefix in context.input(0).as_strings()? {
         let prefix = Path::new(text(prefix)?);
@@ -119,9 +142,13 @@ fn merge(context: &Context, access: &FileAccess, tidy: bool, lenient: bool) -> R
     writer.write(destination)?;
     // The checkpoint is complete, so a part that will not go is no failure.
     let kept = index_of(destination).canonicalize()?;
-    for files in parts.iter().filter(|files| files[0].canonicalize().is_ok_and(|index| index != kept)) {
+    for files in
+        parts.iter().filter(|files| files[0].canonicalize().is_ok_and(|index| index != kept))
+    {
         files.iter().for_each(|file| drop(std::fs::remove_file(file)));
-        let folder = files[0].parent().filter(|folder| tidy && access.check_write(&folder.join("..")).is_ok());
+        let folder = files[0]
+            .parent()
+            .filter(|folder| tidy && access.check_write(&folder.join("..")).is_ok());
         folder.into_iter().for_each(|folder| drop(std::fs::remove_dir(folder)));
     }
     Ok(())

@@ -16,9 +16,10 @@
 //! Add your own with [`Registry::define`]. Every kernel here keeps these rules:
 //!
 //! - Any shapes and attributes give a result or an error, never a panic.
-//! - Sums are ordered by shape alone, so the bits of a result do not depend on the number of threads.
-//! - Data moves by element size. Arithmetic is compiled for `f32`, `f64`, `i32`, `i64` and `u64`; narrower types
-//!   compute in the next of these and round or wrap at the end.
+//! - Sums are ordered by shape alone, so the bits of a result do not depend on the number of
+//!   threads.
+//! - Data moves by element size. Arithmetic is compiled for `f32`, `f64`, `i32`, `i64` and `u64`;
+//!   narrower types compute in the next of these and round or wrap at the end.
 #![forbid(unsafe_code)]
 
 mod array;
@@ -38,7 +39,8 @@ pub use debug::Printer;
 use rondel_kernel::Registry;
 pub use state::parts::{variant_from_parts, variant_parts};
 
-/// Every op of this crate. Control flow, function calls and transfers belong to the runtime, which adds them.
+/// Every op of this crate. Control flow, function calls and transfers belong to the runtime, which
+/// adds them.
 pub fn registry() -> Registry {
     let mut ops = Registry::new();
     array::define(&mut ops);
@@ -68,6 +70,12 @@ fn advise(ops: &mut Registry) {
         |op| op.starts_with("Parse") && op.contains("Example"),
         "ParseExample is out of scope for now; use a signature that takes tensors, or feed this op's outputs",
     );
-    ops.add_advice(|op| op.contains("PyFunc"), "it calls Python code, which the graph does not hold");
-    ops.add_advice(|op| op.starts_with("Xla"), "XLA's ops are not supported; export without jit_compile or jax2tf");
+    ops.add_advice(
+        |op| op.contains("PyFunc"),
+        "it calls Python code, which the graph does not hold",
+    );
+    ops.add_advice(
+        |op| op.starts_with("Xla"),
+        "XLA's ops are not supported; export without jit_compile or jax2tf",
+    );
 }

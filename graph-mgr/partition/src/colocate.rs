@@ -4,14 +4,17 @@ use foldhash::HashMap;
 use rondel_device::DeviceName;
 use rondel_graph::NodeDef;
 
-/// Gives all the nodes that `_class` attributes tie together one request, in which the anchors' parts come first.
+/// Gives all the nodes that `_class` attributes tie together one request, in which the anchors'
+/// parts come first.
 ///
-/// It runs on whole graphs, before pruning, so that a variable lands on the same device in every step.
+/// It runs on whole graphs, before pruning, so that a variable lands on the same device in every
+/// step.
 pub(crate) fn colocate(nodes: &mut [NodeDef]) {
     if nodes.iter().all(|node| node.attrs.raw("_class").is_none()) {
         return;
     }
-    let ids: HashMap<&str, usize> = nodes.iter().enumerate().map(|(id, node)| (&*node.name, id)).collect();
+    let ids: HashMap<&str, usize> =
+        nodes.iter().enumerate().map(|(id, node)| (&*node.name, id)).collect();
     let mut leaders: Vec<usize> = (0..nodes.len()).collect();
     for (id, node) in nodes.iter().enumerate() {
         let classes: Vec<&str> = node.attrs.get("_class").unwrap_or_default();
@@ -32,7 +35,9 @@ pub(crate) fn colocate(nodes: &mut [NodeDef]) {
         }
     }
     for (id, node) in nodes.iter_mut().enumerate() {
-        if let Some(group) = merged.get(&leader(&mut leaders, id)).filter(|_| node.device.parse::<DeviceName>().is_ok())
+        if let Some(group) = merged
+            .get(&leader(&mut leaders, id))
+            .filter(|_| node.device.parse::<DeviceName>().is_ok())
         {
             node.device = group.to_string();
         }

@@ -1,7 +1,10 @@
-//! The part of a graph that a step needs. Pruning goes by name, so the rest may hold ops that nobody knows.
+//! The part of a graph that a step needs. Pruning goes by name, so the rest may hold ops that
+//! nobody knows.
 
 use foldhash::{HashMap, HashMapExt, HashSet};
-use rondel_graph::{Attrs, Endpoint, GraphDef, Node, NodeDef, Role, Signatures, TensorName, did_you_mean};
+use rondel_graph::{
+    Attrs, Endpoint, GraphDef, Node, NodeDef, Role, Signatures, TensorName, did_you_mean,
+};
 use rondel_status::{Result, ensure, status};
 use rondel_tensor::DType;
 
@@ -11,7 +14,8 @@ use crate::inline::inline;
 /// Marks a node that must run although nothing uses its outputs.
 pub(crate) const TARGET: &str = "_target";
 
-/// Whether a node runs for its own sake: a target, a fetch or a Send. A pass may drop any other that these do not need.
+/// Whether a node runs for its own sake: a target, a fetch or a Send. A pass may drop any other
+/// that these do not need.
 pub fn is_root(node: &Node) -> bool {
     matches!(node.role(), Role::Retval | Role::Send) || node.attrs.raw(TARGET).is_some()
 }
@@ -85,12 +89,14 @@ impl Source {
         &self.graph
     }
 
-    /// The node behind a tensor's name. `what` says in the error how the tensor was to be used, such as "feed".
+    /// The node behind a tensor's name. `what` says in the error how the tensor was to be used,
+    /// such as "feed".
     pub fn producer(&self, tensor: &str, what: &str) -> Result<&NodeDef> {
         Ok(&self.graph.nodes[self.endpoint(tensor, what)?.node])
     }
 
-    /// The nodes that a request needs, with `_Arg`s for its feeds, `_Retval`s for its fetches and functions inlined.
+    /// The nodes that a request needs, with `_Arg`s for its feeds, `_Retval`s for its fetches and
+    /// functions inlined.
     pub fn extract(&self, request: &Request, ops: &dyn Signatures) -> Result<Vec<NodeDef>> {
         let nodes = &self.graph.nodes;
         let (mut added, mut fed) = (Vec::new(), HashMap::new());
@@ -99,8 +105,16 @@ impl Source {
             let node = &nodes[endpoint.node];
             // A placeholder gives way to its feed, so that control edges from it still work.
             let replaces = node.op.starts_with("Placeholder") && endpoint.output == 0;
-            let name = if replaces { node.name.clone() } else { format!("{}/_feed_{}", node.name, endpoint.output) };
-            ensure!(fed.insert(endpoint, name.clone()).is_none(), InvalidArgument, "'{tensor}' is fed twice");
+            let name = if replaces {
+                node.name.clone()
+            } else {
+                format!("{}/_feed_{}", node.name, endpoint.output)
+            };
+            ensure!(
+                fed.insert(endpoint, name.clone()).is_none(),
+                InvalidArgument,
+                "'{tensor}' is fed twice"
+            );
             added.push(boundary(name, "_Arg", index, &node.device));
             added[index].attrs.set("T", *dtype);
         }
@@ -111,20 +125,27 @@ impl Source {
             added.push(boundary(name, "_Retval", index, &request.fetch_device));
             added[args + index].inputs.push(tensor.clone());
         }
-        let is_replaced = |id: usize| fed.get(&Endpoint::new(id, 0)).is_some_and(|name| *name == nodes[id].name);
+        let is_replaced =
+            |id: usize| fed.get(&Endpoint::new(id, 0)).is_some_and(|name| *name == nodes[id].name);
 
-        // Rewires a node to the feeds, and says which nodes it still needs. Resolving reports those that are missing.
+        // Rewires a node to the feeds, and says which nodes it still needs. Resolving reports those
+        // that are missing.
         let visit = |node: &mut NodeDef, needed: &mut Vec<usize>| {
             for input in &mut node.inputs {
                 let tensor = TensorName::parse(input.trim_start_matches('^'));
                 let Some(&id) = self.ids.get(tensor.node) else { continue };
-                match fed.get(&Endpoint::new(id, tensor.output)).filter(|_| !input.starts_with('^')) {
+                match fed.get(&Endpoint::new(id, tensor.output)).filter(|_| !input.starts_with('^'))
+                {
                     Some(arg) => input.clone_from(arg),
                     None => needed.push(id),
                 }
             }
         };
-        let targets = request.targets.iter().map(|name| self.target(name)).collect::<Result<HashSet<usize>>>()?;
+        let targets = request
+            .targets
+            .iter()
+            .map(|name| self.target(name))
+            .collect::<Result<HashSet<usize>>>()?;
         let (mut needed, mut kept) = (Vec::from_iter(targets.iter().copied()), HashMap::new());
         added.iter_mut().for_each(|node| visit(node, &mut needed));
         while let Some(id) = needed.pop() {
@@ -148,12 +169,16 @@ impl Source {
         let used: HashSet<usize> = {
             let inputs = nodes.iter().flat_map(|node| &node.inputs);
             inputs
-                .filter_map(|input| self.ids.get(TensorName::parse(input.trim_start_matches('^')).node).copied())
+                .filter_map(|input| {
+                    self.ids.get(TensorName::parse(input.trim_start_matches('^')).node).copied()
+                })
                 .collect()
         };
         for (id, node) in nodes.iter_mut().enumerate() {
-            // A loop that only feeds itself has no unused node, but each of its effects is in a stateful one.
-            if !used.contains(&id) || ops.find(&node.op).is_none_or(|signature| signature.stateful) {
+            // A loop that only feeds itself has no unused node, but each of its effects is in a
+            // stateful one.
+            if !used.contains(&id) || ops.find(&node.op).is_none_or(|signature| signature.stateful)
+            {
                 node.attrs.set(TARGET, true);
             }
         }
@@ -163,14 +188,24 @@ impl Source {
     fn endpoint(&self, tensor: &str, what: &str) -> Result<Endpoint> {
         let name = TensorName::parse(tensor);
         let id = self.ids.get(name.node).ok_or_else(|| {
-            status!(InvalidArgument, "cannot {what} '{tensor}': the graph has no such node{}", self.suggest(name.node))
+            status!(
+                InvalidArgument,
+                "cannot {what} '{tensor}': the graph has no such node{}",
+                self.suggest(name.node)
+            )
         })?;
         Ok(Endpoint::new(*id, name.output))
     }
 
     fn target(&self, name: &str) -> Result<usize> {
         let node = TensorName::parse(name.trim_start_matches('^')).node;
-        let missing = || status!(NotFound, "cannot run '{name}': the graph has no such node{}", self.suggest(node));
+        let missing = || {
+            status!(
+                NotFound,
+                "cannot run '{name}': the graph has no such node{}",
+                self.suggest(node)
+            )
+        };
         self.ids.get(node).copied().ok_or_else(missing)
     }
 
@@ -187,14 +222,18 @@ fn boundary(name: String, op: &str, index: usize, device: &str) -> NodeDef {
 
 /// Drops the nodes that no root depends on.
 pub(crate) fn prune(nodes: Vec<NodeDef>) -> Vec<NodeDef> {
-    let ids: HashMap<&str, usize> = nodes.iter().enumerate().map(|(id, node)| (&*node.name, id)).collect();
-    let is_root =
-        |node: &NodeDef| matches!(Role::of(&node.op), Role::Retval | Role::Send) || node.attrs.raw(TARGET).is_some();
+    let ids: HashMap<&str, usize> =
+        nodes.iter().enumerate().map(|(id, node)| (&*node.name, id)).collect();
+    let is_root = |node: &NodeDef| {
+        matches!(Role::of(&node.op), Role::Retval | Role::Send) || node.attrs.raw(TARGET).is_some()
+    };
     let mut keep: Vec<bool> = nodes.iter().map(is_root).collect();
     let mut stack: Vec<usize> = (0..nodes.len()).filter(|&id| keep[id]).collect();
     while let Some(id) = stack.pop() {
-        let sources =
-            nodes[id].inputs.iter().filter_map(|input| ids.get(TensorName::parse(input.trim_start_matches('^')).node));
+        let sources = nodes[id]
+            .inputs
+            .iter()
+            .filter_map(|input| ids.get(TensorName::parse(input.trim_start_matches('^')).node));
         stack.extend(sources.filter(|&&source| !std::mem::replace(&mut keep[source], true)));
     }
     nodes.into_iter().zip(keep).filter_map(|(node, keep)| keep.then_some(node)).collect()

@@ -22,8 +22,9 @@
 //! # Ok::<(), rondel_status::Status>(())
 //! ```
 //!
-//! The order is [`Source::extract`], which also inlines functions, then [`Graph::resolve`](rondel_graph::Graph::resolve),
-//! [`place`], [`optimize`], [`split`] and [`delay_recvs`].
+//! The order is [`Source::extract`], which also inlines functions, then
+//! [`Graph::resolve`](rondel_graph::Graph::resolve), [`place`], [`optimize`], [`split`] and
+//! [`delay_recvs`].
 #![forbid(unsafe_code)]
 
 mod colocate;

@@ -1,7 +1,8 @@
-//! Rewrites that keep every result, bit for bit: forwarding identities, folding constants and merging twins.
+//! Rewrites that keep every result, bit for bit: forwarding identities, folding constants and
+//! merging twins.
 //!
-//! One walk in topological order applies all three, so each sees what the others have done upstream. A rewrite only
-//! records what replaces a node; pruning then removes what nothing uses.
+//! One walk in topological order applies all three, so each sees what the others have done
+//! upstream. A rewrite only records what replaces a node; pruning then removes what nothing uses.
 
 use std::hash::{BuildHasher, Hash, Hasher};
 
@@ -13,7 +14,8 @@ use rondel_tensor::{DType, Tensor};
 
 use crate::is_root;
 
-/// Runs a stateless node on constant inputs. `None` leaves the node for run time, where it will report any error.
+/// Runs a stateless node on constant inputs. `None` leaves the node for run time, where it will
+/// report any error.
 pub type Evaluate<'a> = dyn FnMut(&Node, Vec<Tensor>) -> Option<Vec<Tensor>> + 'a;
 
 /// A fold may make a constant this much larger than its inputs.
@@ -59,8 +61,11 @@ fn rewire(graph: &mut Graph, id: NodeId, replacements: &[Option<Replacement>]) {
     for control in &mut controls {
         *control = match replacement(*control) {
             Some(Replacement::Twin(node) | Replacement::Constants(node)) => node,
-            // These stay live when an output is dead, so only an `Identity` turns that into a dead control edge.
-            Some(Replacement::Tensor(input)) if !matches!(graph[input.node].role(), Role::Switch | Role::Recv) => {
+            // These stay live when an output is dead, so only an `Identity` turns that into a dead
+            // control edge.
+            Some(Replacement::Tensor(input))
+                if !matches!(graph[input.node].role(), Role::Switch | Role::Recv) =>
+            {
                 input.node
             }
             _ => *control,
@@ -86,7 +91,11 @@ fn is_pure(graph: &Graph, id: NodeId) -> bool {
     let reads_state = node.inputs.iter().any(|input| graph[input.node].is_ref_output(input.output))
         || node.op() != "Identity" && node.input_types().contains(&DType::Resource);
     let must_be_fed = node.op().starts_with("Placeholder") && node.inputs.is_empty();
-    node.role() == Role::Compute && !node.signature().stateful && !reads_state && !must_be_fed && !is_root(node)
+    node.role() == Role::Compute
+        && !node.signature().stateful
+        && !reads_state
+        && !must_be_fed
+        && !is_root(node)
 }
 
 fn forward(graph: &Graph, id: NodeId) -> Option<Endpoint> {
@@ -98,20 +107,37 @@ fn forward(graph: &Graph, id: NodeId) -> Option<Endpoint> {
     (node.controls.is_empty() && is_movable).then_some(input)
 }
 
-/// Adds constants for a node's outputs, if its inputs are constants. They inherit the control inputs of all of these.
-fn fold(graph: &mut Graph, id: NodeId, evaluate: &mut Evaluate<'_>, budget: &mut usize) -> Result<Option<NodeId>> {
+/// Adds constants for a node's outputs, if its inputs are constants. They inherit the control
+/// inputs of all of these.
+fn fold(
+    graph: &mut Graph,
+    id: NodeId,
+    evaluate: &mut Evaluate<'_>,
+    budget: &mut usize,
+) -> Result<Option<NodeId>> {
     let node = &graph[id];
     let is_storable = |dtype: &DType| dtype.size().is_some() || *dtype == DType::String;
-    if node.inputs.is_empty() || node.output_types().is_empty() || !node.output_types().iter().all(is_storable) {
+    if node.inputs.is_empty()
+        || node.output_types().is_empty()
+        || !node.output_types().iter().all(is_storable)
+    {
         return Ok(None);
     }
     let value = |input: &Endpoint| {
-        Some(&graph[input.node]).filter(|source| source.op() == "Const")?.attrs.get::<Tensor>("value").ok()
+        Some(&graph[input.node])
+            .filter(|source| source.op() == "Const")?
+            .attrs
+            .get::<Tensor>("value")
+            .ok()
     };
-    let Some(inputs) = node.inputs.iter().map(value).collect::<Option<Vec<_>>>() else { return Ok(None) };
+    let Some(inputs) = node.inputs.iter().map(value).collect::<Option<Vec<_>>>() else {
+        return Ok(None);
+    };
     let bytes = |tensors: &[Tensor]| tensors.iter().map(Tensor::byte_len).sum::<usize>();
     let limit = (bytes(&inputs) + MAX_GROWTH_BYTES).min(*budget);
-    let Some(outputs) = evaluate(node, inputs).filter(|outputs| bytes(outputs) <= limit) else { return Ok(None) };
+    let Some(outputs) = evaluate(node, inputs).filter(|outputs| bytes(outputs) <= limit) else {
+        return Ok(None);
+    };
     if !outputs.iter().map(Tensor::dtype).eq(node.output_types().iter().copied()) {
         return Ok(None);
     }
@@ -147,8 +173,10 @@ impl Twins {
         identity(node).hash(&mut hasher);
         declared(node).for_each(|(_, attr)| hash_attr(attr, &mut hasher));
         let first = *self.0.entry(hasher.finish()).or_insert(id);
-        (first != id && identity(&graph[first]) == identity(node) && declared(&graph[first]).eq(declared(node)))
-            .then_some(first)
+        (first != id
+            && identity(&graph[first]) == identity(node)
+            && declared(&graph[first]).eq(declared(node)))
+        .then_some(first)
     }
 }
 

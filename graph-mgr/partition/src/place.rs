@@ -52,15 +52,17 @@ pub struct Placement {
     pub soft: bool,
     /// Fills in what requests leave open, where a device matches the result.
     pub default: DeviceName,
-    /// A kind of device that takes the place of CPUs: a request for CPU 1, or for no kind, goes to that kind's.
+    /// A kind of device that takes the place of CPUs: a request for CPU 1, or for no kind, goes to
+    /// that kind's.
     pub instead_of_cpus: Option<String>,
 }
 
 /// Sets each node's device to the full name of one of `targets`.
 ///
-/// A node that takes a resource or a reference runs where that lives, whatever it asks for. Any other goes to the
-/// first target that matches its request. Of those that ask for nothing, one that only passes a tensor on stays with
-/// its input, and a feed or a constant goes to its first consumer.
+/// A node that takes a resource or a reference runs where that lives, whatever it asks for. Any
+/// other goes to the first target that matches its request. Of those that ask for nothing, one that
+/// only passes a tensor on stays with its input, and a feed or a constant goes to its first
+/// consumer.
 pub fn place(graph: &mut Graph, targets: &[Target], options: &Placement) -> Result<()> {
     ensure!(!targets.is_empty(), InvalidArgument, "there are no devices");
     let mut chosen = HashMap::<Arc<str>, usize>::default();
@@ -78,8 +80,12 @@ pub fn place(graph: &mut Graph, targets: &[Target], options: &Placement) -> Resu
     let order = graph.order()?;
     for &id in &order {
         let node = &graph[id];
-        let is_handle = |&index: &usize| node.input_types()[index] == DType::Resource || node.is_ref_input(index);
-        let owner = (0..node.inputs.len()).filter(is_handle).find_map(|index| placed[node.inputs[index].node]);
+        let is_handle = |&index: &usize| {
+            node.input_types()[index] == DType::Resource || node.is_ref_input(index)
+        };
+        let owner = (0..node.inputs.len())
+            .filter(is_handle)
+            .find_map(|index| placed[node.inputs[index].node]);
         placed[id] = match owner {
             Some(owner) if node.role() != Role::Retval || node.device.is_empty() => Some(owner),
             _ if node.device.is_empty() && only_passes_on(node) => leader(graph, id, &placed),
@@ -102,7 +108,8 @@ fn only_passes_on(node: &Node) -> bool {
     }
 }
 
-/// The device of the first input, or for a node without outputs, of the first control input that has one.
+/// The device of the first input, or for a node without outputs, of the first control input that
+/// has one.
 fn leader(graph: &Graph, id: NodeId, placed: &[Option<usize>]) -> Option<usize> {
     let node = &graph[id];
     match node.role() {
@@ -114,22 +121,26 @@ fn leader(graph: &Graph, id: NodeId, placed: &[Option<usize>]) -> Option<usize> 
 
 fn choose(request: &str, targets: &[Target], options: &Placement) -> Result<usize> {
     let mut wanted: DeviceName = request.parse()?;
-    if options.instead_of_cpus.is_some() && wanted.kind.as_deref().is_none_or(|kind| kind == "CPU") {
+    if options.instead_of_cpus.is_some() && wanted.kind.as_deref().is_none_or(|kind| kind == "CPU")
+    {
         wanted.kind.clone_from(&options.instead_of_cpus);
     }
     let find = |pattern: &DeviceName| {
-        let first = |pattern: &DeviceName| targets.iter().position(|target| pattern.matches(&target.name));
+        let first =
+            |pattern: &DeviceName| targets.iter().position(|target| pattern.matches(&target.name));
         first(&pattern.or(&options.default)).or_else(|| first(pattern))
     };
-    // Soft placement gives up the job, the kind and the index, in the order that keeps most devices apart.
+    // Soft placement gives up the job, the kind and the index, in the order that keeps most devices
+    // apart.
     let relax = |keep_task: bool, keep_kind: bool, keep_index: bool| {
         let mut pattern = if keep_task { wanted.clone() } else { DeviceName::default() };
         (pattern.kind, pattern.index) =
             (wanted.kind.clone().filter(|_| keep_kind), wanted.index.filter(|_| keep_index));
         find(&pattern)
     };
-    let mut soft =
-        (0..8).filter(|_| options.soft).filter_map(|bits| relax(bits & 4 == 0, bits & 1 == 0, bits & 2 == 0));
+    let mut soft = (0..8)
+        .filter(|_| options.soft)
+        .filter_map(|bits| relax(bits & 4 == 0, bits & 1 == 0, bits & 2 == 0));
     find(&wanted).or_else(|| soft.next()).ok_or_else(|| {
         const SHOWN: usize = 8;
         let known: Vec<&str> = targets.iter().take(SHOWN).map(|target| &*target.full_name).collect();

@@ -1,11 +1,13 @@
 //! Cutting a placed graph along its devices.
 //!
-//! A tensor crosses to a device once, through a `_Send` and a `_Recv`. A control edge crosses as an empty tensor.
-//! Constants, Enters and NextIterations are copied to the consumer's device instead: a constant needs no transfer, and
-//! the other two do not fire in every iteration, as a transfer in a loop must.
+//! A tensor crosses to a device once, through a `_Send` and a `_Recv`. A control edge crosses as an
+//! empty tensor. Constants, Enters and NextIterations are copied to the consumer's device instead:
+//! a constant needs no transfer, and the other two do not fire in every iteration, as a transfer in
+//! a loop must.
 //!
-//! A device that takes part in a transfer within a loop gets a *control loop*: a small loop in the same frame, steered
-//! by the real predicate. It makes the device go through every iteration, and its Merge starts the Recvs of each.
+//! A device that takes part in a transfer within a loop gets a *control loop*: a small loop in the
+//! same frame, steered by the real predicate. It makes the device go through every iteration, and
+//! its Merge starts the Recvs of each.
 
 use std::sync::Arc;
 
@@ -29,17 +31,17 @@ pub struct Partition {
     pub graph: Graph,
 }
 
-/// Cuts `graph` into a partition for each device that has nodes. Each node's device must be a target's full name.
+/// Cuts `graph` into a partition for each device that has nodes. Each node's device must be a
+/// target's full name.
 ///
 /// The result depends on nothing else, so processes that cut the same graph agree on every key.
 pub fn split(graph: Graph, targets: &[Target]) -> Result<Vec<Partition>> {
     let by_name: HashMap<&str, usize> =
         targets.iter().enumerate().map(|(index, target)| (&**target.full_name(), index)).collect();
     let home = |node: &Node| {
-        by_name
-            .get(&*node.device)
-            .copied()
-            .ok_or_else(|| status!(InvalidArgument, "{node} is on the unknown device '{}'", node.device))
+        by_name.get(&*node.device).copied().ok_or_else(|| {
+            status!(InvalidArgument, "{node} is on the unknown device '{}'", node.device)
+        })
     };
     let homes = graph.nodes().iter().map(home).collect::<Result<Vec<_>>>()?;
 
@@ -85,7 +87,8 @@ struct Cutter<'a> {
     homes: Vec<usize>,
     /// The nodes that may be copied, with their edges as they were before any was cut.
     uncut: HashMap<NodeId, Node>,
-    /// By source and destination: what stands in for a tensor, or for a node's control edges (`None`).
+    /// By source and destination: what stands in for a tensor, or for a node's control edges
+    /// (`None`).
     arrivals: HashMap<(NodeId, Option<usize>, usize), NodeId>,
     /// By frame and device: the Merge of the control loop.
     pivots: HashMap<(usize, usize), NodeId>,
@@ -96,11 +99,14 @@ impl<'a> Cutter<'a> {
     fn new(graph: Graph, homes: Vec<usize>, targets: &'a [Target]) -> Result<Self> {
         let frames = Frames::of(&graph)?;
         let (mut pivots, mut predicates) = (HashMap::default(), HashMap::default());
-        let is_loop_merge = |id: NodeId| graph[id].inputs.iter().any(|input| graph.closes_loop(input.node, id));
+        let is_loop_merge =
+            |id: NodeId| graph[id].inputs.iter().any(|input| graph.closes_loop(input.node, id));
         for (id, node) in graph.nodes().iter().enumerate() {
             let frame = frames.input_frame(id);
             match node.role() {
-                Role::Merge if node.name.starts_with(CONTROL_LOOP) => _ = pivots.insert((frame, homes[id]), id),
+                Role::Merge if node.name.starts_with(CONTROL_LOOP) => {
+                    _ = pivots.insert((frame, homes[id]), id)
+                }
                 Role::LoopCond => _ = predicates.insert(frame, Endpoint::new(id, 0)),
                 // A partition that TensorFlow cut may have only the Recv of the predicate.
                 Role::Switch if is_loop_merge(node.inputs[0].node) => {
@@ -110,9 +116,21 @@ impl<'a> Cutter<'a> {
             }
         }
         let is_spread = homes.iter().any(|&home| home != homes[0]);
-        let uncut =
-            graph.ids().filter(|&id| is_spread && is_copied(&graph[id])).map(|id| (id, graph[id].clone())).collect();
-        Ok(Self { graph, targets, frames, homes, uncut, arrivals: HashMap::default(), pivots, predicates })
+        let uncut = graph
+            .ids()
+            .filter(|&id| is_spread && is_copied(&graph[id]))
+            .map(|id| (id, graph[id].clone()))
+            .collect();
+        Ok(Self {
+            graph,
+            targets,
+            frames,
+            homes,
+            uncut,
+            arrivals: HashMap::default(),
+            pivots,
+            predicates,
+        })
     }
 
     fn cut_inputs(&mut self, id: NodeId) -> Result<()> {
@@ -120,7 +138,8 @@ impl<'a> Cutter<'a> {
         for index in 0..self.graph[id].inputs.len() {
             let input = self.graph[id].inputs[index];
             if self.homes[input.node] != home {
-                self.graph[id].inputs[index] = Endpoint::new(self.arrival(input.node, Some(input.output), home)?, 0);
+                self.graph[id].inputs[index] =
+                    Endpoint::new(self.arrival(input.node, Some(input.output), home)?, 0);
             }
         }
         for index in 0..self.graph[id].controls.len() {
@@ -142,24 +161,49 @@ impl<'a> Cutter<'a> {
         let arrival = match output {
             _ if copies => {
                 let mut copy = self.uncut[&source].clone();
-                (copy.name, copy.device) = (format!("{name}/_copy_{to}"), self.targets[to].full_name().clone());
+                (copy.name, copy.device) =
+                    (format!("{name}/_copy_{to}"), self.targets[to].full_name().clone());
                 self.homes.push(to);
                 self.graph.push(copy)
             }
-            Some(output) => self.transfer(Endpoint::new(source, output), source, &format!("{name}/_{output}"), to)?,
+            Some(output) => self.transfer(
+                Endpoint::new(source, output),
+                source,
+                &format!("{name}/_{output}"),
+                to,
+            )?,
             None => {
-                let token = self.token(format!("{name}/_token_{to}"), self.homes[source], Some(source))?;
-                let received = self.transfer(Endpoint::new(token, 0), source, &format!("{name}/_control"), to)?;
+                let token =
+                    self.token(format!("{name}/_token_{to}"), self.homes[source], Some(source))?;
+                let received = self.transfer(
+                    Endpoint::new(token, 0),
+                    source,
+                    &format!("{name}/_control"),
+                    to,
+                )?;
                 // A Recv's own control edges are live even when it receives a dead tensor.
-                self.add(format!("{name}/_control_{to}"), "Identity", to, Attrs::new(), &[Endpoint::new(received, 0)])?
+                self.add(
+                    format!("{name}/_control_{to}"),
+                    "Identity",
+                    to,
+                    Attrs::new(),
+                    &[Endpoint::new(received, 0)],
+                )?
             }
         };
         self.arrivals.insert(key, arrival);
         Ok(arrival)
     }
 
-    /// Sends `tensor`, which is on the device and in the frame of the outputs of `origin`. Returns the Recv.
-    fn transfer(&mut self, tensor: Endpoint, origin: NodeId, edge: &str, to: usize) -> Result<NodeId> {
+    /// Sends `tensor`, which is on the device and in the frame of the outputs of `origin`. Returns
+    /// the Recv.
+    fn transfer(
+        &mut self,
+        tensor: Endpoint,
+        origin: NodeId,
+        edge: &str,
+        to: usize,
+    ) -> Result<NodeId> {
         let (from, frame) = (self.homes[origin], self.frames.output_frame(origin));
         let key = Attrs::new()
             .with("tensor_name", edge)
@@ -189,17 +233,39 @@ impl<'a> Cutter<'a> {
         }
         let info = self.frames.all()[frame].clone();
         let predicate = self.predicates.get(&frame).copied();
-        let predicate = predicate
-            .ok_or_else(|| status!(InvalidArgument, "the loop '{}' crosses devices, but has no LoopCond", info.name))?;
+        let predicate = predicate.ok_or_else(|| {
+            status!(
+                InvalidArgument,
+                "the loop '{}' crosses devices, but has no LoopCond",
+                info.name
+            )
+        })?;
         let name = |part: &str| format!("{CONTROL_LOOP}/{}/_{part}_{frame}_{device}", info.name);
 
         let outer = self.pivot(info.parent, device)?;
         let start = self.token(name("start"), device, outer)?;
-        let attrs = Attrs::new().with("frame_name", &*info.name).with("parallel_iterations", info.parallel_iterations);
-        let enter = Endpoint::new(self.add(name("enter"), "Enter", device, attrs, &[Endpoint::new(start, 0)])?, 0);
+        let attrs = Attrs::new()
+            .with("frame_name", &*info.name)
+            .with("parallel_iterations", info.parallel_iterations);
+        let enter = Endpoint::new(
+            self.add(name("enter"), "Enter", device, attrs, &[Endpoint::new(start, 0)])?,
+            0,
+        );
         let merge = self.add(name("merge"), "Merge", device, Attrs::new(), &[enter, enter])?;
-        let switch = self.add(name("switch"), "Switch", device, Attrs::new(), &[Endpoint::new(merge, 0), predicate])?;
-        let next = self.add(name("next"), "NextIteration", device, Attrs::new(), &[Endpoint::new(switch, 1)])?;
+        let switch = self.add(
+            name("switch"),
+            "Switch",
+            device,
+            Attrs::new(),
+            &[Endpoint::new(merge, 0), predicate],
+        )?;
+        let next = self.add(
+            name("next"),
+            "NextIteration",
+            device,
+            Attrs::new(),
+            &[Endpoint::new(switch, 1)],
+        )?;
         self.graph[merge].inputs[1] = Endpoint::new(next, 0);
         self.pivots.insert((frame, device), merge);
         Ok(Some(merge))
@@ -207,13 +273,21 @@ impl<'a> Cutter<'a> {
 
     /// An empty constant that waits for `control`.
     fn token(&mut self, name: String, device: usize, control: Option<NodeId>) -> Result<NodeId> {
-        let attrs = Attrs::new().with("dtype", DType::F32).with("value", Tensor::vector::<f32>(&[]));
+        let attrs =
+            Attrs::new().with("dtype", DType::F32).with("value", Tensor::vector::<f32>(&[]));
         let token = self.add(name, "Const", device, attrs, &[])?;
         self.graph[token].controls.extend(control);
         Ok(token)
     }
 
-    fn add(&mut self, name: String, op: &str, device: usize, attrs: Attrs, inputs: &[Endpoint]) -> Result<NodeId> {
+    fn add(
+        &mut self,
+        name: String,
+        op: &str,
+        device: usize,
+        attrs: Attrs,
+        inputs: &[Endpoint],
+    ) -> Result<NodeId> {
         let home: &Arc<str> = self.targets[device].full_name();
         self.homes.push(device);
         self.graph.add(name, primitive(op).expect("a primitive"), home, attrs, inputs)

@@ -10,7 +10,9 @@ use crate::*;
 
 fn targets(count: u32) -> Vec<Target> {
     (0..count)
-        .map(|index| Target::new(DeviceName::task("w", 0).with_device("CPU", index), 7 + u64::from(index)))
+        .map(|index| {
+            Target::new(DeviceName::task("w", 0).with_device("CPU", index), 7 + u64::from(index))
+        })
         .collect()
 }
 
@@ -42,16 +44,25 @@ fn resources_colocation_and_soft_placement_decide_devices() {
         let handle = builder.on("/cpu:1").apply("Handle", &[]);
         let read = builder.on("/cpu:0").apply("Read", &[&handle]);
         builder.op("NoOp").name("pruned").device("/cpu:2").finish();
-        let tied =
-            builder.on("").op("Add").name("tied").inputs([&read, &read]).attr("_class", vec!["loc:@pruned"]).finish();
+        let tied = builder
+            .on("")
+            .op("Add")
+            .name("tied")
+            .inputs([&read, &read])
+            .attr("_class", vec!["loc:@pruned"])
+            .finish();
         builder.op("Add").name("lost").device("/job:other/gpu:1").inputs([&tied, &tied]).finish();
         builder
     };
     let request = Request::new().fetch("lost");
     let error = placed(build(), &request, &Placement::default()).unwrap_err();
     assert!(error.code() == Code::InvalidArgument && error.message().contains("'lost'"), "{error}");
-    let graph = placed(build(), &request, &Placement { soft: true, ..Placement::default() }).unwrap();
-    assert_eq!(["Read", "tied", "lost"].map(|name| device_of(&graph, name)), ["CPU:1", "CPU:2", "CPU:1"]);
+    let graph =
+        placed(build(), &request, &Placement { soft: true, ..Placement::default() }).unwrap();
+    assert_eq!(
+        ["Read", "tied", "lost"].map(|name| device_of(&graph, name)),
+        ["CPU:1", "CPU:2", "CPU:1"]
+    );
 }
 
 #[test]
@@ -63,9 +74,12 @@ fn the_optimiser_removes_identities_constants_and_twins_but_not_state() {
     let copy = builder.apply("Identity", &[&first]);
     let twins = [&first, &copy].map(|x| builder.apply("Add", &[x, &two]));
     let sum = builder.apply("Add", &[&twins[0], &twins[1]]);
-    let mut graph = placed(builder, &Request::new().fetch(&sum).fetch(&second), &Placement::default()).unwrap();
+    let mut graph =
+        placed(builder, &Request::new().fetch(&sum).fetch(&second), &Placement::default()).unwrap();
 
-    let add = |inputs: Vec<Tensor>| Some(vec![inputs.iter().map(|x| x.item::<i32>().unwrap()).sum::<i32>().into()]);
+    let add = |inputs: Vec<Tensor>| {
+        Some(vec![inputs.iter().map(|x| x.item::<i32>().unwrap()).sum::<i32>().into()])
+    };
     optimize(&mut graph, &mut |_, inputs| add(inputs)).unwrap();
     assert_eq!(["Identity", "Const", "Add", "Read"].map(|op| count(&graph, op)), [0, 1, 2, 2]);
     assert_eq!(
@@ -90,8 +104,18 @@ fn calling(functions: usize, calls: usize, callee: fn(usize) -> usize) -> Result
 #[test]
 fn recursion_deep_nesting_and_explosive_inlining_are_refused() {
     assert!(calling(MAX_CALL_DEPTH - 1, 1, |index| index + 1).is_ok());
-    assert!(calling(2, 1, |index| 1 - index).unwrap_err().message().contains("recursive (f0 calls f1 calls f0)"));
-    assert!(calling(MAX_CALL_DEPTH, 1, |index| index + 1).unwrap_err().message().contains("limit of 64"));
+    assert!(
+        calling(2, 1, |index| 1 - index)
+            .unwrap_err()
+            .message()
+            .contains("recursive (f0 calls f1 calls f0)")
+    );
+    assert!(
+        calling(MAX_CALL_DEPTH, 1, |index| index + 1)
+            .unwrap_err()
+            .message()
+            .contains("limit of 64")
+    );
     assert_eq!(calling(40, 2, |index| index + 1).unwrap_err().code(), Code::ResourceExhausted);
 }
 

@@ -1,7 +1,7 @@
 //! Collectives whose members are in several processes.
 //!
-//! Each process sends the others its call as text, which they compare with their own. A small collective's inputs travel
-//! in the same message, so it takes one exchange.
+//! Each process sends the others its call as text, which they compare with their own. A small
+//! collective's inputs travel in the same message, so it takes one exchange.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -76,8 +76,14 @@ fn processes(meeting: &Meeting) -> SmallVec<[usize; 8]> {
 }
 
 impl Collectives {
-    /// Sends `ours` to the meeting's other processes, and gives what every process sent, if their calls match.
-    fn exchange(&self, meeting: &Meeting, ours: Vec<Tensor>, done: impl FnOnce(Result<Said>) + Send + 'static) {
+    /// Sends `ours` to the meeting's other processes, and gives what every process sent, if their
+    /// calls match.
+    fn exchange(
+        &self,
+        meeting: &Meeting,
+        ours: Vec<Tensor>,
+        done: impl FnOnce(Result<Said>) + Send + 'static,
+    ) {
         let (hub, key, mut others) = (&self.steps.hub, meeting.call().key(), processes(meeting));
         let rank = hub.rank();
         others.retain(|process| *process != rank);
@@ -90,11 +96,18 @@ impl Collectives {
         if let Err(error) = others.iter().try_for_each(|&process| hub.send(process, &frame)) {
             return done(Err(error));
         }
-        let Frame::Part(_, _, Part { call, tensors: ours }) = frame else { unreachable!("it was made above") };
-        let tally = Arc::new(Tally { call, state: Mutex::new(Some((Ok(smallvec![(rank, ours)]), done))) });
+        let Frame::Part(_, _, Part { call, tensors: ours }) = frame else {
+            unreachable!("it was made above")
+        };
+        let tally =
+            Arc::new(Tally { call, state: Mutex::new(Some((Ok(smallvec![(rank, ours)]), done))) });
         for process in others {
             let tally = tally.clone();
-            hub.recv_part(key, (process, OPENING), Box::new(move |part| tally.note(key, [rank, process], part)));
+            hub.recv_part(
+                key,
+                (process, OPENING),
+                Box::new(move |part| tally.note(key, [rank, process], part)),
+            );
         }
     }
 }
@@ -107,7 +120,10 @@ impl Cluster for Collectives {
     fn resolve(&self, group: i64, size: usize, device: &Device, done: Done<Arc<[Peer]>>) {
         let (Steps { hub, directory }, known) = (self.steps.clone(), self.known.clone());
         let look_up = move |names: Vec<String>| {
-            let mut peers = names.iter().map(|name| directory.peer(name).cloned()).collect::<Result<Vec<_>>>()?;
+            let mut peers = names
+                .iter()
+                .map(|name| directory.peer(name).cloned())
+                .collect::<Result<Vec<_>>>()?;
             peers.sort_by(|a, b| a.name.cmp(&b.name));
             Ok(known.lock().entry(group).or_insert(peers.into()).clone())
         };
@@ -119,14 +135,18 @@ impl Cluster for Collectives {
     }
 
     fn agree(&self, meeting: &Meeting, done: Done<Option<usize>>) {
-        let (key, ours) = (meeting.call().key(), meeting.source().map(|rank| Tensor::scalar(rank as u64)));
+        let (key, ours) =
+            (meeting.call().key(), meeting.source().map(|rank| Tensor::scalar(rank as u64)));
         let source = move |said: Said| {
             let senders = said.iter().flat_map(|(_, source)| source).map(Tensor::item::<u64>);
             match senders.collect::<Result<Vec<_>>>()?[..] {
                 [] => Ok(None),
                 [sender] => Ok(Some(sender as usize)),
                 ref many => {
-                    bail!(InvalidArgument, "{key}: a broadcast needs exactly one sender, not the ranks {many:?}")
+                    bail!(
+                        InvalidArgument,
+                        "{key}: a broadcast needs exactly one sender, not the ranks {many:?}"
+                    )
                 }
             }
         };
@@ -138,14 +158,19 @@ impl Cluster for Collectives {
     }
 
     fn share(&self, meeting: &Meeting, done: Done<Vec<Tensor>>) {
-        let ours = meeting.members().iter().filter_map(|member| member.call().input().cloned()).collect();
+        let ours =
+            meeting.members().iter().filter_map(|member| member.call().input().cloned()).collect();
         let processes = processes(meeting);
-        let (key, dtype, shape) = (meeting.call().key(), meeting.call().dtype(), meeting.call().shape().clone());
+        let (key, dtype, shape) =
+            (meeting.call().key(), meeting.call().dtype(), meeting.call().shape().clone());
         let in_rank_order = move |said: Said| {
             let mut said: SmallVec<[_; 2]> =
                 said.into_iter().map(|(process, inputs)| (process, inputs.into_iter())).collect();
             let next = |process: &usize| {
-                let input = said.binary_search_by_key(process, |said| said.0).ok().and_then(|at| said[at].1.next());
+                let input = said
+                    .binary_search_by_key(process, |said| said.0)
+                    .ok()
+                    .and_then(|at| said[at].1.next());
                 input.filter(|input| input.dtype() == dtype && *input.shape() == shape).ok_or_else(|| {
                     status!(
                         InvalidArgument,
@@ -160,11 +185,17 @@ impl Cluster for Collectives {
 
     fn send(&self, route: &Route, tensor: Tensor, done: Done<()>) {
         let part = Part { tensors: vec![tensor], ..Part::default() };
-        done(self.steps.hub.send(route.to.process, &Frame::Part(route.key, route.buffer.clone(), part)));
+        done(
+            self.steps
+                .hub
+                .send(route.to.process, &Frame::Part(route.key, route.buffer.clone(), part)),
+        );
     }
 
     fn recv(&self, route: &Route, done: Done<Tensor>) {
-        let only = |mut part: Part| part.tensors.pop().ok_or_else(|| status!(DataLoss, "a transfer holds no tensor"));
+        let only = |mut part: Part| {
+            part.tensors.pop().ok_or_else(|| status!(DataLoss, "a transfer holds no tensor"))
+        };
         self.steps.hub.recv_part(
             route.key,
             (route.from.process, route.buffer.clone()),

@@ -1,4 +1,5 @@
-//! Which devices make up each group of collectives. A device joins a group with its first call, for good.
+//! Which devices make up each group of collectives. A device joins a group with its first call, for
+//! good.
 
 use foldhash::HashMap;
 use rondel_device::Done;
@@ -54,7 +55,9 @@ impl Groups {
         let mut state = self.0.lock();
         let failure = state.failure.clone();
         let group = state.groups.entry(key).or_default();
-        let Some(outcome) = failure.map(Err).or_else(|| group.outcome()) else { return group.waiters.push(done) };
+        let Some(outcome) = failure.map(Err).or_else(|| group.outcome()) else {
+            return group.waiters.push(done);
+        };
         drop(state);
         done(outcome);
     }
@@ -64,6 +67,9 @@ impl Groups {
         let cause = state.failure.get_or_insert_with(|| cause.clone()).clone();
         let groups = std::mem::take(&mut state.groups);
         drop(state);
-        groups.into_values().flat_map(|group| group.waiters).for_each(|done| done(Err(cause.clone())));
+        groups
+            .into_values()
+            .flat_map(|group| group.waiters)
+            .for_each(|done| done(Err(cause.clone())));
     }
 }

@@ -1,8 +1,9 @@
 //! Sending frames, and acting on those that arrive.
 //!
-//! Two *lanes* lead to each other process, and each keeps its order. Tensors take one; control takes the other, so that
-//! an abort overtakes a large tensor. Control runs through rank 0, which passes it on. So all processes learn of events
-//! in one order, and only rank 0 has to decide what another's departure means.
+//! Two *lanes* lead to each other process, and each keeps its order. Tensors take one; control
+//! takes the other, so that an abort overtakes a large tensor. Control runs through rank 0, which
+//! passes it on. So all processes learn of events in one order, and only rank 0 has to decide what
+//! another's departure means.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,13 +24,15 @@ use crate::wire::Frame;
 /// Stands for a step in the signals of a job's end, which its failure must not abort.
 pub const FAREWELL: i64 = i64::MIN;
 
-/// How long a waiting thread polls the links before it sleeps. It outlasts the skew in a step of `train-digits`.
+/// How long a waiting thread polls the links before it sleeps. It outlasts the skew in a step of
+/// `train-digits`.
 pub const SPIN: Duration = Duration::from_micros(1000);
 
 /// The longest that a process which is leaving waits for its last control messages to go out.
 const LINGER: Duration = Duration::from_secs(1);
 
-/// The [barriers](Hub::barrier) that rank 0 is releasing, and a failure of the job that came meanwhile.
+/// The [barriers](Hub::barrier) that rank 0 is releasing, and a failure of the job that came
+/// meanwhile.
 #[derive(Default)]
 struct Releases {
     under_way: usize,
@@ -51,7 +54,15 @@ impl Hub {
     pub fn start(group: Group) -> Arc<Self> {
         let (table, groups, farewells, allocator, releases) = Default::default();
         let mailbox = group.mailbox().clone();
-        let hub = Arc::new(Self { mailbox, table, groups, farewells, allocator, releases, _group: Mutex::new(group) });
+        let hub = Arc::new(Self {
+            mailbox,
+            table,
+            groups,
+            farewells,
+            allocator,
+            releases,
+            _group: Mutex::new(group),
+        });
         for peer in hub.others() {
             hub.listen(peer, Lane::Bulk);
             if hub.is_first() || peer == 0 {
@@ -74,7 +85,8 @@ impl Hub {
         (0..self.mailbox.size()).filter(move |&other| other != rank)
     }
 
-    /// Sends on the bulk lane. A failure to deliver needs no report: the peer has gone, and rank 0 fails the job.
+    /// Sends on the bulk lane. A failure to deliver needs no report: the peer has gone, and rank 0
+    /// fails the job.
     pub fn send(&self, to: usize, frame: &Frame) -> Result<()> {
         _ = self.mailbox.post(to, Lane::Bulk, frame.encode()?);
         Ok(())
@@ -82,7 +94,11 @@ impl Hub {
 
     /// Sends on the urgent lane, which joins rank 0 to each other rank.
     pub fn tell(&self, to: usize, frame: &Frame) {
-        _ = self.mailbox.post(to, Lane::Urgent, frame.encode().expect("control holds only numbers and text"));
+        _ = self.mailbox.post(
+            to,
+            Lane::Urgent,
+            frame.encode().expect("control holds only numbers and text"),
+        );
     }
 
     /// Tells rank 0, or from there everyone.
@@ -90,9 +106,13 @@ impl Hub {
         self.others().filter(|&to| self.is_first() || to == 0).for_each(|to| self.tell(to, frame));
     }
 
-    /// Fails a step in every process. The others hear first, since failing it here may let this process exit.
+    /// Fails a step in every process. The others hear first, since failing it here may let this
+    /// process exit.
     pub fn abort_step(&self, step: i64, cause: &Status, is_ours: bool) {
-        let Some(entry) = self.table.find(step).filter(|entry| !entry.failure.is_cancelled()) else { return };
+        let Some(entry) = self.table.find(step).filter(|entry| !entry.failure.is_cancelled())
+        else {
+            return;
+        };
         if is_ours || self.is_first() {
             self.announce(&Frame::AbortStep(step, cause.clone()));
         }
@@ -124,14 +144,22 @@ impl Hub {
     }
 
     /// Blocks for a signal from a rank. `None` means that the deadline has passed.
-    pub fn wait(&self, slots: &Slots, from: usize, name: &str, deadline: Deadline) -> Result<Option<Vec<Tensor>>> {
+    pub fn wait(
+        &self,
+        slots: &Slots,
+        from: usize,
+        name: &str,
+        deadline: Deadline,
+    ) -> Result<Option<Vec<Tensor>>> {
         self.wait_after(|| (), slots, from, name, deadline)
     }
 
-    /// Ends a step, or an exchange at the start, together with rank 0 and `others`. `late` names one that has not come.
+    /// Ends a step, or an exchange at the start, together with rank 0 and `others`. `late` names
+    /// one that has not come.
     ///
-    /// Whoever passes may leave the job, which fails it. That news must not overtake the release of the others: so they
-    /// wait before they ask, and rank 0 holds it back until it has released them all.
+    /// Whoever passes may leave the job, which fails it. That news must not overtake the release of
+    /// the others: so they wait before they ask, and rank 0 holds it back until it has released
+    /// them all.
     pub fn barrier(
         &self,
         (step, entry): (i64, &Entry),
@@ -141,7 +169,8 @@ impl Hub {
     ) -> Result<()> {
         let signal = Frame::Signal(step, "done".into(), Vec::new());
         if !self.is_first() {
-            let release = self.wait_after(|| self.tell(0, &signal), &entry.signals, 0, "done", deadline)?;
+            let release =
+                self.wait_after(|| self.tell(0, &signal), &entry.signals, 0, "done", deadline)?;
             return release.map(drop).ok_or_else(|| late(0));
         }
         entry.failure.check()?;
@@ -174,11 +203,14 @@ impl Hub {
         }
         let signal = match pending.wait(deadline) {
             Ok(signal) => signal,
-            Err(_) if slots.cancel(&key, ticket, status!(DeadlineExceeded, "{name}")) => return Ok(None),
+            Err(_) if slots.cancel(&key, ticket, status!(DeadlineExceeded, "{name}")) => {
+                return Ok(None);
+            }
             Err(_) => pending.wait(Deadline::NEVER).expect("a rendezvous runs each callback"),
         };
-        signal
-            .and_then(|signal| if signal.is_dead { self.table.check().map(|()| None) } else { Ok(Some(signal.value)) })
+        signal.and_then(|signal| {
+            if signal.is_dead { self.table.check().map(|()| None) } else { Ok(Some(signal.value)) }
+        })
     }
 
     /// Calls `done` with a part of a collective.
@@ -191,18 +223,24 @@ impl Hub {
 
     fn listen(self: &Arc<Self>, from: usize, lane: Lane) {
         let hub = Arc::downgrade(self);
-        self.mailbox.listen(from, lane, move |bytes| _ = hub.upgrade().map(|hub| hub.receive(from, lane, bytes)));
+        self.mailbox.listen(from, lane, move |bytes| {
+            _ = hub.upgrade().map(|hub| hub.receive(from, lane, bytes))
+        });
     }
 
     fn receive(&self, from: usize, lane: Lane, bytes: Result<Vec<u8>>) {
         match bytes.map(|bytes| Frame::decode(&bytes, self.allocator.for_this_thread())) {
             Ok(Ok(frame)) => self.deliver(from, frame),
-            Ok(Err(error)) => self.fail(&error.context(format_args!("receiving from rank {from}")), true),
+            Ok(Err(error)) => {
+                self.fail(&error.context(format_args!("receiving from rank {from}")), true)
+            }
             Err(cause) if lane == Lane::Urgent => {
                 self.fail(&cause, false);
                 if from == 0 {
                     // It queues behind rank 0's farewell, if there was one.
-                    _ = self.farewells.send(&slot(0, "end"), Message { value: Vec::new(), is_dead: true });
+                    _ = self
+                        .farewells
+                        .send(&slot(0, "end"), Message { value: Vec::new(), is_dead: true });
                 }
             }
             // Rank 0 reports a departure. Any other cause is this process's own.
@@ -218,22 +256,31 @@ impl Hub {
                 _ = self.table.find(step).map(|entry| entry.tensors.send(&key, message))
             }
             Frame::Part(key, name, part) => {
-                _ = self.table.find(key.step).map(|entry| entry.parts.deliver(key, (from, name), part));
+                _ = self
+                    .table
+                    .find(key.step)
+                    .map(|entry| entry.parts.deliver(key, (from, name), part));
             }
             Frame::Signal(FAREWELL, name, tensors) => {
                 _ = self.farewells.send(&slot(from, &name), Message::live(tensors))
             }
             Frame::Signal(step, name, tensors) => {
-                _ = self.table.find(step).map(|entry| entry.signals.send(&slot(from, &name), Message::live(tensors)));
+                _ = self
+                    .table
+                    .find(step)
+                    .map(|entry| entry.signals.send(&slot(from, &name), Message::live(tensors)));
             }
             Frame::AbortStep(step, cause) => self.abort_step(step, &cause, false),
-            Frame::AbortCollective(key, cause) => self.abort_collective(key, &cause, self.is_first()),
+            Frame::AbortCollective(key, cause) => {
+                self.abort_collective(key, &cause, self.is_first())
+            }
             Frame::Join(group, size, device) => self.join(group, size, device),
             Frame::Fail(cause) => self.fail(&cause, false),
         }
     }
 
-    /// Notes that a device is in a group. Rank 0 tells the others first, since they may be asked next.
+    /// Notes that a device is in a group. Rank 0 tells the others first, since they may be asked
+    /// next.
     pub fn join(&self, group: i64, size: u64, device: String) {
         if self.is_first() {
             self.announce(&Frame::Join(group, size, device.clone()));

@@ -28,7 +28,8 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a process that waits for the end looks whether the job has failed.
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
-/// One process's part in a job. All processes make the same calls on it, in the same order. Clones share it.
+/// One process's part in a job. All processes make the same calls on it, in the same order. Clones
+/// share it.
 #[derive(Clone)]
 pub struct Job {
     pub(crate) hub: Arc<Hub>,
@@ -37,7 +38,8 @@ pub struct Job {
 }
 
 impl Job {
-    /// Joins the job that a launcher started, as [`Group::from_env`] does. With no launcher, it has one process.
+    /// Joins the job that a launcher started, as [`Group::from_env`] does. With no launcher, it has
+    /// one process.
     pub fn from_env() -> Result<Self> {
         Group::from_env().map(Self::new)
     }
@@ -57,13 +59,15 @@ impl Job {
         self.hub.mailbox.size()
     }
 
-    /// This process's block of `count` global ids. Lower ranks get the longer blocks, and the highest may get none.
+    /// This process's block of `count` global ids. Lower ranks get the longer blocks, and the
+    /// highest may get none.
     pub fn block(&self, count: usize) -> Range<usize> {
         block(count, self.size(), self.rank())
     }
 
-    /// Starts a client with this process's [block](Self::block) of the job's `count` CPU devices, in which `CPU:n` has
-    /// the global id `n`. Processes that run on the same cores divide them among their pools.
+    /// Starts a client with this process's [block](Self::block) of the job's `count` CPU devices,
+    /// in which `CPU:n` has the global id `n`. Processes that run on the same cores divide them
+    /// among their pools.
     pub fn cpus(&self, count: usize) -> Result<ClientBuilder> {
         ensure!(
             count <= Client::MAX_DEVICES,
@@ -72,16 +76,19 @@ impl Job {
             Client::MAX_DEVICES
         );
         let (block, ours) = (self.block(count), vec![cores()]);
-        let sharers = self.gather(&ours)?.into_iter().take(count).filter(|theirs| *theirs == ours).count();
+        let sharers =
+            self.gather(&ours)?.into_iter().take(count).filter(|theirs| *theirs == ours).count();
         let threads = std::thread::available_parallelism().map_or(1, usize::from) / sharers.max(1);
         let ids = block.clone().map(|id| GlobalDeviceId(id as u32));
         Ok(Client::builder().cpu_range(block).global_ids(ids).threads(threads.max(1)))
     }
 
-    /// Starts a runtime on the devices of all processes, of which `client` has this one's. Their names and global ids
-    /// must differ. A job has one runtime, which any number of sessions and eager contexts may use.
+    /// Starts a runtime on the devices of all processes, of which `client` has this one's. Their
+    /// names and global ids must differ. A job has one runtime, which any number of sessions and
+    /// eager contexts may use.
     pub fn runtime(&self, client: Client) -> Result<RuntimeBuilder> {
-        let directory = Arc::new(Directory::new(self.rank(), &self.gather(&Directory::describe(&client))?)?);
+        let directory =
+            Arc::new(Directory::new(self.rank(), &self.gather(&Directory::describe(&client))?)?);
         let steps = Steps { hub: self.hub.clone(), directory: directory.clone() };
         let cluster = Arc::new(Collectives { steps: steps.clone(), known: Arc::default() });
         Ok(Runtime::builder(client)
@@ -90,11 +97,19 @@ impl Job {
             .collectives(|collectives| collectives.with_cluster(cluster)))
     }
 
-    /// Fails in every process unless all give the same named values. The error shows the first difference.
+    /// Fails in every process unless all give the same named values. The error shows the first
+    /// difference.
     pub fn agree(&self, facts: &[(&str, &str)]) -> Result<()> {
-        let all = self.gather(&Vec::from_iter(facts.iter().flat_map(|&(name, value)| [name.into(), value.into()])))?;
+        let all = self.gather(&Vec::from_iter(
+            facts.iter().flat_map(|&(name, value)| [name.into(), value.into()]),
+        ))?;
         let value = |rank: usize, name: &str| {
-            all[rank].as_chunks().0.iter().find(|[other, _]| other == name).map_or("none", |[_, value]| value)
+            all[rank]
+                .as_chunks()
+                .0
+                .iter()
+                .find(|[other, _]| other == name)
+                .map_or("none", |[_, value]| value)
         };
         for rank in 1..all.len() {
             let mut names = all[0].iter().step_by(2).chain(all[rank].iter().step_by(2));
@@ -109,15 +124,16 @@ impl Job {
         Ok(())
     }
 
-    /// Fails the running and later steps of every process. The error keeps the code of `cause`, and names this rank.
+    /// Fails the running and later steps of every process. The error keeps the code of `cause`, and
+    /// names this rank.
     pub fn abort(&self, cause: Status) {
         self.hub.fail(&cause.context(format_args!("rank {}", self.rank())), true);
     }
 
     /// Ends the job, and returns its outcome: the first failure of any process.
     ///
-    /// Rank 0 passes that to `report` while the others wait, since a launcher kills all processes at the first that exits
-    /// with a failure. If rank 0 is lost, each of the others reports.
+    /// Rank 0 passes that to `report` while the others wait, since a launcher kills all processes
+    /// at the first that exits with a failure. If rank 0 is lost, each of the others reports.
     pub fn finish(self, outcome: Result<()>, report: impl FnOnce(&Result<()>)) -> Result<()> {
         let hub = &self.hub;
         if let Err(error) = &outcome {
@@ -125,7 +141,8 @@ impl Job {
         }
         if hub.is_first() {
             // A process's failure comes on the same lane as its farewell, and before it.
-            let outcome = outcome.and_then(|()| hub.others().try_for_each(|rank| self.farewell(rank).map(drop)));
+            let outcome = outcome
+                .and_then(|()| hub.others().try_for_each(|rank| self.farewell(rank).map(drop)));
             let outcome = outcome.and_then(|()| hub.table.check());
             report(&outcome);
             let failed = Vec::from_iter(outcome.is_err().then(|| true.into()));
@@ -144,7 +161,8 @@ impl Job {
         }
     }
 
-    /// Waits for as long as a rank works. Once the job has failed, only rank 0's report is worth waiting for.
+    /// Waits for as long as a rank works. Once the job has failed, only rank 0's report is worth
+    /// waiting for.
     fn farewell(&self, rank: usize) -> Result<Vec<Tensor>> {
         let (hub, mut deadline) = (&self.hub, None);
         loop {
@@ -152,32 +170,42 @@ impl Job {
                 return Ok(farewell);
             }
             if let Err(cause) = hub.table.check()
-                && (rank != 0 || deadline.get_or_insert(Deadline::after(REPORT_TIMEOUT)).has_passed())
+                && (rank != 0
+                    || deadline.get_or_insert(Deadline::after(REPORT_TIMEOUT)).has_passed())
             {
                 return Err(cause);
             }
         }
     }
 
-    /// Every rank's `lines`, in every process. It is meant for settings at the start, and waits up to ten minutes.
+    /// Every rank's `lines`, in every process. It is meant for settings at the start, and waits up
+    /// to ten minutes.
     pub fn gather(&self, lines: &[String]) -> Result<Vec<Vec<String>>> {
-        let (hub, id, deadline) = (&self.hub, self.exchanges.fetch_add(1, Relaxed), Deadline::after(START_TIMEOUT));
+        let (hub, id, deadline) =
+            (&self.hub, self.exchanges.fetch_add(1, Relaxed), Deadline::after(START_TIMEOUT));
         let entry = hub.table.find(id).expect("an id is used once");
-        let ours = Tensor::from_strings([lines.len()], lines.iter().map(|line| line.as_bytes().into()).collect())?;
+        let ours = Tensor::from_strings(
+            [lines.len()],
+            lines.iter().map(|line| line.as_bytes().into()).collect(),
+        )?;
         let frame = Frame::Signal(id, "start".into(), vec![ours]);
         hub.others().try_for_each(|rank| hub.send(rank, &frame))?;
-        let late = |rank| status!(DeadlineExceeded, "rank {rank} was not ready to start within {START_TIMEOUT:?}");
+        let late = |rank| {
+            status!(DeadlineExceeded, "rank {rank} was not ready to start within {START_TIMEOUT:?}")
+        };
         let receive = |rank: usize| {
             if rank == self.rank() {
                 return Ok(lines.to_vec());
             }
-            let theirs = hub.wait(&entry.signals, rank, "start", deadline)?.ok_or_else(|| late(rank))?;
+            let theirs =
+                hub.wait(&entry.signals, rank, "start", deadline)?.ok_or_else(|| late(rank))?;
             let lines = theirs.first().map(Tensor::as_strings).transpose()?.unwrap_or_default();
             Ok(lines.iter().map(|line| String::from_utf8_lossy(line).into_owned()).collect())
         };
         let all = (0..self.size()).map(receive).collect::<Result<_>>();
         let others = Vec::from_iter(hub.others());
-        let all = all.and_then(|all| hub.barrier((id, &entry), &others, deadline, late).map(|()| all));
+        let all =
+            all.and_then(|all| hub.barrier((id, &entry), &others, deadline, late).map(|()| all));
         hub.table.remove(id);
         all
     }
@@ -185,7 +213,10 @@ impl Job {
 
 impl fmt::Debug for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Job").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+        f.debug_struct("Job")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
     }
 }
 
@@ -194,7 +225,8 @@ pub(crate) fn block(count: usize, ranks: usize, rank: usize) -> Range<usize> {
     start(rank)..start(rank + 1)
 }
 
-/// Names the machine and the cores that this process may run on. Where neither is known, all processes share them.
+/// Names the machine and the cores that this process may run on. Where neither is known, all
+/// processes share them.
 fn cores() -> String {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let status = read("/proc/self/status");

@@ -1,4 +1,5 @@
-//! Runs one computation over the processes of a job. Tensors and collectives travel on the transports of
+//! Runs one computation over the processes of a job. Tensors and collectives travel on the
+//! transports of
 //! [`rondel_collectives`]: shared memory within a host, and TCP between hosts.
 //!
 //! ```
@@ -26,9 +27,9 @@
 //! });
 //! ```
 //!
-//! Every process makes the same calls in the same order, so they agree on step ids by counting, and each runs the
-//! partitions of its own devices. A step ends in all processes together: if it fails in one, it fails in all with that
-//! error, and the next can run. If a process goes, the job fails.
+//! Every process makes the same calls in the same order, so they agree on step ids by counting, and
+//! each runs the partitions of its own devices. A step ends in all processes together: if it fails
+//! in one, it fails in all with that error, and the next can run. If a process goes, the job fails.
 #![forbid(unsafe_code)]
 
 mod collectives;

@@ -66,19 +66,25 @@ impl Parts {
             drop(state);
             return half.fail(&cause);
         }
-        let is_other = |(at, other): &(_, Half)| *at == address && discriminant(other) != discriminant(&half);
-        let Some(index) = halves.iter().position(is_other) else { return halves.push((address, half)) };
+        let is_other =
+            |(at, other): &(_, Half)| *at == address && discriminant(other) != discriminant(&half);
+        let Some(index) = halves.iter().position(is_other) else {
+            return halves.push((address, half));
+        };
         let (_, other) = halves.remove(index);
         if halves.is_empty() {
             collectives.remove(&key);
         }
         drop(state);
-        if let (Half::Arrived(part), Half::Awaited(done)) | (Half::Awaited(done), Half::Arrived(part)) = (half, other) {
+        if let (Half::Arrived(part), Half::Awaited(done))
+        | (Half::Awaited(done), Half::Arrived(part)) = (half, other)
+        {
             done(Ok(part));
         }
     }
 
-    /// Fails one collective's receivers, waiting and later ones. If this is its first failure, `tell` runs before them.
+    /// Fails one collective's receivers, waiting and later ones. If this is its first failure,
+    /// `tell` runs before them.
     pub fn abort(&self, key: Key, cause: &Status, tell: impl FnOnce()) {
         let mut state = self.0.lock();
         let has_failed = state.failure.is_some();
@@ -99,6 +105,9 @@ impl Parts {
         state.failure = Some(cause.clone());
         let collectives = std::mem::take(&mut state.collectives);
         drop(state);
-        collectives.into_values().flat_map(|collective| collective.halves).for_each(|(_, half)| half.fail(cause));
+        collectives
+            .into_values()
+            .flat_map(|collective| collective.halves)
+            .for_each(|(_, half)| half.fail(cause));
     }
 }

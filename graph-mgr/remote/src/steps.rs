@@ -1,7 +1,8 @@
 //! The rendezvous of each step, and the barrier at its end.
 //!
-//! A sender pushes its tensor to the receiver's process. At the end, each process tells rank 0 that it is done, and
-//! rank 0 answers once all are. So no process runs ahead, and what is queued for a receiver is at most one step's.
+//! A sender pushes its tensor to the receiver's process. At the end, each process tells rank 0 that
+//! it is done, and rank 0 answers once all are. So no process runs ahead, and what is queued for a
+//! receiver is at most one step's.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +18,8 @@ use crate::hub::{Hub, SPIN, ended};
 use crate::table::Entry;
 use crate::wire::Frame;
 
-/// A process that has done its part gives the others this much longer, since their time-outs say more than its own.
+/// A process that has done its part gives the others this much longer, since their time-outs say
+/// more than its own.
 const GRACE: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
@@ -57,9 +59,15 @@ impl RemoteRendezvous for Steps {
 
     fn conclude(&self, step: i64, deadline: Deadline) -> Result<()> {
         let (hub, entry, others) = (&self.hub, self.entry(step), &self.directory.active[1..]);
-        let deadline = deadline.instant().and_then(|end| end.checked_add(GRACE)).map_or(Deadline::NEVER, Deadline::at);
+        let deadline = deadline
+            .instant()
+            .and_then(|end| end.checked_add(GRACE))
+            .map_or(Deadline::NEVER, Deadline::at);
         let late = |rank: usize| {
-            let late = status!(DeadlineExceeded, "the step passed its deadline waiting for rank {rank} to finish it");
+            let late = status!(
+                DeadlineExceeded,
+                "the step passed its deadline waiting for rank {rank} to finish it"
+            );
             hub.abort_step(step, &late, true);
             late
         };

@@ -1,7 +1,7 @@
 //! What one process holds of each step, with no I/O.
 //!
-//! A step's entry is made by whichever comes first, its start here or a message for it. A message for a step that has
-//! ended here is dropped, so nothing of a step outlasts its clean-up.
+//! A step's entry is made by whichever comes first, its start here or a message for it. A message
+//! for a step that has ended here is dropped, so nothing of a step outlasts its clean-up.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use rondel_tensor::Tensor;
 
 use crate::parts::Parts;
 
-/// How many ended steps are remembered. A message is late only by as long as it takes to cross a link.
+/// How many ended steps are remembered. A message is late only by as long as it takes to cross a
+/// link.
 const REMEMBERED: usize = 4096;
 
 /// Lists of tensors by [sender and name](slot).
@@ -37,7 +38,8 @@ pub struct Entry {
 impl Entry {
     /// Fails all that waits, and all that comes later. Returns whether this was the first failure.
     pub fn fail(&self, cause: &Status) -> bool {
-        // The token goes first, so that the step's error is the cause and not that of a kernel which it ended.
+        // The token goes first, so that the step's error is the cause and not that of a kernel
+        // which it ended.
         let is_first = self.failure.cancel(cause.clone());
         if is_first {
             self.tensors.abort(cause.clone());
@@ -69,7 +71,8 @@ impl Table {
         if Some(step) <= state.highest_ended && state.ended.contains(&step) {
             return None;
         }
-        let (entry, failure) = (state.entries.entry(step).or_default().clone(), state.failure.clone());
+        let (entry, failure) =
+            (state.entries.entry(step).or_default().clone(), state.failure.clone());
         drop(state);
         failure.inspect(|cause| _ = entry.fail(cause));
         Some(entry)

@@ -44,7 +44,10 @@ fn a_step_fails_in_every_process_with_its_cause_and_leaves_nothing() {
         let session = session(&job, 3, division());
         for _ in 0..20 {
             let error = session.run(&[("x", 0.into())], &[], &["culprit"]).unwrap_err();
-            assert!(error.code() == Code::InvalidArgument && error.message().contains("culprit"), "{error}");
+            assert!(
+                error.code() == Code::InvalidArgument && error.message().contains("culprit"),
+                "{error}"
+            );
             let fetched = session.run(&[("x", 4.into())], &["culprit"], &[]).unwrap();
             assert_eq!(fetched, Vec::from_iter((job.rank() == 0).then_some(Tensor::from(3))));
         }
@@ -56,8 +59,10 @@ fn a_step_fails_in_every_process_with_its_cause_and_leaves_nothing() {
 #[test]
 fn a_wrong_feed_in_one_process_fails_only_that_step() {
     ranks(2, |job| {
-        let step = session(&job, 2, division()).prepare(&[("x", DType::I32)], &["culprit"], &[]).unwrap();
-        let error = step.call(&[if job.rank() == 1 { [1, 2].into() } else { 1.into() }]).unwrap_err();
+        let step =
+            session(&job, 2, division()).prepare(&[("x", DType::I32)], &["culprit"], &[]).unwrap();
+        let error =
+            step.call(&[if job.rank() == 1 { [1, 2].into() } else { 1.into() }]).unwrap_err();
         assert!(error.message().contains("the feed 'x' is int32[2]"), "{error}");
         step.call(&[1.into()]).unwrap();
     });
@@ -67,15 +72,27 @@ fn a_wrong_feed_in_one_process_fails_only_that_step() {
 fn a_process_that_leaves_or_stays_away_is_named() {
     let barrier = std::sync::Barrier::new(2);
     ranks(2, |job| {
-        let step = session(&job, 2, division()).prepare(&[("x", DType::I32)], &[], &["culprit"]).unwrap();
+        let step =
+            session(&job, 2, division()).prepare(&[("x", DType::I32)], &[], &["culprit"]).unwrap();
         if job.rank() == 1 {
             barrier.wait();
             return;
         }
-        let error = step.call_with(&[1.into()], &StepOptions::new().timeout(Duration::from_millis(1))).unwrap_err();
+        let error = step
+            .call_with(&[1.into()], &StepOptions::new().timeout(Duration::from_millis(1)))
+            .unwrap_err();
         barrier.wait();
-        assert_eq!(error, status!(DeadlineExceeded, "the step passed its deadline waiting for rank 1 to finish it"));
-        assert_eq!(step.call(&[1.into()]).unwrap_err(), status!(Unavailable, "rank 1 has left the group"));
+        assert_eq!(
+            error,
+            status!(
+                DeadlineExceeded,
+                "the step passed its deadline waiting for rank 1 to finish it"
+            )
+        );
+        assert_eq!(
+            step.call(&[1.into()]).unwrap_err(),
+            status!(Unavailable, "rank 1 has left the group")
+        );
     });
 }
 
@@ -84,7 +101,8 @@ fn an_assignment_puts_partitions_on_any_process() {
     let assignment = DeviceAssignment::new(1, 2, [7, 3].map(GlobalDeviceId)).unwrap();
     let fetched = ranks(3, |job| {
         let own = [None, Some(3), Some(7)][job.rank()].map(GlobalDeviceId);
-        let runtime = job.runtime(Client::builder().assigned(&assignment, own).build()?)?.build()?;
+        let runtime =
+            job.runtime(Client::builder().assigned(&assignment, own).build()?)?.build()?;
         let session = Session::builder().runtime(runtime).build(division().finish())?;
         let fetched = session.run(&[("x", 6.into())], &["culprit"], &[])?;
         job.finish(Ok(()), |_| {}).map(|()| fetched)
@@ -94,8 +112,13 @@ fn an_assignment_puts_partitions_on_any_process() {
 
 #[test]
 fn processes_that_differ_are_refused() {
-    for error in ranks(3, |job| job.agree(&[("steps", if job.rank() == 2 { "4" } else { "3" })]).unwrap_err()) {
-        assert_eq!(error.message(), "the processes differ in steps: rank 0 has 3, but rank 2 has 4");
+    for error in ranks(3, |job| {
+        job.agree(&[("steps", if job.rank() == 2 { "4" } else { "3" })]).unwrap_err()
+    }) {
+        assert_eq!(
+            error.message(),
+            "the processes differ in steps: rank 0 has 3, but rank 2 has 4"
+        );
     }
     for error in ranks(2, |job| job.runtime(Client::builder().build().unwrap()).err().unwrap()) {
         assert!(error.message().starts_with("ranks 0 and 1 both have the device"), "{error}");
@@ -106,7 +129,9 @@ fn processes_that_differ_are_refused() {
 fn a_process_that_leaves_at_once_does_not_fail_what_all_have_done() {
     for _ in 0..20 {
         assert_eq!(ranks(4, |job| job.agree(&[])), [Ok(()), Ok(()), Ok(()), Ok(())]);
-        for outcome in ranks(3, |job| session(&job, 3, division()).run(&[("x", 4.into())], &[], &["culprit"])) {
+        for outcome in
+            ranks(3, |job| session(&job, 3, division()).run(&[("x", 4.into())], &[], &["culprit"]))
+        {
             assert_eq!(outcome, Ok(Vec::new()));
         }
     }
@@ -116,7 +141,8 @@ fn a_process_that_leaves_at_once_does_not_fail_what_all_have_done() {
 fn nobody_ends_before_rank_0_has_reported_the_failure() {
     let events = Mutex::new(Vec::new());
     let outcomes = ranks(3, |job| {
-        let own: Result<()> = if job.rank() == 2 { Err(status!(NotFound, "no file")) } else { job.agree(&[]) };
+        let own: Result<()> =
+            if job.rank() == 2 { Err(status!(NotFound, "no file")) } else { job.agree(&[]) };
         let outcome = job.finish(own, |outcome| {
             std::thread::sleep(Duration::from_millis(20));
             events.lock().push(outcome.clone().unwrap_err().to_string());
@@ -130,18 +156,20 @@ fn nobody_ends_before_rank_0_has_reported_the_failure() {
 
 fn tensors() -> impl Strategy<Value = Tensor> {
     let strings = |strings: Vec<Vec<u8>>| {
-        Tensor::from_strings([strings.len()], strings.into_iter().map(Into::into).collect()).unwrap()
+        Tensor::from_strings([strings.len()], strings.into_iter().map(Into::into).collect())
+            .unwrap()
     };
     prop_oneof![
-        any::<Vec<f64>>().prop_map(|values| Tensor::from_slice([1, values.len()], &values).unwrap()),
+        any::<Vec<f64>>()
+            .prop_map(|values| Tensor::from_slice([1, values.len()], &values).unwrap()),
         any::<bool>().prop_map(Tensor::from),
         proptest::collection::vec(any::<Vec<u8>>(), 0..4).prop_map(strings),
     ]
 }
 
 fn frames() -> impl Strategy<Value = Frame> {
-    let key =
-        any::<(i64, i64, i64, u64)>().prop_map(|(a, b, step, frame)| CollectiveKey::new(a, b).in_scope(step, frame, 2));
+    let key = any::<(i64, i64, i64, u64)>()
+        .prop_map(|(a, b, step, frame)| CollectiveKey::new(a, b).in_scope(step, frame, 2));
     let cause = ".{0,9}".prop_map(|text| status!(NotFound, "{text}"));
     let list = || proptest::collection::vec(tensors(), 0..3);
     prop_oneof![
@@ -154,7 +182,11 @@ fn frames() -> impl Strategy<Value = Frame> {
             "1:2".into(),
             Part { call: "sum".into(), tensors }
         )),
-        (any::<i64>(), list()).prop_map(|(step, tensors)| Frame::Signal(step, "done".into(), tensors)),
+        (any::<i64>(), list()).prop_map(|(step, tensors)| Frame::Signal(
+            step,
+            "done".into(),
+            tensors
+        )),
         (any::<i64>(), cause.clone()).prop_map(|(step, cause)| Frame::AbortStep(step, cause)),
         (key, cause.clone()).prop_map(|(key, cause)| Frame::AbortCollective(key, cause)),
         any::<(i64, u64)>().prop_map(|(group, size)| Frame::Join(group, size, "/cpu:0".into())),
@@ -166,7 +198,11 @@ fn frames() -> impl Strategy<Value = Frame> {
 fn damage(mut bytes: Vec<u8>, at: Index, byte: u8) -> Vec<u8> {
     let at = at.index(bytes.len());
     match byte % 4 {
-        0 => bytes.iter_mut().skip(at / 8 * 8).zip(u64::from(byte / 8).to_le_bytes()).for_each(|(old, new)| *old = new),
+        0 => bytes
+            .iter_mut()
+            .skip(at / 8 * 8)
+            .zip(u64::from(byte / 8).to_le_bytes())
+            .for_each(|(old, new)| *old = new),
         1 => bytes.iter_mut().skip(at / 8 * 8).take(8).for_each(|old| *old = byte | 0xfe),
         _ => bytes[at] = byte,
     }
@@ -183,7 +219,10 @@ fn a_damaged_frame_fails_its_job_and_names_the_sender() {
         job.finish(outcome, |_| {}).unwrap_err()
     });
     for error in outcomes {
-        assert!(error.code() == Code::DataLoss && error.message().contains("receiving from rank 1"), "{error}");
+        assert!(
+            error.code() == Code::DataLoss && error.message().contains("receiving from rank 1"),
+            "{error}"
+        );
     }
 }
 

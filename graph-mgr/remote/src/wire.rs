@@ -1,4 +1,5 @@
-//! What processes tell each other, as bytes. Numbers are little-endian words, and a list starts with its length.
+//! What processes tell each other, as bytes. Numbers are little-endian words, and a list starts
+//! with its length.
 //!
 //! Every length is checked against the bytes that remain before anything is allocated for it.
 
@@ -14,7 +15,8 @@ use crate::parts::Part;
 /// More than lists and optionals can nest, and few enough for the stack.
 const MAX_DEPTH: usize = 128;
 
-/// Room for names and shapes, beside the tensors' elements, so that a message is usually allocated once.
+/// Room for names and shapes, beside the tensors' elements, so that a message is usually allocated
+/// once.
 const ROOM: usize = 512;
 
 /// One message.
@@ -47,15 +49,26 @@ impl Frame {
         match self {
             Self::Tensor(step, key, Message { value, is_dead }) => {
                 let FrameIter { frame, iteration } = key.frame();
-                out.words([0, *step as u64, key.incarnation(), frame, iteration, u64::from(*is_dead)]);
-                [key.source(), key.destination(), key.edge_name()].into_iter().for_each(|name| out.bytes(name));
+                out.words([
+                    0,
+                    *step as u64,
+                    key.incarnation(),
+                    frame,
+                    iteration,
+                    u64::from(*is_dead),
+                ]);
+                [key.source(), key.destination(), key.edge_name()]
+                    .into_iter()
+                    .for_each(|name| out.bytes(name));
                 out.tensor(value)?;
             }
             Self::Part(key, name, Part { call, tensors }) => {
                 out.words([1]).collective(key).bytes(name);
                 out.named(call, tensors)?;
             }
-            Self::Signal(step, name, tensors) => out.words([2, *step as u64]).named(name, tensors)?,
+            Self::Signal(step, name, tensors) => {
+                out.words([2, *step as u64]).named(name, tensors)?
+            }
             Self::AbortStep(step, cause) => out.words([3, *step as u64]).status(cause),
             Self::AbortCollective(key, cause) => out.words([4]).collective(key).status(cause),
             Self::Join(group, size, device) => out.words([5, *group as u64, *size]).bytes(device),
@@ -75,9 +88,17 @@ impl Frame {
             }
             1 => {
                 let (key, name) = (input.collective()?, input.text()?.into());
-                Self::Part(key, name, Part { call: input.text()?.into(), tensors: input.list(Reader::tensor)? })
+                Self::Part(
+                    key,
+                    name,
+                    Part { call: input.text()?.into(), tensors: input.list(Reader::tensor)? },
+                )
             }
-            2 => Self::Signal(input.word()? as i64, input.text()?.into(), input.list(Reader::tensor)?),
+            2 => Self::Signal(
+                input.word()? as i64,
+                input.text()?.into(),
+                input.list(Reader::tensor)?,
+            ),
             3 => Self::AbortStep(input.word()? as i64, input.status()?),
             4 => Self::AbortCollective(input.collective()?, input.status()?),
             5 => Self::Join(input.word()? as i64, input.word()?, input.text()?.into()),
@@ -109,7 +130,13 @@ impl Writer {
     }
 
     fn collective(&mut self, key: &CollectiveKey) -> &mut Self {
-        self.words([key.group as u64, key.instance as u64, key.step as u64, key.frame, key.iteration])
+        self.words([
+            key.group as u64,
+            key.instance as u64,
+            key.step as u64,
+            key.frame,
+            key.iteration,
+        ])
     }
 
     fn named(&mut self, name: &str, tensors: &[Tensor]) -> Result<()> {
@@ -169,7 +196,10 @@ impl<'a> Reader<'a> {
     }
 
     /// The list grows only as its items are read.
-    fn list<T, L: FromIterator<T>>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<L> {
+    fn list<T, L: FromIterator<T>>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<L> {
         (0..self.word()?).map(|_| item(self)).collect()
     }
 
@@ -179,7 +209,11 @@ impl<'a> Reader<'a> {
 
     fn collective(&mut self) -> Result<CollectiveKey> {
         let [group, instance, step, frame, iteration] = self.words()?;
-        Ok(CollectiveKey::new(group as i64, instance as i64).in_scope(step as i64, frame, iteration))
+        Ok(CollectiveKey::new(group as i64, instance as i64).in_scope(
+            step as i64,
+            frame,
+            iteration,
+        ))
     }
 
     fn tensor(&mut self) -> Result<Tensor> {
@@ -188,11 +222,21 @@ impl<'a> Reader<'a> {
 
     fn nested(&mut self, depth: usize) -> Result<Tensor> {
         ensure!(depth <= MAX_DEPTH, DataLoss, "variants nest deeper than the limit of {MAX_DEPTH}");
-        let (dtype, shape): (_, Shape) = (DType::from_number(self.word()? as i32), self.list(Self::size)?);
-        ensure!(shape.rank() <= Shape::MAX_RANK, DataLoss, "a tensor has {} dimensions", shape.rank());
+        let (dtype, shape): (_, Shape) =
+            (DType::from_number(self.word()? as i32), self.list(Self::size)?);
+        ensure!(
+            shape.rank() <= Shape::MAX_RANK,
+            DataLoss,
+            "a tensor has {} dimensions",
+            shape.rank()
+        );
         match dtype {
-            DType::String => Tensor::from_strings(shape, self.list(|input| input.bytes().map(Into::into))?),
-            DType::Variant => rondel_ops::variant_from_parts(&self.list::<_, Vec<_>>(|input| input.nested(depth + 1))?),
+            DType::String => {
+                Tensor::from_strings(shape, self.list(|input| input.bytes().map(Into::into))?)
+            }
+            DType::Variant => rondel_ops::variant_from_parts(
+                &self.list::<_, Vec<_>>(|input| input.nested(depth + 1))?,
+            ),
             _ => Tensor::from_bytes_in(self.1, dtype, shape, self.bytes()?),
         }
     }

@@ -31,8 +31,8 @@ impl SessionBuilder {
         self
     }
 
-    /// Runs on a runtime of one's own, for other devices or more ops. It replaces [`cpus`](Self::cpus). Sessions on
-    /// one runtime share the variables that have equal names.
+    /// Runs on a runtime of one's own, for other devices or more ops. It replaces
+    /// [`cpus`](Self::cpus). Sessions on one runtime share the variables that have equal names.
     pub fn runtime(mut self, runtime: Runtime) -> Self {
         self.runtime = Some(runtime);
         self
@@ -44,7 +44,8 @@ impl SessionBuilder {
         self
     }
 
-    /// Whether a node that asks for an absent device goes to the nearest one. Otherwise that is an error.
+    /// Whether a node that asks for an absent device goes to the nearest one. Otherwise that is an
+    /// error.
     pub fn soft_placement(mut self, enable: bool) -> Self {
         self.options.placement.soft = enable;
         self
@@ -62,13 +63,15 @@ impl SessionBuilder {
         self
     }
 
-    /// Which of a SavedModel's MetaGraphs to [`load`](Self::load). The default is the only one, or else `serve`.
+    /// Which of a SavedModel's MetaGraphs to [`load`](Self::load). The default is the only one, or
+    /// else `serve`.
     pub fn tags(mut self, tags: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.tags = tags.into_iter().map(Into::into).collect();
         self
     }
 
-    /// Lets the graph's own ops read and write files in `folder`. Otherwise they can only read the SavedModel's.
+    /// Lets the graph's own ops read and write files in `folder`. Otherwise they can only read the
+    /// SavedModel's.
     pub fn allow_files(mut self, folder: impl Into<PathBuf>) -> Self {
         self.folders.push(folder.into());
         self
@@ -84,7 +87,11 @@ impl SessionBuilder {
     pub fn open(self, model: Model) -> Result<Session> {
         let mut session = self.build(model.graph)?;
         (session.signatures, session.saver) = (model.signatures, model.saver);
-        session.assets = model.assets.into_iter().map(|asset| (asset.tensor, path_tensor(&asset.path))).collect();
+        session.assets = model
+            .assets
+            .into_iter()
+            .map(|asset| (asset.tensor, path_tensor(&asset.path)))
+            .collect();
         if let Some(folder) = &model.folder {
             session.files.permit_reading(folder)?.keep();
         }
@@ -105,10 +112,13 @@ impl SessionBuilder {
         let runtime = self.runtime.map_or_else(own_runtime, Ok)?;
         let (mut options, mut services) = (self.options, runtime.services().clone());
         let (files, random) = (Arc::<FileAccess>::default(), Arc::default());
-        self.folders.iter().try_for_each(|folder| files.permit_writing(folder).map(Permit::keep))?;
+        self.folders
+            .iter()
+            .try_for_each(|folder| files.permit_writing(folder).map(Permit::keep))?;
         services.insert(files.clone());
         services.insert(Arc::clone(&random));
-        (options.session, options.services) = (format!("session {}", runtime.next_step_id()), Some(services));
+        (options.session, options.services) =
+            (format!("session {}", runtime.next_step_id()), Some(services));
         let (signatures, saver, assets, callables, kept) = Default::default();
         Ok(Session {
             runtime,
@@ -125,12 +135,17 @@ impl SessionBuilder {
     }
 }
 
-/// The number of CPU devices that reaches the highest one that a node asks for, within a client's limit.
+/// The number of CPU devices that reaches the highest one that a node asks for, within a client's
+/// limit.
 pub fn cpus_named_by(graph: &GraphDef) -> usize {
-    let nodes = graph.nodes.iter().chain(graph.library.values().flat_map(|function| &function.nodes));
+    let nodes =
+        graph.nodes.iter().chain(graph.library.values().flat_map(|function| &function.nodes));
     let requests: HashSet<&str> = nodes.map(|node| &*node.device).collect();
     let names = requests.into_iter().filter_map(|request| request.parse::<DeviceName>().ok());
-    let highest = names.filter(|name| name.kind.as_deref() == Some("CPU")).filter_map(|name| name.index).max();
+    let highest = names
+        .filter(|name| name.kind.as_deref() == Some("CPU"))
+        .filter_map(|name| name.index)
+        .max();
     (highest.unwrap_or(0) as usize + 1).min(Client::MAX_DEVICES)
 }
 

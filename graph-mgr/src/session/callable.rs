@@ -10,7 +10,8 @@ use super::request;
 use crate::StepOptions;
 use crate::manager::dead_fetch;
 
-/// One combination of feeds, fetches and targets, planned. It is cheap to clone, and may outlive its session.
+/// One combination of feeds, fetches and targets, planned. It is cheap to clone, and may outlive
+/// its session.
 #[derive(Clone)]
 pub struct Callable(Arc<Planned>);
 
@@ -42,8 +43,12 @@ impl Callable {
             request = request.fetch_on(runtime.targets()[0].full_name());
         }
         let (declared, program) = runtime.together(|| {
-            let declared = feeds.iter().map(|&(name, dtype)| Feed::new(runtime, source, name, dtype));
-            Ok((declared.collect::<Result<_>>()?, runtime.compile(source.extract(&request, runtime.ops())?, options)?))
+            let declared =
+                feeds.iter().map(|&(name, dtype)| Feed::new(runtime, source, name, dtype));
+            Ok((
+                declared.collect::<Result<_>>()?,
+                runtime.compile(source.extract(&request, runtime.ops())?, options)?,
+            ))
         })?;
         let fetches = fetches.iter().map(|name| name.to_string()).collect();
         Ok(Self(Arc::new(Planned { runtime: runtime.clone(), program, feeds: declared, fetches })))
@@ -51,7 +56,8 @@ impl Callable {
 
     /// Runs one step, with the feeds' values in the order in which they were named.
     ///
-    /// In a job of several processes, the one with the first device gets the fetches, and the others get none.
+    /// In a job of several processes, the one with the first device gets the fetches, and the
+    /// others get none.
     #[inline]
     pub fn call(&self, feeds: &[Tensor]) -> Result<Vec<Tensor>> {
         self.call_with(feeds, &StepOptions::default())
@@ -59,7 +65,9 @@ impl Callable {
 
     /// Like [`call`](Self::call), with a time-out, a cancellation token or a collector.
     pub fn call_with(&self, feeds: &[Tensor], options: &StepOptions) -> Result<Vec<Tensor>> {
-        let open = |(index, value): (usize, Option<Tensor>)| value.ok_or_else(|| dead_fetch(&self.0.fetches[index]));
+        let open = |(index, value): (usize, Option<Tensor>)| {
+            value.ok_or_else(|| dead_fetch(&self.0.fetches[index]))
+        };
         self.step(feeds, options, |fetched| fetched.into_iter().enumerate().map(open).collect())
     }
 
@@ -72,16 +80,24 @@ impl Callable {
         open: impl FnOnce(Vec<Option<Tensor>>) -> Result<T>,
     ) -> Result<T> {
         let Planned { runtime, program, feeds: declared, .. } = &*self.0;
-        // Nobody else can know of a step in one process, so its rendezvous is its own and ends with it.
+        // Nobody else can know of a step in one process, so its rendezvous is its own and ends with
+        // it.
         let id = runtime.next_step_id();
         runtime.run_step(id, options.step(id), |step| {
             let (given, wanted) = (feeds.len(), declared.len());
-            ensure!(given == wanted, InvalidArgument, "{given} values were given for {wanted} feeds");
+            ensure!(
+                given == wanted,
+                InvalidArgument,
+                "{given} values were given for {wanted} feeds"
+            );
             declared.iter().zip(feeds).try_for_each(|(declared, value)| declared.check(value))?;
             let mut fetched = program.executor().run(step, feeds, options.run())?;
             for (slot, fetch) in fetched.iter_mut().zip(program.fetches()) {
                 if let Some(device) = &fetch.device {
-                    *slot = slot.take().map(|value| device.read(value, options.deadline())).transpose()?;
+                    *slot = slot
+                        .take()
+                        .map(|value| device.read(value, options.deadline()))
+                        .transpose()?;
                 }
             }
             open(fetched)
@@ -92,7 +108,8 @@ impl Callable {
 impl Feed {
     fn new(runtime: &Runtime, source: &Source, name: &str, given: DType) -> Result<Self> {
         let (def, output) = (source.producer(name, "feed")?, TensorName::parse(name).output);
-        // The node may have an unknown op, or types that only its inputs show. Then its consumers do the checking.
+        // The node may have an unknown op, or types that only its inputs show. Then its consumers
+        // do the checking.
         let node = runtime
             .ops()
             .find(&def.op)
@@ -106,9 +123,14 @@ impl Feed {
                 outputs.len()
             );
             let wanted = outputs[output];
-            ensure!(wanted == given, InvalidArgument, "the feed '{name}' holds {given}, but the graph wants {wanted}");
+            ensure!(
+                wanted == given,
+                InvalidArgument,
+                "the feed '{name}' holds {given}, but the graph wants {wanted}"
+            );
         }
-        let shape = def.op.starts_with("Placeholder").then(|| def.attrs.get("shape").ok()).flatten();
+        let shape =
+            def.op.starts_with("Placeholder").then(|| def.attrs.get("shape").ok()).flatten();
         Ok(Self { name: name.into(), dtype: given, shape: shape.unwrap_or_default() })
     }
 

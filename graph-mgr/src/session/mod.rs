@@ -25,8 +25,8 @@ use crate::StepOptions;
 
 /// A graph on devices. Any number of threads may run steps at once.
 ///
-/// Each combination of feeds, fetches and targets is pruned, placed and planned once. Parts of the graph that no step
-/// needs may hold ops that rondel lacks.
+/// Each combination of feeds, fetches and targets is pruned, placed and planned once. Parts of the
+/// graph that no step needs may hold ops that rondel lacks.
 pub struct Session {
     runtime: Runtime,
     source: Source,
@@ -63,10 +63,16 @@ impl Session {
         self.source.graph()
     }
 
-    /// Runs one step: gives the `feeds` their values, runs the `targets`, and returns the `fetches`.
+    /// Runs one step: gives the `feeds` their values, runs the `targets`, and returns the
+    /// `fetches`.
     ///
     /// A tensor is named `node` or `node:output`.
-    pub fn run(&self, feeds: &[(&str, Tensor)], fetches: &[&str], targets: &[&str]) -> Result<Vec<Tensor>> {
+    pub fn run(
+        &self,
+        feeds: &[(&str, Tensor)],
+        fetches: &[&str],
+        targets: &[&str],
+    ) -> Result<Vec<Tensor>> {
         self.run_with(feeds, fetches, targets, &StepOptions::default())
     }
 
@@ -84,30 +90,46 @@ impl Session {
     }
 
     /// Plans a combination of feeds, fetches and targets, so that its steps look up no names.
-    pub fn prepare(&self, feeds: &[(&str, DType)], fetches: &[&str], targets: &[&str]) -> Result<Callable> {
+    pub fn prepare(
+        &self,
+        feeds: &[(&str, DType)],
+        fetches: &[&str],
+        targets: &[&str],
+    ) -> Result<Callable> {
         let mut key = String::with_capacity(128);
-        let mut push = |kind: char, name: &str| key.extend([kind.encode_utf8(&mut [0; 4]), name, "\0"]);
+        let mut push =
+            |kind: char, name: &str| key.extend([kind.encode_utf8(&mut [0; 4]), name, "\0"]);
         feeds.iter().for_each(|(name, dtype)| push(char::from(dtype.number() as u8), name));
         fetches.iter().for_each(|name| push('→', name));
         targets.iter().for_each(|name| push('↑', name));
         if let Some(known) = self.callables.get(&key) {
             return Ok(Callable::clone(&known));
         }
-        let create = |_: &String| Callable::new(&self.runtime, &self.source, &self.options, feeds, fetches, targets);
+        let create = |_: &String| {
+            Callable::new(&self.runtime, &self.source, &self.options, feeds, fetches, targets)
+        };
         let created = self.callables.try_get_or_create(key, Deadline::NEVER, create)?;
         self.kept.lock().push(created.clone());
         Ok(Callable::clone(&created))
     }
 
     /// The partitions that a combination would run, for inspection. It makes no kernels.
-    pub fn partitions(&self, feeds: &[(&str, DType)], fetches: &[&str], targets: &[&str]) -> Result<Vec<Partition>> {
-        self.runtime
-            .partition(self.source.extract(&request(feeds, fetches, targets), self.runtime.ops())?, &self.options)
+    pub fn partitions(
+        &self,
+        feeds: &[(&str, DType)],
+        fetches: &[&str],
+        targets: &[&str],
+    ) -> Result<Vec<Partition>> {
+        self.runtime.partition(
+            self.source.extract(&request(feeds, fetches, targets), self.runtime.ops())?,
+            &self.options,
+        )
     }
 }
 
 fn request(feeds: &[(&str, DType)], fetches: &[&str], targets: &[&str]) -> Request {
-    let request = feeds.iter().fold(Request::new(), |request, (name, dtype)| request.feed(name, *dtype));
+    let request =
+        feeds.iter().fold(Request::new(), |request, (name, dtype)| request.feed(name, *dtype));
     let request = fetches.iter().fold(request, |request, name| request.fetch(name));
     targets.iter().fold(request, |request, name| request.target(name))
 }

@@ -30,13 +30,21 @@ impl Session {
 
     /// The signature of this name. The error lists those that exist.
     pub fn signature(&self, name: &str) -> Result<&SignatureDef> {
-        self.signatures
-            .get(name)
-            .ok_or_else(|| status!(NotFound, "the model has no signature '{name}'{}", choices(name, &self.signatures)))
+        self.signatures.get(name).ok_or_else(|| {
+            status!(
+                NotFound,
+                "the model has no signature '{name}'{}",
+                choices(name, &self.signatures)
+            )
+        })
     }
 
     /// Calls a SavedModel's signature with inputs by key, and returns all its outputs by key.
-    pub fn call(&self, signature: &str, inputs: &[(&str, Tensor)]) -> Result<BTreeMap<String, Tensor>> {
+    pub fn call(
+        &self,
+        signature: &str,
+        inputs: &[(&str, Tensor)],
+    ) -> Result<BTreeMap<String, Tensor>> {
         self.call_with(signature, inputs, &StepOptions::default())
     }
 
@@ -49,28 +57,48 @@ impl Session {
     ) -> Result<BTreeMap<String, Tensor>> {
         let (keys, mut values): (Vec<_>, Vec<_>) =
             inputs.iter().map(|(key, value)| ((*key, value.dtype()), value.clone())).unzip();
-        let outputs: Vec<&str> = self.signature(signature)?.outputs.keys().map(String::as_str).collect();
-        let Translation { feeds, defaults, fetches } = self.translate(signature, &keys, &outputs)?;
+        let outputs: Vec<&str> =
+            self.signature(signature)?.outputs.keys().map(String::as_str).collect();
+        let Translation { feeds, defaults, fetches } =
+            self.translate(signature, &keys, &outputs)?;
         values.extend(defaults);
         let fetched = self.prepare(&feeds, &fetches, &[])?.call_with(&values, options)?;
         Ok(outputs.into_iter().map(String::from).zip(fetched).collect())
     }
 
     /// Turns a signature's keys into the graph's names.
-    pub fn translate(&self, signature: &str, inputs: &[(&str, DType)], outputs: &[&str]) -> Result<Translation<'_>> {
+    pub fn translate(
+        &self,
+        signature: &str,
+        inputs: &[(&str, DType)],
+        outputs: &[&str],
+    ) -> Result<Translation<'_>> {
         let definition = self.signature(signature)?;
         let tensor = |what: &str, key: &str| {
             let infos = if what == "input" { &definition.inputs } else { &definition.outputs };
-            let missing =
-                || status!(InvalidArgument, "the signature '{signature}' has no {what} '{key}'{}", choices(key, infos));
+            let missing = || {
+                status!(
+                    InvalidArgument,
+                    "the signature '{signature}' has no {what} '{key}'{}",
+                    choices(key, infos)
+                )
+            };
             let info = infos.get(key).ok_or_else(missing)?;
-            ensure!(!info.name.is_empty(), Unimplemented, "the {what} '{key}' is a sparse or ragged tensor");
+            ensure!(
+                !info.name.is_empty(),
+                Unimplemented,
+                "the {what} '{key}' is a sparse or ragged tensor"
+            );
             Ok(&*info.name)
         };
-        let mut feeds =
-            inputs.iter().map(|&(key, dtype)| Ok((tensor("input", key)?, dtype))).collect::<Result<Vec<_>>>()?;
+        let mut feeds = inputs
+            .iter()
+            .map(|&(key, dtype)| Ok((tensor("input", key)?, dtype)))
+            .collect::<Result<Vec<_>>>()?;
         let mut defaults = Vec::new();
-        for (key, value) in definition.defaults.iter().filter(|(key, _)| inputs.iter().all(|input| input.0 != *key)) {
+        for (key, value) in
+            definition.defaults.iter().filter(|(key, _)| inputs.iter().all(|input| input.0 != *key))
+        {
             feeds.push((tensor("input", key)?, value.dtype()));
             defaults.push(value.clone());
         }

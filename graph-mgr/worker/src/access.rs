@@ -33,17 +33,25 @@ impl FromStr for Hosts {
     type Err = Status;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (address, prefix) = text.split_once('/').map_or((text, None), |(address, prefix)| (address, Some(prefix)));
+        let (address, prefix) =
+            text.split_once('/').map_or((text, None), |(address, prefix)| (address, Some(prefix)));
         if let Ok(address) = address.trim_matches(['[', ']']).parse() {
             let len = bits(address).1;
-            let Some(prefix) = prefix.map_or(Some(len), |prefix| prefix.parse().ok()).filter(|&prefix| prefix <= len)
+            let Some(prefix) = prefix
+                .map_or(Some(len), |prefix| prefix.parse().ok())
+                .filter(|&prefix| prefix <= len)
             else {
                 bail!(InvalidArgument, "in {text:?}, the prefix is not a number from 0 to {len}");
             };
             return Ok(Self(Pattern::Network(address, prefix)));
         }
-        let is_name = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-        ensure!(is_name, InvalidArgument, "{text:?} is not an address, a network such as 10.0.0.0/8, or a host's name");
+        let is_name = !text.is_empty()
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        ensure!(
+            is_name,
+            InvalidArgument,
+            "{text:?} is not an address, a network such as 10.0.0.0/8, or a host's name"
+        );
         Ok(Self(Pattern::Name(text.into())))
     }
 }
@@ -65,7 +73,8 @@ impl Hosts {
     }
 }
 
-/// Decides on callers. It looks names up only when a caller matches no address, so a server starts without DNS.
+/// Decides on callers. It looks names up only when a caller matches no address, so a server starts
+/// without DNS.
 #[derive(Default)]
 pub(crate) struct Gate(tokio::sync::Mutex<Resolved>);
 
@@ -82,12 +91,21 @@ impl Gate {
             return true;
         }
         let mut resolved = self.0.lock().await;
-        if resolved.hosts != allowed || !resolved.addresses.contains(&caller) && resolved.stale.has_passed() {
+        if resolved.hosts != allowed
+            || !resolved.addresses.contains(&caller) && resolved.stale.has_passed()
+        {
             let names = BTreeSet::from_iter(allowed.iter().filter_map(Hosts::name));
             let look_up = |name: &str| tokio::spawn(tokio::net::lookup_host(format!("{name}:0")));
             let mut addresses = HashSet::new();
             for found in Vec::from_iter(names.into_iter().map(look_up)) {
-                addresses.extend(found.await.into_iter().flatten().flatten().map(|found| found.ip().to_canonical()));
+                addresses.extend(
+                    found
+                        .await
+                        .into_iter()
+                        .flatten()
+                        .flatten()
+                        .map(|found| found.ip().to_canonical()),
+                );
             }
             *resolved = Resolved { hosts: allowed.into(), addresses, stale: FRESH.into() };
         }

@@ -20,7 +20,9 @@ impl ClusterSpec {
 
     /// Adds a job whose tasks count from 0.
     pub fn job(self, name: &str, addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        (0..).zip(addresses).fold(self, |cluster, (index, address)| cluster.task(name, index, address))
+        (0..)
+            .zip(addresses)
+            .fold(self, |cluster, (index, address)| cluster.task(name, index, address))
     }
 
     /// Adds one task.
@@ -49,14 +51,18 @@ impl ClusterSpec {
     /// The task that leads collectives, by TensorFlow's convention.
     pub(crate) fn leader(&self) -> Option<DeviceName> {
         let usual = ["chief", "worker"].map(|job| DeviceName::task(job, 0));
-        usual.into_iter().find(|task| self.0.contains_key(task)).or_else(|| self.0.keys().next().cloned())
+        usual
+            .into_iter()
+            .find(|task| self.0.contains_key(task))
+            .or_else(|| self.0.keys().next().cloned())
     }
 
     pub(crate) fn check(&self) -> Result<()> {
         for (task, address) in &self.0 {
             task.to_string().parse::<DeviceName>()?;
-            let has_port =
-                address.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+            let has_port = address
+                .rsplit_once(':')
+                .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
             ensure!(
                 has_port && !address.contains('/'),
                 InvalidArgument,
@@ -94,24 +100,34 @@ impl FromStr for TfConfig {
 }
 
 fn parse(text: &str) -> Result<TfConfig> {
-    let json: Value =
-        serde_json::from_str(text).map_err(|error| status!(InvalidArgument, "it is not JSON: {error}"))?;
+    let json: Value = serde_json::from_str(text)
+        .map_err(|error| status!(InvalidArgument, "it is not JSON: {error}"))?;
     let index = |value: &Value| {
-        let number = value.as_u64().and_then(|number| number.try_into().ok()).or_else(|| value.as_str()?.parse().ok());
+        let number = value
+            .as_u64()
+            .and_then(|number| number.try_into().ok())
+            .or_else(|| value.as_str()?.parse().ok());
         number.ok_or_else(|| status!(InvalidArgument, "{value} is not the index of a task"))
     };
     let mut cluster = ClusterSpec::new();
     for (job, tasks) in json["cluster"].as_object().into_iter().flatten() {
         let tasks: Vec<(Value, &Value)> = match tasks {
-            Value::Array(tasks) => tasks.iter().enumerate().map(|(index, task)| (index.into(), task)).collect(),
-            Value::Object(tasks) => tasks.iter().map(|(index, task)| (index.as_str().into(), task)).collect(),
+            Value::Array(tasks) => {
+                tasks.iter().enumerate().map(|(index, task)| (index.into(), task)).collect()
+            }
+            Value::Object(tasks) => {
+                tasks.iter().map(|(index, task)| (index.as_str().into(), task)).collect()
+            }
             _ => bail!(InvalidArgument, "the job '{job}' is {tasks}, not a list of addresses"),
         };
         for (number, address) in tasks {
-            let Some(address) = address.as_str() else { bail!(InvalidArgument, "{address} is not an address") };
+            let Some(address) = address.as_str() else {
+                bail!(InvalidArgument, "{address} is not an address")
+            };
             cluster = cluster.task(job, index(&number)?, address);
         }
     }
-    let (job, number) = (json["task"]["type"].as_str().map(String::from), json["task"].get("index"));
+    let (job, number) =
+        (json["task"]["type"].as_str().map(String::from), json["task"].get("index"));
     Ok(TfConfig { cluster, job, index: number.map(index).transpose()? })
 }

@@ -1,4 +1,5 @@
-//! Collectives among a cluster's tasks: the leader resolves groups and instances, and each rank pulls with `RecvBuf`.
+//! Collectives among a cluster's tasks: the leader resolves groups and instances, and each rank
+//! pulls with `RecvBuf`.
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -50,7 +51,9 @@ pub struct Known {
 }
 
 fn narrow(number: impl TryInto<i32>) -> Result<i32> {
-    number.try_into().map_err(|_| status!(InvalidArgument, "the key or the size of a collective exceeds 32 bits"))
+    number.try_into().map_err(|_| {
+        status!(InvalidArgument, "the key or the size of a collective exceeds 32 bits")
+    })
 }
 
 impl Shared {
@@ -58,10 +61,19 @@ impl Shared {
         self.leader.0 == self.peers.task
     }
 
-    async fn complete_group(&self, group: i64, size: usize, name: &DeviceName) -> Result<Arc<[Peer]>> {
+    async fn complete_group(
+        &self,
+        group: i64,
+        size: usize,
+        name: &DeviceName,
+    ) -> Result<Arc<[Peer]>> {
         let device = Some(self.identity.attributes(name)?);
-        let request =
-            CompleteGroupRequest { group: narrow(group)?, size: narrow(size)?, device_type: "CPU".into(), device };
+        let request = CompleteGroupRequest {
+            group: narrow(group)?,
+            size: narrow(size)?,
+            device_type: "CPU".into(),
+            device,
+        };
         let response = match self.leads() {
             true => self.leader.1.complete_group(request).await?,
             false => self.peers.call(&self.leader.0, "CompleteGroup", &request).await?,
@@ -70,7 +82,8 @@ impl Shared {
         let mut members: Vec<(DeviceName, _)> = named.collect::<Result<_>>()?;
         members.sort_by(|a, b| a.0.cmp(&b.0));
         let peer = |(rank, (name, _)): (usize, &(DeviceName, _))| {
-            let first_of_task = members.iter().position(|other| other.0.same_task(name)).unwrap_or(rank);
+            let first_of_task =
+                members.iter().position(|other| other.0.same_task(name)).unwrap_or(rank);
             Peer::new(name.clone(), GlobalDeviceId(rank as u32), first_of_task)
         };
         let peers = members.iter().enumerate().map(peer).collect();
@@ -80,8 +93,9 @@ impl Shared {
 
     fn instance_request(&self, meeting: &Meeting) -> Result<CompleteInstanceRequest> {
         let (call, known) = (meeting.call(), self.known.lock());
-        let is_stock =
-            |peer: &&Peer| known.devices.get(&peer.name).is_none_or(|device| device.description != DESCRIPTION);
+        let is_stock = |peer: &&Peer| {
+            known.devices.get(&peer.name).is_none_or(|device| device.description != DESCRIPTION)
+        };
         let kind = match call.op() {
             Op::AllReduce(_) => 0,
             Op::Broadcast => BROADCAST,
@@ -97,7 +111,8 @@ impl Shared {
                 stock.name
             );
         }
-        let source = meeting.members().iter().find(|member| Some(member.rank()) == meeting.source());
+        let source =
+            meeting.members().iter().find(|member| Some(member.rank()) == meeting.source());
         Ok(CompleteInstanceRequest {
             name: call.key().to_string(),
             kind,
@@ -114,7 +129,8 @@ impl Shared {
 
     async fn recv_buf(&self, route: Route) -> Result<Tensor> {
         let Route { key, buffer, from, to, dtype, len, .. } = route;
-        let incarnation = self.known.lock().devices.get(&from.name).map_or(0, |device| device.incarnation);
+        let incarnation =
+            self.known.lock().devices.get(&from.name).map_or(0, |device| device.incarnation);
         let (bytes, request_id) = (len * dtype.size().unwrap_or(0), self.peers.request_id());
         let (source, destination) = (from.name.to_string(), to.name.to_string());
         let request = RecvBufRequest {
@@ -133,7 +149,12 @@ impl Shared {
         let join = move || {
             let RecvBufExtra { pieces } = grpc::decode(response.extra.unwrap_or_default().value)?;
             let sent: usize = pieces.iter().map(|piece| piece.len()).sum();
-            ensure!(sent == bytes, InvalidArgument, "{key}: {} sent {sent} bytes in place of {bytes}", from.name);
+            ensure!(
+                sent == bytes,
+                InvalidArgument,
+                "{key}: {} sent {sent} bytes in place of {bytes}",
+                from.name
+            );
             match &pieces[..] {
                 [whole] => Tensor::from_bytes(dtype, [len], whole),
                 _ => Tensor::from_bytes(dtype, [len], &pieces.concat()),
@@ -165,8 +186,9 @@ impl Collectives {
             })
             .await;
             // A task has restarted, so the next step asks the leader anew.
-            if outcome.as_ref().is_err_and(|error| matches!(error.code(), Code::FailedPrecondition | Code::Unavailable))
-            {
+            if outcome.as_ref().is_err_and(|error| {
+                matches!(error.code(), Code::FailedPrecondition | Code::Unavailable)
+            }) {
                 let mut known = shared.known.lock();
                 known.groups.clear();
                 known.instances.clear();
@@ -184,7 +206,8 @@ impl Cluster for Collectives {
             return done(Ok(peers.clone()));
         }
         self.0.peers.tokio.spawn(async move {
-            let peers = cell.get_or_try_init(|| shared.complete_group(group, size, &name)).await.cloned();
+            let peers =
+                cell.get_or_try_init(|| shared.complete_group(group, size, &name)).await.cloned();
             shared.identity.pool.spawn(|| done(peers));
         });
     }
@@ -195,8 +218,10 @@ impl Cluster for Collectives {
             Ok(request) => request,
             Err(error) => return done(Err(error)),
         };
-        let (call, known) =
-            (describe(&request), shared.known.lock().instances.get(&(key.group, key.instance)).cloned());
+        let (call, known) = (
+            describe(&request),
+            shared.known.lock().instances.get(&(key.group, key.instance)).cloned(),
+        );
         if let Some((_, source)) = known.filter(|known| known.0 == call) {
             return done(Ok(source));
         }
@@ -214,7 +239,8 @@ impl Cluster for Collectives {
 
     fn send(&self, route: &Route, tensor: Tensor, done: Done<()>) {
         let (step, key) = (route.key.step, buffer_key(&route.from.name.to_string(), &route.buffer));
-        let rendezvous = self.0.steps.table.find(step).ok_or_else(|| status!(Aborted, "Cleanup {step}"));
+        let rendezvous =
+            self.0.steps.table.find(step).ok_or_else(|| status!(Aborted, "Cleanup {step}"));
         done(rendezvous.and_then(|rendezvous| rendezvous.send(&key, Message::live(tensor))));
     }
 
@@ -223,9 +249,14 @@ impl Cluster for Collectives {
         self.spawn(route.key.step, async move { shared.recv_buf(route).await }, done);
     }
 
-    /// The other tasks hear of it when the step fails, through their calls that wait in its rendezvous.
+    /// The other tasks hear of it when the step fails, through their calls that wait in its
+    /// rendezvous.
     fn abort(&self, key: Key, cause: &Status) {
-        self.0.steps.find(key.step).iter().for_each(|step| _ = step.collectives.cancel(cause.clone()));
+        self.0
+            .steps
+            .find(key.step)
+            .iter()
+            .for_each(|step| _ = step.collectives.cancel(cause.clone()));
     }
 
     fn includes_tensorflow(&self) -> bool {

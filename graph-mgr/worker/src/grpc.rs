@@ -1,7 +1,7 @@
 //! gRPC's framing of unary calls.
 //!
-//! tonic's codecs copy a whole message into one buffer. Here a message is a list of pieces, so a tensor goes from its own
-//! memory to the socket.
+//! tonic's codecs copy a whole message into one buffer. Here a message is a list of pieces, so a
+//! tensor goes from its own memory to the socket.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -25,7 +25,8 @@ const MAX_STATUS_TEXT: usize = 3072;
 /// A flag for compression, and the length.
 const PREFIX: usize = 5;
 
-/// A message gets at most this many times the memory of what has arrived, whatever length it declares.
+/// A message gets at most this many times the memory of what has arrived, whatever length it
+/// declares.
 const GROWTH: usize = 16;
 
 pub const CONTENT_TYPE: HeaderValue = HeaderValue::from_static("application/grpc");
@@ -72,7 +73,10 @@ impl Encoded {
     pub fn into_body(self, end: End) -> Result<Pieces> {
         check_len(self.len())?;
         let head = [&[0], &(self.len() as u32).to_be_bytes()[..], &self.head].concat();
-        let pieces = [head.into(), self.tail].into_iter().filter(|piece: &Bytes| !piece.is_empty()).collect();
+        let pieces = [head.into(), self.tail]
+            .into_iter()
+            .filter(|piece: &Bytes| !piece.is_empty())
+            .collect();
         Ok(Pieces { pieces, end })
     }
 }
@@ -108,7 +112,10 @@ impl http_body::Body for Pieces {
     type Data = Bytes;
     type Error = std::convert::Infallible;
 
-    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         Poll::Ready(match (self.pieces.pop_front(), self.end) {
             (Some(piece), _) => Some(Ok(Frame::data(piece))),
             (None, End::Close) => None,
@@ -139,9 +146,12 @@ pub async fn read(mut body: Body) -> Result<Bytes> {
                     let arrived = joined.len() + data.len();
                     ensure!(arrived <= PREFIX + len, InvalidArgument, "{NOT_ONE}");
                     if arrived > joined.capacity() {
-                        let room =
-                            joined.try_reserve_exact(arrived.saturating_mul(GROWTH).min(PREFIX + len) - joined.len());
-                        room.map_err(|_| status!(ResourceExhausted, "no memory for a message of {len} bytes"))?;
+                        let room = joined.try_reserve_exact(
+                            arrived.saturating_mul(GROWTH).min(PREFIX + len) - joined.len(),
+                        );
+                        room.map_err(|_| {
+                            status!(ResourceExhausted, "no memory for a message of {len} bytes")
+                        })?;
                     }
                 }
                 joined.extend_from_slice(&data);
@@ -150,7 +160,11 @@ pub async fn read(mut body: Body) -> Result<Bytes> {
         }
     }
     let whole = if joined.is_empty() { first } else { joined.into() };
-    ensure!(declared(&whole)?.map(|len| PREFIX + len) == Some(whole.len()), InvalidArgument, "{NOT_ONE}");
+    ensure!(
+        declared(&whole)?.map(|len| PREFIX + len) == Some(whole.len()),
+        InvalidArgument,
+        "{NOT_ONE}"
+    );
     Ok(whole.slice(PREFIX..))
 }
 
@@ -169,7 +183,9 @@ pub fn decode<M: Message + Default>(bytes: Bytes) -> Result<M> {
 
 /// Fails if the headers hold a status other than OK.
 pub fn check_status(headers: &HeaderMap) -> Result<()> {
-    let Some(status) = tonic::Status::from_header_map(headers).filter(|status| status.code() != tonic::Code::Ok) else {
+    let Some(status) =
+        tonic::Status::from_header_map(headers).filter(|status| status.code() != tonic::Code::Ok)
+    else {
         return Ok(());
     };
     match Code::from_number(status.code() as i32) {
@@ -184,11 +200,15 @@ pub fn broken(error: &(dyn std::error::Error + 'static)) -> Status {
     status!(Unavailable, "the connection failed: {cause}")
 }
 
-/// An error's text, ending in the tag by which TensorFlow's client finds the Python stack that built the node.
+/// An error's text, ending in the tag by which TensorFlow's client finds the Python stack that
+/// built the node.
 pub fn tagged(error: &Status) -> String {
     let text = error.message();
-    let node = text.strip_prefix("node '").and_then(|rest| rest.split_once("' (")).map(|(node, _)| node);
-    let tag = node.filter(|_| !text.contains("[[{{node ")).map(|node| format!("\n\t [[{{{{node {node}}}}}]]"));
+    let node =
+        text.strip_prefix("node '").and_then(|rest| rest.split_once("' (")).map(|(node, _)| node);
+    let tag = node
+        .filter(|_| !text.contains("[[{{node "))
+        .map(|node| format!("\n\t [[{{{{node {node}}}}}]]"));
     let tag = tag.filter(|tag| tag.len() < MAX_STATUS_TEXT / 2).unwrap_or_default();
     format!("{}{tag}", &text[..text.floor_char_boundary(MAX_STATUS_TEXT - tag.len())])
 }

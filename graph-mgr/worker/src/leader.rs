@@ -1,4 +1,5 @@
-//! What the leader of a cluster's collectives knows: who is in each group, and what each instance is.
+//! What the leader of a cluster's collectives knows: who is in each group, and what each instance
+//! is.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
@@ -52,23 +53,39 @@ fn entry<K: std::hash::Hash + Eq, V>(
 impl Leader {
     /// Masters that share a graph key must count their steps from the same id, which has 57 bits.
     pub fn step_sequence(&self, request: GetStepSequenceRequest) -> GetStepSequenceResponse {
-        let start = |graph_key| StepSequence { graph_key, next_step: (self.seed.hash_one(graph_key) >> 7) as i64 };
+        let start = |graph_key| StepSequence {
+            graph_key,
+            next_step: (self.seed.hash_one(graph_key) >> 7) as i64,
+        };
         GetStepSequenceResponse { sequences: request.graph_keys.into_iter().map(start).collect() }
     }
 
     /// Answers once all members have asked. A member that has restarted takes its own place.
-    pub async fn complete_group(&self, request: CompleteGroupRequest) -> Result<CompleteGroupResponse> {
+    pub async fn complete_group(
+        &self,
+        request: CompleteGroupRequest,
+    ) -> Result<CompleteGroupResponse> {
         let CompleteGroupRequest { group: key, size, device_type, device } = request;
-        let device = device.ok_or_else(|| status!(InvalidArgument, "the request names no device"))?;
+        let device =
+            device.ok_or_else(|| status!(InvalidArgument, "the request names no device"))?;
         let name: DeviceName = device.name.parse()?;
-        ensure!(size > 0 && name.is_full(), InvalidArgument, "'{name}' cannot be in a group of {size}");
-        let (group, mut admitted) = (entry(&self.groups, key, || Group { size, members: BTreeMap::new() })?, Ok(()));
+        ensure!(
+            size > 0 && name.is_full(),
+            InvalidArgument,
+            "'{name}' cannot be in a group of {size}"
+        );
+        let (group, mut admitted) =
+            (entry(&self.groups, key, || Group { size, members: BTreeMap::new() })?, Ok(()));
         group.send_modify(|group| admitted = group.admit(name, size, device));
         admitted.map_err(|error| error.context(format_args!("group {key}")))?;
 
         let mut changes = group.subscribe();
-        let group = changes.wait_for(|group| group.members.len() == size as usize).await.expect("the sender is held");
-        let tasks = Vec::from_iter(group.members.keys()).chunk_by(|a, b| a.same_task(b)).count() as i32;
+        let group = changes
+            .wait_for(|group| group.members.len() == size as usize)
+            .await
+            .expect("the sender is held");
+        let tasks =
+            Vec::from_iter(group.members.keys()).chunk_by(|a, b| a.same_task(b)).count() as i32;
         Ok(CompleteGroupResponse {
             group: key,
             size,
@@ -78,15 +95,25 @@ impl Leader {
         })
     }
 
-    /// Checks a call against the first under its key. A broadcast is answered once its sender has asked.
-    pub async fn complete_instance(&self, request: CompleteInstanceRequest) -> Result<CompleteInstanceResponse> {
-        let (group, key, name) = (request.group, request.instance, request.device.parse::<DeviceName>()?);
+    /// Checks a call against the first under its key. A broadcast is answered once its sender has
+    /// asked.
+    pub async fn complete_instance(
+        &self,
+        request: CompleteInstanceRequest,
+    ) -> Result<CompleteInstanceResponse> {
+        let (group, key, name) =
+            (request.group, request.instance, request.device.parse::<DeviceName>()?);
         let members = self.groups.lock().get(&group).cloned();
-        let rank = members.and_then(|group| group.borrow().members.keys().position(|member| *member == name));
-        let rank =
-            rank.ok_or_else(|| status!(FailedPrecondition, "{name} is not in group {group}. Did its leader restart?"))?;
+        let rank = members
+            .and_then(|group| group.borrow().members.keys().position(|member| *member == name));
+        let rank = rank.ok_or_else(|| {
+            status!(FailedPrecondition, "{name} is not in group {group}. Did its leader restart?")
+        })?;
 
-        let instance = entry(&self.instances, (group, key), || Instance { first: request.clone(), source: None })?;
+        let instance = entry(&self.instances, (group, key), || Instance {
+            first: request.clone(),
+            source: None,
+        })?;
         let first = instance.borrow().first.clone();
         let (theirs, ours) = (describe(&first), describe(&request));
         ensure!(
@@ -102,10 +129,17 @@ impl Leader {
             instance.send_modify(|instance| _ = instance.source.get_or_insert(rank as i32));
         }
         let mut changes = instance.subscribe();
-        let source =
-            changes.wait_for(|instance| instance.source.is_some()).await.ok().and_then(|instance| instance.source);
+        let source = changes
+            .wait_for(|instance| instance.source.is_some())
+            .await
+            .ok()
+            .and_then(|instance| instance.source);
         let is_alone = !request.is_source || source == Some(rank as i32);
-        ensure!(is_alone, InvalidArgument, "instance {key} of group {group}: a broadcast needs exactly one sender");
+        ensure!(
+            is_alone,
+            InvalidArgument,
+            "instance {key} of group {group}: a broadcast needs exactly one sender"
+        );
         Ok(CompleteInstanceResponse { instance: key, source_rank: source.unwrap_or(-1) })
     }
 }
@@ -113,9 +147,17 @@ impl Leader {
 impl Group {
     fn admit(&mut self, name: DeviceName, size: i32, device: DeviceAttributes) -> Result<()> {
         let ours = self.size;
-        ensure!(size == ours, InvalidArgument, "{name} says that it has {size} members, but others said {ours}");
+        ensure!(
+            size == ours,
+            InvalidArgument,
+            "{name} says that it has {size} members, but others said {ours}"
+        );
         let has_room = self.members.len() < size as usize || self.members.contains_key(&name);
-        ensure!(has_room, InvalidArgument, "it has its {size} members, and {name} is not among them");
+        ensure!(
+            has_room,
+            InvalidArgument,
+            "it has its {size} members, and {name} is not among them"
+        );
         self.members.insert(name, device);
         Ok(())
     }
@@ -123,7 +165,12 @@ impl Group {
 
 /// All that the members' calls must have in common.
 pub fn describe(call: &CompleteInstanceRequest) -> String {
-    let kinds = ["all-reduce", "broadcast", "all-gather", "permute", "all-to-all", "reduce-scatter"];
+    let kinds =
+        ["all-reduce", "broadcast", "all-gather", "permute", "all-to-all", "reduce-scatter"];
     let dims = Vec::from_iter(call.shape.iter().flat_map(|shape| &shape.dims).map(|dim| dim.size));
-    format!("{}({}{dims:?})", kinds.get(call.kind as usize).unwrap_or(&"collective"), DType::from_number(call.dtype))
+    format!(
+        "{}({}{dims:?})",
+        kinds.get(call.kind as usize).unwrap_or(&"collective"),
+        DType::from_number(call.dtype)
+    )
 }

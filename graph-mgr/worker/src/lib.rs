@@ -1,5 +1,5 @@
-//! A TensorFlow task without TensorFlow: serves the gRPC `WorkerService`, so that a stock master uses this process as a
-//! worker or a parameter server of a `tf.compat.v1.Session`.
+//! A TensorFlow task without TensorFlow: serves the gRPC `WorkerService`, so that a stock master
+//! uses this process as a worker or a parameter server of a `tf.compat.v1.Session`.
 //!
 //! ```
 //! use rondel_worker::{ClusterSpec, Server};
@@ -11,8 +11,9 @@
 //! # Ok::<(), rondel_status::Status>(())
 //! ```
 //!
-//! The protocol has no authentication. So a server binds only its own address, answers only loopback and its cluster's
-//! hosts, and lets graphs use files only in the folders that it was given. It logs through [`tracing`].
+//! The protocol has no authentication. So a server binds only its own address, answers only
+//! loopback and its cluster's hosts, and lets graphs use files only in the folders that it was
+//! given. It logs through [`tracing`].
 #![forbid(unsafe_code)]
 
 mod access;

@@ -8,7 +8,8 @@ use tonic::transport::server::TcpIncoming;
 use crate::peers::{FRAME, KEEPALIVE, WINDOW};
 use crate::service::Service;
 
-/// Binds each address of a host, such as both of `localhost`, apart from those that this machine lacks.
+/// Binds each address of a host, such as both of `localhost`, apart from those that this machine
+/// lacks.
 pub fn bind(address: &str) -> Result<Vec<TcpListener>> {
     let mut addresses = Vec::from_iter(address.to_socket_addrs()?);
     addresses.sort();
@@ -18,27 +19,36 @@ pub fn bind(address: &str) -> Result<Vec<TcpListener>> {
         match TcpListener::bind(address) {
             Ok(listener) => listeners.push(listener),
             Err(error)
-                if matches!(error.kind(), std::io::ErrorKind::AddrInUse | std::io::ErrorKind::PermissionDenied) =>
+                if matches!(
+                    error.kind(),
+                    std::io::ErrorKind::AddrInUse | std::io::ErrorKind::PermissionDenied
+                ) =>
             {
                 return Err(error.into());
             }
             Err(error) => tracing::debug!(%address, %error, "cannot listen"),
         }
     }
-    ensure!(!listeners.is_empty(), InvalidArgument, "it is not an address of this machine; give one with --listen");
+    ensure!(
+        !listeners.is_empty(),
+        InvalidArgument,
+        "it is not an address of this machine; give one with --listen"
+    );
     #[cfg(target_os = "linux")]
     listeners.iter().for_each(tune_loopback);
     Ok(listeners)
 }
 
-/// Nothing is congested on loopback, where a default of BBR still paces the sender. Reno does not, and every user may
-/// choose it. A small buffer keeps bytes in the cache until they are read. Tuned on `cargo xtask worker --bench`.
+/// Nothing is congested on loopback, where a default of BBR still paces the sender. Reno does not,
+/// and every user may choose it. A small buffer keeps bytes in the cache until they are read. Tuned
+/// on `cargo xtask worker --bench`.
 #[cfg(target_os = "linux")]
 fn tune_loopback(listener: &TcpListener) {
     const SEND_BUFFER: usize = 256 << 10;
     let socket = socket2::SockRef::from(listener);
     if listener.local_addr().is_ok_and(|address| address.ip().is_loopback())
-        && let Err(error) = socket.set_send_buffer_size(SEND_BUFFER).and(socket.set_tcp_congestion(b"reno"))
+        && let Err(error) =
+            socket.set_send_buffer_size(SEND_BUFFER).and(socket.set_tcp_congestion(b"reno"))
     {
         tracing::debug!(%error, "keeping the system's settings for loopback");
     }
@@ -54,7 +64,8 @@ pub async fn serve(listener: tokio::net::TcpListener, service: Service) {
         .initial_stream_window_size(WINDOW)
         .initial_connection_window_size(WINDOW)
         .max_frame_size(FRAME)
-        // A master cancels all of a step's calls at once, which HTTP/2's default takes for an attack.
+        // A master cancels all of a step's calls at once, which HTTP/2's default takes for an
+        // attack.
         .http2_max_pending_accept_reset_streams(Some(1 << 16));
     if let Err(error) = server.serve_with_incoming(service, connections).await {
         tracing::error!(%error, "stopped listening");

@@ -65,7 +65,8 @@ impl Peers {
         let address = self.cluster.address(device)?;
         let path = format!("/tensorflow.WorkerService/{method}");
         match call(self.channel(address)?, &path, Encoded::new(request)).await {
-            // The peer's own errors stay as they are, since they may be the first to reach the client.
+            // The peer's own errors stay as they are, since they may be the first to reach the
+            // client.
             Err(error) if error.message().starts_with("the connection failed") => {
                 Err(error.context(format_args!("calling {} at {address}", task_of(device))))
             }
@@ -73,9 +74,12 @@ impl Peers {
         }
     }
 
-    /// Lets a server that replays its answers forget one. If that fails, its clean-up does the same.
+    /// Lets a server that replays its answers forget one. If that fails, its clean-up does the
+    /// same.
     pub async fn acknowledge(&self, device: &DeviceName, request_id: i64) {
-        _ = self.call::<Empty>(device, "MarkRecvFinished", &MarkRecvFinishedRequest { request_id }).await;
+        _ = self
+            .call::<Empty>(device, "MarkRecvFinished", &MarkRecvFinishedRequest { request_id })
+            .await;
     }
 
     fn channel(&self, address: &str) -> Result<Channel> {
@@ -111,6 +115,11 @@ pub async fn call(mut channel: Channel, path: &str, request: Encoded) -> Result<
     poll_fn(|context| channel.poll_ready(context)).await.map_err(|error| grpc::broken(&error))?;
     let response = channel.call(request).await.map_err(|error| grpc::broken(&error))?;
     grpc::check_status(response.headers())?;
-    ensure!(response.status().is_success(), Unavailable, "the connection failed: HTTP status {}", response.status());
+    ensure!(
+        response.status().is_success(),
+        Unavailable,
+        "the connection failed: HTTP status {}",
+        response.status()
+    );
     grpc::read(response.into_body()).await
 }

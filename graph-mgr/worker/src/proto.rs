@@ -1,6 +1,8 @@
-//! The messages of TensorFlow's `WorkerService` and of gRPC's health check, with the fields that a task uses.
+//! The messages of TensorFlow's `WorkerService` and of gRPC's health check, with the fields that a
+//! task uses.
 //!
-//! The numbers are the protocol's; the names are ours. Graphs and tensors stay bytes, for `rondel_formats` to read.
+//! The numbers are the protocol's; the names are ours. Graphs and tensors stay bytes, for
+//! `rondel_formats` to read.
 
 use bytes::Bytes;
 

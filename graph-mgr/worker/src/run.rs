@@ -16,8 +16,9 @@ use crate::steps::{LONG_BYTES, OnDrop, Started};
 use crate::worker::Worker;
 use crate::{grpc, tensors};
 
-/// A master that hears of a failure before its own partition is waiting reports `Cancelled` in place of the cause, and its
-/// clients do not recover from that. So a failed step answers this late. Its receivers are told at once.
+/// A master that hears of a failure before its own partition is waiting reports `Cancelled` in
+/// place of the cause, and its clients do not recover from that. So a failed step answers this
+/// late. Its receivers are told at once.
 const FAILURE_DELAY: Duration = Duration::from_millis(20);
 
 type Feeds = Vec<(Key, Tensor)>;
@@ -43,18 +44,25 @@ impl Worker {
         self.check_unique("RunGraph", request.request_id)?;
         let session = self.sessions.find(&request.session, request.session_was_created)?;
         let (graph, steps, id) = (session.graph(&request.graph)?, &self.common.steps, request.step);
-        let feed = |feed: &NamedTensor| Ok((feed.name.parse()?, tensors::decode(feed.tensor.clone())?));
+        let feed =
+            |feed: &NamedTensor| Ok((feed.name.parse()?, tensors::decode(feed.tensor.clone())?));
         let feeds = request.feeds.iter().map(feed).collect::<Result<Feeds>>()?;
-        let fetches = request.fetches.iter().map(|key| key.parse()).collect::<Result<Vec<Key>>>()?;
+        let fetches =
+            request.fetches.iter().map(|key| key.parse()).collect::<Result<Vec<Key>>>()?;
         let wanted = request.options.clone().unwrap_or_default();
-        let collector = (wanted.record_timeline && !request.is_partial).then(Arc::<Collector>::default);
+        let collector =
+            (wanted.record_timeline && !request.is_partial).then(Arc::<Collector>::default);
 
-        // A master says that it has given up only by cancelling the call, and one that has vanished cleans nothing up.
+        // A master says that it has given up only by cancelling the call, and one that has vanished
+        // cleans nothing up.
         let (step, is_new) = steps.start(id, &session.handle)?;
-        let mut on_cancel = OnDrop(Some(|| steps.end(id, || status!(Cancelled, "the master cancelled step {id}"))));
+        let mut on_cancel =
+            OnDrop(Some(|| steps.end(id, || status!(Cancelled, "the master cancelled step {id}"))));
         let fetched = match request.is_partial {
             true => self.run_part(request, &session, &step, is_new, feeds, &fetches).await,
-            false => finished(execute(request, &session, &step, feeds, fetches, collector.clone())).await,
+            false => {
+                finished(execute(request, &session, &step, feeds, fetches, collector.clone())).await
+            }
         };
         on_cancel.0 = None;
 
@@ -69,7 +77,8 @@ impl Worker {
         })
     }
 
-    /// The first call starts the step. Each adds feeds and awaits its own fetches, and the last awaits the end too.
+    /// The first call starts the step. Each adds feeds and awaits its own fetches, and the last
+    /// awaits the end too.
     async fn run_part(
         &self,
         request: &RunGraphRequest,
@@ -84,12 +93,18 @@ impl Worker {
             *step.partial.lock() = Some(end);
         } else {
             let rendezvous = session.task.graphs.rendezvous(request.step);
-            feeds.into_iter().try_for_each(|(key, value)| rendezvous.send(&key, Message::live(value)))?;
+            feeds
+                .into_iter()
+                .try_for_each(|(key, value)| rendezvous.send(&key, Message::live(value)))?;
         }
         let mut fetched = Vec::new();
         for key in fetches {
             let message = self.common.steps.recv(request.step, key).await?;
-            ensure!(!message.is_dead, InvalidArgument, "The tensor returned for {key} was not valid.");
+            ensure!(
+                !message.is_dead,
+                InvalidArgument,
+                "The tensor returned for {key} was not valid."
+            );
             fetched.push(message.value);
         }
         let end = step.partial.lock().take_if(|_| request.is_last_partial);
@@ -109,7 +124,8 @@ fn execute(
     collector: Option<Arc<Collector>>,
 ) -> Pending<Fetched> {
     let is_small = feeds.iter().map(|(_, value)| value.byte_len()).sum::<usize>() < LONG_BYTES;
-    let options = StepOptions::new().cancelled_by(step.cancel.clone()).start_here_if_short(is_small);
+    let options =
+        StepOptions::new().cancelled_by(step.cancel.clone()).start_here_if_short(is_small);
     let options = collector.into_iter().fold(options, StepOptions::collector);
     // Holding the record says that the step still runs.
     let ((promise, outcome), running) = (oneshot(), step.clone());
@@ -117,7 +133,14 @@ fn execute(
         drop(running);
         promise.set(fetched);
     };
-    session.task.graphs.execute_async(&request.graph, request.step, feeds, fetches, &options, Box::new(done));
+    session.task.graphs.execute_async(
+        &request.graph,
+        request.step,
+        feeds,
+        fetches,
+        &options,
+        Box::new(done),
+    );
     outcome
 }
 
@@ -126,10 +149,13 @@ async fn finished(step: Pending<Fetched>) -> Fetched {
 }
 
 fn stats(collector: &Collector) -> StepStats {
-    let (now, unix_now, mut devices) = (Instant::now(), tensors::unix_nanos(), BTreeMap::<_, Vec<_>>::new());
+    let (now, unix_now, mut devices) =
+        (Instant::now(), tensors::unix_nanos(), BTreeMap::<_, Vec<_>>::new());
     for event in collector.take() {
-        let (start, took) =
-            (unix_now - (now - event.start).as_nanos() as i64, (event.end - event.start).as_nanos() as i64);
+        let (start, took) = (
+            unix_now - (now - event.start).as_nanos() as i64,
+            (event.end - event.start).as_nanos() as i64,
+        );
         devices.entry(event.device.full_name().to_owned()).or_default().push(NodeStats {
             node: event.node.to_string(),
             label: format!("{} = {}()", event.node, event.op),
@@ -142,5 +168,7 @@ fn stats(collector: &Collector) -> StepStats {
             end_nanos: took,
         });
     }
-    StepStats { devices: devices.into_iter().map(|(device, nodes)| DeviceStats { device, nodes }).collect() }
+    StepStats {
+        devices: devices.into_iter().map(|(device, nodes)| DeviceStats { device, nodes }).collect(),
+    }
 }

@@ -21,13 +21,15 @@ use crate::{ClusterSpec, Hosts};
 /// Long steps of several sessions should not keep a short one waiting, even on a small machine.
 const MIN_THREADS: usize = 4;
 
-/// One thread moves bytes for this many cores. A second costs each small call a wake-up, so small machines get one.
+/// One thread moves bytes for this many cores. A second costs each small call a wake-up, so small
+/// machines get one.
 const CORES_PER_NETWORK_THREAD: usize = 4;
 
 /// How long a stop waits for a registration or a look-up that is under way.
 const STOP_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// A task that serves, on threads of its own. Dropping it cancels its calls and steps, and frees its port.
+/// A task that serves, on threads of its own. Dropping it cancels its calls and steps, and frees
+/// its port.
 pub struct Server {
     pub(crate) worker: Arc<Worker>,
     addresses: Vec<SocketAddr>,
@@ -83,7 +85,9 @@ impl Drop for Server {
     fn drop(&mut self) {
         // The connections close first, so that masters see `Unavailable`, from which they recover.
         match self.tokio.take() {
-            Some(tokio) if tokio::runtime::Handle::try_current().is_ok() => tokio.shutdown_background(),
+            Some(tokio) if tokio::runtime::Handle::try_current().is_ok() => {
+                tokio.shutdown_background()
+            }
             tokio => tokio.into_iter().for_each(|tokio| tokio.shutdown_timeout(STOP_TIMEOUT)),
         }
         self.worker.common.steps.end_all(|_| true, &status!(Unavailable, "the task is stopping"));
@@ -93,7 +97,10 @@ impl Drop for Server {
 
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Server").field("addresses", &self.addresses).field("load", &self.load()).finish_non_exhaustive()
+        f.debug_struct("Server")
+            .field("addresses", &self.addresses)
+            .field("load", &self.load())
+            .finish_non_exhaustive()
     }
 }
 
@@ -153,10 +160,14 @@ impl ServerBuilder {
         let Self { cluster, task, cpus, listen, leader, threads, allowed, folders } = self;
         ensure!(cpus > 0, InvalidArgument, "a task needs a device");
         cluster.check()?;
-        leader.iter().try_for_each(|leader| cluster.address(leader).map(drop)).context(|| "the leader")?;
+        leader
+            .iter()
+            .try_for_each(|leader| cluster.address(leader).map(drop))
+            .context(|| "the leader")?;
         let address = listen.map_or_else(|| cluster.address(&task).map(String::from), Ok)?;
         let listeners = bind(&address).context(|| format!("{task} cannot listen on {address}"))?;
-        let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
+        let addresses =
+            listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
         let files = Arc::<FileAccess>::default();
         folders.iter().try_for_each(|folder| files.permit_writing(folder).map(Permit::keep))?;
 
@@ -166,14 +177,22 @@ impl ServerBuilder {
             .thread_name("rondel-grpc")
             .enable_all()
             .build()?;
-        let identity = Arc::new(Identity::new(cpus, Pool::new(threads.unwrap_or(cores.max(MIN_THREADS))), files));
+        let identity = Arc::new(Identity::new(
+            cpus,
+            Pool::new(threads.unwrap_or(cores.max(MIN_THREADS))),
+            files,
+        ));
         let common = Common { identity, steps: Arc::default(), leader: Arc::default() };
-        let own = Task::new(common.clone(), Peers::new(cluster, task, tokio.handle().clone()), leader)?;
+        let own =
+            Task::new(common.clone(), Peers::new(cluster, task, tokio.handle().clone()), leader)?;
         let worker = Arc::new(Worker::new(common, own, allowed));
         for listener in listeners {
             let _in_tokio = tokio.enter();
             listener.set_nonblocking(true)?;
-            tokio.spawn(serve(tokio::net::TcpListener::from_std(listener)?, Service(worker.clone())));
+            tokio.spawn(serve(
+                tokio::net::TcpListener::from_std(listener)?,
+                Service(worker.clone()),
+            ));
         }
         tracing::info!(task = %worker.own.peers.task, ?addresses, ?folders, "serving");
         Ok(Server { worker, addresses, tokio: Some(tokio) })

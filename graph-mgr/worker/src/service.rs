@@ -56,13 +56,26 @@ impl tower_service::Service<http::Request<Body>> for Service {
 
 async fn answer(worker: &Arc<Worker>, head: &http::request::Parts, body: Body) -> Result<Pieces> {
     let caller = head.extensions.get::<TcpConnectInfo>().and_then(TcpConnectInfo::remote_addr);
-    worker.admit(caller.ok_or_else(|| status!(PermissionDenied, "the caller's address is unknown"))?.ip()).await?;
+    worker
+        .admit(
+            caller
+                .ok_or_else(|| status!(PermissionDenied, "the caller's address is unknown"))?
+                .ip(),
+        )
+        .await?;
     match head.uri.path().trim_start_matches('/').split_once('/').unwrap_or_default() {
-        (WORKER_SERVICE, method) => work(worker, method, grpc::read(body).await?).await?.into_body(End::Ok),
+        (WORKER_SERVICE, method) => {
+            work(worker, method, grpc::read(body).await?).await?.into_body(End::Ok)
+        }
         ("grpc.health.v1.Health", method @ ("Check" | "Watch")) => {
             let HealthCheckRequest { service } = decode(grpc::read(body).await?)?;
-            let status = if ["", WORKER_SERVICE].contains(&&*service) { SERVING } else { SERVICE_UNKNOWN };
-            ensure!(status == SERVING || method == "Watch", NotFound, "this task has no service {service}");
+            let status =
+                if ["", WORKER_SERVICE].contains(&&*service) { SERVING } else { SERVICE_UNKNOWN };
+            ensure!(
+                status == SERVING || method == "Watch",
+                NotFound,
+                "this task has no service {service}"
+            );
             Encoded::new(&HealthCheckResponse { status }).into_body(if method == "Watch" {
                 End::Never
             } else {
@@ -79,7 +92,11 @@ async fn answer(worker: &Arc<Worker>, head: &http::request::Parts, body: Body) -
             "a rondel task serves the graphs of tf.compat.v1 sessions, and has no eager service, which \
              experimental_connect_to_cluster and ParameterServerStrategy need"
         ),
-        _ => bail!(Unimplemented, "{} is unknown here: a rondel task serves {WORKER_SERVICE}", head.uri.path()),
+        _ => bail!(
+            Unimplemented,
+            "{} is unknown here: a rondel task serves {WORKER_SERVICE}",
+            head.uri.path()
+        ),
     }
 }
 
@@ -91,8 +108,12 @@ async fn work(worker: &Arc<Worker>, method: &str, request: Bytes) -> Result<Enco
         "RecvBuf" => return worker.recv_buf(decode(request)?).await,
         "GetStatus" => return Ok(Encoded::new(&worker.status()?)),
         "GetStepSequence" => return Ok(Encoded::new(&leader.step_sequence(decode(request)?))),
-        "CompleteGroup" => return Ok(Encoded::new(&leader.complete_group(decode(request)?).await?)),
-        "CompleteInstance" => return Ok(Encoded::new(&leader.complete_instance(decode(request)?).await?)),
+        "CompleteGroup" => {
+            return Ok(Encoded::new(&leader.complete_group(decode(request)?).await?));
+        }
+        "CompleteInstance" => {
+            return Ok(Encoded::new(&leader.complete_instance(decode(request)?).await?));
+        }
         "RegisterGraph" => {
             let RegisterGraphRequest { session, graph, session_was_created } = decode(request)?;
             let session = worker.sessions.find(&session, session_was_created)?;

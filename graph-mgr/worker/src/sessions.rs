@@ -30,7 +30,11 @@ impl Session {
             .map_err(|error| status!(InvalidArgument, "the graph: {}", error.message()))?;
         // The default container has two names.
         for node in &mut graph.nodes {
-            if node.attrs.get::<&str>("container").is_ok_and(|name| self.task.peers.task.job.as_deref() == Some(name)) {
+            if node
+                .attrs
+                .get::<&str>("container")
+                .is_ok_and(|name| self.task.peers.task.job.as_deref() == Some(name))
+            {
                 node.attrs.set("container", "");
             }
         }
@@ -45,7 +49,10 @@ impl Session {
     pub fn graph(&self, handle: &str) -> Result<Bytes> {
         let graph = self.graphs.lock().get(handle).cloned();
         graph.ok_or_else(|| {
-            status!(Aborted, "Graph handle is not found: {handle}. Possibly, this worker just restarted.")
+            status!(
+                Aborted,
+                "Graph handle is not found: {handle}. Possibly, this worker just restarted."
+            )
         })
     }
 
@@ -71,7 +78,10 @@ pub struct Sessions {
 impl Sessions {
     pub fn new(task: Arc<Task>) -> Self {
         let (handle, master, options, graphs) = Default::default();
-        Self { by_handle: Mutex::default(), legacy: Arc::new(Session { handle, task, master, options, graphs }) }
+        Self {
+            by_handle: Mutex::default(),
+            legacy: Arc::new(Session { handle, task, master, options, graphs }),
+        }
     }
 
     pub fn find(&self, handle: &str, was_created: bool) -> Result<Arc<Session>> {
@@ -80,7 +90,10 @@ impl Sessions {
         }
         let session = self.by_handle.lock().get(handle).cloned();
         session.ok_or_else(|| {
-            status!(Aborted, "Session handle is not found: {handle}. Possibly, this worker just restarted.")
+            status!(
+                Aborted,
+                "Session handle is not found: {handle}. Possibly, this worker just restarted."
+            )
         })
     }
 
@@ -91,14 +104,23 @@ impl Sessions {
     /// The hosts of the clusters that sessions brought.
     pub fn brought_hosts(&self) -> Vec<Hosts> {
         let sessions = self.by_handle.lock();
-        let tasks = sessions.values().map(|session| &session.task).filter(|task| !Arc::ptr_eq(task, &self.legacy.task));
+        let tasks = sessions
+            .values()
+            .map(|session| &session.task)
+            .filter(|task| !Arc::ptr_eq(task, &self.legacy.task));
         tasks.flat_map(|task| task.hosts.iter().cloned()).collect()
     }
 }
 
 impl Worker {
     pub fn create_session(&self, request: CreateSessionRequest) -> Result<()> {
-        let CreateSessionRequest { session: handle, server, isolate, master_task, master_incarnation } = request;
+        let CreateSessionRequest {
+            session: handle,
+            server,
+            isolate,
+            master_task,
+            master_incarnation,
+        } = request;
         ensure!(!handle.is_empty(), InvalidArgument, "a session needs a handle");
         let (mut options, mut task) = (CompileOptions::default(), self.own.clone());
         if let Some(ServerDef { cluster: Some(cluster), job, task: index }) = server
@@ -107,17 +129,29 @@ impl Worker {
             // It has devices of its own, and so variables of its own.
             task = Arc::new(self.renamed(cluster, &job, index)?);
         } else if isolate {
-            options.resources = task.graphs.runtime().client().devices().iter().map(|_| Arc::default()).collect();
+            options.resources =
+                task.graphs.runtime().client().devices().iter().map(|_| Arc::default()).collect();
         }
         if !master_task.is_empty() {
-            let is_orphan =
-                |session: &Session| session.master.0 == master_task && session.master.1 != master_incarnation;
+            let is_orphan = |session: &Session| {
+                session.master.0 == master_task && session.master.1 != master_incarnation
+            };
             self.end_sessions(is_orphan, "its master has restarted");
         }
         let mut sessions = self.sessions.by_handle.lock();
-        ensure!(!sessions.contains_key(&handle), InvalidArgument, "the session {handle} exists already");
+        ensure!(
+            !sessions.contains_key(&handle),
+            InvalidArgument,
+            "the session {handle} exists already"
+        );
         let master = (master_task, master_incarnation);
-        let session = Arc::new(Session { handle: handle.clone(), task, master, options, graphs: Mutex::default() });
+        let session = Arc::new(Session {
+            handle: handle.clone(),
+            task,
+            master,
+            options,
+            graphs: Mutex::default(),
+        });
         sessions.insert(handle, session.clone());
         drop(sessions);
         tracing::info!(session = session.handle, master = session.master.0, task = %session.task.peers.task, "opened a session");
@@ -126,7 +160,8 @@ impl Worker {
 
     fn renamed(&self, cluster: ClusterDef, job: &str, index: i32) -> Result<Task> {
         let natural = |index: i32| {
-            u32::try_from(index).map_err(|_| status!(InvalidArgument, "{index} is not the index of a task"))
+            u32::try_from(index)
+                .map_err(|_| status!(InvalidArgument, "{index} is not the index of a task"))
         };
         let mut spec = ClusterSpec::new();
         for JobDef { name, tasks } in cluster.jobs {
@@ -134,15 +169,20 @@ impl Worker {
                 spec = spec.task(&name, natural(index)?, address);
             }
         }
-        let peers = Peers::new(spec, DeviceName::task(job, natural(index)?), self.own.peers.tokio.clone());
+        let peers =
+            Peers::new(spec, DeviceName::task(job, natural(index)?), self.own.peers.tokio.clone());
         Task::new(self.common.clone(), peers, None)
     }
 
     /// Ends the sessions that `select` picks, with their steps and graphs.
     pub fn end_sessions(&self, select: impl Fn(&Session) -> bool, why: &str) {
-        let ended = Vec::from_iter(self.sessions.by_handle.lock().extract_if(|_, session| select(session)));
+        let ended =
+            Vec::from_iter(self.sessions.by_handle.lock().extract_if(|_, session| select(session)));
         for (handle, _) in ended {
-            self.common.steps.end_all(|session| session == handle, &status!(Cancelled, "the session has ended: {why}"));
+            self.common.steps.end_all(
+                |session| session == handle,
+                &status!(Cancelled, "the session has ended: {why}"),
+            );
             tracing::info!(session = handle, why, "closed a session");
         }
     }

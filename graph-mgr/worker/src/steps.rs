@@ -1,7 +1,8 @@
 //! The steps of a task, and their rendezvous.
 //!
-//! Receivers pull. A `_Send` leaves its tensor in the step's rendezvous, and a `_Recv` from another task calls that
-//! task's `RecvTensor`, which may come before the step's own `RunGraph`. A step lasts until its `CleanupGraph`.
+//! Receivers pull. A `_Send` leaves its tensor in the step's rendezvous, and a `_Recv` from another
+//! task calls that task's `RecvTensor`, which may come before the step's own `RunGraph`. A step
+//! lasts until its `CleanupGraph`.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -50,8 +51,8 @@ impl Steps {
         self.started.lock().get(&id).cloned().ok_or_else(|| status!(Aborted, "Cleanup {id}"))
     }
 
-    /// The rendezvous in which a started step runs. If its end came first, that is an aborted one outside the table,
-    /// since nobody would clean up again.
+    /// The rendezvous in which a started step runs. If its end came first, that is an aborted one
+    /// outside the table, since nobody would clean up again.
     pub fn rendezvous(&self, id: i64) -> Arc<Rendezvous<Tensor>> {
         let started = self.started.lock();
         if started.contains_key(&id) {
@@ -77,8 +78,9 @@ impl Steps {
 
     /// Ends the steps of the sessions that `select` picks.
     pub fn end_all(&self, select: impl Fn(&str) -> bool, cause: &Status) {
-        let ids =
-            Vec::from_iter(self.started.lock().iter().filter(|(_, step)| select(&step.session)).map(|(&id, _)| id));
+        let ids = Vec::from_iter(
+            self.started.lock().iter().filter(|(_, step)| select(&step.session)).map(|(&id, _)| id),
+        );
         ids.into_iter().for_each(|id| self.end(id, || cause.clone()));
     }
 
@@ -133,13 +135,17 @@ impl Pulling {
             let receive = async {
                 let (source, request_id) = (key.source().parse()?, peers.request_id());
                 let request = RecvTensorRequest { step, key: key.to_string(), request_id };
-                let response: RecvTensorResponse = peers.call(&source, "RecvTensor", &request).await?;
+                let response: RecvTensorResponse =
+                    peers.call(&source, "RecvTensor", &request).await?;
                 if response.require_ack {
                     peers.acknowledge(&source, request_id).await;
                 }
                 let value = match response.is_dead {
                     true => Tensor::vector::<f32>(&[]),
-                    false => aside(response.tensor.len(), move || tensors::decode(response.tensor)).await?,
+                    false => {
+                        aside(response.tensor.len(), move || tensors::decode(response.tensor))
+                            .await?
+                    }
                 };
                 local.send(&key, Message { value, is_dead: response.is_dead })
             };
@@ -178,9 +184,14 @@ impl Exchange<Tensor> for Pulling {
 pub const LONG_BYTES: usize = 256 << 10;
 
 /// Does `work`, on another thread if it handles many `bytes`.
-pub async fn aside<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub async fn aside<T: Send + 'static>(
+    bytes: usize,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     if bytes < LONG_BYTES {
         return work();
     }
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(status!(Internal, "the call failed: {error}")))
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|error| Err(status!(Internal, "the call failed: {error}")))
 }

@@ -28,7 +28,10 @@ pub fn content(tensor: Tensor) -> Result<Encoded> {
 }
 
 pub fn shape(dims: &[usize]) -> Option<TensorShape> {
-    Some(TensorShape { dims: dims.iter().map(|&size| Dim { size: size as i64 }).collect(), unknown_rank: false })
+    Some(TensorShape {
+        dims: dims.iter().map(|&size| Dim { size: size as i64 }).collect(),
+        unknown_rank: false,
+    })
 }
 
 /// A `TensorProto`, with its fields in the order that TensorFlow reads fastest.
@@ -40,7 +43,11 @@ pub fn encode(tensor: Tensor) -> Result<Encoded> {
         return Ok(Encoded::raw(rondel_formats::encode_tensor(&tensor)?.into()));
     }
     let head = TensorHead { dtype: tensor.dtype().number(), shape: shape(tensor.dims()) };
-    Ok(if tensor.is_empty() { Encoded::new(&head) } else { content(tensor)?.inside(CONTENT, &head) })
+    Ok(if tensor.is_empty() {
+        Encoded::new(&head)
+    } else {
+        content(tensor)?.inside(CONTENT, &head)
+    })
 }
 
 pub fn decode(message: Bytes) -> Result<Tensor> {

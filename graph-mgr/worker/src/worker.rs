@@ -44,7 +44,9 @@ impl Identity {
     pub fn new(cpus: usize, pool: Pool, files: Arc<FileAccess>) -> Self {
         let seed = RandomState::new();
         Self {
-            incarnations: (0..cpus.min(Client::MAX_DEVICES + 1)).map(|index| seed.hash_one(index) | 1).collect(),
+            incarnations: (0..cpus.min(Client::MAX_DEVICES + 1))
+                .map(|index| seed.hash_one(index) | 1)
+                .collect(),
             pool,
             files,
         }
@@ -87,14 +89,26 @@ impl Task {
     pub fn new(common: Common, peers: Peers, leader: Option<DeviceName>) -> Result<Self> {
         let (Common { identity, steps, leader: tables }, peers) = (common, Arc::new(peers));
         peers.cluster.check()?;
-        let client = Client::builder().task(peers.task.job.as_deref().unwrap_or(""), peers.task.task.unwrap_or(0));
-        let client = client.cpus(identity.incarnations.len()).pool(identity.pool.clone()).build()?;
-        let leader = (leader.or_else(|| peers.cluster.leader()).unwrap_or_else(|| peers.task.clone()), tables);
+        let client = Client::builder()
+            .task(peers.task.job.as_deref().unwrap_or(""), peers.task.task.unwrap_or(0));
+        let client =
+            client.cpus(identity.incarnations.len()).pool(identity.pool.clone()).build()?;
+        let leader = (
+            leader.or_else(|| peers.cluster.leader()).unwrap_or_else(|| peers.task.clone()),
+            tables,
+        );
         let runtime = Runtime::builder(client)
             .service(identity.files.clone())
             .remote_rendezvous(Arc::new(Puller { steps: steps.clone(), peers: peers.clone() }));
-        let shared = collectives::Shared { peers: peers.clone(), steps, identity, leader, known: Mutex::default() };
-        let runtime = runtime.collectives(|executor| executor.with_cluster(Arc::new(Collectives(Arc::new(shared)))));
+        let shared = collectives::Shared {
+            peers: peers.clone(),
+            steps,
+            identity,
+            leader,
+            known: Mutex::default(),
+        };
+        let runtime = runtime
+            .collectives(|executor| executor.with_cluster(Arc::new(Collectives(Arc::new(shared)))));
         let hosts = peers.cluster.addresses().filter_map(Hosts::of).collect();
         Ok(Self { graphs: GraphMgr::new(runtime.build()?), hosts, peers })
     }
@@ -119,7 +133,8 @@ impl Worker {
         Self { common, sessions: Sessions::new(own.clone()), own, calls, allowed, gates, requests }
     }
 
-    /// Lets in loopback, the allowed hosts, and those of a cluster that one of these brought with a live session.
+    /// Lets in loopback, the allowed hosts, and those of a cluster that one of these brought with a
+    /// live session.
     pub async fn admit(&self, caller: IpAddr) -> Result<()> {
         let (caller, [allowed, brought]) = (caller.to_canonical(), &self.gates);
         ensure!(
@@ -135,7 +150,11 @@ impl Worker {
     /// Refuses a repeated request, since the first may have consumed a tensor.
     pub fn check_unique(&self, method: &str, id: i64) -> Result<()> {
         let (seen, order) = &mut *self.requests.lock();
-        ensure!(id == 0 || seen.insert(id), Aborted, "The same {method} request was received twice (its id is {id})");
+        ensure!(
+            id == 0 || seen.insert(id),
+            Aborted,
+            "The same {method} request was received twice (its id is {id})"
+        );
         order.extend((id != 0).then_some(id));
         if order.len() > REMEMBERED_REQUESTS {
             order.pop_front().inspect(|oldest| _ = seen.remove(oldest));
@@ -146,18 +165,30 @@ impl Worker {
     pub fn status(&self) -> Result<GetStatusResponse> {
         let devices = self.own.graphs.runtime().client().devices().iter();
         Ok(GetStatusResponse {
-            devices: devices.map(|device| self.common.identity.attributes(device.name())).collect::<Result<_>>()?,
+            devices: devices
+                .map(|device| self.common.identity.attributes(device.name()))
+                .collect::<Result<_>>()?,
         })
     }
 
     pub async fn recv_tensor(&self, request: RecvTensorRequest) -> Result<Encoded> {
         self.check_unique("RecvTensor", request.request_id)?;
         let key: Key = request.key.parse()?;
-        let is_ours = self.common.identity.incarnation(&key.source().parse()?)? == key.incarnation();
-        ensure!(is_ours, Aborted, "RecvTensor expects another incarnation of {}. Did this task restart?", key.source());
+        let is_ours =
+            self.common.identity.incarnation(&key.source().parse()?)? == key.incarnation();
+        ensure!(
+            is_ours,
+            Aborted,
+            "RecvTensor expects another incarnation of {}. Did this task restart?",
+            key.source()
+        );
         let message = self.common.steps.recv(request.step, &key).await?;
         let send_start_micros = tensors::unix_nanos() / 1000;
-        let rest = RecvTensorResponse { is_dead: message.is_dead, send_start_micros, ..Default::default() };
+        let rest = RecvTensorResponse {
+            is_dead: message.is_dead,
+            send_start_micros,
+            ..Default::default()
+        };
         Ok(tensors::encode(message.value)?.inside(1, &rest))
     }
 
@@ -165,7 +196,11 @@ impl Worker {
         let RecvBufRequest { step, key, bytes, source, request_id, incarnation, .. } = request;
         self.check_unique("RecvBuf", request_id)?;
         let is_ours = self.common.identity.incarnation(&source.parse()?)? == incarnation;
-        ensure!(is_ours, FailedPrecondition, "RecvBuf expects another incarnation of {source}. Did this task restart?");
+        ensure!(
+            is_ours,
+            FailedPrecondition,
+            "RecvBuf expects another incarnation of {source}. Did this task restart?"
+        );
         let tensor = self.common.steps.recv(step, &buffer_key(&source, &key)).await?.value;
         let held = tensor.byte_len();
         ensure!(
@@ -173,14 +208,22 @@ impl Worker {
             InvalidArgument,
             "{source} sends {held} bytes as {key}, but {bytes} are expected"
         );
-        let extra = Any { type_url: "type.googleapis.com/tensorflow.RecvBufRespExtra".into(), ..Default::default() };
-        let rest = RecvBufResponse { send_start_micros: tensors::unix_nanos() / 1000, ..Default::default() };
+        let extra = Any {
+            type_url: "type.googleapis.com/tensorflow.RecvBufRespExtra".into(),
+            ..Default::default()
+        };
+        let rest = RecvBufResponse {
+            send_start_micros: tensors::unix_nanos() / 1000,
+            ..Default::default()
+        };
         Ok(tensors::content(tensor)?.inside(1, &Empty {}).inside(2, &extra).inside(4, &rest))
     }
 
     /// Drops the variables of containers, or of the default one if none is named.
     pub fn clean_up_all(&self, mut containers: Vec<String>) {
-        if containers.is_empty() || self.own.peers.task.job.as_ref().is_some_and(|job| containers.contains(job)) {
+        if containers.is_empty()
+            || self.own.peers.task.job.as_ref().is_some_and(|job| containers.contains(job))
+        {
             containers.push(String::new());
         }
         for device in self.own.graphs.runtime().client().devices() {

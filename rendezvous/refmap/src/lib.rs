@@ -13,12 +13,13 @@
 //! # Ok::<(), rondel_refmap::Status>(())
 //! ```
 //!
-//! Factories and destructors run outside the map's lock and may use the map. Only the key's `Hash` and `Eq` run
-//! under it.
+//! Factories and destructors run outside the map's lock and may use the map. Only the key's `Hash`
+//! and `Eq` run under it.
 #![forbid(unsafe_code)]
 
-// An entry's count of handles reaches zero only under the table's lock, in the step that also removes the entry. So
-// a look-up never meets a dying entry, and no removal can come late and erase a newer one.
+// An entry's count of handles reaches zero only under the table's lock, in the step that also
+// removes the entry. So a look-up never meets a dying entry, and no removal can come late and erase
+// a newer one.
 
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
@@ -78,14 +79,16 @@ impl<K: Hash + Eq, V> RefMap<K, V> {
 
     /// The live value for `key`, or else a new one from `factory`. Racing callers run one factory.
     ///
-    /// It fails only with `FailedPrecondition`, when a factory asks for its own key, directly or through others.
+    /// It fails only with `FailedPrecondition`, when a factory asks for its own key, directly or
+    /// through others.
     pub fn get_or_create(&self, key: K, factory: impl FnOnce(&K) -> V) -> Result<Handle<K, V>> {
         self.try_get_or_create(key, Deadline::NEVER, |key| Ok(factory(key)))
     }
 
     /// Like [`get_or_create`](Self::get_or_create), for a factory that may fail or be slow.
     ///
-    /// When a factory fails or panics, a waiting caller runs its own. `deadline` bounds the wait for another's.
+    /// When a factory fails or panics, a waiting caller runs its own. `deadline` bounds the wait
+    /// for another's.
     pub fn try_get_or_create(
         &self,
         key: K,
@@ -98,8 +101,16 @@ impl<K: Hash + Eq, V> RefMap<K, V> {
             if let Slot::Live(entry) = slot {
                 return Ok(self.handle(entry));
             }
-            ensure!(!table.leads_to(&key, me), FailedPrecondition, "a factory asked for the key that it is creating");
-            ensure!(!timed_out, DeadlineExceeded, "another thread's factory for this key is still running");
+            ensure!(
+                !table.leads_to(&key, me),
+                FailedPrecondition,
+                "a factory asked for the key that it is creating"
+            );
+            ensure!(
+                !timed_out,
+                DeadlineExceeded,
+                "another thread's factory for this key is still running"
+            );
             table.waiting.insert(me, key.clone());
             (table, timed_out) = self.0.factory_ended.wait(table, deadline);
             table.waiting.remove(&me);
@@ -108,7 +119,11 @@ impl<K: Hash + Eq, V> RefMap<K, V> {
         drop(table);
 
         let mut claim = Claim { shared: &self.0, key: &key, entry: None };
-        let entry = Arc::new(Entry { value: factory(&key)?, handles: AtomicUsize::new(1), key: key.clone() });
+        let entry = Arc::new(Entry {
+            value: factory(&key)?,
+            handles: AtomicUsize::new(1),
+            key: key.clone(),
+        });
         claim.entry = Some(entry.clone());
         Ok(Handle { entry, shared: self.0.clone() })
     }
@@ -120,7 +135,15 @@ impl<K: Hash + Eq, V> RefMap<K, V> {
 
     /// Visits the entries that are live when the call starts.
     pub fn for_each(&self, mut visit: impl FnMut(&K, &Handle<K, V>)) {
-        let live: Vec<_> = self.0.table.lock().slots.values().filter_map(Slot::live).map(|e| self.handle(e)).collect();
+        let live: Vec<_> = self
+            .0
+            .table
+            .lock()
+            .slots
+            .values()
+            .filter_map(Slot::live)
+            .map(|e| self.handle(e))
+            .collect();
         for handle in &live {
             visit(Handle::key(handle), handle);
         }
@@ -150,7 +173,8 @@ impl<K, V> Slot<K, V> {
 }
 
 impl<K: Hash + Eq, V> Table<K, V> {
-    /// Whether the creation of `key` waits for `thread`. The waits form no cycle, since this check refuses each.
+    /// Whether the creation of `key` waits for `thread`. The waits form no cycle, since this check
+    /// refuses each.
     fn leads_to<'a>(&'a self, mut key: &'a K, thread: ThreadId) -> bool {
         while let Some(Slot::Creating(creator)) = self.slots.get(key) {
             match self.waiting.get(creator) {

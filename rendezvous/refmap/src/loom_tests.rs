@@ -34,7 +34,11 @@ fn a_failing_creator_hands_over() {
         let map = Arc::new(RefMap::new());
         let failing = thread::spawn({
             let map = map.clone();
-            move || map.try_get_or_create(0, Deadline::NEVER, |_| Err(status!(Internal, "no"))).ok().map(|h| *h)
+            move || {
+                map.try_get_or_create(0, Deadline::NEVER, |_| Err(status!(Internal, "no")))
+                    .ok()
+                    .map(|h| *h)
+            }
         });
         assert_eq!(*map.get_or_create(0, |_| 7).unwrap(), 7);
         assert!(matches!(failing.join().unwrap(), None | Some(7)));

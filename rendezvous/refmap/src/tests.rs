@@ -56,8 +56,11 @@ fn factories_that_ask_for_each_other_do_not_deadlock() {
 #[test]
 fn the_wait_for_a_factory_ends_at_the_deadline() {
     let map = RefMap::new();
-    let impatient = || map.try_get_or_create(1, Duration::ZERO.into(), |_| Ok(Code::Unknown)).unwrap_err().code();
-    let seen = map.get_or_create(1, |_| std::thread::scope(|scope| scope.spawn(impatient).join().unwrap()));
+    let impatient = || {
+        map.try_get_or_create(1, Duration::ZERO.into(), |_| Ok(Code::Unknown)).unwrap_err().code()
+    };
+    let seen = map
+        .get_or_create(1, |_| std::thread::scope(|scope| scope.spawn(impatient).join().unwrap()));
     assert_eq!(*seen.unwrap(), Code::DeadlineExceeded);
 }
 

@@ -2,7 +2,8 @@ use std::{fmt, io};
 
 macro_rules! codes {
     ($($(#[$doc:meta])* $name:ident = $number:literal,)*) => {
-        /// gRPC's canonical error codes, which are also TensorFlow's. Success is `Ok`, so it has no code.
+        /// gRPC's canonical error codes, which are also TensorFlow's. Success is `Ok`, so it has no
+        /// code.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Code {
@@ -10,7 +11,8 @@ macro_rules! codes {
         }
 
         impl Code {
-            /// The code with this number on the wire; `None` for 0 (success) and for unknown numbers.
+            /// The code with this number on the wire; `None` for 0 (success) and for unknown
+            /// numbers.
             pub fn from_number(number: i32) -> Option<Self> {
                 match number {
                     $($number => Some(Self::$name),)*
@@ -76,13 +78,17 @@ impl From<io::ErrorKind> for Code {
             NotFound => Self::NotFound,
             PermissionDenied | ReadOnlyFilesystem => Self::PermissionDenied,
             AlreadyExists | AddrInUse => Self::AlreadyExists,
-            InvalidInput | InvalidData | InvalidFilename | IsADirectory | NotADirectory => Self::InvalidArgument,
+            InvalidInput | InvalidData | InvalidFilename | IsADirectory | NotADirectory => {
+                Self::InvalidArgument
+            }
             TimedOut => Self::DeadlineExceeded,
             UnexpectedEof => Self::DataLoss,
             OutOfMemory | StorageFull | QuotaExceeded | FileTooLarge => Self::ResourceExhausted,
             Unsupported => Self::Unimplemented,
-            ConnectionRefused | ConnectionReset | ConnectionAborted | NotConnected | BrokenPipe | HostUnreachable
-            | NetworkUnreachable | NetworkDown | AddrNotAvailable => Self::Unavailable,
+            ConnectionRefused | ConnectionReset | ConnectionAborted | NotConnected | BrokenPipe
+            | HostUnreachable | NetworkUnreachable | NetworkDown | AddrNotAvailable => {
+                Self::Unavailable
+            }
             _ => Self::Unknown,
         }
     }

@@ -25,7 +25,8 @@ pub use code::Code;
 /// A result whose error is a [`Status`].
 pub type Result<T, E = Status> = std::result::Result<T, E>;
 
-/// A failure. It is one pointer wide and cheap to clone, so one error can reach every party that waits.
+/// A failure. It is one pointer wide and cheap to clone, so one error can reach every party that
+/// waits.
 #[derive(Clone, thiserror::Error)]
 #[error(transparent)]
 pub struct Status(Arc<Details>);
@@ -84,9 +85,13 @@ impl Status {
         self
     }
 
-    /// An `Internal` status for a payload of [`std::panic::catch_unwind`]. `who` names the code that panicked.
+    /// An `Internal` status for a payload of [`std::panic::catch_unwind`]. `who` names the code
+    /// that panicked.
     pub fn from_panic(who: impl fmt::Display, payload: &(dyn std::any::Any + Send)) -> Self {
-        let text = payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
+        let text = payload
+            .downcast_ref::<&str>()
+            .copied()
+            .or(payload.downcast_ref::<String>().map(String::as_str));
         status!(Internal, "{who} panicked: {}", text.unwrap_or("no message"))
     }
 }
@@ -162,13 +167,19 @@ mod tests {
     fn an_io_error_keeps_its_kind_and_stays_the_cause() {
         let status = Status::from(io::Error::from(io::ErrorKind::NotFound)).context("x.pb");
         assert_eq!(status.code(), Code::NotFound);
-        assert_eq!(status.source().unwrap().downcast_ref::<io::Error>().unwrap().kind(), io::ErrorKind::NotFound);
+        assert_eq!(
+            status.source().unwrap().downcast_ref::<io::Error>().unwrap().kind(),
+            io::ErrorKind::NotFound
+        );
     }
 
     #[test]
     fn a_panic_keeps_its_text() {
         let payload: Box<dyn std::any::Any + Send> = Box::new(String::from("boom"));
-        assert_eq!(Status::from_panic("the callback", &*payload), status!(Internal, "the callback panicked: boom"));
+        assert_eq!(
+            Status::from_panic("the callback", &*payload),
+            status!(Internal, "the callback panicked: boom")
+        );
     }
 
     proptest! {

@@ -16,7 +16,8 @@ pub struct CancelToken(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    /// Mirrors `state.cause` for a check without the lock. The cause itself is only read under the lock.
+    /// Mirrors `state.cause` for a check without the lock. The cause itself is only read under the
+    /// lock.
     cancelled: AtomicBool,
     state: Mutex<State>,
 }
@@ -35,7 +36,8 @@ impl CancelToken {
         Self::default()
     }
 
-    /// Cancels, and runs the registered callbacks on this thread. Returns whether this was the first cause.
+    /// Cancels, and runs the registered callbacks on this thread. Returns whether this was the
+    /// first cause.
     pub fn cancel(&self, cause: Status) -> bool {
         let mut state = self.0.state.lock();
         if state.cause.is_some() {
@@ -60,13 +62,18 @@ impl CancelToken {
     /// Fails with the cause if the token is cancelled.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        if self.is_cancelled() { self.0.state.lock().cause.clone().map_or(Ok(()), Err) } else { Ok(()) }
+        if self.is_cancelled() {
+            self.0.state.lock().cause.clone().map_or(Ok(()), Err)
+        } else {
+            Ok(())
+        }
     }
 
-    /// Runs `callback` with the cause on cancellation: at once, on this thread, if that has happened.
+    /// Runs `callback` with the cause on cancellation: at once, on this thread, if that has
+    /// happened.
     ///
-    /// Dropping the registration withdraws the callback. The drop never waits, so a callback that a concurrent
-    /// `cancel` has already taken may still run after it.
+    /// Dropping the registration withdraws the callback. The drop never waits, so a callback that a
+    /// concurrent `cancel` has already taken may still run after it.
     pub fn on_cancel(&self, callback: impl FnOnce(Status) + Send + 'static) -> Registration {
         let callback: Callback = Box::new(callback);
         let mut state = self.0.state.lock();
@@ -83,7 +90,8 @@ impl CancelToken {
         Registration(Some((self.clone(), index)))
     }
 
-    /// Cancels `other` with the same cause when this token is cancelled, for as long as the registration lives.
+    /// Cancels `other` with the same cause when this token is cancelled, for as long as the
+    /// registration lives.
     pub fn forward_to(&self, other: &CancelToken) -> Registration {
         let other = other.clone();
         self.on_cancel(move |cause| {

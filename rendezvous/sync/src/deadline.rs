@@ -1,6 +1,7 @@
 use std::time::{Duration, Instant};
 
-/// The moment at which a wait gives up. Being absolute, it keeps its length across retries and signals.
+/// The moment at which a wait gives up. Being absolute, it keeps its length across retries and
+/// signals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Deadline(Option<Instant>);
 

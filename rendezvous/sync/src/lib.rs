@@ -1,8 +1,8 @@
 //! The one source of synchronisation in rondel.
 //!
-//! Locks, atomics and threads come from parking_lot and `std`, or from loom under `--cfg rondel_loom`, so loom checks
-//! the code that ships. On top of them stand the three ways in which a wait ends: a value ([`oneshot`]), a
-//! [`Deadline`] and a [`CancelToken`].
+//! Locks, atomics and threads come from parking_lot and `std`, or from loom under
+//! `--cfg rondel_loom`, so loom checks the code that ships. On top of them stand the three ways in
+//! which a wait ends: a value ([`oneshot`]), a [`Deadline`] and a [`CancelToken`].
 //!
 //! ```
 //! use std::time::Duration;

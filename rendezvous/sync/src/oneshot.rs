@@ -22,7 +22,8 @@ pub fn oneshot<T>() -> (Promise<T>, Pending<T>) {
 }
 
 struct Shared<T> {
-    /// Written under `slot`'s lock, which also orders the value. Read without the lock it is only a hint.
+    /// Written under `slot`'s lock, which also orders the value. Read without the lock it is only a
+    /// hint.
     settled: AtomicBool,
     slot: Mutex<Slot<T>>,
     changed: Condvar,
@@ -125,6 +126,9 @@ mod tests {
         let mut context = Context::from_waker(Waker::noop());
         assert!(Pin::new(&mut pending).poll(&mut context).is_pending());
         drop(promise);
-        assert_eq!(Pin::new(&mut pending).poll(&mut context), Poll::Ready(Err(WaitError::Abandoned)));
+        assert_eq!(
+            Pin::new(&mut pending).poll(&mut context),
+            Poll::Ready(Err(WaitError::Abandoned))
+        );
     }
 }

@@ -6,8 +6,9 @@ const MAX_VALUES: usize = 32;
 
 /// A value for each thread, for state that threads would otherwise pass between their caches.
 ///
-/// The values are handles, such as `Arc`s. Beyond 32 threads, they are dealt out again in
-/// turn, so a thread must not count on being the only user of its own. A thread that ends leaves its value to a later one.
+/// The values are handles, such as `Arc`s. Beyond 32 threads, they are dealt out again in turn, so
+/// a thread must not count on being the only user of its own. A thread that ends leaves its value
+/// to a later one.
 pub struct PerThread<T: Send> {
     own: ThreadLocal<T>,
     /// The values, and how many threads have asked. To `own`, all of loom's threads are one.
@@ -57,7 +58,8 @@ mod tests {
 
     #[test]
     fn threads_get_values_of_their_own_up_to_the_limit() {
-        let (values, made, all_asked) = (PerThread::default(), AtomicUsize::new(0), Barrier::new(2 * MAX_VALUES));
+        let (values, made, all_asked) =
+            (PerThread::default(), AtomicUsize::new(0), Barrier::new(2 * MAX_VALUES));
         let ask = || *values.get_or(|| made.fetch_add(1, Relaxed));
         let seen = std::thread::scope(|scope| {
             let one_more = |_| {

@@ -6,10 +6,11 @@ const POLLS_PER_ROUND: u32 = 32;
 /// Rounds before the spinner starts to offer its core, which the thread that it waits for may need.
 const ROUNDS_BEFORE_YIELDING: u32 = 4;
 
-/// Polls `ready` for about `budget`, and returns whether it came true. The caller sleeps if it did not.
+/// Polls `ready` for about `budget`, and returns whether it came true. The caller sleeps if it did
+/// not.
 ///
-/// Waking a sleeping thread costs tens of microseconds, so a short spin first pays when the answer is near. Under
-/// loom it polls once, which leaves the sleeping path to be checked.
+/// Waking a sleeping thread costs tens of microseconds, so a short spin first pays when the answer
+/// is near. Under loom it polls once, which leaves the sleeping path to be checked.
 #[inline]
 pub fn spin_until(budget: Duration, mut ready: impl FnMut() -> bool) -> bool {
     if ready() {

@@ -9,8 +9,8 @@ fn optimised() {
 #[test]
 fn as_written_on_the_ring_with_delayed_recvs_and_one_thread() {
     assert_all(&cases(), |cpus| {
-        let runtime =
-            Runtime::builder(Client::builder().cpus(cpus).threads(1).build().unwrap()).algorithm(Algorithm::Ring);
+        let runtime = Runtime::builder(Client::builder().cpus(cpus).threads(1).build().unwrap())
+            .algorithm(Algorithm::Ring);
         Session::builder().runtime(runtime.build().unwrap()).optimize(false).delay_recvs(true)
     });
 }

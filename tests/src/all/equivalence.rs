@@ -28,7 +28,8 @@ struct Instruction {
     device: usize,
     /// An earlier value to wait for, without using it.
     after: Option<usize>,
-    /// Whether it runs in a branch, and if so whether that is taken. An untaken one passes its first input on.
+    /// Whether it runs in a branch, and if so whether that is taken. An untaken one passes its
+    /// first input on.
     branch: Option<bool>,
 }
 
@@ -41,47 +42,74 @@ fn programs() -> impl Strategy<Value = Vec<Instruction>> {
         prop::option::weighted(0.2, any::<bool>()),
     );
     prop::collection::vec(raw, 1..20).prop_map(|raw| {
-        let decode =
-            |(known, (op, picks, device, after, branch)): (usize, (usize, [usize; 3], _, Option<usize>, _))| {
-                let (op, arity) = OPS[op];
-                let inputs = picks[..arity].iter().map(|pick| pick % known).collect();
-                Instruction { op, inputs, device, after: after.map(|pick| pick % known), branch }
-            };
+        let decode = |(known, (op, picks, device, after, branch)): (
+            usize,
+            (usize, [usize; 3], _, Option<usize>, _),
+        )| {
+            let (op, arity) = OPS[op];
+            let inputs = picks[..arity].iter().map(|pick| pick % known).collect();
+            Instruction { op, inputs, device, after: after.map(|pick| pick % known), branch }
+        };
         (2..).zip(raw).map(decode).collect()
     })
 }
 
 fn matrix(offset: f32) -> Tensor {
-    Tensor::from_slice([3, 3], &std::array::from_fn::<_, 9, _>(|i| i as f32 / 8.0 - offset)).unwrap()
+    Tensor::from_slice([3, 3], &std::array::from_fn::<_, 9, _>(|i| i as f32 / 8.0 - offset))
+        .unwrap()
 }
 
 /// Adds the program, with the feed `x` and the flags `yes` and `no`, and returns all its values.
 fn add(builder: &mut GraphBuilder, program: &[Instruction], devices: usize) -> Vec<Output> {
     let mut values = vec![builder.apply("Identity", &["x"]), builder.constant(matrix(0.75))];
     for (index, Instruction { op, inputs, device, after, branch }) in program.iter().enumerate() {
-        let [here, there] = [*device, device + index].map(|device| format!("/cpu:{}", device % devices));
+        let [here, there] =
+            [*device, device + index].map(|device| format!("/cpu:{}", device % devices));
         let mut inputs: Vec<Output> = inputs.iter().map(|&input| values[input].clone()).collect();
-        let switch =
-            branch.map(|taken| builder.on(&there).apply("Switch", &[&inputs[0], if taken { "yes" } else { "no" }]));
+        let switch = branch.map(|taken| {
+            builder.on(&there).apply("Switch", &[&inputs[0], if taken { "yes" } else { "no" }])
+        });
         switch.iter().for_each(|switch| inputs[0] = switch.output(1));
         let node = after
             .iter()
-            .fold(builder.on(&here).op(op).inputs(inputs), |node, &earlier| node.after(&values[earlier]))
+            .fold(builder.on(&here).op(op).inputs(inputs), |node, &earlier| {
+                node.after(&values[earlier])
+            })
             .finish();
-        values.push(switch.map_or(node.clone(), |switch| builder.on(&there).apply("Merge", &[&switch, &node])));
+        values.push(
+            switch.map_or(node.clone(), |switch| {
+                builder.on(&there).apply("Merge", &[&switch, &node])
+            }),
+        );
     }
     values
 }
 
-fn as_graph(program: &[Instruction], devices: usize, threads: usize, optimize: bool, delay: bool) -> Vec<Tensor> {
+fn as_graph(
+    program: &[Instruction],
+    devices: usize,
+    threads: usize,
+    optimize: bool,
+    delay: bool,
+) -> Vec<Tensor> {
     let mut builder = GraphBuilder::new();
     let feeds = [("x", matrix(0.25)), ("yes", true.into()), ("no", false.into())];
-    feeds.iter().for_each(|(name, value)| _ = builder.placeholder(name, value.dtype(), value.shape()));
+    feeds
+        .iter()
+        .for_each(|(name, value)| _ = builder.placeholder(name, value.dtype(), value.shape()));
     let values = add(&mut builder, program, devices);
-    let runtime = Runtime::builder(Client::builder().cpus(devices).threads(threads).build().unwrap()).build().unwrap();
-    let session =
-        Session::builder().runtime(runtime).optimize(optimize).delay_recvs(delay).build(builder.finish()).unwrap();
-    let run = || session.run(&feeds, &Vec::from_iter(values.iter().map(|value| &**value)), &[]).unwrap();
+    let runtime =
+        Runtime::builder(Client::builder().cpus(devices).threads(threads).build().unwrap())
+            .build()
+            .unwrap();
+    let session = Session::builder()
+        .runtime(runtime)
+        .optimize(optimize)
+        .delay_recvs(delay)
+        .build(builder.finish())
+        .unwrap();
+    let run =
+        || session.run(&feeds, &Vec::from_iter(values.iter().map(|value| &**value)), &[]).unwrap();
     let (cold, warm) = (run(), run());
     assert_eq!(cold, warm);
     warm
@@ -91,23 +119,33 @@ fn op_by_op(program: &[Instruction], builder: ContextBuilder) -> Vec<Tensor> {
     let ctx = builder.cpus(DEVICES).build().unwrap();
     let mut values = vec![ctx.constant(matrix(0.25)), ctx.constant(matrix(0.75))];
     for Instruction { op, inputs, device, branch, .. } in program {
-        let (op, inputs) = if *branch == Some(false) { ("Identity", &inputs[..1]) } else { (*op, &inputs[..]) };
-        let value =
-            ctx.op(op).inputs(inputs.iter().map(|&input| &values[input])).device(&format!("/cpu:{device}")).output();
+        let (op, inputs) =
+            if *branch == Some(false) { ("Identity", &inputs[..1]) } else { (*op, &inputs[..]) };
+        let value = ctx
+            .op(op)
+            .inputs(inputs.iter().map(|&input| &values[input]))
+            .device(&format!("/cpu:{device}"))
+            .output();
         values.push(value.unwrap());
     }
     values.iter().map(|value| value.tensor().unwrap()).collect()
 }
 
 fn as_function(program: &[Instruction], mode: Mode) -> Vec<Tensor> {
-    let (ctx, mut body) = (Context::builder().cpus(DEVICES).mode(mode).build().unwrap(), GraphBuilder::new());
+    let (ctx, mut body) =
+        (Context::builder().cpus(DEVICES).mode(mode).build().unwrap(), GraphBuilder::new());
     let values = add(&mut body, program, DEVICES);
-    let outputs = Vec::from_iter((0..values.len()).map(|index| format!("y{index}: {}", DType::F32))).join(", ");
-    ctx.register(
-        body.into_function(format!("f(x: float32, yes: bool, no: bool) -> ({outputs})").parse().unwrap(), values),
-    )
+    let outputs =
+        Vec::from_iter((0..values.len()).map(|index| format!("y{index}: {}", DType::F32)))
+            .join(", ");
+    ctx.register(body.into_function(
+        format!("f(x: float32, yes: bool, no: bool) -> ({outputs})").parse().unwrap(),
+        values,
+    ))
     .unwrap();
-    let results = ctx.call("f", &[&ctx.constant(matrix(0.25)), &ctx.constant(true), &ctx.constant(false)]).unwrap();
+    let results = ctx
+        .call("f", &[&ctx.constant(matrix(0.25)), &ctx.constant(true), &ctx.constant(false)])
+        .unwrap();
     results.iter().map(Handle::tensor).map(Result::unwrap).collect()
 }
 

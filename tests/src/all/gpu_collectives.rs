@@ -32,10 +32,18 @@ fn cliques_made(folder: &Path) -> usize {
 
 #[test]
 fn distinct_cards_use_one_clique_and_shared_ones_the_ring() {
-    for (cards, size, rows, cliques) in [(1, 1, 2, 0), (1, 2, 0, 0), (1, 2, 3000, 0), (2, 3, 50, 0), (3, 3, 50, 1)] {
+    for (cards, size, rows, cliques) in
+        [(1, 1, 2, 0), (1, 2, 0, 0), (1, 2, 3000, 0), (2, 3, 50, 0), (3, 3, 50, 1)]
+    {
         let (fake, folder) = (Fake::new(cards, 5), tempfile::tempdir().unwrap());
-        let (client, executor) = (gpus(&fake, size), executor(Cliques::new(Nccl::double(&fake, folder.path()))));
-        compare(&Vec::from_iter(client.devices().iter().map(|device| (&executor, device))), rows, true).unwrap();
+        let (client, executor) =
+            (gpus(&fake, size), executor(Cliques::new(Nccl::double(&fake, folder.path()))));
+        compare(
+            &Vec::from_iter(client.devices().iter().map(|device| (&executor, device))),
+            rows,
+            true,
+        )
+        .unwrap();
         assert_eq!(cliques_made(folder.path()), cliques);
         fake.check().unwrap();
     }
@@ -46,14 +54,20 @@ struct Processes(Arc<[Peer]>, Rendezvous<Tensor>);
 
 impl Processes {
     fn of(client: &Client) -> Arc<Self> {
-        let peer =
-            |(rank, device): (usize, &Arc<Device>)| Peer::new(device.name().clone(), device.global_id(), rank / 2);
+        let peer = |(rank, device): (usize, &Arc<Device>)| {
+            Peer::new(device.name().clone(), device.global_id(), rank / 2)
+        };
         Arc::new(Self(client.devices().iter().enumerate().map(peer).collect(), Rendezvous::new()))
     }
 }
 
 fn key(route: &Route) -> rondel_rendezvous::Key {
-    rondel_rendezvous::Key::new(&route.from.name.to_string(), 1, &route.to.name.to_string(), &route.buffer)
+    rondel_rendezvous::Key::new(
+        &route.from.name.to_string(),
+        1,
+        &route.to.name.to_string(),
+        &route.buffer,
+    )
 }
 
 impl Cluster for Processes {
@@ -71,7 +85,8 @@ impl Cluster for Processes {
     }
 
     fn recv(&self, route: &Route, done: Done<Tensor>) {
-        self.1.recv_then(&key(route), Box::new(|message| done(message.map(|message| message.value))));
+        self.1
+            .recv_then(&key(route), Box::new(|message| done(message.map(|message| message.value))));
     }
 
     fn abort(&self, _: Key, cause: &Status) {
@@ -80,12 +95,21 @@ impl Cluster for Processes {
 }
 
 /// An executor for each of two processes. With `shares_ids`, a group gives their cliques the id.
-fn two_processes(fake: &Fake, client: &Client, folder: &Path, shares_ids: bool) -> Vec<CollectiveExecutor> {
+fn two_processes(
+    fake: &Fake,
+    client: &Client,
+    folder: &Path,
+    shares_ids: bool,
+) -> Vec<CollectiveExecutor> {
     let cluster = Processes::of(client);
     let process = |group: Group| {
         let cliques = Cliques::new(Nccl::double(fake, folder));
-        executor(if shares_ids { cliques.with_id_callback(group.into_id_callback()) } else { cliques })
-            .with_cluster(cluster.clone())
+        executor(if shares_ids {
+            cliques.with_id_callback(group.into_id_callback())
+        } else {
+            cliques
+        })
+        .with_cluster(cluster.clone())
     };
     Group::threads(2).unwrap().into_iter().map(process).collect()
 }
@@ -96,8 +120,13 @@ fn across_processes_an_id_callback_picks_nccl() {
         let (fake, folder) = (Fake::new(3, 6), tempfile::tempdir().unwrap());
         let client = gpus(&fake, 3);
         let executors = two_processes(&fake, &client, folder.path(), shares_ids);
-        let members =
-            Vec::from_iter(client.devices().iter().enumerate().map(|(rank, device)| (&executors[rank / 2], device)));
+        let members = Vec::from_iter(
+            client
+                .devices()
+                .iter()
+                .enumerate()
+                .map(|(rank, device)| (&executors[rank / 2], device)),
+        );
         compare(&members, 20, false).unwrap();
         assert_eq!(cliques_made(folder.path()), usize::from(shares_ids));
         fake.check().unwrap();
@@ -109,17 +138,27 @@ fn a_process_that_stays_away_from_nccl_times_out_the_other() {
     let (fake, folder) = (Fake::new(3, 7), tempfile::tempdir().unwrap());
     let client = gpus(&fake, 3);
     let executors = two_processes(&fake, &client, folder.path(), true);
-    let call = Call::new(Key::new(1, 1), 3, Op::AllReduce(Reduction::new(Merge::Sum)), Tensor::from([1.0f32; 9]));
+    let call = Call::new(
+        Key::new(1, 1),
+        3,
+        Op::AllReduce(Reduction::new(Merge::Sum)),
+        Tensor::from([1.0f32; 9]),
+    );
     let run = |ranks: usize, call: Call| {
-        let started =
-            Vec::from_iter((0..ranks).map(|rank| start(&executors[rank / 2], &client.devices()[rank], call.clone())));
+        let started = Vec::from_iter(
+            (0..ranks)
+                .map(|rank| start(&executors[rank / 2], &client.devices()[rank], call.clone())),
+        );
         Vec::from_iter(started.into_iter().map(finish))
     };
     assert!(run(3, call.clone()).iter().all(Result::is_ok));
     for outcome in run(2, call.timeout(Duration::from_millis(100))) {
         assert_eq!(outcome.unwrap_err().code(), Code::DeadlineExceeded);
     }
-    client.devices().iter().for_each(|device| device.streams().unwrap().synchronize(soon()).unwrap());
+    client
+        .devices()
+        .iter()
+        .for_each(|device| device.streams().unwrap().synchronize(soon()).unwrap());
 }
 
 #[test]
@@ -131,21 +170,30 @@ fn a_group_takes_device_tensors_with_nccl_or_without() {
             let (rank, gpu) = (group.rank(), platform.gpu(group.rank() % cards, "gpu").unwrap());
             let mut group = GpuGroup::with_nccl(group, gpu.clone(), Some(nccl.clone())).unwrap();
             assert_eq!(group.uses_nccl(), cards == 2);
-            let read = |tensor: &Tensor| gpu.read(tensor, soon()).unwrap().as_slice::<f32>().unwrap().to_vec();
+            let read = |tensor: &Tensor| {
+                gpu.read(tensor, soon()).unwrap().as_slice::<f32>().unwrap().to_vec()
+            };
             let mine = gpu.upload(&Tensor::from([rank as f32, 10.0])).unwrap();
             let (mut mean, mut roots) = (mine.clone(), mine.clone());
             group.all_reduce(&mut mean, ReduceOp::Mean).unwrap();
             group.broadcast(&mut roots, 1).unwrap();
             assert_eq!([read(&mean), read(&roots)], [[0.5, 10.0], [1.0, 10.0]]);
             assert_eq!(read(&group.all_gather(&mine).unwrap()), [0.0, 10.0, 1.0, 10.0]);
-            assert_eq!(read(&group.reduce_scatter(&mine, ReduceOp::Sum).unwrap()), [[1.0, 20.0][rank]]);
+            assert_eq!(
+                read(&group.reduce_scatter(&mine, ReduceOp::Sum).unwrap()),
+                [[1.0, 20.0][rank]]
+            );
 
             group.group().barrier().unwrap();
-            let error = group.all_reduce(&mut mean, [ReduceOp::Min, ReduceOp::Max][rank]).unwrap_err();
+            let error =
+                group.all_reduce(&mut mean, [ReduceOp::Min, ReduceOp::Max][rank]).unwrap_err();
             assert!(error.to_string().contains("the calls differ"), "{error}");
         };
         std::thread::scope(|scope| {
-            Group::threads(2).unwrap().into_iter().for_each(|group| drop(scope.spawn(|| rank(group))))
+            Group::threads(2)
+                .unwrap()
+                .into_iter()
+                .for_each(|group| drop(scope.spawn(|| rank(group))))
         });
         fake.check().unwrap();
     }

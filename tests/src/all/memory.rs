@@ -10,7 +10,8 @@ use rondel_kernel::kernel;
 use rondel_status::status;
 
 thread_local! {
-    /// This thread's allocations so far, and the bytes that it has allocated less those that it has freed.
+    /// This thread's allocations so far, and the bytes that it has allocated less those that it has
+    /// freed.
     static COUNTS: Cell<(usize, isize)> = const { Cell::new((0, 0)) };
     static PEAK: Cell<isize> = const { Cell::new(0) };
 }
@@ -23,7 +24,8 @@ pub fn peak_of_this_thread() -> isize {
 struct Counting;
 
 #[allow(unsafe_code)]
-// SAFETY: it passes each call on to `System`. The counter needs no allocation and has no destructor.
+// SAFETY: it passes each call on to `System`. The counter needs no allocation and has no
+// destructor.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         COUNTS.set((COUNTS.get().0 + 1, COUNTS.get().1 + layout.size().cast_signed()));
@@ -61,12 +63,16 @@ fn a_warm_chain_allocates_the_same_however_long_it_is() {
         let step = session.prepare(&[("x", DType::F32)], &[&end], &[]).unwrap();
         let measure = |_| {
             let before = COUNTS.get().0;
-            assert_eq!(step.call(&[1.0f32.into()]).unwrap(), [Tensor::scalar(1.0 + length as f32 / 2.0)]);
+            assert_eq!(
+                step.call(&[1.0f32.into()]).unwrap(),
+                [Tensor::scalar(1.0 + length as f32 / 2.0)]
+            );
             COUNTS.get().0 - before
         };
         (0..4).map(measure).min().unwrap()
     };
-    // A partition that runs for long gives way now and then, for which its step allocates one queue.
+    // A partition that runs for long gives way now and then, for which its step allocates one
+    // queue.
     assert!(allocations(10_000) <= allocations(10) + 1);
 }
 
@@ -94,14 +100,28 @@ fn steps_that_finish_fail_or_are_cancelled_leave_nothing() {
     let sent = builder.on("/cpu:0").apply("Neg", &[&x]);
     let passed = builder.on("/cpu:1").apply("Sabotage", &[&sent, &how]);
     let sum = builder.on("/cpu:0").apply("AddV2", &[&passed, &sent]);
-    let session = Session::builder().runtime(runtime.build().unwrap()).optimize(false).build(builder.finish()).unwrap();
+    let session = Session::builder()
+        .runtime(runtime.build().unwrap())
+        .optimize(false)
+        .build(builder.finish())
+        .unwrap();
 
     let live_bytes_after = |steps: i32| {
         for how in (0..steps).map(|step| step % 20) {
             *token.lock().unwrap() = CancelToken::new();
             let options = StepOptions::new().cancelled_by(token.lock().unwrap().clone());
-            assert_eq!(session.run_with(&[("how", how.into())], &[&sum], &[], &options).is_ok(), how > 1);
-            assert!(session.runtime().client().devices().iter().all(|device| device.memory_stats().bytes_in_use == 0));
+            assert_eq!(
+                session.run_with(&[("how", how.into())], &[&sum], &[], &options).is_ok(),
+                how > 1
+            );
+            assert!(
+                session
+                    .runtime()
+                    .client()
+                    .devices()
+                    .iter()
+                    .all(|device| device.memory_stats().bytes_in_use == 0)
+            );
         }
         COUNTS.get().1
     };

@@ -1,8 +1,9 @@
-//! Loads and runs conformance cases whose graphs are slightly wrong. Each must end in a result or an ordinary error,
-//! soon, and within bounded memory.
+//! Loads and runs conformance cases whose graphs are slightly wrong. Each must end in a result or
+//! an ordinary error, soon, and within bounded memory.
 //!
-//! A file is taken as a tree of fields, binary or text, so that a mutant gets past the parser. The strongest mutation
-//! replaces a field by one of its *kin* from the same file: another op, input, device, attribute, type or function.
+//! A file is taken as a tree of fields, binary or text, so that a mutant gets past the parser. The
+//! strongest mutation replaces a field by one of its *kin* from the same file: another op, input,
+//! device, attribute, type or function.
 
 use std::fs;
 use std::path::Path;
@@ -61,7 +62,13 @@ enum Value {
 
 fn read_varint(bytes: &mut &[u8]) -> Option<u64> {
     let len = bytes.iter().take(10).position(|&byte| byte < 0x80)? + 1;
-    Some(bytes.split_off(..len)?.iter().rev().fold(0, |value, &byte| value << 7 | u64::from(byte & 0x7f)))
+    Some(
+        bytes
+            .split_off(..len)?
+            .iter()
+            .rev()
+            .fold(0, |value, &byte| value << 7 | u64::from(byte & 0x7f)),
+    )
 }
 
 fn write_varint(out: &mut Vec<u8>, mut value: u64) {
@@ -83,7 +90,8 @@ fn parse(mut bytes: &[u8]) -> Option<Vec<Field>> {
             2 => {
                 let len = read_varint(&mut bytes)?;
                 let inner = bytes.split_off(..len as usize)?;
-                let message = if inner.iter().all(u8::is_ascii_graphic) { None } else { parse(inner) };
+                let message =
+                    if inner.iter().all(u8::is_ascii_graphic) { None } else { parse(inner) };
                 message.map_or_else(|| Value::Bytes(inner.into()), Value::Message)
             }
             _ => return None,
@@ -129,7 +137,9 @@ fn follow<'a>(fields: &'a mut Vec<Field>, way: &[usize]) -> (&'a mut Vec<Field>,
     if let [last] = way {
         return (fields, *last);
     }
-    let Value::Message(inner) = &mut fields[way[0]].value else { unreachable!("a way leads through messages") };
+    let Value::Message(inner) = &mut fields[way[0]].value else {
+        unreachable!("a way leads through messages")
+    };
     follow(inner, &way[1..])
 }
 
@@ -140,7 +150,10 @@ fn mutate_binary(bytes: &[u8], edits: &[(Index, Edit)]) -> Vec<u8> {
         list_ways(&root, &[], 0, &mut ways);
         let Some((way, kind)) = ways.get(pick.index(ways.len().max(1))) else { break };
         let kin = Vec::from_iter(ways.iter().filter(|other| other.1 == *kind));
-        let (fields, at) = follow(&mut root, if let Edit::Replace(other) = edit { &other.get(&kin).0 } else { way });
+        let (fields, at) = follow(
+            &mut root,
+            if let Edit::Replace(other) = edit { &other.get(&kin).0 } else { way },
+        );
         let source = fields[at].clone();
         let (fields, at) = follow(&mut root, way);
         match (edit, &mut fields[at].value) {
@@ -149,13 +162,18 @@ fn mutate_binary(bytes: &[u8], edits: &[(Index, Edit)]) -> Vec<u8> {
             (Edit::Replace(_), value) => *value = source.value,
             (Edit::Change(number, _), Value::Varint(value)) => *value = *number as u64,
             (Edit::Change(..), Value::Message(inner)) => inner.reverse(),
-            (Edit::Change(number, _), Value::Bytes(name)) if name.iter().all(u8::is_ascii_graphic) => {
+            (Edit::Change(number, _), Value::Bytes(name))
+                if name.iter().all(u8::is_ascii_graphic) =>
+            {
                 *name = renamed(&String::from_utf8_lossy(name), *number).into();
             }
             (Edit::Change(number, at), Value::Bytes(bytes)) => {
                 let start = at.index(bytes.len()) / 4 * 4;
                 let width = if i32::try_from(*number).is_ok() { 4 } else { 8 };
-                bytes[start..].iter_mut().zip(&number.to_le_bytes()[..width]).for_each(|(byte, new)| *byte = *new);
+                bytes[start..]
+                    .iter_mut()
+                    .zip(&number.to_le_bytes()[..width])
+                    .for_each(|(byte, new)| *byte = *new);
             }
         }
     }
@@ -175,7 +193,9 @@ fn renamed(name: &str, number: i64) -> String {
 fn mutate_text(text: &str, edits: &[(Index, Edit)]) -> Vec<u8> {
     let mut lines = Vec::from_iter(text.lines().map(String::from));
     for (pick, edit) in edits {
-        let fields = Vec::from_iter((0..lines.len()).filter_map(|at| Some((at, lines[at].split_once(": ")?))));
+        let fields = Vec::from_iter(
+            (0..lines.len()).filter_map(|at| Some((at, lines[at].split_once(": ")?))),
+        );
         let Some(&(at, (key, value))) = fields.get(pick.index(fields.len().max(1))) else { break };
         let kin = Vec::from_iter(fields.iter().filter(|(_, other)| other.0 == key));
         lines[at] = match edit {
@@ -198,8 +218,12 @@ fn copy_mutated(from: &Path, to: &Path, edits: &[(Index, Edit)]) -> std::io::Res
         let (from, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
         match name.to_str().unwrap_or_default() {
             _ if from.is_dir() => copy_mutated(&from, &to.join(&name), edits),
-            "graph.pb" | "saved_model.pb" => fs::write(to.join(&name), mutate_binary(&fs::read(from)?, edits)),
-            "graph.pbtxt" => fs::write(to.join(&name), mutate_text(&fs::read_to_string(from)?, edits)),
+            "graph.pb" | "saved_model.pb" => {
+                fs::write(to.join(&name), mutate_binary(&fs::read(from)?, edits))
+            }
+            "graph.pbtxt" => {
+                fs::write(to.join(&name), mutate_text(&fs::read_to_string(from)?, edits))
+            }
             "expected.npz" => Ok(()),
             _ => fs::copy(from, to.join(&name)).map(drop),
         }?;
@@ -213,8 +237,16 @@ fn fault(case: Case, optimize: bool) -> Option<String> {
     std::thread::spawn(move || {
         // With one thread, this one allocates for the whole step.
         let run = || -> Result<_> {
-            let client = Client::builder().cpus(case.cpus()).threads(1).memory_limit(DEVICE_BYTES).build()?;
-            case.run_for(Session::builder().runtime(Runtime::builder(client).build()?).optimize(optimize), 2, STEP_TIME)
+            let client = Client::builder()
+                .cpus(case.cpus())
+                .threads(1)
+                .memory_limit(DEVICE_BYTES)
+                .build()?;
+            case.run_for(
+                Session::builder().runtime(Runtime::builder(client).build()?).optimize(optimize),
+                2,
+                STEP_TIME,
+            )
         };
         report.send((run().err(), crate::memory::peak_of_this_thread()))
     });
@@ -222,18 +254,29 @@ fn fault(case: Case, optimize: bool) -> Option<String> {
         Err(mpsc::RecvTimeoutError::Timeout) => Some("it hangs".into()),
         Err(mpsc::RecvTimeoutError::Disconnected) => Some("it panics".into()),
         Ok((_, peak @ MAX_BYTES..)) => Some(format!("it allocates {peak} bytes")),
-        Ok((error, _)) => error.filter(|error| error.code() == Code::Internal).map(|error| error.to_string()),
+        Ok((error, _)) => {
+            error.filter(|error| error.code() == Code::Internal).map(|error| error.to_string())
+        }
     }
 }
 
 static CASES: LazyLock<Vec<Case>> = LazyLock::new(cases);
 
-fn survives(cases: &[&Case], pick: Index, edits: &[(Index, Edit)], optimize: bool) -> Result<(), TestCaseError> {
+fn survives(
+    cases: &[&Case],
+    pick: Index,
+    edits: &[(Index, Edit)],
+    optimize: bool,
+) -> Result<(), TestCaseError> {
     let Some(case) = cases.get(pick.index(cases.len().max(1))) else { return Ok(()) };
     let folder = tempfile::tempdir()?;
     copy_mutated(&case.folder, folder.path(), edits)?;
     let Some(fault) = fault(cases_below(folder.path()).remove(0), optimize) else { return Ok(()) };
-    Err(TestCaseError::fail(format!("a mutant of {}, kept in {}: {fault}", case.name(), folder.keep().display())))
+    Err(TestCaseError::fail(format!(
+        "a mutant of {}, kept in {}: {fault}",
+        case.name(),
+        folder.keep().display()
+    )))
 }
 
 fn holding(file: &str) -> Vec<&'static Case> {

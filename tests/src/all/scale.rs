@@ -8,7 +8,8 @@ fn sixty_four_devices_all_reduce_and_transfer_on_one_thread() {
         let mut builder = GraphBuilder::new();
         let mut relay = builder.placeholder("x", DType::I32, [100]);
         let mut member = |device: usize| {
-            let keys = [64, 1, 1].map(|key| builder.on(&format!("/cpu:{}", 63 - device)).constant(key));
+            let keys =
+                [64, 1, 1].map(|key| builder.on(&format!("/cpu:{}", 63 - device)).constant(key));
             relay = builder.apply("Neg", &[&relay]);
             let value = builder.apply("Square", &[&relay]);
             builder
@@ -25,7 +26,11 @@ fn sixty_four_devices_all_reduce_and_transfer_on_one_thread() {
             .build()
             .unwrap();
         let session = Session::builder().runtime(runtime).build(builder.finish()).unwrap();
-        let fetched = session.run(&[("x", [3; 100].into())], &Vec::from_iter(sums.iter().map(|sum| &**sum)), &[]);
+        let fetched = session.run(
+            &[("x", [3; 100].into())],
+            &Vec::from_iter(sums.iter().map(|sum| &**sum)),
+            &[],
+        );
         assert_eq!(fetched.unwrap(), vec![Tensor::from([9 * 64; 100]); 64]);
     }
 }
@@ -35,8 +40,9 @@ fn a_long_chain_needs_no_deep_stack() {
     let run = || {
         let mut builder = GraphBuilder::new();
         let x = builder.placeholder("x", DType::I32, []);
-        let end = (0..30_001)
-            .fold(x, |value, index| builder.on(&format!("/cpu:{}", index / 1000 % 2)).apply("Neg", &[&value]));
+        let end = (0..30_001).fold(x, |value, index| {
+            builder.on(&format!("/cpu:{}", index / 1000 % 2)).apply("Neg", &[&value])
+        });
         let mut graph = builder.finish();
         graph.nodes.reverse();
         Session::builder().cpus(2).build(graph)?.run(&[("x", 5.into())], &[&end], &[])

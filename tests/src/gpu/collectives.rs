@@ -11,7 +11,11 @@ use rondel_tensor::{DType, Tensor, f16};
 use super::soon;
 
 /// Starts a device's call.
-pub fn start(executor: &CollectiveExecutor, device: &Arc<Device>, call: Call) -> Pending<Result<Tensor>> {
+pub fn start(
+    executor: &CollectiveExecutor,
+    device: &Arc<Device>,
+    call: Call,
+) -> Pending<Result<Tensor>> {
     let (promise, pending) = oneshot();
     executor.start(device, call, &CancelToken::new(), move |result| promise.set(result));
     pending
@@ -27,32 +31,52 @@ fn input(dtype: DType, rank: usize, rows: usize) -> Result<Tensor> {
     let values = (0..rows * 3).map(|index| ((index * 7 + rank * 3) % 5) as i8 - 2);
     match dtype {
         DType::F16 => Tensor::from_slice([rows, 3], &Vec::from_iter(values.map(f16::from))),
-        DType::F32 => Tensor::from_slice([rows, 3], &Vec::from_iter(values.map(|value| f32::from(value) + 3.0))),
+        DType::F32 => Tensor::from_slice(
+            [rows, 3],
+            &Vec::from_iter(values.map(|value| f32::from(value) + 3.0)),
+        ),
         DType::I32 => Tensor::from_slice([rows, 3], &Vec::from_iter(values.map(i32::from))),
         _ => Tensor::from_slice([rows, 3], &Vec::from_iter(values.map(i64::from))),
     }
 }
 
-/// Runs every kind of collective at once, each of `members` on its own executor, and compares the results with those
-/// of CPUs. Every other member starts its calls in the opposite order, and keeps its inputs. With `stays`, the results
-/// must be in the GPUs' memory.
-pub fn compare(members: &[(&CollectiveExecutor, &Arc<Device>)], rows_each: usize, stays: bool) -> Result<()> {
+/// Runs every kind of collective at once, each of `members` on its own executor, and compares the
+/// results with those of CPUs. Every other member starts its calls in the opposite order, and keeps
+/// its inputs. With `stays`, the results must be in the GPUs' memory.
+pub fn compare(
+    members: &[(&CollectiveExecutor, &Arc<Device>)],
+    rows_each: usize,
+    stays: bool,
+) -> Result<()> {
     let (size, reference) = (members.len(), CollectiveExecutor::new());
     let cpus = Client::builder().cpus(size).build()?;
     let mean = Reduction::new(Merge::Sum).divide(true);
-    let reductions =
-        [Merge::Sum, Merge::Product, Merge::Min, Merge::Max].map(|merge| Op::AllReduce(Reduction::new(merge)));
-    let others = [Op::AllReduce(mean.clone()), Op::ReduceScatter(mean), Op::AllGather, Op::AllToAll, Op::Broadcast];
+    let reductions = [Merge::Sum, Merge::Product, Merge::Min, Merge::Max]
+        .map(|merge| Op::AllReduce(Reduction::new(merge)));
+    let others = [
+        Op::AllReduce(mean.clone()),
+        Op::ReduceScatter(mean),
+        Op::AllGather,
+        Op::AllToAll,
+        Op::Broadcast,
+    ];
     let ops = reductions.into_iter().chain(others);
-    let cases: Vec<_> =
-        ops.flat_map(|op| [DType::F16, DType::F32, DType::I32, DType::I64].map(|dtype| (op.clone(), dtype))).collect();
+    let cases: Vec<_> = ops
+        .flat_map(|op| {
+            [DType::F16, DType::F32, DType::I32, DType::I64].map(|dtype| (op.clone(), dtype))
+        })
+        .collect();
 
     let (mut started, mut kept) = (Vec::new(), Vec::new());
     for (rank, &(executor, device)) in members.iter().enumerate() {
-        for index in (0..cases.len()).map(|index| if rank % 2 == 0 { index } else { cases.len() - 1 - index }) {
+        for index in (0..cases.len())
+            .map(|index| if rank % 2 == 0 { index } else { cases.len() - 1 - index })
+        {
             let ((op, dtype), key) = (&cases[index], Key::new(1, index as i64));
             let call = |input: Tensor| match op {
-                Op::Broadcast if rank != size - 1 => Call::receive(key, size, *dtype, input.shape().clone()),
+                Op::Broadcast if rank != size - 1 => {
+                    Call::receive(key, size, *dtype, input.shape().clone())
+                }
                 _ => Call::new(key, size, op.clone(), input),
             };
             let host = input(*dtype, rank, rows_each * size)?;
@@ -68,12 +92,20 @@ pub fn compare(members: &[(&CollectiveExecutor, &Arc<Device>)], rows_each: usize
     }
     for (index, device, ours, theirs) in started {
         let (got, want, case) = (finish(ours)?, finish(theirs)?, &cases[index]);
-        ensure!(!stays || got.device_buffer().is_some(), Internal, "{case:?} went through the host");
+        ensure!(
+            !stays || got.device_buffer().is_some(),
+            Internal,
+            "{case:?} went through the host"
+        );
         let got = device.read(got, soon())?;
         ensure!(got == want, Internal, "{case:?} on {device}: got {got}, expected {want}");
     }
     for (device, there, host) in kept {
-        ensure!(device.read(there, soon())? == host, Internal, "an input on {device} was overwritten");
+        ensure!(
+            device.read(there, soon())? == host,
+            Internal,
+            "an input on {device} was overwritten"
+        );
     }
     Ok(())
 }

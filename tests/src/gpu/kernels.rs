@@ -22,10 +22,12 @@ struct Bench {
     faults: Vec<String>,
 }
 
-/// Returns the number of cases and their faults. `large` adds sizes that would take the fake minutes.
+/// Returns the number of cases and their faults. `large` adds sizes that would take the fake
+/// minutes.
 pub fn compare(platform: &Platform, large: bool) -> (usize, Vec<String>) {
     let runtime = super::runtime(platform, 1).build().expect("a runtime");
-    let mut bench = Bench { runtime, dtype: DType::F32, random: Cell::new(1), cases: 0, faults: Vec::new() };
+    let mut bench =
+        Bench { runtime, dtype: DType::F32, random: Cell::new(1), cases: 0, faults: Vec::new() };
     for dtype in [DType::F32, DType::F64, DType::F16, DType::BF16] {
         bench.dtype = dtype;
         bench.cover(3, 5, 7);
@@ -47,22 +49,35 @@ fn ints(values: &[i64]) -> Tensor {
 
 impl Bench {
     fn draw(&self, bound: usize) -> usize {
-        self.random.set(self.random.get().wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407));
+        self.random.set(
+            self.random.get().wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407),
+        );
         (self.random.get() >> 33) as usize % bound
     }
 
     fn cast(&self, tensor: Tensor, dtype: DType) -> Result<Tensor> {
         let cpu = &self.runtime.client().devices()[0];
-        Ok(self.runtime.ops().evaluate(cpu, "Cast", Attrs::new().with("DstT", dtype), vec![tensor])?.remove(0))
+        Ok(self
+            .runtime
+            .ops()
+            .evaluate(cpu, "Cast", Attrs::new().with("DstT", dtype), vec![tensor])?
+            .remove(0))
     }
 
     fn floats(&self, dims: &[usize], values: &[f32]) -> Tensor {
-        Tensor::from_slice(dims, values).and_then(|tensor| self.cast(tensor, self.dtype)).expect("floats")
+        Tensor::from_slice(dims, values)
+            .and_then(|tensor| self.cast(tensor, self.dtype))
+            .expect("floats")
     }
 
     /// Numbers between -2 and 2.
     fn any(&self, dims: &[usize]) -> Tensor {
-        self.floats(dims, &Vec::from_iter((0..dims.iter().product()).map(|_| self.draw(4001) as f32 / 1000.0 - 2.0)))
+        self.floats(
+            dims,
+            &Vec::from_iter(
+                (0..dims.iter().product()).map(|_| self.draw(4001) as f32 / 1000.0 - 2.0),
+            ),
+        )
     }
 
     fn indices(&self, dims: &[usize], bound: usize) -> Tensor {
@@ -75,7 +90,10 @@ impl Bench {
         for op in ops.split_whitespace() {
             self.cases += 1;
             if let Err(fault) = self.differ(op, attrs, inputs, terms) {
-                let shapes: Vec<_> = inputs.iter().map(|input| format!("{}{}", input.dtype(), input.shape())).collect();
+                let shapes: Vec<_> = inputs
+                    .iter()
+                    .map(|input| format!("{}{}", input.dtype(), input.shape()))
+                    .collect();
                 self.faults.push(format!("{op}({}) {attrs:?}: {fault}", shapes.join(", ")));
             }
         }
@@ -89,14 +107,16 @@ impl Bench {
         terms: usize,
     ) -> Result<(), Box<dyn std::error::Error>> {
         let [cpu, gpu] = self.runtime.client().devices() else { unreachable!("one of each") };
-        let [wanted, got] =
-            [cpu, gpu].map(|device| self.runtime.ops().evaluate(device, op, attrs.clone(), inputs.into()));
+        let [wanted, got] = [cpu, gpu]
+            .map(|device| self.runtime.ops().evaluate(device, op, attrs.clone(), inputs.into()));
         for (want, got) in wanted?.into_iter().zip(got?) {
             got.device_buffer().ok_or("it fell back to the CPU")?;
             let got = gpu.read(got, super::soon())?;
             let tolerance = match want.dtype() {
                 _ if got == want => continue,
-                _ if (got.dtype(), got.shape()) != (want.dtype(), want.shape()) || terms == 0 => None,
+                _ if (got.dtype(), got.shape()) != (want.dtype(), want.shape()) || terms == 0 => {
+                    None
+                }
                 DType::F64 => Some(1e-13),
                 DType::F32 => Some(4e-6), // TF32 would be a hundred times over this.
                 DType::F16 => Some(2e-3),
@@ -105,9 +125,12 @@ impl Bench {
             };
             let tolerance: f64 = tolerance.ok_or_else(|| format!("got {got}, expected {want}"))?;
             let (got, want) = (self.cast(got, DType::F64)?, self.cast(want, DType::F64)?);
-            for (index, (&got, &want)) in got.as_slice::<f64>()?.iter().zip(want.as_slice::<f64>()?).enumerate() {
-                let is_close =
-                    (got - want).abs() <= tolerance * (want.abs() + (terms as f64).sqrt()) && want.is_finite();
+            for (index, (&got, &want)) in
+                got.as_slice::<f64>()?.iter().zip(want.as_slice::<f64>()?).enumerate()
+            {
+                let is_close = (got - want).abs()
+                    <= tolerance * (want.abs() + (terms as f64).sqrt())
+                    && want.is_finite();
                 if !(is_close || got == want || (got.is_nan() && want.is_nan())) {
                     return Err(format!("element {index} is {got}, not {want}").into());
                 }
@@ -118,8 +141,10 @@ impl Bench {
 
     fn cover(&mut self, a: usize, b: usize, c: usize) {
         let (none, x, y) = (&Attrs::new(), self.any(&[a, b, c]), self.any(&[a, b, c]));
-        let (with, x_and) =
-            (|name: &str, value: i64| Attrs::new().with(name, value), |other: Tensor| [x.clone(), other]);
+        let (with, x_and) = (
+            |name: &str, value: i64| Attrs::new().with(name, value),
+            |other: Tensor| [x.clone(), other],
+        );
         let [i, j, k] = [a, b, c].map(|size| size as i64);
         self.check(UNARY, none, std::slice::from_ref(&x), 1);
         self.check(SAME_SHAPE, none, &x_and(y.clone()), 1);
@@ -129,25 +154,45 @@ impl Bench {
         self.check("BiasAdd", none, &x_and(self.any(&[c])), 1);
         self.check("BiasAdd", &Attrs::new().with("data_format", "NCHW"), &x_and(self.any(&[b])), 1);
         self.check("BiasAddGrad", none, std::slice::from_ref(&x), a * b);
-        self.check("BiasAddGrad", &Attrs::new().with("data_format", "NCHW"), std::slice::from_ref(&x), a * c);
+        self.check(
+            "BiasAddGrad",
+            &Attrs::new().with("data_format", "NCHW"),
+            std::slice::from_ref(&x),
+            a * c,
+        );
         let condition = self.cast(self.indices(&[b, c], 2), DType::Bool).expect("booleans");
         self.check("SelectV2", none, &[condition.clone(), x.clone(), self.any(&[])], 0);
         self.check("Equal", none, &[self.indices(&[b, c], 3), self.indices(&[c], 3)], 0);
-        for source in [DType::I8, DType::U16, DType::I32, DType::I64, DType::F16, DType::BF16, DType::F32, DType::F64] {
+        for source in [
+            DType::I8,
+            DType::U16,
+            DType::I32,
+            DType::I64,
+            DType::F16,
+            DType::BF16,
+            DType::F32,
+            DType::F64,
+        ] {
             let source = self.cast(x.clone(), source).expect("numbers");
             self.check("Cast", &Attrs::new().with("DstT", self.dtype), &[source], 1);
         }
         self.check("Cast", &Attrs::new().with("DstT", self.dtype), &[condition], 0);
 
         for axes in [&[0][..], &[1], &[-1], &[0, 2], &[1, 2], &[0, 1, 2]] {
-            let terms = axes.iter().map(|&axis: &i64| [a, b, c][axis.rem_euclid(3) as usize]).product();
+            let terms =
+                axes.iter().map(|&axis: &i64| [a, b, c][axis.rem_euclid(3) as usize]).product();
             self.check("Sum", none, &x_and(ints(axes)), terms);
             self.check("Mean", &Attrs::new().with("keep_dims", true), &x_and(ints(axes)), 1);
             self.check("Min Max", none, &x_and(ints(axes)), 0);
         }
         self.check("Prod", none, &x_and(ints(&[0])), 1);
         (0..3).for_each(|axis| self.check("ArgMax ArgMin", none, &x_and(Tensor::scalar(axis)), 0));
-        self.check("SparseSoftmaxCrossEntropyWithLogits", none, &[self.any(&[b, c]), self.indices(&[b], c)], 4);
+        self.check(
+            "SparseSoftmaxCrossEntropyWithLogits",
+            none,
+            &[self.any(&[b, c]), self.indices(&[b], c)],
+            4,
+        );
         self.check(
             "UnsortedSegmentSum",
             none,
@@ -161,28 +206,48 @@ impl Bench {
         self.check("Transpose", none, &x_and(ints(&[2, 0, 1])), 0);
         self.check("Slice", none, &[x.clone(), ints(&[0, j / 2, k / 3]), ints(&[-1, 1, k / 2])], 0);
         let masks = with("shrink_axis_mask", 1).with("end_mask", 4).with("new_axis_mask", 2);
-        self.check("StridedSlice", &masks, &[x.clone(), ints(&[-1, 0, -1]), ints(&[0, 0, 0]), ints(&[1, 1, -2])], 0);
+        self.check(
+            "StridedSlice",
+            &masks,
+            &[x.clone(), ints(&[-1, 0, -1]), ints(&[0, 0, 0]), ints(&[1, 1, -2])],
+            0,
+        );
         for (axis, size) in [a, b, c].into_iter().enumerate() {
             let along = Tensor::scalar(axis as i32);
             self.check("ConcatV2", none, &[x.clone(), y.clone(), along.clone()], 0);
             self.check("Pack", &with("axis", axis as i64), &x_and(y.clone()), 0);
-            self.check("GatherV2", none, &[x.clone(), self.indices(&[2, size], size), along.clone()], 0);
+            self.check(
+                "GatherV2",
+                none,
+                &[x.clone(), self.indices(&[2, size], size), along.clone()],
+                0,
+            );
             self.check("GatherV2", none, &[x.clone(), self.indices(&[], size), along.clone()], 0);
             self.check("Split", &with("num_split", 2), &[along, self.any(&[2 * a, 2 * b, 2])], 0);
         }
         self.check("Unpack", &with("num", i), std::slice::from_ref(&x), 0);
 
         for (flip_a, flip_b) in [(false, false), (false, true), (true, false), (true, true)] {
-            let (left, right) = (if flip_a { [c, b] } else { [b, c] }, if flip_b { [b + 2, c] } else { [c, b + 2] });
+            let (left, right) = (
+                if flip_a { [c, b] } else { [b, c] },
+                if flip_b { [b + 2, c] } else { [c, b + 2] },
+            );
             let attrs = Attrs::new().with("transpose_a", flip_a).with("transpose_b", flip_b);
             self.check("MatMul", &attrs, &[self.any(&left), self.any(&right)], c);
-            for batches in [[&[a][..], &[a]], [&[a], &[]], [&[], &[a]], [&[2, 1], &[a]]].into_iter().take(if b == 37 {
-                1
-            } else {
-                4
-            }) {
-                let inputs = [self.any(&[batches[0], &left].concat()), self.any(&[batches[1], &right].concat())];
-                self.check("BatchMatMulV2", &Attrs::new().with("adj_x", flip_a).with("adj_y", flip_b), &inputs, c);
+            for batches in [[&[a][..], &[a]], [&[a], &[]], [&[], &[a]], [&[2, 1], &[a]]]
+                .into_iter()
+                .take(if b == 37 { 1 } else { 4 })
+            {
+                let inputs = [
+                    self.any(&[batches[0], &left].concat()),
+                    self.any(&[batches[1], &right].concat()),
+                ];
+                self.check(
+                    "BatchMatMulV2",
+                    &Attrs::new().with("adj_x", flip_a).with("adj_y", flip_b),
+                    &inputs,
+                    c,
+                );
             }
         }
         self.check("Einsum", &Attrs::new().with("equation", "aqd,akd->kaq"), &x_and(y), c);
@@ -199,7 +264,9 @@ impl Bench {
 
         let empty = self.any(&[3, 0]);
         self.check("Neg ZerosLike", none, std::slice::from_ref(&empty), 0);
-        (0..2).for_each(|axis| self.check("Sum Prod Mean", none, &[empty.clone(), Tensor::scalar(axis)], 1));
+        (0..2).for_each(|axis| {
+            self.check("Sum Prod Mean", none, &[empty.clone(), Tensor::scalar(axis)], 1)
+        });
         self.check("MatMul", none, &[empty, self.any(&[0, 2])], 0);
 
         let x = self.any(&[long]);

@@ -1,4 +1,5 @@
-//! Checks that run on any [`Platform`]: on the fake in the tests, and on a card in `rondel-gpu-check`.
+//! Checks that run on any [`Platform`]: on the fake in the tests, and on a card in
+//! `rondel-gpu-check`.
 
 pub mod collectives;
 pub mod kernels;

@@ -1,7 +1,7 @@
 //! Checks and measures rondel on a real GPU. `cargo xtask gpu` packs it with the conformance cases.
 //!
-//! Its arguments pick parts: `libraries` (which needs no GPU), `kernels`, `conformance`, `ring`, `nccl`,
-//! `nccl-shared` and `measure`. Without any, all run.
+//! Its arguments pick parts: `libraries` (which needs no GPU), `kernels`, `conformance`, `ring`,
+//! `nccl`, `nccl-shared` and `measure`. Without any, all run.
 #![forbid(unsafe_code)]
 
 mod measure;
@@ -17,11 +17,16 @@ use rondel_nccl::Nccl;
 use rondel_status::{Result, bail, ensure};
 use rondel_tests::gpu;
 
-const PARTS: [&str; 7] = ["libraries", "kernels", "conformance", "ring", "nccl", "nccl-shared", "measure"];
+const PARTS: [&str; 7] =
+    ["libraries", "kernels", "conformance", "ring", "nccl", "nccl-shared", "measure"];
 
 fn main() -> ExitCode {
     let given: Vec<String> = std::env::args().skip(1).collect();
-    let parts = if given.is_empty() { PARTS.into() } else { Vec::from_iter(given.iter().map(String::as_str)) };
+    let parts = if given.is_empty() {
+        PARTS.into()
+    } else {
+        Vec::from_iter(given.iter().map(String::as_str))
+    };
     let (platform, mut status) = (LazyLock::new(Platform::open), ExitCode::SUCCESS);
     for part in parts {
         let (start, platform) = (Instant::now(), || Result::clone(&platform));
@@ -52,9 +57,16 @@ fn libraries() -> Result<()> {
     let oldest = compiler.architectures().iter().copied().find(|&known| known >= 70).unwrap_or(70);
     for &dtype in Compiler::TYPES {
         let (ptx, start) = (compiler.ptx(dtype, oldest)?, Instant::now());
-        ensure!(ptx.matches(".entry run_").count() == 3, Internal, "the PTX for {dtype} lacks a kernel");
+        ensure!(
+            ptx.matches(".entry run_").count() == 3,
+            Internal,
+            "the PTX for {dtype} lacks a kernel"
+        );
         let bytes = compiler.image(dtype, 90)?.len();
-        println!("{dtype}: PTX for compute_{oldest}; {bytes} bytes for sm_90, in {:.1?}", start.elapsed());
+        println!(
+            "{dtype}: PTX for compute_{oldest}; {bytes} bytes for sm_90, in {:.1?}",
+            start.elapsed()
+        );
     }
     println!("{:?}: every symbol resolves", Nccl::open()?);
     Ok(())
@@ -79,19 +91,25 @@ fn conformance(platform: &Platform) -> Result<()> {
         let mut faults = Vec::new();
         for case in &cases {
             let runtime = gpu::runtime(platform, case.cpus()).algorithm(algorithm).build()?;
-            let outcome = case.check(Session::builder().runtime(runtime).on_gpus(true).optimize(optimize));
+            let outcome =
+                case.check(Session::builder().runtime(runtime).on_gpus(true).optimize(optimize));
             faults.extend(outcome.err().map(|fault| format!("{}: {fault}", case.name())));
         }
         tally(what, cases.len(), &faults)
     };
-    pass("cases, optimised", true, Algorithm::Auto).and(pass("cases as written, on the ring", false, Algorithm::Ring))
+    pass("cases, optimised", true, Algorithm::Auto).and(pass(
+        "cases as written, on the ring",
+        false,
+        Algorithm::Ring,
+    ))
 }
 
 fn ring(platform: &Platform) -> Result<()> {
     for (size, rows) in [(1, 5), (2, 1), (3, 5000), (4, 100_001)] {
         let runtime = gpu::runtime(platform, size).algorithm(Algorithm::Ring).build()?;
         let executor = runtime.services().get().expect("a collective executor");
-        let members: Vec<_> = runtime.client().devices()[1..].iter().map(|device| (&*executor, device)).collect();
+        let members: Vec<_> =
+            runtime.client().devices()[1..].iter().map(|device| (&*executor, device)).collect();
         gpu::collectives::compare(&members, rows, true)?;
     }
     Ok(())
@@ -99,7 +117,12 @@ fn ring(platform: &Platform) -> Result<()> {
 
 /// NCCL reads its settings once, so two ranks on one card get a process of their own.
 fn shared_card() -> Result<()> {
-    let run = |program| Command::new(program).arg("nccl-shared-here").env("NCCL_MULTI_RANK_GPU_ENABLE", "1").status();
+    let run = |program| {
+        Command::new(program)
+            .arg("nccl-shared-here")
+            .env("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+            .status()
+    };
     match std::env::current_exe().and_then(run) {
         Ok(status) if status.success() => Ok(()),
         outcome => bail!(Internal, "its process ended with {outcome:?}"),

@@ -16,15 +16,22 @@ fn key(size: usize) -> Result<CliqueKey> {
 }
 
 fn acquire(nccl: &Nccl, gpus: &[Arc<Gpu>]) -> Result<Clique> {
-    Cliques::new(nccl.clone()).acquire(key(gpus.len())?, (0..).map(GlobalDeviceId).zip(gpus.iter().cloned()), soon())
+    Cliques::new(nccl.clone()).acquire(
+        key(gpus.len())?,
+        (0..).map(GlobalDeviceId).zip(gpus.iter().cloned()),
+        soon(),
+    )
 }
 
 /// Runs each collective, small and large. Element `i` of rank `r` is `i % 100 + r`.
 fn exercise(clique: &Clique, gpus: &[Arc<Gpu>]) -> Result<()> {
     let size = gpus.len();
     for part in [3, 1 << 20] {
-        let input = |rank: usize| Vec::from_iter((0..part * size).map(|index| (index % 100 + rank) as f32));
-        let sums = Vec::from_iter(input(0).iter().map(|value| value * size as f32 + (size * (size - 1) / 2) as f32));
+        let input =
+            |rank: usize| Vec::from_iter((0..part * size).map(|index| (index % 100 + rank) as f32));
+        let sums = Vec::from_iter(
+            input(0).iter().map(|value| value * size as f32 + (size * (size - 1) / 2) as f32),
+        );
         let expected = |collective, rank: usize| match collective {
             Collective::AllReduce(ReduceOp::Sum) => sums.clone(),
             Collective::ReduceScatter(_) => sums[rank * part..][..part].into(),
@@ -32,7 +39,11 @@ fn exercise(clique: &Clique, gpus: &[Arc<Gpu>]) -> Result<()> {
             _ => input(size - 1),
         };
         let reductions = [ReduceOp::Sum, ReduceOp::Max].map(Collective::AllReduce);
-        let others = [Collective::ReduceScatter(ReduceOp::Sum), Collective::AllGather, Collective::Broadcast(size - 1)];
+        let others = [
+            Collective::ReduceScatter(ReduceOp::Sum),
+            Collective::AllGather,
+            Collective::Broadcast(size - 1),
+        ];
         for collective in reductions.into_iter().chain(others) {
             let pair = |(rank, gpu): (usize, &Arc<Gpu>)| {
                 let output = gpu.allocate(DType::F32, [expected(collective, rank).len()].into())?;
@@ -42,7 +53,8 @@ fn exercise(clique: &Clique, gpus: &[Arc<Gpu>]) -> Result<()> {
             let buffers: Vec<_> = pairs.iter().map(|(input, output)| (input, output)).collect();
             clique.start(collective, &buffers, soon())?.wait(soon())?;
             for (rank, (gpu, (_, output))) in gpus.iter().zip(&pairs).enumerate() {
-                let is_right = gpu.read(output, soon())? == Tensor::vector(&expected(collective, rank));
+                let is_right =
+                    gpu.read(output, soon())? == Tensor::vector(&expected(collective, rank));
                 ensure!(is_right, Internal, "{collective:?} is wrong at rank {rank}");
             }
         }
@@ -58,10 +70,22 @@ pub fn on_distinct_cards(platform: &Platform) -> Result<()> {
     println!("{nccl:?}");
     exercise(&acquire(&nccl, &gpus)?, &gpus)?;
 
-    let (cliques, start) = (Cliques::new(nccl).with_id_callback(|request| request.nccl.unique_id()), Instant::now());
-    let stuck = cliques.acquire(key(2)?, [(GlobalDeviceId(0), gpus[0].clone())], Duration::from_secs(1).into());
-    println!("a set-up with an absent rank and a deadline of 1 s, after {:.1?}: {stuck:?}", start.elapsed());
-    ensure!(stuck.is_err_and(|error| error.code() == Code::DeadlineExceeded), Internal, "it did not time out");
+    let (cliques, start) =
+        (Cliques::new(nccl).with_id_callback(|request| request.nccl.unique_id()), Instant::now());
+    let stuck = cliques.acquire(
+        key(2)?,
+        [(GlobalDeviceId(0), gpus[0].clone())],
+        Duration::from_secs(1).into(),
+    );
+    println!(
+        "a set-up with an absent rank and a deadline of 1 s, after {:.1?}: {stuck:?}",
+        start.elapsed()
+    );
+    ensure!(
+        stuck.is_err_and(|error| error.code() == Code::DeadlineExceeded),
+        Internal,
+        "it did not time out"
+    );
     Ok(())
 }
 
@@ -80,7 +104,11 @@ pub fn on_one_card(platform: &Platform) -> Result<()> {
     let id = nccl.unique_id()?;
     let join = |rank: usize| {
         let local = [(GlobalDeviceId(rank as u32), gpus[rank].clone())];
-        let clique = Cliques::new(nccl.clone()).with_id_callback(move |_| Ok(id)).acquire(key(2)?, local, soon())?;
+        let clique = Cliques::new(nccl.clone()).with_id_callback(move |_| Ok(id)).acquire(
+            key(2)?,
+            local,
+            soon(),
+        )?;
         let x = gpus[rank].upload(&Tensor::from([1.0f32; 4]))?;
         clique.start(Collective::AllReduce(ReduceOp::Sum), &[(&x, &x)], soon())?.wait(soon())?;
         Result::<_>::Ok((clique, x))
@@ -90,10 +118,22 @@ pub fn on_one_card(platform: &Platform) -> Result<()> {
         (join(0), other.join().expect("failures are returned"))
     });
     let ((clique, x), _idle, start) = (ours?, theirs?, Instant::now());
-    ensure!(gpus[0].read(&x, soon())? == Tensor::from([2.0f32; 4]), Internal, "the ranks did not meet");
+    ensure!(
+        gpus[0].read(&x, soon())? == Tensor::from([2.0f32; 4]),
+        Internal,
+        "the ranks did not meet"
+    );
     let deadline = Deadline::after(Duration::from_secs(1));
-    let stuck = clique.start(Collective::AllReduce(ReduceOp::Sum), &[(&x, &x)], deadline)?.wait(deadline);
-    println!("a collective with an absent rank and a deadline of 1 s, after {:.1?}: {stuck:?}", start.elapsed());
-    ensure!(stuck.is_err_and(|error| error.code() == Code::DeadlineExceeded), Internal, "it did not time out");
+    let stuck =
+        clique.start(Collective::AllReduce(ReduceOp::Sum), &[(&x, &x)], deadline)?.wait(deadline);
+    println!(
+        "a collective with an absent rank and a deadline of 1 s, after {:.1?}: {stuck:?}",
+        start.elapsed()
+    );
+    ensure!(
+        stuck.is_err_and(|error| error.code() == Code::DeadlineExceeded),
+        Internal,
+        "it did not time out"
+    );
     gpus[0].synchronize(soon())
 }

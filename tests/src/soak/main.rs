@@ -1,7 +1,8 @@
 //! The soak test: `cargo xtask soak`. This process supervises four ranks, which are copies of it.
 //!
-//! In each round the ranks form a group, and run collectives beside graph steps. One is paused, which must harm nobody.
-//! Then one is killed, which the others must report by its rank. Rank 1 is never killed, and must not grow.
+//! In each round the ranks form a group, and run collectives beside graph steps. One is paused,
+//! which must harm nobody. Then one is killed, which the others must report by its rank. Rank 1 is
+//! never killed, and must not grow.
 #![forbid(unsafe_code)]
 
 mod rank;
@@ -36,7 +37,9 @@ impl Rank {
         command.args(["rank", &rank.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let (mut child, (sender, lines)) = (command.spawn().unwrap(), mpsc::channel());
         let output = BufReader::new(child.stdout.take().unwrap());
-        std::thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        std::thread::spawn(move || {
+            output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
         Self { child, lines }
     }
 
@@ -46,8 +49,14 @@ impl Rank {
 
     /// The rest of its next line, which must start with `word`.
     fn hear(&self, word: &str) -> String {
-        let line = self.lines.recv_timeout(PATIENCE).unwrap_or_else(|why| panic!("no rank said {word:?}: {why}"));
-        line.strip_prefix(word).unwrap_or_else(|| panic!("expected {word:?}, but a rank said {line:?}")).trim().into()
+        let line = self
+            .lines
+            .recv_timeout(PATIENCE)
+            .unwrap_or_else(|why| panic!("no rank said {word:?}: {why}"));
+        line.strip_prefix(word)
+            .unwrap_or_else(|| panic!("expected {word:?}, but a rank said {line:?}"))
+            .trim()
+            .into()
     }
 
     fn signal(&self, signal: Signal) {
@@ -57,8 +66,11 @@ impl Rank {
     fn footprint(&self) -> Footprint {
         let folder = format!("/proc/{}", self.child.id());
         let status = std::fs::read_to_string(format!("{folder}/status")).unwrap();
-        let field =
-            |name| status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
+        let field = |name| {
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+        };
         [
             field("VmRSS:").unwrap(),
             field("Threads:").unwrap(),
@@ -95,12 +107,16 @@ fn round(ranks: &mut [Rank]) {
     ranks[killed] = Rank::start(killed);
     for rank in (0..RANKS).filter(|&rank| rank != killed) {
         let report = ranks[rank].hear("lost");
-        assert!(report.starts_with(&format!("Some({killed})")), "rank {killed} was killed; rank {rank} lost {report}");
+        assert!(
+            report.starts_with(&format!("Some({killed})")),
+            "rank {killed} was killed; rank {rank} lost {report}"
+        );
     }
 }
 
 fn supervise(duration: Duration) {
-    let (start, mut ranks, mut samples) = (Instant::now(), Vec::from_iter((0..RANKS).map(Rank::start)), Vec::new());
+    let (start, mut ranks, mut samples) =
+        (Instant::now(), Vec::from_iter((0..RANKS).map(Rank::start)), Vec::new());
     while start.elapsed() < duration || samples.len() < 12 {
         round(&mut ranks);
         samples.push(ranks[SURVIVOR].footprint());
@@ -120,7 +136,8 @@ fn supervise(duration: Duration) {
     // The first third is the warm-up. Memory may move a little with the allocator's fragments.
     let (_, later) = samples.split_at(samples.len() / 3);
     let (middle, end) = later.split_at(later.len() / 2);
-    for (column, (what, slack)) in [("resident KiB", 4096), ("threads", 0), ("descriptors", 0)].into_iter().enumerate()
+    for (column, (what, slack)) in
+        [("resident KiB", 4096), ("threads", 0), ("descriptors", 0)].into_iter().enumerate()
     {
         let (before, after) = (median(middle, column), median(end, column));
         println!("{what}: {before} in the second third, {after} in the last");

@@ -12,8 +12,11 @@ const LENGTHS: [usize; 7] = [0, 1, 3, 257, 5_000, 40_001, 300_000];
 /// Makes call number `turn`, and checks its result.
 fn call(group: &mut Group, turn: usize) -> Result<()> {
     let (len, root, me) = (LENGTHS[turn % LENGTHS.len()], turn % RANKS, group.rank());
-    let values = |rank: usize| Vec::from_iter((0..len).map(|index| ((index + turn) % 1000 + rank) as f32));
-    let sums = Vec::from_iter(values(0).iter().map(|value| value * RANKS as f32 + (RANKS * (RANKS - 1) / 2) as f32));
+    let values =
+        |rank: usize| Vec::from_iter((0..len).map(|index| ((index + turn) % 1000 + rank) as f32));
+    let sums = Vec::from_iter(
+        values(0).iter().map(|value| value * RANKS as f32 + (RANKS * (RANKS - 1) / 2) as f32),
+    );
     group.set_algorithm([Algorithm::Auto, Algorithm::Ring, Algorithm::Reproducible][turn % 3]);
     let mut mine = values(me);
     let expected = match turn % 5 {

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use rondel_graph_mgr::{
-    Algorithm, CancelToken, Client, Code, DType, GraphBuilder, GraphDef, Runtime, Session, StepOptions, Tensor,
+    Algorithm, CancelToken, Client, Code, DType, GraphBuilder, GraphDef, Runtime, Session,
+    StepOptions, Tensor,
 };
 use rondel_outfeed::{Receiver, Value};
 use rondel_status::status;
@@ -23,7 +24,8 @@ pub struct Steps {
     items: Arc<AtomicUsize>,
 }
 
-/// `x` crosses to the second device and is squared there. An all-reduce adds the two, and each device streams the sum.
+/// `x` crosses to the second device and is squared there. An all-reduce adds the two, and each
+/// device streams the sum.
 fn graph(receiver: &Receiver) -> GraphDef {
     let mut builder = GraphBuilder::new();
     let x = builder.on("/cpu:0").placeholder("x", DType::I32, [LEN]);
@@ -33,7 +35,9 @@ fn graph(receiver: &Receiver) -> GraphDef {
         let sum = builder.op("CollectiveReduceV2").input(value).inputs(keys);
         let sum = sum.attr("merge_op", "Add").attr("final_op", "Id").finish();
         let token = Receiver::create_token(&mut builder);
-        let token = receiver.add_outfeed(&mut builder, &token, 1, &[Value::new(&sum, DType::I32, [LEN])]).unwrap();
+        let token = receiver
+            .add_outfeed(&mut builder, &token, 1, &[Value::new(&sum, DType::I32, [LEN])])
+            .unwrap();
         builder.op("Identity").name(&format!("sum_{device}")).input(sum).after(token).finish();
     }
     builder.finish()
@@ -47,11 +51,15 @@ impl Steps {
         let seen = items.clone();
         let check = move |_: &str, _, values: Vec<Tensor>| {
             let values = values[0].as_slice::<i32>()?;
-            assert!(values.iter().all(|&value| value == values[0] && value % 2 == 0), "an outfeed holds no x + x²");
+            assert!(
+                values.iter().all(|&value| value == values[0] && value % 2 == 0),
+                "an outfeed holds no x + x²"
+            );
             seen.fetch_add(1, Relaxed);
             Ok(())
         };
-        let mut receiver = Receiver::new(check, [runtime.client()], 3 * LEN * size_of::<i32>()).unwrap();
+        let mut receiver =
+            Receiver::new(check, [runtime.client()], 3 * LEN * size_of::<i32>()).unwrap();
         receiver.start().unwrap();
         let graph = graph(&receiver);
         let session = Session::builder().runtime(runtime).build(graph.clone()).unwrap();
@@ -63,7 +71,10 @@ impl Steps {
         let (x, token) = (below(1000) as i32, CancelToken::new());
         let fresh = (how == 0).then(|| {
             self.counts[2].fetch_add(1, Relaxed);
-            Session::builder().runtime(self.session.runtime().clone()).build(self.graph.clone()).unwrap()
+            Session::builder()
+                .runtime(self.session.runtime().clone())
+                .build(self.graph.clone())
+                .unwrap()
         });
         let timeout = if how == 1 { Duration::from_micros(below(300) as u64) } else { PATIENCE };
         let options = StepOptions::new().timeout(timeout).cancelled_by(token.clone());
@@ -76,9 +87,17 @@ impl Steps {
         });
         self.counts[usize::from(outcome.is_err())].fetch_add(1, Relaxed);
         match outcome {
-            Ok(sums) => assert!(sums == vec![Tensor::from([x + x * x; LEN]); 2], "a step gave wrong values"),
+            Ok(sums) => {
+                assert!(sums == vec![Tensor::from([x + x * x; LEN]); 2], "a step gave wrong values")
+            }
             Err(error) => {
-                assert!(matches!((how, error.code()), (1, Code::DeadlineExceeded) | (2, Code::Cancelled)), "{error}")
+                assert!(
+                    matches!(
+                        (how, error.code()),
+                        (1, Code::DeadlineExceeded) | (2, Code::Cancelled)
+                    ),
+                    "{error}"
+                )
             }
         }
     }
@@ -88,7 +107,12 @@ impl Steps {
         self.receiver.finish().unwrap();
         let ([finished, interrupted, graphs], items) =
             (self.counts.map(AtomicUsize::into_inner), self.items.load(Relaxed));
-        assert!((2 * finished..=2 * (finished + interrupted)).contains(&items), "{finished} steps gave {items} items");
-        format!("{finished} steps, {interrupted} interrupted steps, {graphs} registrations and {items} outfeed items")
+        assert!(
+            (2 * finished..=2 * (finished + interrupted)).contains(&items),
+            "{finished} steps gave {items} items"
+        );
+        format!(
+            "{finished} steps, {interrupted} interrupted steps, {graphs} registrations and {items} outfeed items"
+        )
     }
 }

@@ -39,11 +39,18 @@ const RACES: [(&str, &[Entry]); 3] = [
         "2 ranks, shared memory",
         &[
             Entry { label: "2 processes", options: "--transport shm", target: (1.5, 0) },
-            Entry { label: "2 processes, group buffers", options: "--transport shm --group-buffers", target: (2.5, 2) },
+            Entry {
+                label: "2 processes, group buffers",
+                options: "--transport shm --group-buffers",
+                target: (2.5, 2),
+            },
             Entry { label: "2 threads", options: "--transport thread", target: (2.5, 2) },
         ],
     ),
-    ("2 ranks, TCP", &[Entry { label: "2 processes, TCP", options: "--transport tcp", target: (1.2, 0) }]),
+    (
+        "2 ranks, TCP",
+        &[Entry { label: "2 processes, TCP", options: "--transport tcp", target: (1.2, 0) }],
+    ),
     (
         "4 ranks, shared memory",
         &[Entry { label: "4 processes", options: "--transport shm --ranks 4", target: (1.5, 0) }],
@@ -53,7 +60,8 @@ const RACES: [(&str, &[Entry]); 3] = [
 /// Builds the peer's program against an MPI, with the system's compiler.
 fn compile(package: &str, wrapper_variable: &str) -> Result<PathBuf> {
     let prefix = conda::prefix(package)?;
-    let (source, program) = (root().join("tests/peers/mpi_allreduce.c"), prefix.join("mpi_allreduce"));
+    let (source, program) =
+        (root().join("tests/peers/mpi_allreduce.c"), prefix.join("mpi_allreduce"));
     Command::new(prefix.join("bin/mpicc"))
         .env(wrapper_variable, "cc")
         .args(["-O2", &format!("-Wl,-rpath,{}", prefix.join("lib").display())])
@@ -66,7 +74,8 @@ fn compile(package: &str, wrapper_variable: &str) -> Result<PathBuf> {
 
 /// The peers of each race.
 fn peers(with_gloo: bool) -> Result<[Vec<Program>; 3]> {
-    let (open_mpi_program, mpich_program) = (compile(conda::OPEN_MPI, "OMPI_CC")?, compile(conda::MPICH, "MPICH_CC")?);
+    let (open_mpi_program, mpich_program) =
+        (compile(conda::OPEN_MPI, "OMPI_CC")?, compile(conda::MPICH, "MPICH_CC")?);
     let open_mpi = |options: &str| -> Result<_> {
         let mut command = conda::open_mpi()?;
         command.args(["--mca", "pml", "ob1"]).args(options.split(' ')).arg(&open_mpi_program);
@@ -88,26 +97,38 @@ fn peers(with_gloo: bool) -> Result<[Vec<Program>; 3]> {
     ])
 }
 
-/// Runs a program on some of the sizes. MPI's and Gloo's take a list, and rondel takes each after `--bytes`.
+/// Runs a program on some of the sizes. MPI's and Gloo's take a list, and rondel takes each after
+/// `--bytes`.
 fn measure((_, template): &Program, sizes: Range<usize>, flag: Option<&str>) -> Result<Vec<f64>> {
     let mut command = Command::new(template.get_program());
     command.args(template.get_args());
-    SIZES[sizes.clone()].iter().for_each(|(bytes, _)| _ = command.args(flag).arg(bytes.to_string()));
+    SIZES[sizes.clone()]
+        .iter()
+        .for_each(|(bytes, _)| _ = command.args(flag).arg(bytes.to_string()));
     let output = idle::undisturbed(|| command.read())?;
-    let times = records(&output).iter().map(|record| number(record, "median_us")).collect::<Result<Vec<_>>>()?;
+    let times = records(&output)
+        .iter()
+        .map(|record| number(record, "median_us"))
+        .collect::<Result<Vec<_>>>()?;
     ensure!(times.len() == sizes.len(), "{command:?} did not give a figure for each size");
     Ok(times)
 }
 
 /// Lets the programs take turns. Returns, for each size and round, each program's time.
-fn race(programs: &[Program], peer_count: usize, plan: &[(Range<usize>, usize)]) -> Result<Vec<Vec<Vec<f64>>>> {
+fn race(
+    programs: &[Program],
+    peer_count: usize,
+    plan: &[(Range<usize>, usize)],
+) -> Result<Vec<Vec<Vec<f64>>>> {
     let mut times = vec![Vec::new(); SIZES.len()];
     for sizes in plan.iter().flat_map(|(sizes, rounds)| std::iter::repeat_n(sizes, *rounds)) {
-        let run = |(index, program)| measure(program, sizes.clone(), (index >= peer_count).then_some("--bytes"));
+        let run = |(index, program)| {
+            measure(program, sizes.clone(), (index >= peer_count).then_some("--bytes"))
+        };
         let round = programs.iter().enumerate().map(run).collect::<Result<Vec<_>>>()?;
-        sizes
-            .clone()
-            .for_each(|size| times[size].push(round.iter().map(|figures| figures[size - sizes.start]).collect()));
+        sizes.clone().for_each(|size| {
+            times[size].push(round.iter().map(|figures| figures[size - sizes.start]).collect())
+        });
     }
     Ok(times)
 }
@@ -119,7 +140,8 @@ fn cells(figures: Figures, unit: &str) -> String {
 
 /// Prints the times and the ratios as Markdown, and plots the ratios.
 pub fn main(args: &Args) -> Result<()> {
-    let (rondel, peers) = (release_binary()?, if args.no_peers { Default::default() } else { peers(!args.no_gloo)? });
+    let (rondel, peers) =
+        (release_binary()?, if args.no_peers { Default::default() } else { peers(!args.no_gloo)? });
     let (rounds, header) = (usize::from(args.rounds), SIZES.map(|(_, label)| label).join(" | "));
     let mut speedups = Vec::new();
     let mut summary = format!(
@@ -133,8 +155,8 @@ pub fn main(args: &Args) -> Result<()> {
             command.args(["bench", "all-reduce", "--json"]).args(options.split(' '));
             programs.push((label, command));
         }
-        // Small messages in shared memory cost a few cache misses, whose price a virtual machine changes by the second.
-        // So they get more and shorter turns.
+        // Small messages in shared memory cost a few cache misses, whose price a virtual machine
+        // changes by the second. So they get more and shorter turns.
         let plan = if number == 0 {
             vec![(0..4, 5 * rounds), (4..SIZES.len(), rounds)]
         } else {
@@ -142,7 +164,9 @@ pub fn main(args: &Args) -> Result<()> {
         };
         let times = race(&programs, peer_count, &plan)?;
         let median = |figure: &dyn Fn(&[f64]) -> f64| -> Figures {
-            std::array::from_fn(|size| median(times[size].iter().map(|round| figure(round))).unwrap_or(f64::NAN))
+            std::array::from_fn(|size| {
+                median(times[size].iter().map(|round| figure(round))).unwrap_or(f64::NAN)
+            })
         };
 
         println!("| {title}, µs | {header} |\n|---{}|", "|--:".repeat(SIZES.len()));
@@ -154,11 +178,18 @@ pub fn main(args: &Args) -> Result<()> {
         for (index, &Entry { label, target: (target, first), .. }) in
             (peer_count..).zip(ours).filter(|_| peer_count > 0)
         {
-            let ratios = median(&|round| round[..peer_count].iter().copied().fold(f64::MAX, f64::min) / round[index]);
-            let mean =
-                (ratios[first..].iter().map(|ratio| ratio.ln()).sum::<f64>() / (SIZES.len() - first) as f64).exp();
+            let ratios = median(&|round| {
+                round[..peer_count].iter().copied().fold(f64::MAX, f64::min) / round[index]
+            });
+            let mean = (ratios[first..].iter().map(|ratio| ratio.ln()).sum::<f64>()
+                / (SIZES.len() - first) as f64)
+                .exp();
             let from = if first == 0 { String::new() } else { format!(" from {}", SIZES[first].1) };
-            writeln!(summary, "| {label} | {} | {mean:.2}×{from} | {target}× |", cells(ratios, "×"))?;
+            writeln!(
+                summary,
+                "| {label} | {} | {mean:.2}×{from} | {target}× |",
+                cells(ratios, "×")
+            )?;
             speedups.push((label, ratios));
         }
     }

@@ -12,7 +12,8 @@ const SLACK: f64 = 3.0 * TICK;
 const PAUSE: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(600);
 
-/// Runs `turn`, and runs it again if anything but our own children was busy meanwhile. Only Linux can tell.
+/// Runs `turn`, and runs it again if anything but our own children was busy meanwhile. Only Linux
+/// can tell.
 pub fn undisturbed<T>(mut turn: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
@@ -38,7 +39,11 @@ fn watch<T>(work: impl FnOnce() -> T) -> (T, bool) {
 /// The processor time of all programs so far, less that of our children that have ended.
 fn others_seconds() -> Option<f64> {
     let sum = |text: &str, first: usize, count: usize| {
-        text.split_whitespace().skip(first).take(count).map(|ticks| ticks.parse::<f64>().ok()).sum::<Option<f64>>()
+        text.split_whitespace()
+            .skip(first)
+            .take(count)
+            .map(|ticks| ticks.parse::<f64>().ok())
+            .sum::<Option<f64>>()
     };
     let [all, ours] = ["/proc/stat", "/proc/self/stat"].map(std::fs::read_to_string);
     // The fields are user, nice and system; and, after the program's name, cutime and cstime.

@@ -1,4 +1,5 @@
-//! Benchmarks. Only ratios count, so rondel and its peer take turns, and each figure is the median round's.
+//! Benchmarks. Only ratios count, so rondel and its peer take turns, and each figure is the median
+//! round's.
 
 mod all_reduce;
 mod idle;
@@ -29,7 +30,8 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Suite {
-    /// The cost of steps, nodes, transfers, eager ops and outfeeds, beside TensorFlow, PyTorch and JAX.
+    /// The cost of steps, nodes, transfers, eager ops and outfeeds, beside TensorFlow, PyTorch and
+    /// JAX.
     Runtime,
     /// All-reduce, beside Open MPI, MPICH and Gloo.
     AllReduce,
@@ -38,7 +40,11 @@ enum Suite {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let suites = if args.suites.is_empty() { <Suite as clap::ValueEnum>::value_variants() } else { &args.suites };
+    let suites = if args.suites.is_empty() {
+        <Suite as clap::ValueEnum>::value_variants()
+    } else {
+        &args.suites
+    };
     suites.iter().try_for_each(|suite| match suite {
         Suite::Runtime => runtime::main(args),
         Suite::AllReduce => all_reduce::main(args),
@@ -48,7 +54,11 @@ pub fn main(args: &Args) -> Result<()> {
 
 /// The lines of JSON in a program's output.
 pub fn records(output: &str) -> Vec<Value> {
-    output.lines().filter_map(|line| serde_json::from_str(line).ok()).filter(Value::is_object).collect()
+    output
+        .lines()
+        .filter_map(|line| serde_json::from_str(line).ok())
+        .filter(Value::is_object)
+        .collect()
 }
 
 pub fn number(record: &Value, key: &str) -> Result<f64> {

@@ -1,4 +1,5 @@
-//! Whole models beside TensorFlow: the conformance cases that are GraphDefs, and Keras's image models at full size.
+//! Whole models beside TensorFlow: the conformance cases that are GraphDefs, and Keras's image
+//! models at full size.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,7 +15,8 @@ use crate::tools::{TENSORFLOW, Venv};
 /// Classes of `keras.applications`. They are exported with random weights into the build folder.
 const IMAGE_MODELS: [&str; 2] = ["MobileNetV2", "ResNet50"];
 
-/// One program's median step in microseconds, and its peak resident memory in megabytes where that is measured.
+/// One program's median step in microseconds, and its peak resident memory in megabytes where that
+/// is measured.
 #[derive(Clone, Copy)]
 struct Cost {
     micros: f64,
@@ -41,16 +43,28 @@ pub fn main(args: &Args) -> Result<()> {
     let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
     println!("| Geometric mean | | | {mean:.2} |");
 
-    let cases = IMAGE_MODELS.into_iter().map(|name| exported(tensorflow, &rondel, name)).collect::<Result<Vec<_>>>()?;
-    println!("\n| Model | rondel, µs | TensorFlow, µs | Times as fast | rondel, MB | TensorFlow, MB |");
+    let cases = IMAGE_MODELS
+        .into_iter()
+        .map(|name| exported(tensorflow, &rondel, name))
+        .collect::<Result<Vec<_>>>()?;
+    println!(
+        "\n| Model | rondel, µs | TensorFlow, µs | Times as fast | rondel, MB | TensorFlow, MB |"
+    );
     println!("|---|--:|--:|--:|--:|--:|");
     for case in &cases {
         let watched = |measured: &mut Command| {
             let mut watcher = tensorflow.python();
-            measure(watcher.arg("tests/peers/peak_memory.py").arg(measured.get_program()).args(measured.get_args()))
+            measure(
+                watcher
+                    .arg("tests/peers/peak_memory.py")
+                    .arg(measured.get_program())
+                    .args(measured.get_args()),
+            )
         };
         let ours = || watched(command(&rondel).args(step_arguments(case)?).args(["--steps", "30"]));
-        let theirs = || watched(tensorflow.python().arg("tests/peers/tf_keras_model.py").arg(case)).map(Some);
+        let theirs = || {
+            watched(tensorflow.python().arg("tests/peers/tf_keras_model.py").arg(case)).map(Some)
+        };
         compare(args, case, &ours, &theirs)?;
     }
     Ok(())
@@ -60,10 +74,21 @@ pub fn main(args: &Args) -> Result<()> {
 fn exported(tensorflow: &Venv, rondel: &Path, name: &str) -> Result<PathBuf> {
     let case = target().join("bench/models").join(name);
     if !case.join("case.json").exists() {
-        tensorflow.python().arg("tests/peers/tf_keras_model.py").arg(&case).args(["--export", name]).read()?;
+        tensorflow
+            .python()
+            .arg("tests/peers/tf_keras_model.py")
+            .arg(&case)
+            .args(["--export", name])
+            .read()?;
     }
     let mut check = tensorflow.python();
-    check.arg("tests/conformance/check.py").arg("--bin").arg(rondel).arg("--cases").arg(&case).run()?;
+    check
+        .arg("tests/conformance/check.py")
+        .arg("--bin")
+        .arg(rondel)
+        .arg("--cases")
+        .arg(&case)
+        .run()?;
     Ok(case)
 }
 
@@ -79,15 +104,23 @@ fn step_arguments(folder: &Path) -> Result<Vec<String>> {
         words.extend(names.map(|name| format!("--{option}={name}")));
     }
     words.extend(
-        case["feeds"].as_object().into_iter().flatten().map(|(name, it)| format!("--feed={name}={}", file(it))),
+        case["feeds"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(name, it)| format!("--feed={name}={}", file(it))),
     );
     Ok(words)
 }
 
 fn measure(command: &mut Command) -> Result<Cost> {
     let records = records(&command.read()?);
-    let megabytes = records.iter().find_map(|record| record["peak_bytes"].as_f64()).map(|bytes| bytes / 1e6);
-    Ok(Cost { micros: number(records.first().context("nothing was measured")?, "median_us")?, megabytes })
+    let megabytes =
+        records.iter().find_map(|record| record["peak_bytes"].as_f64()).map(|bytes| bytes / 1e6);
+    Ok(Cost {
+        micros: number(records.first().context("nothing was measured")?, "median_us")?,
+        megabytes,
+    })
 }
 
 /// Prints a row, and returns how many times as fast as TensorFlow rondel is.
@@ -98,8 +131,12 @@ fn compare(
     theirs: &dyn Fn() -> Result<Option<Cost>>,
 ) -> Result<Option<f64>> {
     let rounds = (0..args.rounds).map(|_| Ok((ours()?, theirs()?))).collect::<Result<Vec<_>>>()?;
-    let typical = |of: &dyn Fn(Cost, Option<Cost>) -> Option<f64>| median(rounds.iter().filter_map(|&(a, b)| of(a, b)));
-    let cell = |value: Option<f64>, digits: usize| value.map_or(" - |".into(), |value| format!(" {value:.digits$} |"));
+    let typical = |of: &dyn Fn(Cost, Option<Cost>) -> Option<f64>| {
+        median(rounds.iter().filter_map(|&(a, b)| of(a, b)))
+    };
+    let cell = |value: Option<f64>, digits: usize| {
+        value.map_or(" - |".into(), |value| format!(" {value:.digits$} |"))
+    };
 
     let ratio = typical(&|ours, theirs| Some(theirs?.micros / ours.micros));
     let mut row = format!("| {} |", case.file_name().unwrap_or_default().display());

@@ -18,7 +18,9 @@ pub fn speedups(series: &[(&str, Figures)]) -> Result<String, fmt::Error> {
     let (low, high) = (powers().fold(0.0, f64::min).floor(), powers().fold(1.0, f64::max).ceil());
     let y = |ratio: f64| BOTTOM - (BOTTOM - TOP) * (ratio.log2() - low) / (high - low);
     let (first, last) = (SIZES[0].0 as f64, SIZES[SIZES.len() - 1].0 as f64);
-    let x = |bytes: usize| LEFT + 16.0 + (RIGHT - LEFT - 32.0) * (bytes as f64 / first).ln() / (last / first).ln();
+    let x = |bytes: usize| {
+        LEFT + 16.0 + (RIGHT - LEFT - 32.0) * (bytes as f64 / first).ln() / (last / first).ln()
+    };
 
     let mut svg = String::new();
     writeln!(
@@ -33,17 +35,39 @@ pub fn speedups(series: &[(&str, Figures)]) -> Result<String, fmt::Error> {
     for ratio in (low as i32..=high as i32).map(|power| 2f64.powi(power)) {
         let (level, colour) = (y(ratio), if ratio == 1.0 { "black" } else { "gainsboro" });
         writeln!(svg, r#"<path d="M{LEFT} {level:.1}H{RIGHT}" stroke="{colour}"/>"#)?;
-        writeln!(svg, r#"<text x="{}" y="{:.1}" text-anchor="end">{ratio}×</text>"#, LEFT - 8.0, level + 4.0)?;
+        writeln!(
+            svg,
+            r#"<text x="{}" y="{:.1}" text-anchor="end">{ratio}×</text>"#,
+            LEFT - 8.0,
+            level + 4.0
+        )?;
     }
     for (bytes, label) in SIZES {
-        writeln!(svg, r#"<text x="{:.1}" y="{}" text-anchor="middle">{label}</text>"#, x(bytes), BOTTOM + 22.0)?;
+        writeln!(
+            svg,
+            r#"<text x="{:.1}" y="{}" text-anchor="middle">{label}</text>"#,
+            x(bytes),
+            BOTTOM + 22.0
+        )?;
     }
-    for (index, ((label, ratios), colour)) in series.iter().zip(COLOURS.iter().cycle()).enumerate() {
-        let points: Vec<_> =
-            SIZES.iter().zip(ratios).map(|(&(bytes, _), &ratio)| format!("{:.1},{:.1}", x(bytes), y(ratio))).collect();
-        writeln!(svg, r#"<polyline points="{}" fill="none" stroke="{colour}" stroke-width="2.5"/>"#, points.join(" "))?;
+    for (index, ((label, ratios), colour)) in series.iter().zip(COLOURS.iter().cycle()).enumerate()
+    {
+        let points: Vec<_> = SIZES
+            .iter()
+            .zip(ratios)
+            .map(|(&(bytes, _), &ratio)| format!("{:.1},{:.1}", x(bytes), y(ratio)))
+            .collect();
+        writeln!(
+            svg,
+            r#"<polyline points="{}" fill="none" stroke="{colour}" stroke-width="2.5"/>"#,
+            points.join(" ")
+        )?;
         let level = TOP + 10.0 + 22.0 * index as f64;
-        writeln!(svg, r#"<path d="M{} {level}h24" stroke="{colour}" stroke-width="2.5"/>"#, RIGHT + 16.0)?;
+        writeln!(
+            svg,
+            r#"<path d="M{} {level}h24" stroke="{colour}" stroke-width="2.5"/>"#,
+            RIGHT + 16.0
+        )?;
         writeln!(svg, r#"<text x="{}" y="{}">{label}</text>"#, RIGHT + 46.0, level + 4.0)?;
     }
     Ok(svg + "</svg>\n")

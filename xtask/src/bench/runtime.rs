@@ -69,36 +69,61 @@ pub fn main(args: &Args) -> Result<()> {
     for _ in 0..args.rounds {
         let (mut ours, mut theirs) = (Times::new(), Times::new());
         if let Some((tensorflow, torch)) = &peers {
-            add(&mut theirs, tensorflow.python().arg("tests/peers/tf_runtime.py").arg(&graphs), None)?;
+            add(
+                &mut theirs,
+                tensorflow.python().arg("tests/peers/tf_runtime.py").arg(&graphs),
+                None,
+            )?;
             for (name, _) in GRAPHS {
-                let options = ["--cpus", "2", "--init", "init", "--target", "out", "--no-optimize", "--json"];
+                let options =
+                    ["--cpus", "2", "--init", "init", "--target", "out", "--no-optimize", "--json"];
                 add(
                     &mut ours,
-                    command(&rondel).args(["bench", "step"]).arg(graphs.join(format!("{name}.pb"))).args(options),
+                    command(&rondel)
+                        .args(["bench", "step"])
+                        .arg(graphs.join(format!("{name}.pb")))
+                        .args(options),
                     Some(name),
                 )?;
             }
             add(&mut theirs, tensorflow.python().args(["tests/peers/tf_case.py", DIGITS]), None)?;
             add(&mut theirs, torch.python().arg("tests/peers/eager_and_callbacks.py"), None)?;
         }
-        let options =
-            ["--cpus", "2", "--init", "init", "--target", "train", "--fetch", "loss", "--fetch", "accuracy", "--json"];
+        let options = [
+            "--cpus", "2", "--init", "init", "--target", "train", "--fetch", "loss", "--fetch",
+            "accuracy", "--json",
+        ];
         add(
             &mut ours,
             command(&rondel).args(["bench", "step", &format!("{DIGITS}/graph.pb")]).args(options),
             Some("train-digits"),
         )?;
-        footprints = add(&mut ours, &mut command(target().join(profile).join("examples/runtime-bench")), None)?;
-        theirs.extend(SCALING.iter().filter_map(|(_, base, _)| Some((base.to_string(), *ours.get(*base)?))));
+        footprints = add(
+            &mut ours,
+            &mut command(target().join(profile).join("examples/runtime-bench")),
+            None,
+        )?;
+        theirs.extend(
+            SCALING.iter().filter_map(|(_, base, _)| Some((base.to_string(), *ours.get(*base)?))),
+        );
         rounds.push((ours, theirs));
     }
 
-    println!("| Workload | rondel, µs | Compared with | µs | Ratio | Aim |\n|---|--:|---|--:|--:|--:|");
-    for (name, peer, aim) in GRAPHS.map(|(name, aim)| (name, name, aim)).into_iter().chain(OTHERS).chain(SCALING) {
-        let Some(ours) = median(rounds.iter().filter_map(|round| round.0.get(name).copied())) else { continue };
+    println!(
+        "| Workload | rondel, µs | Compared with | µs | Ratio | Aim |\n|---|--:|---|--:|--:|--:|"
+    );
+    for (name, peer, aim) in
+        GRAPHS.map(|(name, aim)| (name, name, aim)).into_iter().chain(OTHERS).chain(SCALING)
+    {
+        let Some(ours) = median(rounds.iter().filter_map(|round| round.0.get(name).copied()))
+        else {
+            continue;
+        };
         let theirs = median(rounds.iter().filter_map(|round| round.1.get(peer).copied()));
-        let ratio = median(rounds.iter().filter_map(|round| Some(round.1.get(peer)? / round.0.get(name)?)));
-        let [theirs, ratio] = [theirs, ratio].map(|value| value.map_or("-".into(), |value| format!("{value:.2}")));
+        let ratio =
+            median(rounds.iter().filter_map(|round| Some(round.1.get(peer)? / round.0.get(name)?)));
+        let [theirs, ratio] =
+            [theirs, ratio].map(|value| value.map_or("-".into(), |value| format!("{value:.2}")));
         println!(
             "| {name} | {ours:.3} | {} | {theirs} | {ratio} | {aim} |",
             if peer == name { "TensorFlow" } else { peer }
@@ -106,7 +131,8 @@ pub fn main(args: &Args) -> Result<()> {
     }
     println!("\n| In the last round | |\n|---|--:|");
     for record in footprints {
-        let [what, unit] = ["footprint", "unit"].map(|key| record[key].as_str().unwrap_or_default());
+        let [what, unit] =
+            ["footprint", "unit"].map(|key| record[key].as_str().unwrap_or_default());
         println!("| {what} | {} {unit} |", record["value"]);
     }
     Ok(())

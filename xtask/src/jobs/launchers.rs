@@ -11,7 +11,9 @@ use crate::conda;
 
 /// Starts two jobs at once, which must not mix.
 fn two_jobs(mut start: impl FnMut() -> Result<Process>) -> Result<()> {
-    [start()?, start()?].into_iter().try_for_each(|job| job.expect(true, 3, &["of 3 joined, on 1 host", RIGHT]))
+    [start()?, start()?]
+        .into_iter()
+        .try_for_each(|job| job.expect(true, 3, &["of 3 joined, on 1 host", RIGHT]))
 }
 
 /// A port that is free, as is the next one.
@@ -26,18 +28,26 @@ fn free_port() -> Result<u16> {
 
 pub fn mpi(program: &Path) -> Result<()> {
     let open_mpi = |options: &[&str]| {
-        Process::start(conda::open_mpi()?.args(["--oversubscribe", "-n", "3"]).args(options).arg(program))
+        Process::start(
+            conda::open_mpi()?.args(["--oversubscribe", "-n", "3"]).args(options).arg(program),
+        )
     };
     case("two jobs under Open MPI", || two_jobs(|| open_mpi(&[])))?;
     case("Open MPI with MASTER_ADDR", || {
-        open_mpi(&["-x", "MASTER_ADDR=127.0.0.1", "-x", "RONDEL_TRANSPORT=tcp"])?.expect(true, 3, &["on 3 host", RIGHT])
+        open_mpi(&["-x", "MASTER_ADDR=127.0.0.1", "-x", "RONDEL_TRANSPORT=tcp"])?.expect(
+            true,
+            3,
+            &["on 3 host", RIGHT],
+        )
     })?;
     case("Open MPI prints the fix when it reports several hosts", || {
         open_mpi(&["env", "OMPI_COMM_WORLD_LOCAL_SIZE=1"])?.expect(false, 1, &["-x MASTER_ADDR"])
     })?;
 
     let mpiexec = conda::prefix(conda::MPICH)?.join("bin/mpiexec");
-    let mpich = |options: &[&str]| Process::start(Command::new(&mpiexec).args(options).args(["-n", "3"]).arg(program));
+    let mpich = |options: &[&str]| {
+        Process::start(Command::new(&mpiexec).args(options).args(["-n", "3"]).arg(program))
+    };
     case("two jobs under MPICH", || two_jobs(|| mpich(&[])))?;
     case("MPICH passes an address through PMI", || {
         let two_hosts = [
@@ -70,8 +80,11 @@ pub fn torchrun(program: &Path) -> Result<()> {
     })?;
     case("torchrun with two agents", || {
         let port = free_port()?;
-        let agent =
-            |node: usize| start(format!("--nnodes=2 --nproc-per-node=2 --node-rank={node} --master-port={port}"));
-        [agent(0)?, agent(1)?].into_iter().try_for_each(|agent| agent.expect(true, 2, &["of 4 has the right sum"]))
+        let agent = |node: usize| {
+            start(format!("--nnodes=2 --nproc-per-node=2 --node-rank={node} --master-port={port}"))
+        };
+        [agent(0)?, agent(1)?]
+            .into_iter()
+            .try_for_each(|agent| agent.expect(true, 2, &["of 4 has the right sum"]))
     })
 }

@@ -1,4 +1,5 @@
-//! `cargo xtask jobs`: the checks of collectives that need launchers, root, gigabytes of memory or a clock.
+//! `cargo xtask jobs`: the checks of collectives that need launchers, root, gigabytes of memory or
+//! a clock.
 
 mod launchers;
 mod namespaces;
@@ -45,7 +46,17 @@ pub fn main(checks: &[Check]) -> Result<()> {
 
 /// `--workspace` gives the features that `cargo xtask test` built with, so nothing is built again.
 fn ignored_tests(filter: &str) -> Result<()> {
-    cargo(["test", "--workspace", "--test", "groups", "--", "--ignored", "--test-threads=1", filter]).run()
+    cargo([
+        "test",
+        "--workspace",
+        "--test",
+        "groups",
+        "--",
+        "--ignored",
+        "--test-threads=1",
+        filter,
+    ])
+    .run()
 }
 
 /// A rank, or a launcher of ranks. Dropping it ends it.
@@ -60,8 +71,10 @@ impl Process {
         if !command.get_envs().any(|(name, _)| name == "RONDEL_TIMEOUT") {
             command.env("RONDEL_TIMEOUT", TIMEOUT_SECONDS);
         }
-        let started = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let mut child = started.map_err(|error| anyhow!("{}: {error}", Path::new(command.get_program()).display()))?;
+        let started =
+            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let mut child = started
+            .map_err(|error| anyhow!("{}: {error}", Path::new(command.get_program()).display()))?;
         let stdout = BufReader::new(child.stdout.take().context("no standard output")?);
         Ok(Self { child, stdout, said: String::new() })
     }
@@ -74,13 +87,19 @@ impl Process {
     /// Waits for the end, and checks the status and that each part was said at least `times` times.
     fn expect(mut self, success: bool, times: usize, parts: &[&str]) -> Result<()> {
         let mut stderr = self.child.stderr.take().context("no standard error")?;
-        let errors = std::thread::spawn(move || std::io::read_to_string(&mut stderr).unwrap_or_default());
+        let errors =
+            std::thread::spawn(move || std::io::read_to_string(&mut stderr).unwrap_or_default());
         self.stdout.read_to_string(&mut self.said)?;
-        let (said, status) = (self.said.clone() + &errors.join().unwrap_or_default(), self.child.wait()?);
-        if status.success() == success && parts.iter().all(|part| said.matches(part).count() >= times) {
+        let (said, status) =
+            (self.said.clone() + &errors.join().unwrap_or_default(), self.child.wait()?);
+        if status.success() == success
+            && parts.iter().all(|part| said.matches(part).count() >= times)
+        {
             return Ok(());
         }
-        Err(anyhow!("expected {parts:?} {times} time(s), but it ended with {status} and said:\n{said}"))
+        Err(anyhow!(
+            "expected {parts:?} {times} time(s), but it ended with {status} and said:\n{said}"
+        ))
     }
 }
 

@@ -1,4 +1,5 @@
-//! Jobs on three hosts, each a network namespace. A fourth holds their switch, so none touches the machine's network.
+//! Jobs on three hosts, each a network namespace. A fourth holds their switch, so none touches the
+//! machine's network.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -46,7 +47,9 @@ impl<'a> Network<'a> {
         let switch = &network.namespaces[hosts];
         ip(&format!("-n {switch} link add name switch up type bridge"))?;
         for (host, name) in network.namespaces[..hosts].iter().enumerate() {
-            ip(&format!("-n {name} link add name eth0 type veth peer name port{host} netns {switch}"))?;
+            ip(&format!(
+                "-n {name} link add name eth0 type veth peer name port{host} netns {switch}"
+            ))?;
             ip(&format!("-n {switch} link set port{host} master switch up"))?;
             for address in [
                 format!("10.0.0.{}/24", host + 1),
@@ -55,7 +58,9 @@ impl<'a> Network<'a> {
             ] {
                 ip(&format!("-n {name} address add {address} dev eth0"))?;
             }
-            ["lo", "eth0"].iter().try_for_each(|link| ip(&format!("-n {name} link set {link} up")).map(drop))?;
+            ["lo", "eth0"]
+                .iter()
+                .try_for_each(|link| ip(&format!("-n {name} link set {link} up")).map(drop))?;
             network.name(host, "")?;
         }
         Ok(network)
@@ -79,18 +84,33 @@ impl<'a> Network<'a> {
         ip(&format!("netns exec {} nft {table}", self.namespaces[host])).map(drop)
     }
 
-    /// Starts a job, last rank first, with the ranks dealt to the hosts in turn. `settings` gives each its variables.
-    fn job(&self, size: usize, rounds: &str, settings: impl Fn(usize) -> String) -> Result<Vec<Process>> {
+    /// Starts a job, last rank first, with the ranks dealt to the hosts in turn. `settings` gives
+    /// each its variables.
+    fn job(
+        &self,
+        size: usize,
+        rounds: &str,
+        settings: impl Fn(usize) -> String,
+    ) -> Result<Vec<Process>> {
         // `ip netns exec` gives the command its own mounts.
         let script = r#"mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && exec "$3" "$4""#;
         let start = |rank: usize| {
             let (mut command, host, settings) = (Command::new("ip"), rank % HOSTS, settings(rank));
             command.args(["netns", "exec", &self.namespaces[host], "sh", "-c", script, "sh"]);
             command
-                .args([&self.folder.join(host.to_string()), &self.folder.join("nsswitch.conf"), self.program])
+                .args([
+                    &self.folder.join(host.to_string()),
+                    &self.folder.join("nsswitch.conf"),
+                    self.program,
+                ])
                 .arg(rounds);
-            command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string()).env("RONDEL_TOKEN", "secret");
-            Process::start(command.envs(settings.split(' ').filter_map(|setting| setting.split_once('='))))
+            command
+                .env("RANK", rank.to_string())
+                .env("WORLD_SIZE", size.to_string())
+                .env("RONDEL_TOKEN", "secret");
+            Process::start(
+                command.envs(settings.split(' ').filter_map(|setting| setting.split_once('='))),
+            )
         };
         let mut ranks = (0..size).rev().map(start).collect::<Result<Vec<_>>>()?;
         ranks.reverse();
@@ -120,7 +140,9 @@ pub fn check(program: &Path) -> Result<()> {
     let network = Network::new(program, HOSTS)?;
     let succeed = |ranks| all(ranks, true, &["on 3 host", RIGHT]);
 
-    case("several ranks on each of several hosts", || succeed(network.job(7, "2", |_| IPV4.into())?))?;
+    case("several ranks on each of several hosts", || {
+        succeed(network.job(7, "2", |_| IPV4.into())?)
+    })?;
     case("IPv6", || succeed(network.job(10, "2", |_| "MASTER_ADDR=fd77::1".into())?))?;
     case("a name that appears late, and means loopback on its own host", || {
         network.name(0, "127.0.1.1 head\n")?;
@@ -131,34 +153,48 @@ pub fn check(program: &Path) -> Result<()> {
     })?;
     case("srun's variables", || {
         (0..HOSTS).try_for_each(|host| network.name(host, "10.0.0.1 node08\n"))?;
-        let step =
-            "RANK= WORLD_SIZE= SLURM_JOB_ID=5 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NODELIST=node[08-10]";
+        let step = "RANK= WORLD_SIZE= SLURM_JOB_ID=5 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NODELIST=node[08-10]";
         succeed(network.job(3, "1", |rank| format!("{step} SLURM_PROCID={rank}"))?)
     })?;
     case("a Kubernetes indexed job's variables", || {
         (0..HOSTS).try_for_each(|host| network.name(host, "10.0.0.1 train-0.ranks\n"))?;
-        succeed(network.job(3, "1", |rank| format!("RANK= JOB_COMPLETION_INDEX={rank} MASTER_ADDR=train-0.ranks"))?)
+        succeed(network.job(3, "1", |rank| {
+            format!("RANK= JOB_COMPLETION_INDEX={rank} MASTER_ADDR=train-0.ranks")
+        })?)
     })?;
     case("shared memory cannot be forced across hosts", || {
-        all(network.job(3, "1", |_| format!("{IPV4} RONDEL_TRANSPORT=shm"))?, false, &["shares no memory"])
+        all(
+            network.job(3, "1", |_| format!("{IPV4} RONDEL_TRANSPORT=shm"))?,
+            false,
+            &["shares no memory"],
+        )
     })?;
     case("a rank listens only where it said, and its death is named within a second", || {
         let mut ranks = network.endless_job(6, IPV4)?;
-        let listeners =
-            ip(&format!("netns exec {} ss --no-header --listening --tcp --numeric", network.namespaces[1]))?;
+        let listeners = ip(&format!(
+            "netns exec {} ss --no-header --listening --tcp --numeric",
+            network.namespaces[1]
+        ))?;
         if listeners.lines().count() != 2 || listeners.matches(" 10.0.0.2:").count() != 2 {
             return Err(anyhow!("host 1 listens on:\n{listeners}"));
         }
         let start = Instant::now();
         drop(ranks.remove(2));
         all(ranks, false, &["rank 2 is gone"])?;
-        if start.elapsed() < Duration::from_secs(1) { Ok(()) } else { Err(anyhow!("it took {:?}", start.elapsed())) }
+        if start.elapsed() < Duration::from_secs(1) {
+            Ok(())
+        } else {
+            Err(anyhow!("it took {:?}", start.elapsed()))
+        }
     })?;
     case("an address override", || {
         (1..HOSTS).try_for_each(|host| {
             network.firewall(host, &format!("ip daddr 10.0.0.{} tcp flags == syn drop", host + 1))
         })?;
-        succeed(network.job(6, "1", |rank| format!("{IPV4} RONDEL_ADDR=10.0.0.{}", rank % HOSTS + 101))?)?;
+        succeed(
+            network
+                .job(6, "1", |rank| format!("{IPV4} RONDEL_ADDR=10.0.0.{}", rank % HOSTS + 101))?,
+        )?;
         (1..HOSTS).try_for_each(|host| network.firewall(host, "accept"))
     })?;
     case("a cut link", || {
@@ -166,6 +202,10 @@ pub fn check(program: &Path) -> Result<()> {
         network.firewall(2, "meta l4proto tcp drop")?;
         (0..2).try_for_each(|host| network.firewall(host, "ip saddr 10.0.0.3 drop"))?;
         ranks.remove(2).expect(false, 1, &["DeadlineExceeded", "does not answer"])?;
-        all(ranks, false, &["DeadlineExceeded: all_reduce(f32[", "waiting for rank 2, which does not answer"])
+        all(
+            ranks,
+            false,
+            &["DeadlineExceeded: all_reduce(f32[", "waiting for rank 2, which does not answer"],
+        )
     })
 }

@@ -37,7 +37,9 @@ pub fn from_packages() -> Result<()> {
     // The unpacked crates stand in for the registry's.
     let (outside, version) = (tempfile::tempdir()?, env!("CARGO_PKG_VERSION"));
     let mut patches = String::from("[patch.crates-io]\n");
-    for layers::Crate { name, .. } in layers::crates()?.iter().filter(|member| !private.contains(&&*member.name)) {
+    for layers::Crate { name, .. } in
+        layers::crates()?.iter().filter(|member| !private.contains(&&*member.name))
+    {
         let archive = target().join(format!("package/{name}-{version}.crate"));
         command("tar").arg("-xzf").arg(archive).current_dir(&outside).read()?;
         if name != "rondel" {
@@ -45,22 +47,31 @@ pub fn from_packages() -> Result<()> {
         }
     }
     fs::create_dir(outside.path().join(".cargo"))?;
-    fs::write(outside.path().join(".cargo/config.toml"), patches + "[profile.dev]\ndebug = false\n")?;
+    fs::write(
+        outside.path().join(".cargo/config.toml"),
+        patches + "[profile.dev]\ndebug = false\n",
+    )?;
     let folder = outside.path().join(format!("rondel-{version}"));
     fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
-    cargo(["build"]).current_dir(&folder).env("CARGO_TARGET_DIR", target().join("packaged")).run()?;
+    cargo(["build"])
+        .current_dir(&folder)
+        .env("CARGO_TARGET_DIR", target().join("packaged"))
+        .run()?;
     main_job(&target().join("packaged/debug/rondel"), outside.path())
 }
 
 fn main_job(rondel: &Path, folder: &Path) -> Result<()> {
     if cfg!(target_os = "linux") {
         for line in command("ldd").arg(rondel).read()?.lines() {
-            ensure!(SYSTEM_LIBRARIES.iter().any(|name| line.contains(name)), "rondel needs {}", line.trim());
+            ensure!(
+                SYSTEM_LIBRARIES.iter().any(|name| line.contains(name)),
+                "rondel needs {}",
+                line.trim()
+            );
         }
     }
     fs::copy(root().join("examples/train-digits/graph.pb"), folder.join("graph.pb"))?;
-    let job =
-        "run graph.pb --cpus 2 --algorithm ring --init init --steps 300 --target train --watch loss --fetch accuracy";
+    let job = "run graph.pb --cpus 2 --algorithm ring --init init --steps 300 --target train --watch loss --fetch accuracy";
     let output = command(rondel).args(job.split(' ')).current_dir(folder).read()?;
     let last = output.split_whitespace().last().unwrap_or_default();
     let accuracy: f64 = last.parse().with_context(|| format!("the output ends with {last:?}"))?;

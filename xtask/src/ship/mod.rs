@@ -1,4 +1,5 @@
-//! What a release must pass beyond the tests: that it installs, comes apart into crates, and keeps its promises.
+//! What a release must pass beyond the tests: that it installs, comes apart into crates, and keeps
+//! its promises.
 
 mod alone;
 mod install;
@@ -25,7 +26,8 @@ pub enum Check {
 }
 
 pub fn main(checks: &[Check]) -> Result<()> {
-    let checks = if checks.is_empty() { <Check as clap::ValueEnum>::value_variants() } else { checks };
+    let checks =
+        if checks.is_empty() { <Check as clap::ValueEnum>::value_variants() } else { checks };
     checks.iter().try_for_each(|check| match check {
         Check::Deny => deny(),
         Check::Alone => alone::all(),
@@ -44,7 +46,16 @@ fn deny() -> Result<()> {
 fn apple() -> Result<()> {
     let bin = conda::prefix(&format!("rust=1.96 rust-std-{APPLE}=1.96"))?.join("bin");
     let mut check = command(bin.join("cargo"));
-    check.args(["check", "--workspace", "--exclude", "xtask", "--exclude", "rondel-tests", "--target", APPLE]);
+    check.args([
+        "check",
+        "--workspace",
+        "--exclude",
+        "xtask",
+        "--exclude",
+        "rondel-tests",
+        "--target",
+        APPLE,
+    ]);
     check.arg("--target-dir").arg(target().join("apple")).env("RUSTC", bin.join("rustc"));
     check.env("CARGO_TARGET_AARCH64_APPLE_DARWIN_RUSTFLAGS", "--deny warnings").run()
 }
@@ -53,6 +64,14 @@ fn apple() -> Result<()> {
 pub fn semver(commit: &str) -> Result<()> {
     let mut check = command(tools::cargo_install("cargo-semver-checks")?);
     check
-        .args(["semver-checks", "--workspace", "--all-features", "--release-type", "minor", "--baseline-rev", commit])
+        .args([
+            "semver-checks",
+            "--workspace",
+            "--all-features",
+            "--release-type",
+            "minor",
+            "--baseline-rev",
+            commit,
+        ])
         .run()
 }

@@ -1,4 +1,5 @@
-//! Learns handwritten digits, with each rank on its share of every batch. Start it under any launcher, or alone.
+//! Learns handwritten digits, with each rank on its share of every batch. Start it under any
+//! launcher, or alone.
 
 mod training;
 
@@ -38,5 +39,7 @@ fn train() -> Result<(), Box<dyn Error>> {
 }
 
 fn main() -> ExitCode {
-    train().inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    train()
+        .inspect_err(|error| eprintln!("{error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

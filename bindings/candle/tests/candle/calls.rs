@@ -1,5 +1,7 @@
 use candle_core::{DType, Device, Result, Tensor};
-use rondel_candle::{ReduceOp, all_gather, all_reduce, all_to_all, broadcast, reduce, reduce_scatter};
+use rondel_candle::{
+    ReduceOp, all_gather, all_reduce, all_to_all, broadcast, reduce, reduce_scatter,
+};
 
 use crate::{fail, succeed, values};
 
@@ -22,23 +24,37 @@ fn every_call_agrees_with_candle_on_every_type_and_layout() {
     for size in [1, 2, 3] {
         succeed(size, |group| {
             let (rank, root, rows) = (group.rank(), size - 1, 6 / size);
-            for (dtype, layout) in
-                [U8, U32, I16, I32, I64, F16, BF16, F32, F64].into_iter().flat_map(|t| [0, 1, 2, 3].map(|l| (t, l)))
+            for (dtype, layout) in [U8, U32, I16, I32, I64, F16, BF16, F32, F64]
+                .into_iter()
+                .flat_map(|t| [0, 1, 2, 3].map(|l| (t, l)))
             {
-                let everyone = (0..size).map(|rank| view(layout, rank, F64)).collect::<Result<Vec<_>>>()?;
+                let everyone =
+                    (0..size).map(|rank| view(layout, rank, F64)).collect::<Result<Vec<_>>>()?;
                 let (mine, stacked) = (view(layout, rank, dtype)?, Tensor::stack(&everyone, 0)?);
                 let sum = stacked.sum(0)?;
                 for (got, expected) in [
                     (all_reduce(group, &mine, ReduceOp::Sum)?, &sum),
                     (all_reduce(group, &mine, ReduceOp::Max)?, &stacked.max(0)?),
-                    (reduce(group, &mine, ReduceOp::Sum, root)?, if rank == root { &sum } else { &everyone[rank] }),
+                    (
+                        reduce(group, &mine, ReduceOp::Sum, root)?,
+                        if rank == root { &sum } else { &everyone[rank] },
+                    ),
                     (broadcast(group, &mine, root)?, &everyone[root]),
                     (all_gather(group, &mine)?, &stacked),
-                    (reduce_scatter(group, &mine, ReduceOp::Sum)?, &sum.narrow(0, rank * rows, rows)?),
-                    (all_to_all(group, &mine)?, &stacked.narrow(1, rank * rows, rows)?.reshape((6, 2))?),
+                    (
+                        reduce_scatter(group, &mine, ReduceOp::Sum)?,
+                        &sum.narrow(0, rank * rows, rows)?,
+                    ),
+                    (
+                        all_to_all(group, &mine)?,
+                        &stacked.narrow(1, rank * rows, rows)?.reshape((6, 2))?,
+                    ),
                     (mine, &everyone[rank]),
                 ] {
-                    assert_eq!((got.dtype(), got.dims(), values(&got)), (dtype, expected.dims(), values(expected)));
+                    assert_eq!(
+                        (got.dtype(), got.dims(), values(&got)),
+                        (dtype, expected.dims(), values(expected))
+                    );
                 }
             }
             Ok(())
@@ -61,11 +77,17 @@ fn scalars_and_empty_tensors_work() {
 #[test]
 fn one_ranks_mistake_reaches_all() {
     let zeros = |len: usize, dtype| Tensor::zeros(len, dtype, CPU);
-    fail(2, &["f32[2]", "f32[3]"], |group| all_reduce(group, &zeros(2 + group.rank(), DType::F32)?, ReduceOp::Sum));
+    fail(2, &["f32[2]", "f32[3]"], |group| {
+        all_reduce(group, &zeros(2 + group.rank(), DType::F32)?, ReduceOp::Sum)
+    });
     fail(2, &["F8E4M3 is not supported"], |group| {
         broadcast(group, &zeros(2, [DType::F32, DType::F8E4M3][group.rank()])?, 0)
     });
-    fail(2, &["the shape [3]", "2 ranks"], |group| all_to_all(group, &zeros(2 + group.rank(), DType::F32)?));
-    fail(2, &["the shape []"], |group| reduce_scatter(group, &Tensor::new(1f32, CPU)?, ReduceOp::Sum));
+    fail(2, &["the shape [3]", "2 ranks"], |group| {
+        all_to_all(group, &zeros(2 + group.rank(), DType::F32)?)
+    });
+    fail(2, &["the shape []"], |group| {
+        reduce_scatter(group, &Tensor::new(1f32, CPU)?, ReduceOp::Sum)
+    });
     fail(1, &["root 7"], |group| broadcast(group, &zeros(2, DType::F32)?, 7));
 }

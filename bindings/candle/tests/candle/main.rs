@@ -17,7 +17,11 @@ fn on_ranks<R: Send>(size: usize, rank: impl Fn(&mut Group) -> R + Sync) -> Vec<
         rank(&mut group)
     };
     std::thread::scope(|scope| {
-        let ranks: Vec<_> = Group::threads(size).unwrap().into_iter().map(|group| scope.spawn(|| run(group))).collect();
+        let ranks: Vec<_> = Group::threads(size)
+            .unwrap()
+            .into_iter()
+            .map(|group| scope.spawn(|| run(group)))
+            .collect();
         ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
     })
 }

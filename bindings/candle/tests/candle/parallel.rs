@@ -33,7 +33,10 @@ fn ranks_match_one_process_on_the_joined_batch() -> Result<()> {
             }
             Ok(weights(&model))
         });
-        assert!(trained.iter().all(|weights| *weights == trained[0]), "the ranks have drifted apart");
+        assert!(
+            trained.iter().all(|weights| *weights == trained[0]),
+            "the ranks have drifted apart"
+        );
         let errors = trained[0].iter().zip(weights(&alone)).map(|(a, b)| (a - b).abs());
         let largest = errors.max_by(f64::total_cmp).unwrap();
         assert!(largest < 1e-5, "{size} ranks differ from one by {largest}");
@@ -49,22 +52,37 @@ fn filled(value: usize, len: usize, dtype: DType) -> Result<Var> {
 fn buckets_hold_one_type_up_to_their_limit() {
     succeed(2, |group| {
         use DType::{BF16, F32, F64};
-        let sizes = [("a", 9, F32), ("b", 3, BF16), ("c", 9, F32), ("d", 9000, F32), ("e", 0, F64), ("f", 2, F32)];
-        let variables = sizes.map(|(name, len, dtype)| (name, filled(group.rank(), len, dtype).unwrap()));
+        let sizes = [
+            ("a", 9, F32),
+            ("b", 3, BF16),
+            ("c", 9, F32),
+            ("d", 9000, F32),
+            ("e", 0, F64),
+            ("f", 2, F32),
+        ];
+        let variables =
+            sizes.map(|(name, len, dtype)| (name, filled(group.rank(), len, dtype).unwrap()));
         let mut parallel = DataParallel::with_bucket_bytes(group, variables.clone(), 80)?;
         assert!(variables.iter().all(|(_, var)| values(var).iter().all(|&value| value == 0.0)));
 
         let mut gradients = GradStore::default();
         for (index, (_, var)) in variables.iter().enumerate() {
-            gradients.insert(var, filled(index + 2 * group.rank(), var.elem_count(), var.dtype())?.into_inner());
+            gradients.insert(
+                var,
+                filled(index + 2 * group.rank(), var.elem_count(), var.dtype())?.into_inner(),
+            );
         }
         let before = group.recent_calls().len();
         parallel.average_gradients(group, &mut gradients)?;
-        let calls: Vec<_> = group.recent_calls().split_off(before).into_iter().map(|record| record.call).collect();
+        let calls: Vec<_> =
+            group.recent_calls().split_off(before).into_iter().map(|record| record.call).collect();
         let buckets = ["bf16[4]", "f32[20]", "f32[9001]", "f32[3]", "f64[1]"];
         assert_eq!(calls, buckets.map(|bucket| format!("all_reduce({bucket}, Mean)")));
         for (index, (_, var)) in variables.iter().enumerate() {
-            assert_eq!(values(gradients.get(var).unwrap()), vec![index as f64 + 1.0; var.elem_count()]);
+            assert_eq!(
+                values(gradients.get(var).unwrap()),
+                vec![index as f64 + 1.0; var.elem_count()]
+            );
         }
 
         variables[0].1.set(filled(5 + group.rank(), 9, F32)?.as_tensor())?;
@@ -77,10 +95,12 @@ fn buckets_hold_one_type_up_to_their_limit() {
 #[test]
 fn a_gradient_that_some_ranks_lack_counts_as_zeros() {
     succeed(2, |group| {
-        let [always, sometimes, never] = [1, 2, 3].map(|value| filled(value, 2, DType::F32).unwrap());
+        let [always, sometimes, never] =
+            [1, 2, 3].map(|value| filled(value, 2, DType::F32).unwrap());
         let named = [("always", &always), ("sometimes", &sometimes), ("never", &never)];
         let mut parallel = DataParallel::new(group, named.map(|(name, var)| (name, var.clone())))?;
-        let output = if group.rank() == 1 { always.mul(&sometimes)? } else { always.affine(4.0, 0.0)? };
+        let output =
+            if group.rank() == 1 { always.mul(&sometimes)? } else { always.affine(4.0, 0.0)? };
         let mut gradients = output.sum_all()?.backward()?;
         parallel.average_gradients(group, &mut gradients)?;
         assert_eq!(
@@ -95,9 +115,14 @@ fn a_gradient_that_some_ranks_lack_counts_as_zeros() {
 fn models_that_differ_fail_on_every_rank_and_name_the_variable() {
     fn start(group: &mut Group, odd: &[(&str, [usize; 2])]) -> Result<DataParallel> {
         let shapes = if group.rank() == 2 { odd } else { &[("w", [2, 3])] };
-        DataParallel::new(group, shapes.iter().map(|(name, dims)| (*name, Var::zeros(dims, DType::F32, CPU).unwrap())))
+        DataParallel::new(
+            group,
+            shapes.iter().map(|(name, dims)| (*name, Var::zeros(dims, DType::F32, CPU).unwrap())),
+        )
     }
-    fail(3, &[r#"rank 0 has "w" as f32[2, 3], but rank 2 has "w" as f32[3, 2]"#], |g| start(g, &[("w", [3, 2])]));
+    fail(3, &[r#"rank 0 has "w" as f32[2, 3], but rank 2 has "w" as f32[3, 2]"#], |g| {
+        start(g, &[("w", [3, 2])])
+    });
     fail(3, &[r#"rank 2 has "v""#], |g| start(g, &[("v", [2, 3])]));
     fail(3, &["rank 2 has no more variables"], |g| start(g, &[]));
     fail(3, &[r#"two variables are named "w""#], |g| start(g, &[("w", [2, 3]); 2]));

@@ -15,8 +15,8 @@ use rondel_tensor::{DType, Shape, Tensor, bf16, f16};
 
 use crate::{Algorithm, Backend, Call, Meeting, Member, Op, direct};
 
-/// Runs collectives among GPUs: by NCCL when each has a card of its own, and otherwise on the ring, or by plain copies
-/// where nothing is reduced. [`Algorithm::Ring`] rules NCCL out.
+/// Runs collectives among GPUs: by NCCL when each has a card of its own, and otherwise on the ring,
+/// or by plain copies where nothing is reduced. [`Algorithm::Ring`] rules NCCL out.
 #[derive(Default)]
 pub struct GpuBackend {
     /// `None` if NCCL is not installed.
@@ -30,21 +30,24 @@ impl GpuBackend {
         Self::default()
     }
 
-    /// A backend that uses `cliques`. If they have an id callback, groups across processes use NCCL too: every process
-    /// must then have one, and every device a card of its own.
+    /// A backend that uses `cliques`. If they have an id callback, groups across processes use NCCL
+    /// too: every process must then have one, and every device a card of its own.
     pub fn with_cliques(cliques: Cliques) -> Self {
         Self { cliques: Some(cliques).into(), lanes: Mutex::default() }
     }
 
     /// The cliques, if NCCL suits the meeting. All of its processes come to the same answer.
     fn cliques_for(&self, meeting: &Meeting, gpus: &[Arc<Gpu>]) -> Option<&Cliques> {
-        (meeting.algorithm() != Algorithm::Ring && meeting.call().op != Op::AllToAll).then_some(())?;
+        (meeting.algorithm() != Algorithm::Ring && meeting.call().op != Op::AllToAll)
+            .then_some(())?;
         if let Some(peers) = meeting.peers() {
             let all_gpus = peers.iter().all(|peer| peer.name.kind.as_deref() == Some("GPU"));
             let cliques = self.cliques.get()?.as_ref()?;
-            return (all_gpus && cliques.has_id_callback() && !meeting.includes_tensorflow()).then_some(cliques);
+            return (all_gpus && cliques.has_id_callback() && !meeting.includes_tensorflow())
+                .then_some(cliques);
         }
-        let shares = |index: usize| gpus[..index].iter().any(|other| other.card() == gpus[index].card());
+        let shares =
+            |index: usize| gpus[..index].iter().any(|other| other.card() == gpus[index].card());
         (gpus.len() > 1 && !(0..gpus.len()).any(shares)).then_some(())?;
         self.cliques.get_or_init(|| Nccl::open().ok().map(Cliques::new)).as_ref()
     }
@@ -53,12 +56,18 @@ impl GpuBackend {
 impl Backend for GpuBackend {
     fn take(&self, meeting: Meeting) -> Option<Meeting> {
         let reduces = matches!(meeting.call().op, Op::AllReduce(_) | Op::ReduceScatter(_));
-        let gpus: Option<Vec<_>> = meeting.members.iter().map(|member| Gpu::shared(&member.device)).collect();
-        let Some(gpus) = gpus.filter(|_| !reduces || Compiler::TYPES.contains(&meeting.call().dtype)) else {
+        let gpus: Option<Vec<_>> =
+            meeting.members.iter().map(|member| Gpu::shared(&member.device)).collect();
+        let Some(gpus) =
+            gpus.filter(|_| !reduces || Compiler::TYPES.contains(&meeting.call().dtype))
+        else {
             return Some(meeting);
         };
-        let on_device = |member: &Member| member.call.input().is_some_and(|input| input.device_buffer().is_some());
-        let (is_local, is_on_device) = (meeting.peers.is_none(), meeting.members.iter().any(on_device));
+        let on_device = |member: &Member| {
+            member.call.input().is_some_and(|input| input.device_buffer().is_some())
+        };
+        let (is_local, is_on_device) =
+            (meeting.peers.is_none(), meeting.members.iter().any(on_device));
         if is_local && !is_on_device {
             return Some(meeting);
         }
@@ -106,19 +115,27 @@ fn divide(gpu: &Gpu, values: &Tensor, divisor: u32) -> Result<()> {
         DType::F64 => Tensor::scalar(f64::from(divisor)),
         DType::I32 => Tensor::scalar(divisor as i32),
         DType::I64 => Tensor::scalar(i64::from(divisor)),
-        _ => Tensor::scalar(u8::try_from(divisor).map_err(|_| status!(Unimplemented, "a mean of {divisor} bytes"))?),
+        _ => Tensor::scalar(
+            u8::try_from(divisor)
+                .map_err(|_| status!(Unimplemented, "a mean of {divisor} bytes"))?,
+        ),
     };
     gpu.apply(Function::Div, values, &[values, &divisor])
 }
 
-/// A gather, an all-to-all or a broadcast within the process: each member copies the parts that it needs.
+/// A gather, an all-to-all or a broadcast within the process: each member copies the parts that it
+/// needs.
 fn exchange(mut members: Vec<Member>, gpus: &[Arc<Gpu>]) {
     let inputs: Vec<_> = members.iter_mut().filter_map(Member::take_input).collect();
     let collect = |(member, gpu): (&Member, &Arc<Gpu>)| {
         let result = gpu.allocate(member.call.dtype, result_shape(&member.call))?;
         for (index, input) in inputs.iter().enumerate() {
             let splits = member.call.op == Op::AllToAll;
-            let part = if splits { direct::part(input, member.rank, inputs.len())? } else { input.clone() };
+            let part = if splits {
+                direct::part(input, member.rank, inputs.len())?
+            } else {
+                input.clone()
+            };
             gpu.copy(&result.view(index * part.len(), [part.len()])?, &part)?;
         }
         Ok(result)

@@ -1,9 +1,12 @@
-//! Collectives by NCCL. Each clique has a *lane*: a thread that sets it up, queues its collectives and watches them.
+//! Collectives by NCCL. Each clique has a *lane*: a thread that sets it up, queues its collectives
+//! and watches them.
 //!
-//! NCCL needs every rank to queue collectives in one order, and meetings form in any. So the process of rank 0 numbers
-//! them as it queues them and sends each *ticket* to the others, which follow. Ticket 0 starts a new clique.
+//! NCCL needs every rank to queue collectives in one order, and meetings form in any. So the
+//! process of rank 0 numbers them as it queues them and sends each *ticket* to the others, which
+//! follow. Ticket 0 starts a new clique.
 //!
-//! A member gets its result only when NCCL has finished, since an abort leaves garbage that nothing else would notice.
+//! A member gets its result only when NCCL has finished, since an abort leaves garbage that nothing
+//! else would notice.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
@@ -32,7 +35,8 @@ struct Job {
     meeting: Meeting,
     /// What the leader sent, in a process that follows.
     ticket: Option<Result<u64>>,
-    /// Cancelled with any member, when the collective crosses processes. Within one, it always finishes.
+    /// Cancelled with any member, when the collective crosses processes. Within one, it always
+    /// finishes.
     cancel: CancelToken,
     registrations: Vec<Registration>,
 }
@@ -41,7 +45,8 @@ struct Job {
 pub struct Lane(Sender<Job>);
 
 impl Lane {
-    /// The lane of the meeting's devices. Its thread ends when `lanes` is dropped and its last collective is over.
+    /// The lane of the meeting's devices. Its thread ends when `lanes` is dropped and its last
+    /// collective is over.
     pub fn of(
         lanes: &Mutex<HashMap<CliqueKey, Self>>,
         cliques: &Cliques,
@@ -53,21 +58,28 @@ impl Lane {
             Entry::Occupied(lane) => return Ok(lane.get().clone()),
             Entry::Vacant(vacant) => vacant,
         };
-        let local = meeting.members.iter().map(|member| member.device.global_id()).zip(gpus).collect();
+        let local =
+            meeting.members.iter().map(|member| member.device.global_id()).zip(gpus).collect();
         let (cliques, key, (jobs, queue)) = (cliques.clone(), vacant.key().clone(), channel());
         let (clique, launched, waiting, running) = Default::default();
         let worker = Worker { cliques, key, local, clique, launched, waiting, running };
-        let thread = std::thread::Builder::new().name("rondel-nccl".into()).spawn(move || worker.serve(&queue));
-        thread.map_err(|error| status!(ResourceExhausted, "cannot start a thread for NCCL: {error}"))?;
+        let thread = std::thread::Builder::new()
+            .name("rondel-nccl".into())
+            .spawn(move || worker.serve(&queue));
+        thread.map_err(|error| {
+            status!(ResourceExhausted, "cannot start a thread for NCCL: {error}")
+        })?;
         Ok(vacant.insert(Self(jobs)).clone())
     }
 
     pub fn submit(self, meeting: Meeting) {
         let (cancel, routes) = (CancelToken::new(), ticket_routes(&meeting));
-        let mut job = Job { meeting, ticket: None, cancel: cancel.clone(), registrations: Vec::new() };
+        let mut job =
+            Job { meeting, ticket: None, cancel: cancel.clone(), registrations: Vec::new() };
         let Some((cluster, routes)) = routes else { return self.send(job) };
         let (key, aborter) = (job.meeting.call().key, cluster.clone());
-        job.registrations.extend(job.meeting.members.iter().map(|member| member.token.forward_to(&cancel)));
+        job.registrations
+            .extend(job.meeting.members.iter().map(|member| member.token.forward_to(&cancel)));
         job.registrations.push(cancel.on_cancel(move |cause| aborter.abort(key, &cause)));
         let first = job.meeting.members[0].device.name();
         match routes.iter().find(|route| route.to.name == *first) {
@@ -92,10 +104,18 @@ impl Lane {
 fn ticket_routes(meeting: &Meeting) -> Option<(Arc<dyn Cluster>, Vec<Route>)> {
     let (cluster, peers) = meeting.options.cluster.clone().zip(meeting.peers())?;
     let key @ Key { group, instance, frame, iteration, .. } = meeting.call().key;
-    let is_first = |&rank: &usize| peers[..rank].iter().all(|earlier| earlier.process != peers[rank].process);
+    let is_first =
+        |&rank: &usize| peers[..rank].iter().all(|earlier| earlier.process != peers[rank].process);
     let route = |rank: usize| {
         let buffer = format!("{group}:{instance}:{frame}:{iteration}:ticket:{rank}");
-        Route { key, buffer, from: peers[0].clone(), to: peers[rank].clone(), dtype: DType::U64, len: 1 }
+        Route {
+            key,
+            buffer,
+            from: peers[0].clone(),
+            to: peers[rank].clone(),
+            dtype: DType::U64,
+            len: 1,
+        }
     };
     Some((cluster, (1..peers.len()).filter(is_first).map(route).collect()))
 }
@@ -130,7 +150,8 @@ impl Worker {
 
     /// Ends the clique, and the collectives that run in it.
     fn reset(&mut self, cause: &Status) {
-        let cause = self.clique.take().map_or_else(|| cause.clone(), |clique| clique.abort(cause.clone()));
+        let cause =
+            self.clique.take().map_or_else(|| cause.clone(), |clique| clique.abort(cause.clone()));
         self.launched = 0;
         let jobs: Vec<_> = self.running.drain(..).map(|(job, ..)| job).collect();
         jobs.into_iter().for_each(|job| job.meeting.fail(&cause));
@@ -158,9 +179,14 @@ impl Worker {
         while let Some((_, running, _)) = self.running.front_mut()
             && running.poll()?
         {
-            let (Job { meeting, registrations, .. }, _, results) = self.running.pop_front().expect("seen above");
+            let (Job { meeting, registrations, .. }, _, results) =
+                self.running.pop_front().expect("seen above");
             drop(registrations);
-            meeting.into_members().into_iter().zip(results).for_each(|(member, result)| member.finish(Ok(result)));
+            meeting
+                .into_members()
+                .into_iter()
+                .zip(results)
+                .for_each(|(member, result)| member.finish(Ok(result)));
         }
         Ok(())
     }
@@ -169,8 +195,10 @@ impl Worker {
         let (collective, divisor) = translate(&job.meeting)?;
         let mut buffers = Vec::new();
         for (member, (_, gpu)) in job.meeting.members.iter_mut().zip(&self.local) {
-            let input =
-                member.take_input().map(|input| gpu.reach(&input).map(|input| input.into_owned())).transpose()?;
+            let input = member
+                .take_input()
+                .map(|input| gpu.reach(&input).map(|input| input.into_owned()))
+                .transpose()?;
             let (dtype, shape) = (member.call.dtype, result_shape(&member.call));
             let output = match &input {
                 Some(input) if input.is_unique() && *input.shape() == shape => input.clone(),
@@ -178,10 +206,13 @@ impl Worker {
             };
             buffers.push((input.unwrap_or_else(|| output.clone()), output));
         }
-        if let Some((cluster, routes)) = ticket_routes(&job.meeting).filter(|_| job.ticket.is_none()) {
+        if let Some((cluster, routes)) =
+            ticket_routes(&job.meeting).filter(|_| job.ticket.is_none())
+        {
             for route in routes {
                 let cancel = job.cancel.clone();
-                let sent = move |sent: Result<()>| sent.unwrap_or_else(|cause| _ = cancel.cancel(cause));
+                let sent =
+                    move |sent: Result<()>| sent.unwrap_or_else(|cause| _ = cancel.cancel(cause));
                 cluster.send(&route, Tensor::vector(&[self.launched]), Box::new(sent));
             }
         }
@@ -203,7 +234,10 @@ impl Worker {
             &buffers.iter().map(|(input, output)| (input, output)).collect::<Vec<_>>(),
             deadline,
         )?;
-        self.local.iter().zip(&buffers).try_for_each(|((_, gpu), (_, output))| divide(gpu, output, divisor))?;
+        self.local
+            .iter()
+            .zip(&buffers)
+            .try_for_each(|((_, gpu), (_, output))| divide(gpu, output, divisor))?;
         Ok((running, buffers.into_iter().map(|(_, output)| output).collect()))
     }
 }
@@ -219,8 +253,12 @@ fn translate(meeting: &Meeting) -> Result<(Collective, u32)> {
         other => Err(status!(Unimplemented, "NCCL has no {other:?}")),
     };
     Ok(match (&call.op, meeting.source()) {
-        (Op::AllReduce(reduction), _) => (Collective::AllReduce(op(reduction)?), reduction.divisor(call.size)),
-        (Op::ReduceScatter(reduction), _) => (Collective::ReduceScatter(op(reduction)?), reduction.divisor(call.size)),
+        (Op::AllReduce(reduction), _) => {
+            (Collective::AllReduce(op(reduction)?), reduction.divisor(call.size))
+        }
+        (Op::ReduceScatter(reduction), _) => {
+            (Collective::ReduceScatter(op(reduction)?), reduction.divisor(call.size))
+        }
         (Op::AllGather, _) => (Collective::AllGather, 1),
         (Op::Broadcast, Some(source)) => (Collective::Broadcast(source), 1),
         _ => bail!(InvalidArgument, "NCCL cannot run {call}"),

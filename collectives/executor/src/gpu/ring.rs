@@ -1,7 +1,8 @@
 //! One member's elements on the ring, in a GPU's memory.
 //!
-//! A chunk is a view of its sender's buffer, which the receiver's kernel reads in place if they share a card. The
-//! sender overwrites a field only with its finished value, which cannot exist before that kernel has been queued.
+//! A chunk is a view of its sender's buffer, which the receiver's kernel reads in place if they
+//! share a card. The sender overwrites a field only with its finished value, which cannot exist
+//! before that kernel has been queued.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -22,7 +23,8 @@ const PIECE: usize = 1 << 30;
 
 pub struct GpuBuffer {
     gpu: Arc<Gpu>,
-    /// The input, if others hold it too. A field is read from here until it has been written to `values`.
+    /// The input, if others hold it too. A field is read from here until it has been written to
+    /// `values`.
     original: Option<Tensor>,
     written: HashSet<Range<usize>>,
     values: Tensor,
@@ -89,20 +91,31 @@ impl Buffer for GpuBuffer {
     type Chunk = Tensor;
 
     fn slice(&mut self, range: Range<usize>) -> Result<Tensor> {
-        view(self.original.as_ref().filter(|_| !self.written.contains(&range)).unwrap_or(&self.values), &range)
+        view(
+            self.original
+                .as_ref()
+                .filter(|_| !self.written.contains(&range))
+                .unwrap_or(&self.values),
+            &range,
+        )
     }
 
     fn merge(&mut self, range: Range<usize>, chunk: Tensor) -> Result<()> {
         let (mine, target) = (self.slice(range.clone())?, self.target(range, &chunk)?);
         let theirs = self.gpu.reach(&chunk)?;
         pieces(target.len()).try_for_each(|piece| {
-            self.gpu.apply(self.merge, &view(&target, &piece)?, &[&view(&mine, &piece)?, &view(&theirs, &piece)?])
+            self.gpu.apply(
+                self.merge,
+                &view(&target, &piece)?,
+                &[&view(&mine, &piece)?, &view(&theirs, &piece)?],
+            )
         })
     }
 
     fn finalize(&mut self, range: Range<usize>) -> Result<()> {
         let field = view(&self.values, &range)?;
-        pieces(field.len()).try_for_each(|piece| super::divide(&self.gpu, &view(&field, &piece)?, self.divisor))
+        pieces(field.len())
+            .try_for_each(|piece| super::divide(&self.gpu, &view(&field, &piece)?, self.divisor))
     }
 
     fn copy(&mut self, range: Range<usize>, chunk: Tensor) -> Result<()> {

@@ -10,8 +10,8 @@ use rondel_sync::Deadline;
 use socket2::{SockAddr, Socket, Type};
 
 use super::handshake::{
-    CHALLENGE, CHECK_INTERVAL, Credentials, HELLO, Hello, MAGIC, PROOF, VERSION, Verdict, configure, encode,
-    proofs_match, prove, words,
+    CHALLENGE, CHECK_INTERVAL, Credentials, HELLO, Hello, MAGIC, PROOF, VERSION, Verdict,
+    configure, encode, proofs_match, prove, words,
 };
 use crate::link::{Link, MAX_MESSAGE, Pipe};
 use crate::sys::{self, Watch};
@@ -34,18 +34,28 @@ impl Guest {
     fn greet(socket: Socket, local: bool) -> io::Result<Self> {
         configure(&socket, local)?;
         let mut transcript = [0; _];
-        transcript[..CHALLENGE].copy_from_slice(&encode(&[MAGIC, VERSION, sys::random()?, sys::random()?]));
+        transcript[..CHALLENGE].copy_from_slice(&encode(&[
+            MAGIC,
+            VERSION,
+            sys::random()?,
+            sys::random()?,
+        ]));
         sys::send(&socket, &[IoSlice::new(&transcript[..CHALLENGE])], None)?;
         let (socket, hello, expires) = (Arc::new(socket), Hello::default(), HELLO_TIMEOUT.into());
         Ok(Self { socket, hello, transcript, filled: CHALLENGE, memory: None, expires })
     }
 
-    /// Sends the verdict. It fits in a fresh socket's buffer; if the guest has left, its next read shows that.
+    /// Sends the verdict. It fits in a fresh socket's buffer; if the guest has left, its next read
+    /// shows that.
     pub fn answer(&self, credentials: &Credentials, verdict: Verdict) {
         let verdict = [verdict as u8];
         // A stranger gets no proof to guess the token from.
         let known = verdict != [Verdict::WrongToken as u8];
-        let proof = if known { prove(credentials, &[&self.transcript[..CHALLENGE + HELLO], &verdict]) } else { [0; _] };
+        let proof = if known {
+            prove(credentials, &[&self.transcript[..CHALLENGE + HELLO], &verdict])
+        } else {
+            [0; _]
+        };
         let _ = sys::send(&self.socket, &[IoSlice::new(&verdict), IoSlice::new(&proof)], None);
     }
 
@@ -58,14 +68,16 @@ impl Guest {
     }
 }
 
-/// Listeners, and the connections that have not yet said who they are. It never blocks, so no guest holds up another.
+/// Listeners, and the connections that have not yet said who they are. It never blocks, so no guest
+/// holds up another.
 pub struct Door {
     listeners: Vec<Arc<Socket>>,
     waiting: VecDeque<Guest>,
     pub credentials: Credentials,
     rank: usize,
     size: usize,
-    /// Set when `accept` fails, as it does without descriptors; polling the listener would then spin.
+    /// Set when `accept` fails, as it does without descriptors; polling the listener would then
+    /// spin.
     pub jammed: Option<io::Error>,
 }
 
@@ -83,7 +95,12 @@ pub fn listen(address: &SockAddr) -> io::Result<Socket> {
 }
 
 impl Door {
-    pub fn new(listeners: Vec<Socket>, credentials: Credentials, rank: usize, size: usize) -> io::Result<Self> {
+    pub fn new(
+        listeners: Vec<Socket>,
+        credentials: Credentials,
+        rank: usize,
+        size: usize,
+    ) -> io::Result<Self> {
         listeners.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
         let listeners = listeners.into_iter().map(Arc::new).collect();
         Ok(Self { listeners, waiting: VecDeque::new(), credentials, rank, size, jammed: None })
@@ -107,10 +124,14 @@ impl Door {
         for listener in &self.listeners {
             for _ in 0..limit {
                 match listener.accept() {
-                    Ok((socket, address)) if address.as_socket().is_none() && !sys::is_same_user(&socket) => {}
-                    Ok((socket, address)) => self.waiting.extend(Guest::greet(socket, address.as_socket().is_none())),
+                    Ok((socket, address))
+                        if address.as_socket().is_none() && !sys::is_same_user(&socket) => {}
+                    Ok((socket, address)) => {
+                        self.waiting.extend(Guest::greet(socket, address.as_socket().is_none()))
+                    }
                     Err(error) => {
-                        self.jammed = Some(error).filter(|error| error.kind() != io::ErrorKind::WouldBlock);
+                        self.jammed =
+                            Some(error).filter(|error| error.kind() != io::ErrorKind::WouldBlock);
                         break;
                     }
                 }
@@ -118,7 +139,11 @@ impl Door {
         }
         let mut admitted = Vec::new();
         for mut guest in std::mem::take(&mut self.waiting) {
-            let read = sys::recv_with_fd(&guest.socket, &mut guest.transcript[guest.filled..], &mut guest.memory);
+            let read = sys::recv_with_fd(
+                &guest.socket,
+                &mut guest.transcript[guest.filled..],
+                &mut guest.memory,
+            );
             let Ok(count) = read else { continue };
             guest.filled += count;
             if guest.filled == guest.transcript.len() {
@@ -133,12 +158,16 @@ impl Door {
 
     fn examine(&self, mut guest: Guest) -> Option<Guest> {
         let (said, proof) = guest.transcript.split_at(CHALLENGE + HELLO);
-        let [MAGIC, VERSION, job, from, to, size, channel, max_message] = words(&said[CHALLENGE..]) else {
+        let [MAGIC, VERSION, job, from, to, size, channel, max_message] = words(&said[CHALLENGE..])
+        else {
             return None;
         };
         let refusal = if !proofs_match(prove(&self.credentials, &[said]), proof) {
             Verdict::WrongToken
-        } else if job != self.credentials.job || to != self.rank as u64 || max_message > MAX_MESSAGE as u64 {
+        } else if job != self.credentials.job
+            || to != self.rank as u64
+            || max_message > MAX_MESSAGE as u64
+        {
             Verdict::OtherJob
         } else if size != self.size as u64 || from >= size {
             Verdict::OtherSize

@@ -1,8 +1,9 @@
 //! How every connection starts.
 //!
-//! The acceptor sends a *challenge*: its protocol version and a nonce. The dialler answers with a *hello*: who it is,
-//! what it wants, a nonce of its own, and an HMAC of both messages under the token. The acceptor's *verdict* carries an
-//! HMAC too. So each side proves that it knows the token without sending it. All three have a fixed size.
+//! The acceptor sends a *challenge*: its protocol version and a nonce. The dialler answers with a
+//! *hello*: who it is, what it wants, a nonce of its own, and an HMAC of both messages under the
+//! token. The acceptor's *verdict* carries an HMAC too. So each side proves that it knows the token
+//! without sending it. All three have a fixed size.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, OwnedFd};
@@ -64,7 +65,9 @@ impl Hello {
     pub(super) fn link(self, socket: Arc<Socket>, pipe: Option<Pipe>) -> Box<dyn Link> {
         match pipe {
             Some(pipe) => Box::new(pipe),
-            None => Box::new(Stream::new(socket, self.max_message as usize, self.size > FRUGAL_ABOVE)),
+            None => {
+                Box::new(Stream::new(socket, self.max_message as usize, self.size > FRUGAL_ABOVE))
+            }
         }
     }
 }
@@ -135,7 +138,12 @@ impl Patience<'_> {
         Ok(())
     }
 
-    pub fn write(&self, socket: &Arc<Socket>, mut bytes: &[u8], mut fd: Option<&OwnedFd>) -> Result<(), Failure> {
+    pub fn write(
+        &self,
+        socket: &Arc<Socket>,
+        mut bytes: &[u8],
+        mut fd: Option<&OwnedFd>,
+    ) -> Result<(), Failure> {
         while !bytes.is_empty() {
             match sys::send(socket, &[IoSlice::new(bytes)], fd.map(AsFd::as_fd))? {
                 0 => self.poll(&mut [Watch::new(socket, false, true)])?,
@@ -150,8 +158,11 @@ pub(super) fn configure(socket: &Socket, local: bool) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     if !local {
         socket.set_tcp_nodelay(true)?;
-        // A host that vanishes sends no reset. This notices it in about a minute, whatever the deadline.
-        let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(20)).with_interval(Duration::from_secs(5));
+        // A host that vanishes sends no reset. This notices it in about a minute, whatever the
+        // deadline.
+        let keepalive = TcpKeepalive::new()
+            .with_time(Duration::from_secs(20))
+            .with_interval(Duration::from_secs(5));
         socket.set_tcp_keepalive(&keepalive)?;
     }
     Ok(())
@@ -163,7 +174,11 @@ pub(super) fn prove(credentials: &Credentials, transcript: &[&[u8]]) -> [u8; PRO
 
 /// Compares in constant time.
 pub(super) fn proofs_match(expected: [u8; PROOF], given: &[u8]) -> bool {
-    expected.iter().zip(given).fold(0, |difference, (a, b)| std::hint::black_box(difference | (a ^ b))) == 0
+    expected
+        .iter()
+        .zip(given)
+        .fold(0, |difference, (a, b)| std::hint::black_box(difference | (a ^ b)))
+        == 0
 }
 
 /// Opens a connection, with nothing said yet.
@@ -177,7 +192,9 @@ pub fn connect(address: &SockAddr, patience: Patience<'_>) -> Result<Arc<Socket>
             Ok(()) => break,
             // A local listener's backlog is full.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => patience.poll(&mut [])?,
-            Err(error) if error.raw_os_error() == Some(rustix::io::Errno::INPROGRESS.raw_os_error()) => {
+            Err(error)
+                if error.raw_os_error() == Some(rustix::io::Errno::INPROGRESS.raw_os_error()) =>
+            {
                 let mut watch = [Watch::new(&socket, false, true)];
                 while !watch[0].signalled {
                     patience.poll(&mut watch)?;
@@ -189,7 +206,11 @@ pub fn connect(address: &SockAddr, patience: Patience<'_>) -> Result<Arc<Socket>
         }
     }
     // TCP connects a socket to itself when it happens to get the port that nobody listens on yet.
-    let acceptable = if address.is_unix() { sys::is_same_user(&socket) } else { socket.local_addr()? != *address };
+    let acceptable = if address.is_unix() {
+        sys::is_same_user(&socket)
+    } else {
+        socket.local_addr()? != *address
+    };
     if acceptable { Ok(socket) } else { Err(Failure::Io(io::ErrorKind::ConnectionRefused.into())) }
 }
 
@@ -206,26 +227,56 @@ pub fn introduce(
     match words(&challenge) {
         [MAGIC, VERSION] => patience.read(socket, &mut challenge[16..])?,
         [MAGIC, other] => {
-            let status = status!(FailedPrecondition, "it speaks version {other} of rondel's protocol, not {VERSION}");
+            let status = status!(
+                FailedPrecondition,
+                "it speaks version {other} of rondel's protocol, not {VERSION}"
+            );
             return Err(Failure::Fatal(status));
         }
-        _ => return Err(Failure::Fatal(status!(FailedPrecondition, "the program that listens there is not rondel"))),
+        _ => {
+            return Err(Failure::Fatal(status!(
+                FailedPrecondition,
+                "the program that listens there is not rondel"
+            )));
+        }
     }
     let Hello { from, to, size, channel, max_message } = hello;
     let nonce = [sys::random()?, sys::random()?];
-    let hello = encode(&[MAGIC, VERSION, credentials.job, from, to, size, channel, max_message, nonce[0], nonce[1]]);
-    patience.write(socket, &[&hello[..], &prove(credentials, &[&challenge, &hello])].concat(), memory)?;
+    let hello = encode(&[
+        MAGIC,
+        VERSION,
+        credentials.job,
+        from,
+        to,
+        size,
+        channel,
+        max_message,
+        nonce[0],
+        nonce[1],
+    ]);
+    patience.write(
+        socket,
+        &[&hello[..], &prove(credentials, &[&challenge, &hello])].concat(),
+        memory,
+    )?;
 
     let mut answer = [0; 1 + PROOF];
     patience.read(socket, &mut answer)?;
-    let proven = proofs_match(prove(credentials, &[&challenge, &hello, &answer[..1]]), &answer[1..]);
-    match VERDICTS.get(usize::from(answer[0])).filter(|_| proven).copied().unwrap_or(Verdict::WrongToken) {
+    let proven =
+        proofs_match(prove(credentials, &[&challenge, &hello, &answer[..1]]), &answer[1..]);
+    match VERDICTS
+        .get(usize::from(answer[0]))
+        .filter(|_| proven)
+        .copied()
+        .unwrap_or(Verdict::WrongToken)
+    {
         welcome @ (Verdict::Stream | Verdict::Pipe) => Ok(welcome),
         refusal => Err(Failure::Refused(refusal)),
     }
 }
 
-/// Makes a link: in shared memory if the address is local and both ends can map it, else on the socket itself.
+/// Makes a link: in shared memory if the address is local and both ends can map it, else on the
+/// socket itself.
 pub fn dial(
     address: &SockAddr,
     credentials: &Credentials,
@@ -233,7 +284,11 @@ pub fn dial(
     patience: Patience<'_>,
 ) -> Result<Box<dyn Link>, Failure> {
     let socket = connect(address, patience)?;
-    let (pipe, memory) = address.is_unix().then(|| Pipe::create(&socket, hello.max_message as usize)).flatten().unzip();
+    let (pipe, memory) = address
+        .is_unix()
+        .then(|| Pipe::create(&socket, hello.max_message as usize))
+        .flatten()
+        .unzip();
     let verdict = introduce(&socket, credentials, hello, memory.as_ref(), patience)?;
     Ok(hello.link(socket, pipe.filter(|_| verdict == Verdict::Pipe)))
 }

@@ -28,8 +28,10 @@ impl Variables<'_> {
     }
 
     fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
-        let parse =
-            |text: String| text.parse().map_err(|_| status!(InvalidArgument, "{name}={text} is not a valid number"));
+        let parse = |text: String| {
+            text.parse()
+                .map_err(|_| status!(InvalidArgument, "{name}={text} is not a valid number"))
+        };
         self.text(name).map(parse).transpose()
     }
 
@@ -38,8 +40,13 @@ impl Variables<'_> {
         let Some(index) = self.number(rank)? else { return Ok(None) };
         match self.number(size)? {
             Some(count) if index < count => Ok(Some((index, count))),
-            Some(count) => bail!(InvalidArgument, "{rank}={index} must be less than {size}={count}"),
-            None => bail!(InvalidArgument, "{rank} is set, but {size} is not; set it to the number of processes"),
+            Some(count) => {
+                bail!(InvalidArgument, "{rank}={index} must be less than {size}={count}")
+            }
+            None => bail!(
+                InvalidArgument,
+                "{rank} is set, but {size} is not; set it to the number of processes"
+            ),
         }
     }
 }
@@ -75,11 +82,16 @@ fn launch(vars: &Variables<'_>) -> Result<Option<Launch>> {
         let otherwise = if one_host && !job.is_empty() { Ok(Meeting::Local) } else { Err(fix) };
         return Ok(Some(Launch { place, job, one_host, otherwise }));
     }
-    let under_srun = vars.text("SLURM_STEP_NUM_TASKS").is_some() && vars.text("MPI_LOCALNRANKS").is_none();
+    let under_srun =
+        vars.text("SLURM_STEP_NUM_TASKS").is_some() && vars.text("MPI_LOCALNRANKS").is_none();
     if !under_srun && let Some(place) = vars.place("PMI_RANK", "PMI_SIZE")? {
         let (fd, one_host) = (vars.number("PMI_FD")?, all_local("MPI_LOCALNRANKS", place)?);
         let job = fd.filter(|_| one_host).and_then(pmi::local_job).unwrap_or_default();
-        let otherwise = if job.is_empty() { fd.map(Meeting::Pmi).ok_or(SET_MASTER_ADDR) } else { Ok(Meeting::Local) };
+        let otherwise = if job.is_empty() {
+            fd.map(Meeting::Pmi).ok_or(SET_MASTER_ADDR)
+        } else {
+            Ok(Meeting::Local)
+        };
         return Ok(Some(Launch { place, job, one_host, otherwise }));
     }
     // A batch script has SLURM_PROCID and SLURM_NTASKS too, but is a single process.
@@ -103,13 +115,25 @@ fn launch(vars: &Variables<'_>) -> Result<Option<Launch>> {
     if vars.text("WORLD_SIZE").is_some() {
         let Some(place) = vars.place("JOB_COMPLETION_INDEX", "WORLD_SIZE")? else {
             let alone = vars.number("WORLD_SIZE")? == Some(1);
-            return if alone { Ok(None) } else { Err(status!(InvalidArgument, "WORLD_SIZE is set, but RANK is not")) };
+            return if alone {
+                Ok(None)
+            } else {
+                Err(status!(InvalidArgument, "WORLD_SIZE is set, but RANK is not"))
+            };
         };
         let fix = "set it to <job>-0.<headless service>, the name of the first pod";
-        return Ok(Some(Launch { place, job: String::new(), one_host: false, otherwise: Err(fix) }));
+        return Ok(Some(Launch {
+            place,
+            job: String::new(),
+            one_host: false,
+            otherwise: Err(fix),
+        }));
     }
     if vars.text("JOB_COMPLETION_INDEX").is_some() && vars.text("MASTER_ADDR").is_some() {
-        bail!(InvalidArgument, "JOB_COMPLETION_INDEX is set, but WORLD_SIZE is not; set it to the job's completions");
+        bail!(
+            InvalidArgument,
+            "JOB_COMPLETION_INDEX is set, but WORLD_SIZE is not; set it to the job's completions"
+        );
     }
     Ok(None)
 }
@@ -126,8 +150,9 @@ pub fn detect(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Join> {
         join.transport = name.parse().context(|| "RONDEL_TRANSPORT")?;
     }
     if let Some(seconds) = vars.number("RONDEL_TIMEOUT")? {
-        join.timeout = Duration::try_from_secs_f64(seconds)
-            .map_err(|_| status!(InvalidArgument, "RONDEL_TIMEOUT={seconds} is not a number of seconds"))?;
+        join.timeout = Duration::try_from_secs_f64(seconds).map_err(|_| {
+            status!(InvalidArgument, "RONDEL_TIMEOUT={seconds} is not a number of seconds")
+        })?;
     }
     Ok(join)
 }
@@ -141,7 +166,9 @@ fn place(vars: &Variables<'_>, launch: Launch) -> Result<Join> {
         _ if named_locally => Meeting::Local,
         (Some(host), _) => Meeting::Tcp(address(&host, port(vars, &job)?)),
         (None, Ok(meeting)) => meeting,
-        (None, Err(fix)) => bail!(FailedPrecondition, "rank {rank} of {size} needs MASTER_ADDR: {fix}"),
+        (None, Err(fix)) => {
+            bail!(FailedPrecondition, "rank {rank} of {size} needs MASTER_ADDR: {fix}")
+        }
     };
     if named_locally {
         // Every torchrun has the id `none` unless it is given one, but each holds its own port.
@@ -154,7 +181,9 @@ fn port(vars: &Variables<'_>, job: &str) -> Result<u16> {
     let port = match (vars.number("RONDEL_PORT")?, vars.number::<u16>("MASTER_PORT")?) {
         (Some(port), _) => port,
         // torchrun's agent listens on MASTER_PORT itself.
-        (None, Some(port)) if vars.text("TORCHELASTIC_RUN_ID").is_some() => port.checked_add(1).unwrap_or(port - 1),
+        (None, Some(port)) if vars.text("TORCHELASTIC_RUN_ID").is_some() => {
+            port.checked_add(1).unwrap_or(port - 1)
+        }
         (None, Some(port)) => port,
         (None, None) if job.is_empty() => DEFAULT_PORT,
         (None, None) => port_of_job(job),

@@ -66,8 +66,8 @@ enum Meeting {
     Pmi(i32),
 }
 
-/// One rank's way into a job. Rank 0 is the *coordinator*: it listens until all have come, and tells each where the
-/// others are. After that it has no special role.
+/// One rank's way into a job. Rank 0 is the *coordinator*: it listens until all have come, and
+/// tells each where the others are. After that it has no special role.
 pub struct Join {
     rank: usize,
     size: usize,
@@ -84,7 +84,8 @@ pub struct Join {
 }
 
 impl Join {
-    /// Joins as `rank` of `size` through the coordinator at `host:port`. No environment variable is read.
+    /// Joins as `rank` of `size` through the coordinator at `host:port`. No environment variable is
+    /// read.
     pub fn new(rank: usize, size: usize, coordinator: impl Into<String>) -> Self {
         Self::at(rank, size, Meeting::Tcp(coordinator.into()))
     }
@@ -105,9 +106,12 @@ impl Join {
         }
     }
 
-    /// Reads what the launcher set, and the `RONDEL_*` variables. With no launcher, the job has one rank.
+    /// Reads what the launcher set, and the `RONDEL_*` variables. With no launcher, the job has one
+    /// rank.
     pub fn from_env() -> Result<Self> {
-        launchers::detect(&|name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
+        launchers::detect(&|name| {
+            std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+        })
     }
 
     /// This process's rank.
@@ -141,7 +145,8 @@ impl Join {
         self
     }
 
-    /// Tells peers to reach this rank at `host` or `host:port`, in place of the address that reached the coordinator.
+    /// Tells peers to reach this rank at `host` or `host:port`, in place of the address that
+    /// reached the coordinator.
     #[must_use]
     pub fn advertise(mut self, address: impl Into<String>) -> Self {
         self.advertise = Some(address.into());
@@ -169,33 +174,53 @@ impl Join {
         self
     }
 
-    /// Makes rank 0 listen now, and returns where. With port 0, pass the result to the others by any means.
+    /// Makes rank 0 listen now, and returns where. With port 0, pass the result to the others by
+    /// any means.
     pub fn listen(&mut self) -> Result<SocketAddr> {
-        ensure!(self.rank == 0, FailedPrecondition, "only rank 0 listens, and this is rank {}", self.rank);
+        ensure!(
+            self.rank == 0,
+            FailedPrecondition,
+            "only rank 0 listens, and this is rank {}",
+            self.rank
+        );
         let listener = match self.listener.take() {
             Some(listener) => listener,
-            None => coordinator::bind(self, Patience { deadline: self.timeout.into(), check: &self.check() })?,
+            None => coordinator::bind(
+                self,
+                Patience { deadline: self.timeout.into(), check: &self.check() },
+            )?,
         };
         let address = self.listener.insert(listener).local_addr()?.as_socket();
-        Ok(address.ok_or_else(|| io::Error::other("this job meets on a local socket, which has no port"))?)
+        Ok(address.ok_or_else(|| {
+            io::Error::other("this job meets on a local socket, which has no port")
+        })?)
     }
 
-    /// Waits for every rank, and returns the mesh of the whole job. Some ranks may still be making their links, so the
-    /// first call on it should be a barrier.
+    /// Waits for every rank, and returns the mesh of the whole job. Some ranks may still be making
+    /// their links, so the first call on it should be a barrier.
     pub fn connect(mut self) -> Result<Mesh> {
         let (rank, size) = (self.rank, self.size);
-        ensure!((1..=MAX_RANKS).contains(&size), InvalidArgument, "a job has from 1 to {MAX_RANKS} ranks, not {size}");
+        ensure!(
+            (1..=MAX_RANKS).contains(&size),
+            InvalidArgument,
+            "a job has from 1 to {MAX_RANKS} ranks, not {size}"
+        );
         ensure!(rank < size, InvalidArgument, "rank {rank} is not in a job of {size}");
         let check = self.check();
         let patience = Patience { deadline: self.timeout.into(), check: &check };
-        let node = if size == 1 { Node::threads(1).map(|mut nodes| nodes.remove(0)) } else { self.meet(patience) };
+        let node = if size == 1 {
+            Node::threads(1).map(|mut nodes| nodes.remove(0))
+        } else {
+            self.meet(patience)
+        };
         node.and_then(|node| Mesh::of_job(node, self.timeout, self.interrupt))
             .context(|| format!("rank {rank} of {size} could not join its job"))
     }
 
     fn meet(&mut self, patience: Patience<'_>) -> Result<Node> {
         if let Meeting::Pmi(fd) = self.meeting {
-            pmi::arrange(self, fd, patience).context(|| "asking MPICH's process manager where to meet")?;
+            pmi::arrange(self, fd, patience)
+                .context(|| "asking MPICH's process manager where to meet")?;
         }
         roster::form(self, patience)
     }
@@ -213,6 +238,9 @@ impl Join {
 impl fmt::Debug for Join {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut join = f.debug_struct("Join");
-        join.field("rank", &self.rank).field("size", &self.size).field("meeting", &self.meeting).finish_non_exhaustive()
+        join.field("rank", &self.rank)
+            .field("size", &self.size)
+            .field("meeting", &self.meeting)
+            .finish_non_exhaustive()
     }
 }

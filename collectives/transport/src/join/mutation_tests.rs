@@ -1,4 +1,5 @@
-//! Each side of the handshake and of the coordinator's rounds, against a peer that damages what it says.
+//! Each side of the handshake and of the coordinator's rounds, against a peer that damages what it
+//! says.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};

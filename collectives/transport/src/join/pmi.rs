@@ -21,7 +21,9 @@ impl Manager<'_> {
     /// Sends a command, and returns the value of `field` in the reply.
     fn ask(&self, command: &str, field: &str) -> Result<String> {
         let failed = |failure| coordinator::explain(failure, format!("the reply to `{command}`"));
-        self.patience.write(&self.socket, format!("cmd={command}\n").as_bytes(), None).map_err(failed)?;
+        self.patience
+            .write(&self.socket, format!("cmd={command}\n").as_bytes(), None)
+            .map_err(failed)?;
         let mut line = Vec::new();
         while line.last() != Some(&b'\n') && line.len() < MAX_LINE {
             // The socket blocks, and is not ours to change.
@@ -34,36 +36,47 @@ impl Manager<'_> {
             line.extend(byte);
         }
         let line = String::from_utf8_lossy(&line);
-        let get = |key| line.split_whitespace().find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='));
+        let get = |key| {
+            line.split_whitespace().find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
+        };
         let value = get(field).filter(|_| get("rc").is_none_or(|code| code == "0"));
-        value.map(str::to_owned).ok_or_else(|| status!(Unavailable, "`{command}` got the reply `{}`", line.trim()))
+        value
+            .map(str::to_owned)
+            .ok_or_else(|| status!(Unavailable, "`{command}` got the reply `{}`", line.trim()))
     }
 }
 
 fn open(fd: i32) -> Result<Socket> {
     ensure!(fd >= 0, InvalidArgument, "PMI_FD={fd} is not a descriptor");
-    // SAFETY: the launcher leaves this descriptor open for the life of the process. It is only duplicated, which fails
-    // cleanly if it is closed.
+    // SAFETY: the launcher leaves this descriptor open for the life of the process. It is only
+    // duplicated, which fails cleanly if it is closed.
     let socket = Socket::from(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?);
     ensure!(socket.local_addr().is_ok(), InvalidArgument, "PMI_FD={fd} is not a socket");
     Ok(socket)
 }
 
-/// A name for a job on one host: its manager's process id. That leaves PMI unused, for later joins or for MPI itself.
+/// A name for a job on one host: its manager's process id. That leaves PMI unused, for later joins
+/// or for MPI itself.
 pub fn local_job(fd: i32) -> Option<String> {
-    sys::peer_process(open(fd).ok()?).filter(|&manager| manager > 0).map(|manager| format!("pmi-{manager}"))
+    sys::peer_process(open(fd).ok()?)
+        .filter(|&manager| manager > 0)
+        .map(|manager| format!("pmi-{manager}"))
 }
 
 /// Replaces [`Meeting::Pmi`] by a real place.
 pub fn arrange(join: &mut Join, fd: i32, patience: Patience<'_>) -> Result<()> {
     let manager = Manager { socket: Arc::new(open(fd)?), patience };
     let once = "the manager serves one join; set MASTER_ADDR for more";
-    manager.ask("init pmi_version=1 pmi_subversion=1", "cmd").map_err(|status| status.context(once))?;
+    manager
+        .ask("init pmi_version=1 pmi_subversion=1", "cmd")
+        .map_err(|status| status.context(once))?;
     let space = manager.ask("get_my_kvsname", "kvsname")?;
     if join.rank == 0 {
         let own_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let host =
-            join.advertise.as_deref().map_or_else(own_name, |address| coordinator::split_port(address).0.to_owned());
+        let host = join
+            .advertise
+            .as_deref()
+            .map_or_else(own_name, |address| coordinator::split_port(address).0.to_owned());
         join.meeting = Meeting::Tcp(launchers::address(&host, 0));
         let address = launchers::address(&host, join.listen()?.port());
         manager.ask(&format!("put kvsname={space} key=rondel value={address}"), "cmd")?;

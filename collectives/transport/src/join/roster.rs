@@ -2,7 +2,8 @@
 //!
 //! 1. Each names a local socket that it listens on.
 //! 2. Each probes those sockets. The lowest rank that it reaches stands for its *host*.
-//! 3. If any link needs TCP, each listens on the address that reached the coordinator, and tells the others.
+//! 3. If any link needs TCP, each listens on the address that reached the coordinator, and tells
+//!    the others.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -51,16 +52,19 @@ pub fn form(join: &mut Join, patience: Patience<'_>) -> Result<Node> {
     let names = star.all_gather([name, high, low])?;
     let address_of = |rank: usize| sys::local_address(names[rank][0]);
 
-    let reaches =
-        |&other: &usize| address_of(other).is_some_and(|address| handshake::connect(&address, patience).is_ok());
+    let reaches = |&other: &usize| {
+        address_of(other).is_some_and(|address| handshake::connect(&address, patience).is_ok())
+    };
     let host = (0..rank).find(reaches).unwrap_or(rank);
     let shares = local.is_some() && join.transport != Transport::Tcp;
     let (first_core, cores) = sys::affinity();
-    let places = star.all_gather([host, first_core, cores, shares.into()].map(|word| word as u64))?;
+    let places =
+        star.all_gather([host, first_core, cores, shares.into()].map(|word| word as u64))?;
 
     let mut islands = std::collections::HashMap::new();
-    let mut island =
-        |rank: usize| if places[rank][3] == 1 { *islands.entry(places[rank][0]).or_insert(rank) } else { rank };
+    let mut island = |rank: usize| {
+        if places[rank][3] == 1 { *islands.entry(places[rank][0]).or_insert(rank) } else { rank }
+    };
     let mut members: Vec<_> = (0..size)
         .map(|rank| Member {
             host: places[rank][0],
@@ -72,7 +76,8 @@ pub fn form(join: &mut Join, patience: Patience<'_>) -> Result<Node> {
         .collect();
     // This is the lesser of the affinity and the cgroup's quota.
     let usable = std::thread::available_parallelism().map_or(1, usize::from);
-    members[rank].crowded = places.iter().filter(|place| place[..3] == places[rank][..3]).count() > usable;
+    members[rank].crowded =
+        places.iter().filter(|place| place[..3] == places[rank][..3]).count() > usable;
 
     let mut listeners: Vec<_> = local.filter(|_| shares).into_iter().collect();
     if let Some(apart) = members.iter().position(|member| member.island != members[rank].island) {
@@ -82,9 +87,13 @@ pub fn form(join: &mut Join, patience: Patience<'_>) -> Result<Node> {
                 "the transport shm was asked for, but rank {apart} shares no memory with this rank"
             );
         }
-        // A rank that came over loopback is on rank 0's host, which other hosts know by rank 0's address.
-        let reached =
-            if star.own_address().is_loopback() { unpack(names[0][1], names[0][2]) } else { star.own_address() };
+        // A rank that came over loopback is on rank 0's host, which other hosts know by rank 0's
+        // address.
+        let reached = if star.own_address().is_loopback() {
+            unpack(names[0][1], names[0][2])
+        } else {
+            star.own_address()
+        };
         let (listener, address) = listen(join, reached, star.port(), patience)?;
         listeners.push(listener);
         let [high, low] = pack(address.ip());
@@ -99,16 +108,21 @@ pub fn form(join: &mut Join, patience: Patience<'_>) -> Result<Node> {
     Node::process(rank, members, Door::new(listeners, credentials, rank, size)?)
 }
 
-fn listen(join: &Join, reached: IpAddr, avoid: Option<u16>, patience: Patience<'_>) -> Result<(Socket, SocketAddr)> {
+fn listen(
+    join: &Join,
+    reached: IpAddr,
+    avoid: Option<u16>,
+    patience: Patience<'_>,
+) -> Result<(Socket, SocketAddr)> {
     let mut address = match join.advertise.as_deref().map(coordinator::split_port) {
-        Some((host, port)) => {
-            coordinator::retry(patience, &format!("the name {host}"), || coordinator::resolve(host, port.unwrap_or(0)))?
-                [0]
-        }
+        Some((host, port)) => coordinator::retry(patience, &format!("the name {host}"), || {
+            coordinator::resolve(host, port.unwrap_or(0))
+        })?[0],
         None => SocketAddr::new(reached, 0),
     };
     let listen = || -> Result<(Socket, Option<u16>)> {
-        let listener = coordinator::listen_at(address).context(|| format!("listening on {address}"))?;
+        let listener =
+            coordinator::listen_at(address).context(|| format!("listening on {address}"))?;
         let port = listener.local_addr()?.as_socket().map(|address| address.port());
         Ok((listener, port))
     };

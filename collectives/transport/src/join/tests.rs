@@ -8,7 +8,8 @@ use super::*;
 
 fn detect(vars: &str) -> Result<Join> {
     launchers::detect(&|name| {
-        vars.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+        vars.split(' ')
+            .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
     })
 }
 
@@ -21,23 +22,36 @@ fn each_launchers_variables_are_understood() {
     for (vars, meeting) in [
         ("RANK=1 WORLD_SIZE=4 MASTER_ADDR=a".into(), tcp("a:29500")),
         ("RANK=1 WORLD_SIZE=4 MASTER_ADDR=::1 MASTER_PORT=7".into(), tcp("[::1]:7")),
-        (format!("{torchrun} LOCAL_WORLD_SIZE=2 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2"), tcp("a:8")),
+        (
+            format!("{torchrun} LOCAL_WORLD_SIZE=2 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2"),
+            tcp("a:8"),
+        ),
         (format!("{torchrun} RONDEL_PORT=99"), tcp("a:99")),
         (format!("{torchrun} LOCAL_WORLD_SIZE=4"), Meeting::Local),
         (format!("{open_mpi} OMPI_COMM_WORLD_LOCAL_SIZE=4"), Meeting::Local),
         (format!("{open_mpi} MASTER_ADDR=a"), tcp(&format!("a:{}", launchers::port_of_job("x")))),
         ("PMI_RANK=1 PMI_SIZE=4 PMI_FD=6".into(), Meeting::Pmi(6)),
         (
-            format!("{srun} SLURM_STEP_NODELIST=r[1-2]-n[07-12,15],b MASTER_PORT=7 PMI_RANK=1 PMI_SIZE=4"),
+            format!(
+                "{srun} SLURM_STEP_NODELIST=r[1-2]-n[07-12,15],b MASTER_PORT=7 PMI_RANK=1 PMI_SIZE=4"
+            ),
             tcp("r1-n07:7"),
         ),
         (format!("{srun} SLURM_STEP_NODELIST=n1 SLURM_STEP_NUM_NODES=1"), Meeting::Local),
-        ("JOB_COMPLETION_INDEX=1 WORLD_SIZE=4 MASTER_ADDR=job-0.svc".into(), tcp("job-0.svc:29500")),
+        (
+            "JOB_COMPLETION_INDEX=1 WORLD_SIZE=4 MASTER_ADDR=job-0.svc".into(),
+            tcp("job-0.svc:29500"),
+        ),
     ] {
         let join = detect(&vars).unwrap();
         assert_eq!((join.rank, join.size, join.meeting), (1, 4, meeting), "{vars}");
     }
-    for alone in ["", "RANK=0 WORLD_SIZE=1", "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=9", "RANK= WORLD_SIZE="] {
+    for alone in [
+        "",
+        "RANK=0 WORLD_SIZE=1",
+        "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=9",
+        "RANK= WORLD_SIZE=",
+    ] {
         assert_eq!(detect(alone).unwrap().size, 1);
     }
 }
@@ -107,7 +121,8 @@ fn strangers_are_turned_away_without_harm() {
 fn the_token_is_never_sent_and_another_version_is_refused() {
     for (version, part) in [(1u64, "RONDEL_TOKEN"), (2, "version 2")] {
         let impostor = TcpListener::bind("127.0.0.1:0").unwrap();
-        let member = spawn(Join::new(1, 2, impostor.local_addr().unwrap().to_string()).token("secret"));
+        let member =
+            spawn(Join::new(1, 2, impostor.local_addr().unwrap().to_string()).token("secret"));
         let (mut socket, mut hello) = (impostor.accept().unwrap().0, [0; 112]);
         socket.write_all(&[&b"\0rondel\0"[..], &version.to_le_bytes(), &[0; 16]].concat()).unwrap();
         if version == 1 {
@@ -115,7 +130,10 @@ fn the_token_is_never_sent_and_another_version_is_refused() {
             socket.write_all(&[0; 33]).unwrap();
         }
         let error = member.join().unwrap().unwrap_err();
-        assert!(error.message().contains(part) && !hello.windows(6).any(|window| window == b"secret"), "{error}");
+        assert!(
+            error.message().contains(part) && !hello.windows(6).any(|window| window == b"secret"),
+            "{error}"
+        );
     }
 }
 
@@ -123,9 +141,16 @@ fn the_token_is_never_sent_and_another_version_is_refused() {
 fn a_join_names_who_is_missing() {
     let (first, address) = coordinator(3);
     let first = spawn(first.timeout(Duration::from_millis(1500)));
-    let second = Join::new(1, 3, &address).job("ours").token("secret").timeout(Duration::from_millis(700)).connect();
+    let second = Join::new(1, 3, &address)
+        .job("ours")
+        .token("secret")
+        .timeout(Duration::from_millis(700))
+        .connect();
     for error in [second.unwrap_err(), first.join().unwrap().unwrap_err()] {
-        assert!(error.code() == Code::DeadlineExceeded && error.message().ends_with("rank 2"), "{error}");
+        assert!(
+            error.code() == Code::DeadlineExceeded && error.message().ends_with("rank 2"),
+            "{error}"
+        );
     }
 }
 
@@ -133,10 +158,14 @@ fn a_join_names_who_is_missing() {
 fn a_ready_listener_serves_and_a_join_can_be_interrupted() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
-    let interrupted = Join::new(1, 2, &address).interrupt(std::sync::Arc::new(|| Err(status!(Cancelled, "Ctrl-C"))));
+    let interrupted = Join::new(1, 2, &address)
+        .interrupt(std::sync::Arc::new(|| Err(status!(Cancelled, "Ctrl-C"))));
     assert_eq!(interrupted.connect().unwrap_err().code(), Code::Cancelled);
     assert_eq!(Join::new(0, 2, &address).connect().unwrap_err().code(), Code::AlreadyExists);
     let second = spawn(Join::new(1, 2, &address));
     let first = Join::new(0, 2, "").listener(listener).connect();
-    assert_eq!([&first.as_ref().unwrap().rank(), &second.join().unwrap().unwrap().rank()], [&0, &1]);
+    assert_eq!(
+        [&first.as_ref().unwrap().rank(), &second.join().unwrap().unwrap().rank()],
+        [&0, &1]
+    );
 }

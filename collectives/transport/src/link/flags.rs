@@ -1,15 +1,18 @@
 //! The protocol on the words that the two ends of a pipe share.
 //!
-//! **Messages.** Each side writes into its own [`DEPTH`] slots in turn. A slot's *flag* is the first word of its first
-//! cache line, so a tiny message arrives with the flag. It holds the message's number, its length, and how many
-//! messages the writer has consumed, so that two sides that take turns never read each other's `Consumed` word.
+//! **Messages.** Each side writes into its own [`DEPTH`] slots in turn. A slot's *flag* is the
+//! first word of its first cache line, so a tiny message arrives with the flag. It holds the
+//! message's number, its length, and how many messages the writer has consumed, so that two sides
+//! that take turns never read each other's `Consumed` word.
 //!
-//! **Sleep.** A sleeper sets its `Asleep` word, fences, and looks again. A side that publishes or consumes fences and
-//! then reads that word. So one of the two sees the other, and no wake-up is lost.
+//! **Sleep.** A sleeper sets its `Asleep` word, fences, and looks again. A side that publishes or
+//! consumes fences and then reads that word. So one of the two sees the other, and no wake-up is
+//! lost.
 //!
-//! **Loans.** A side opens its `Loan` word while the other may read its caller's memory. A thread *pins* the loan
-//! around each bounded access, and the owner does not leave while it is pinned. A process cannot be waited for, since it
-//! may be stopped; it reads, and then checks that the loan is still open.
+//! **Loans.** A side opens its `Loan` word while the other may read its caller's memory. A thread
+//! *pins* the loan around each bounded access, and the owner does not leave while it is pinned. A
+//! process cannot be waited for, since it may be stopped; it reads, and then checks that the loan
+//! is still open.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
@@ -115,7 +118,8 @@ impl<W: Words> Flags<W> {
 
     /// Asks to be woken. The caller must look once more before it sleeps.
     pub fn doze(&self, want: Want) {
-        let reasons = if want.message { WANTS_MESSAGE } else { 0 } | if want.room { WANTS_ROOM } else { 0 };
+        let reasons =
+            if want.message { WANTS_MESSAGE } else { 0 } | if want.room { WANTS_ROOM } else { 0 };
         self.words.fetch_or(self.side, Word::Asleep, reasons, Relaxed);
         fence(Ordering::SeqCst);
     }
@@ -129,16 +133,18 @@ impl<W: Words> Flags<W> {
         self.words.fetch_or(self.side, Word::Loan, OPEN, Relaxed);
     }
 
-    /// Ends the loan. Returns whether the memory is ours again; otherwise it is pinned, and the caller repeats.
+    /// Ends the loan. Returns whether the memory is ours again; otherwise it is pinned, and the
+    /// caller repeats.
     pub fn reclaim(&self) -> bool {
-        // Acquire: a thread's accesses come before our later ones. The fence: a process that sees one of those writes
-        // also sees the loan closed.
+        // Acquire: a thread's accesses come before our later ones. The fence: a process that sees
+        // one of those writes also sees the loan closed.
         let pinned = self.words.fetch_and(self.side, Word::Loan, !OPEN, Acquire) & PINNED != 0;
         fence(Release);
         !pinned
     }
 
-    /// Returns whether the peer's memory may be read. Either way, [`unpin`](Self::unpin) must follow.
+    /// Returns whether the peer's memory may be read. Either way, [`unpin`](Self::unpin) must
+    /// follow.
     pub fn pin(&self) -> bool {
         self.words.fetch_or(self.peer(), Word::Loan, PINNED, Relaxed) & OPEN != 0
     }

@@ -39,7 +39,8 @@ pub trait Link: Send {
     /// The limit on a message's body.
     fn max_message(&self) -> usize;
 
-    /// Returns whether the message went out. If it did not, the next call must pass the same message.
+    /// Returns whether the message went out. If it did not, the next call must pass the same
+    /// message.
     fn try_send(&mut self, head: &Head, body: &[u8]) -> Result<bool, Closed>;
 
     /// Returns whether a message is waiting. `likely_len` only saves system calls.
@@ -51,7 +52,8 @@ pub trait Link: Send {
     /// Gives the waiting message's room back.
     fn release(&mut self);
 
-    /// Prepares for sleep. The caller then tries once more, and polls the returned socket along with `waker`.
+    /// Prepares for sleep. The caller then tries once more, and polls the returned socket along
+    /// with `waker`.
     fn arm(&mut self, want: Want, waker: &Arc<Waker>) -> Option<Watch>;
 
     /// Ends a sleep; `signalled` says whether the socket from [`arm`](Self::arm) was ready.

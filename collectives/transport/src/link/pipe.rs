@@ -1,7 +1,9 @@
-//! A link in memory that two threads or two processes share. [`flags`](super::flags) has the protocol.
+//! A link in memory that two threads or two processes share. [`flags`](super::flags) has the
+//! protocol.
 //!
-//! Each side owns half of the memory: its control words, each on a pair of cache lines, then its slots. A slot starts
-//! with the flag and the head. A body that fits in the rest of that line goes there; a longer one starts on the next.
+//! Each side owns half of the memory: its control words, each on a pair of cache lines, then its
+//! slots. A slot starts with the flag and the head. A body that fits in the rest of that line goes
+//! there; a longer one starts on the next.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -52,7 +54,8 @@ impl Memory {
 
     #[inline]
     fn word(&self, side: usize, word: Word) -> &AtomicU64 {
-        // SAFETY: the address is aligned and inside the mapping, which `self` keeps. Words are only used atomically.
+        // SAFETY: the address is aligned and inside the mapping, which `self` keeps. Words are only
+        // used atomically.
         unsafe { AtomicU64::from_ptr(self.at(side, word).cast()) }
     }
 }
@@ -96,7 +99,8 @@ struct ThreadBell {
     closed: AtomicBool,
 }
 
-/// One end of a link in shared memory. One thread allocates both ends of a pair, which must share no cache line.
+/// One end of a link in shared memory. One thread allocates both ends of a pair, which must share
+/// no cache line.
 #[repr(align(128))]
 pub struct Pipe {
     flags: Flags<Memory>,
@@ -109,17 +113,24 @@ pub struct Pipe {
 impl Pipe {
     fn new(map: Arc<MmapRaw>, max_message: usize, side: usize, bell: Bell) -> Self {
         assert!(map.len() >= Memory::len(max_message));
-        Self { flags: Flags::new(Memory { map, max_message }, side), bell, waiting: None, closed: false }
+        Self {
+            flags: Flags::new(Memory { map, max_message }, side),
+            bell,
+            waiting: None,
+            closed: false,
+        }
     }
 
     /// Both ends of a link between threads.
     pub fn pair(max_message: usize) -> io::Result<[Self; 2]> {
-        let map = Arc::new(MmapRaw::from(MmapOptions::new().len(Memory::len(max_message)).map_anon()?));
+        let map =
+            Arc::new(MmapRaw::from(MmapOptions::new().len(Memory::len(max_message)).map_anon()?));
         let bell = Arc::new(ThreadBell::default());
         Ok([0, 1].map(|side| Self::new(map.clone(), max_message, side, Bell::Thread(bell.clone()))))
     }
 
-    /// The first end of a link between processes, and the file to pass to the second through `socket`.
+    /// The first end of a link between processes, and the file to pass to the second through
+    /// `socket`.
     pub fn create(socket: &Arc<Socket>, max_message: usize) -> Option<(Self, OwnedFd)> {
         let file = sys::create_memory(Memory::len(max_message)).ok()?;
         Some((Self::map(socket, &file, max_message, 0)?, file))
@@ -153,7 +164,8 @@ impl Pipe {
 
     /// Read before a last look at the flags, which then show all that the peer did.
     fn is_closed(&self) -> bool {
-        self.closed || matches!(&self.bell, Bell::Thread(bell) if bell.closed.load(Ordering::Acquire))
+        self.closed
+            || matches!(&self.bell, Bell::Thread(bell) if bell.closed.load(Ordering::Acquire))
     }
 }
 
@@ -168,8 +180,8 @@ impl Link for Pipe {
             return if self.is_closed() { Err(Closed) } else { Ok(false) };
         };
         let start = self.flags.words.at(self.flags.side, Word::Flag(slot));
-        // SAFETY: the head and a body of at most `max_message` bytes fit in the slot, and the peer does not read a
-        // vacant slot. The head goes last because the peer polls its line.
+        // SAFETY: the head and a body of at most `max_message` bytes fit in the slot, and the peer
+        // does not read a vacant slot. The head goes last because the peer polls its line.
         unsafe {
             start.add(body_at(body.len())).copy_from_nonoverlapping(body.as_ptr(), body.len());
             start.add(HEAD_AT).cast::<Head>().write(*head);
@@ -195,9 +207,14 @@ impl Link for Pipe {
     fn message(&self) -> (Head, &[u8]) {
         let (slot, len) = self.waiting.expect("a message is waiting");
         let start = self.flags.words.at(self.flags.peer(), Word::Flag(slot));
-        // SAFETY: `len` was checked against the slot's size. The peer does not write to the slot before `release`,
-        // which needs `&mut self` and so outlives this borrow.
-        unsafe { (start.add(HEAD_AT).cast::<Head>().read(), std::slice::from_raw_parts(start.add(body_at(len)), len)) }
+        // SAFETY: `len` was checked against the slot's size. The peer does not write to the slot
+        // before `release`, which needs `&mut self` and so outlives this borrow.
+        unsafe {
+            (
+                start.add(HEAD_AT).cast::<Head>().read(),
+                std::slice::from_raw_parts(start.add(body_at(len)), len),
+            )
+        }
     }
 
     fn release(&mut self) {

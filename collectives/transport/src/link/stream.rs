@@ -1,4 +1,5 @@
-//! A link over a stream socket. A frame is the body's length, the head, and the body padded to whole words.
+//! A link over a stream socket. A frame is the body's length, the head, and the body padded to
+//! whole words.
 
 use std::io::IoSlice;
 use std::sync::Arc;
@@ -33,7 +34,16 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(socket: Arc<Socket>, max_message: usize, frugal: bool) -> Self {
-        Self { socket, max_message, written: 0, inbox: Vec::new(), start: 0, end: 0, frugal, closed: false }
+        Self {
+            socket,
+            max_message,
+            written: 0,
+            inbox: Vec::new(),
+            start: 0,
+            end: 0,
+            frugal,
+            closed: false,
+        }
     }
 
     fn buffered(&self) -> usize {
@@ -56,14 +66,18 @@ impl Stream {
             self.inbox.reserve_exact(missing);
             self.inbox.resize(self.inbox.len() + missing, 0);
         }
-        let count = sys::recv(&self.socket, &mut cast_slice_mut(&mut self.inbox)[self.end..self.start + target]);
+        let count = sys::recv(
+            &self.socket,
+            &mut cast_slice_mut(&mut self.inbox)[self.end..self.start + target],
+        );
         self.closed = count.is_err();
         let count = count.unwrap_or(0);
         self.end += count;
         count > 0
     }
 
-    /// With this much read ahead, the peer can send [`DEPTH`] messages however small the kernel's buffers are.
+    /// With this much read ahead, the peer can send [`DEPTH`] messages however small the kernel's
+    /// buffers are.
     fn read_ahead_limit(&self) -> usize {
         DEPTH * frame_len(self.max_message)
     }
@@ -82,7 +96,8 @@ impl Link for Stream {
         assert!(body.len() <= self.max_message);
         let header = [body.len() as u64, head[0], head[1], head[2]].map(u64::to_le);
         let padding = &[0; WORD][..frame_len(body.len()) - HEADER - body.len()];
-        let mut parts = &mut [IoSlice::new(cast_slice(&header)), IoSlice::new(body), IoSlice::new(padding)][..];
+        let mut parts =
+            &mut [IoSlice::new(cast_slice(&header)), IoSlice::new(body), IoSlice::new(padding)][..];
         IoSlice::advance_slices(&mut parts, self.written);
         self.written += sys::send(&self.socket, parts, None).map_err(|_| Closed)?;
         let done = self.written == frame_len(body.len());

@@ -30,9 +30,12 @@ fn local_sockets() -> [Arc<Socket>; 2] {
 }
 
 fn every_kind() -> Vec<Ends> {
-    let streams = |sockets: [Arc<Socket>; 2], frugal| sockets.map(|s| Box::new(Stream::new(s, MAX, frugal)) as _);
+    let streams = |sockets: [Arc<Socket>; 2], frugal| {
+        sockets.map(|s| Box::new(Stream::new(s, MAX, frugal)) as _)
+    };
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let tcp = [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0];
+    let tcp =
+        [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0];
     tcp.iter().for_each(|socket| socket.set_nodelay(true).unwrap());
     let mut kinds: Vec<Ends> = vec![
         Pipe::pair(MAX).unwrap().map(|pipe| Box::new(pipe) as _),
@@ -48,12 +51,18 @@ fn every_kind() -> Vec<Ends> {
 }
 
 /// Sleeps as a mesh does, with no deadline, so that a lost wake-up shows.
-fn block<F>(link: &mut dyn Link, want: Want, waker: &Arc<Waker>, mut attempt: F) -> Result<(), Closed>
+fn block<F>(
+    link: &mut dyn Link,
+    want: Want,
+    waker: &Arc<Waker>,
+    mut attempt: F,
+) -> Result<(), Closed>
 where
     F: FnMut(&mut dyn Link) -> Result<bool, Closed>,
 {
     loop {
-        let mut watches: Vec<_> = [waker.watch()].into_iter().chain(link.arm(want, waker)).collect();
+        let mut watches: Vec<_> =
+            [waker.watch()].into_iter().chain(link.arm(want, waker)).collect();
         if attempt(link)? {
             return Ok(());
         }
@@ -90,7 +99,9 @@ fn both_ends_can_send_their_full_depth_before_receiving() {
             (0..DEPTH).for_each(|index| send(&mut *link, &waker, index, MAX));
             (0..DEPTH).for_each(|index| expect(&mut *link, &waker, index, MAX));
         };
-        ends.map(|link| std::thread::spawn(move || run(link))).into_iter().for_each(|thread| thread.join().unwrap());
+        ends.map(|link| std::thread::spawn(move || run(link)))
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
     }
 }
 

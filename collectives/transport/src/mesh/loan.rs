@@ -1,7 +1,8 @@
 //! Ranks on one host read each other's buffers in place, which saves the copy into a link.
 //!
-//! A thread reads and writes any buffer by its address. A process maps a [`SharedBuffer`](crate::SharedBuffer),
-//! read-only. [`flags`](crate::link::flags) says how an access stays within its loan.
+//! A thread reads and writes any buffer by its address. A process maps a
+//! [`SharedBuffer`](crate::SharedBuffer), read-only. [`flags`](crate::link::flags) says how an
+//! access stays within its loan.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -16,22 +17,33 @@ use crate::link::{Pipe, Want};
 use crate::memory::Location;
 use crate::sys;
 
-/// The most buffers of other processes that stay mapped. Their owners free the pages, so a stale one costs little.
+/// The most buffers of other processes that stay mapped. Their owners free the pages, so a stale
+/// one costs little.
 const MAX_MAPPINGS: usize = 512;
 
 /// A [`Location`], or a thread's address, and then the length.
 type Offer = [u64; 5];
 
-/// Other processes' buffers by process and inode, most recently used first. `None` remembers a refusal.
+/// Other processes' buffers by process and inode, most recently used first. `None` remembers a
+/// refusal.
 #[derive(Default)]
 pub struct Mappings(VecDeque<([u64; 2], Option<Arc<MmapRaw>>)>);
 
 impl Mappings {
     fn get(&mut self, [process, fd, inode, _]: Location) -> Option<Arc<MmapRaw>> {
-        let known = self.0.iter().position(|(key, _)| *key == [process, inode]).and_then(|index| self.0.remove(index));
+        let known = self
+            .0
+            .iter()
+            .position(|(key, _)| *key == [process, inode])
+            .and_then(|index| self.0.remove(index));
         let open = || {
             let file = sys::open_memory_of(process, fd, inode)?;
-            MmapOptions::new().len(sys::memory_len(&file)?).populate().map_raw_read_only(&file).ok().map(Arc::new)
+            MmapOptions::new()
+                .len(sys::memory_len(&file)?)
+                .populate()
+                .map_raw_read_only(&file)
+                .ok()
+                .map(Arc::new)
         };
         let map = known.map_or_else(open, |(_, map)| map);
         self.0.truncate(MAX_MAPPINGS - 1);
@@ -43,25 +55,32 @@ impl Mappings {
 /// A rank's buffer, and what keeps it mapped.
 type Lent = (*mut u8, Option<Arc<MmapRaw>>);
 
-/// Every rank's buffer for one call, all of one length: this rank's to write, and the others' to read, or among
-/// threads to write too.
+/// Every rank's buffer for one call, all of one length: this rank's to write, and the others' to
+/// read, or among threads to write too.
 pub struct Loan<'a> {
     mesh: &'a mut Mesh,
     len: usize,
     buffers: SmallVec<[Lent; 8]>,
-    /// Whether it ended in good order. Otherwise the group fails, so that a late reader cannot meet a later loan.
+    /// Whether it ended in good order. Otherwise the group fails, so that a late reader cannot meet
+    /// a later loan.
     settled: bool,
 }
 
 impl Mesh {
-    /// Runs `work` if every rank can read every other's `buffer` in place; all ranks agree on whether they can. The
-    /// buffers must be equally long, and `work` must learn that no peer uses them any more before it succeeds.
+    /// Runs `work` if every rank can read every other's `buffer` in place; all ranks agree on
+    /// whether they can. The buffers must be equally long, and `work` must learn that no peer uses
+    /// them any more before it succeeds.
     ///
-    /// If they cannot, the caller must next send a message to every rank and receive one from each. A rank with
-    /// nothing to lend says so by those messages alone, so trying costs it nothing.
-    pub fn lend(&mut self, buffer: &mut [u8], work: impl FnOnce(&mut Loan<'_>) -> Result<()>) -> Result<bool> {
+    /// If they cannot, the caller must next send a message to every rank and receive one from each.
+    /// A rank with nothing to lend says so by those messages alone, so trying costs it nothing.
+    pub fn lend(
+        &mut self,
+        buffer: &mut [u8],
+        work: impl FnOnce(&mut Loan<'_>) -> Result<()>,
+    ) -> Result<bool> {
         self.check()?;
-        let (rank, size, len, threads) = (self.rank(), self.size(), buffer.len(), self.is_threads());
+        let (rank, size, len, threads) =
+            (self.rank(), self.size(), buffer.len(), self.is_threads());
         let peers = || (rank + 1..size).chain(0..rank);
         let located = (!threads).then(|| self.mailbox.node.buffers.locate(buffer)).flatten();
         let start = buffer.as_mut_ptr();
@@ -69,7 +88,12 @@ impl Mesh {
         let Some([a, b, c, d]) = located.or(threads.then_some(address)) else { return Ok(false) };
 
         // From here on, dropping the loan takes the buffer back.
-        let mut loan = Loan { mesh: self, len, buffers: SmallVec::from_elem((start, None), size), settled: false };
+        let mut loan = Loan {
+            mesh: self,
+            len,
+            buffers: SmallVec::from_elem((start, None), size),
+            settled: false,
+        };
         for peer in peers() {
             loan.mesh.wait(peer, Want::default(), |_| Ok(true))?;
             loan.pipe(peer).inspect(|pipe| pipe.flags().lend());
@@ -132,12 +156,13 @@ impl Loan<'_> {
         self.mesh.recv(peer, 0).map(|()| self.mesh.release(peer))
     }
 
-    /// Calls `access` with `range` of this rank's buffer and of each of the `peers`'. Keep the range to a fraction of
-    /// a millisecond's work: a thread that has failed waits for it. An error means that a peer had left the call.
+    /// Calls `access` with `range` of this rank's buffer and of each of the `peers`'. Keep the
+    /// range to a fraction of a millisecond's work: a thread that has failed waits for it. An error
+    /// means that a peer had left the call.
     ///
     /// # Safety
-    /// The algorithm's signals must ensure that meanwhile no peer reads this range of this rank's buffer, and none of
-    /// the `peers` writes it in its own.
+    /// The algorithm's signals must ensure that meanwhile no peer reads this range of this rank's
+    /// buffer, and none of the `peers` writes it in its own.
     pub unsafe fn access(
         &mut self,
         range: Range<usize>,
@@ -146,11 +171,14 @@ impl Loan<'_> {
     ) -> Result<()> {
         let (rank, len) = (self.mesh.rank(), range.len());
         self.visit(range, peers, |at| {
-            // SAFETY: the caller rules out writes during the loan. A process that has left the call may be writing,
-            // and then `visit` fails; any bytes are valid.
-            let theirs: SmallVec<[&[u8]; 8]> =
-                peers.iter().map(|&peer| unsafe { std::slice::from_raw_parts(at(peer), len) }).collect();
-            // SAFETY: `lend` borrows this buffer exclusively, and the caller rules out peers' reads.
+            // SAFETY: the caller rules out writes during the loan. A process that has left the call
+            // may be writing, and then `visit` fails; any bytes are valid.
+            let theirs: SmallVec<[&[u8]; 8]> = peers
+                .iter()
+                .map(|&peer| unsafe { std::slice::from_raw_parts(at(peer), len) })
+                .collect();
+            // SAFETY: `lend` borrows this buffer exclusively, and the caller rules out peers'
+            // reads.
             access(unsafe { std::slice::from_raw_parts_mut(at(rank), len) }, &theirs);
         })
     }
@@ -158,7 +186,8 @@ impl Loan<'_> {
     /// As [`access`](Self::access), but the peers' ranges can be written too.
     ///
     /// # Safety
-    /// The `peers` must differ, and meanwhile no other rank may touch this range in any of these buffers.
+    /// The `peers` must differ, and meanwhile no other rank may touch this range in any of these
+    /// buffers.
     ///
     /// # Panics
     /// Unless the ranks [are threads](Mesh::is_threads).
@@ -171,16 +200,28 @@ impl Loan<'_> {
         assert!(self.mesh.is_threads(), "a process only reads its peers");
         let (rank, len) = (self.mesh.rank(), range.len());
         self.visit(range, peers, |at| {
-            // SAFETY: each owner's `lend` borrows its buffer exclusively, and the caller rules out all other access.
+            // SAFETY: each owner's `lend` borrows its buffer exclusively, and the caller rules out
+            // all other access.
             let part = |rank: usize| unsafe { std::slice::from_raw_parts_mut(at(rank), len) };
-            update(part(rank), &mut peers.iter().map(|&peer| part(peer)).collect::<SmallVec<[_; 8]>>());
+            update(
+                part(rank),
+                &mut peers.iter().map(|&peer| part(peer)).collect::<SmallVec<[_; 8]>>(),
+            );
         })
     }
 
-    /// Tells `work` where the range starts in a rank's buffer. The range is inside this rank's and each of the
-    /// `peers`', and stays there meanwhile: a thread's buffer is pinned, and a process's is mapped by us.
-    fn visit(&self, range: Range<usize>, peers: &[usize], work: impl FnOnce(&dyn Fn(usize) -> *mut u8)) -> Result<()> {
-        assert!(range.start <= range.end && range.end <= self.len && !peers.contains(&self.mesh.rank()));
+    /// Tells `work` where the range starts in a rank's buffer. The range is inside this rank's and
+    /// each of the `peers`', and stays there meanwhile: a thread's buffer is pinned, and a
+    /// process's is mapped by us.
+    fn visit(
+        &self,
+        range: Range<usize>,
+        peers: &[usize],
+        work: impl FnOnce(&dyn Fn(usize) -> *mut u8),
+    ) -> Result<()> {
+        assert!(
+            range.start <= range.end && range.end <= self.len && !peers.contains(&self.mesh.rank())
+        );
         let pins = Pins { loan: self, peers: if self.mesh.is_threads() { peers } else { &[] } };
         let flags = |peer| self.pipe(peer).expect("every lender has a pipe").flags();
         let mut absent = pins.peers.iter().find(|&&peer| !flags(peer).pin());
@@ -201,7 +242,10 @@ struct Pins<'a> {
 
 impl Drop for Pins<'_> {
     fn drop(&mut self) {
-        self.peers.iter().filter_map(|&peer| self.loan.pipe(peer)).for_each(|pipe| pipe.flags().unpin());
+        self.peers
+            .iter()
+            .filter_map(|&peer| self.loan.pipe(peer))
+            .for_each(|pipe| pipe.flags().unpin());
     }
 }
 

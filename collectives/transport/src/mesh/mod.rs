@@ -37,10 +37,12 @@ const WORLD: u64 = CONTROL + 1;
 const PLAIN: u64 = 0;
 const OFFER: u64 = 1;
 
-/// Asked about twenty times a second while a call sleeps. An error ends the wait and aborts the group.
+/// Asked about twenty times a second while a call sleeps. An error ends the wait and aborts the
+/// group.
 pub type Interrupt = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
-/// What a call is. Every message carries its call's words, and the receiver compares them with its own.
+/// What a call is. Every message carries its call's words, and the receiver compares them with its
+/// own.
 #[derive(Clone, Copy, Debug)]
 pub struct Signature {
     /// Equal on ranks whose calls match.
@@ -49,11 +51,13 @@ pub struct Signature {
     pub describe: fn([u64; 2]) -> String,
 }
 
-/// One rank's links to the other members of a group, for algorithms that all members run in the same order.
+/// One rank's links to the other members of a group, for algorithms that all members run in the
+/// same order.
 ///
-/// Within a [call](Self::begin), a rank sends and receives messages of up to [`Topology::max_message`] bytes, whose
-/// lengths both sides know. A link holds [`DEPTH`](Self::DEPTH) messages, so ranks can all send before they receive.
-/// Every wait ends: on data, on the group's failure, or at the call's deadline. Any error fails the group on all ranks.
+/// Within a [call](Self::begin), a rank sends and receives messages of up to
+/// [`Topology::max_message`] bytes, whose lengths both sides know. A link holds
+/// [`DEPTH`](Self::DEPTH) messages, so ranks can all send before they receive. Every wait ends: on
+/// data, on the group's failure, or at the call's deadline. Any error fails the group on all ranks.
 pub struct Mesh {
     links: Vec<Option<Box<dyn Link>>>,
     mailbox: Mailbox,
@@ -78,11 +82,22 @@ impl Mesh {
 
     /// The meshes of `size` ranks in this process, one for each thread.
     pub fn threads(size: usize) -> Result<Vec<Self>> {
-        ensure!((1..=MAX_RANKS).contains(&size), InvalidArgument, "a job has from 1 to {MAX_RANKS} ranks, not {size}");
-        Node::threads(size)?.into_iter().map(|node| Self::of_job(node, DEFAULT_TIMEOUT, None)).collect()
+        ensure!(
+            (1..=MAX_RANKS).contains(&size),
+            InvalidArgument,
+            "a job has from 1 to {MAX_RANKS} ranks, not {size}"
+        );
+        Node::threads(size)?
+            .into_iter()
+            .map(|node| Self::of_job(node, DEFAULT_TIMEOUT, None))
+            .collect()
     }
 
-    pub(crate) fn of_job(node: Node, timeout: Duration, interrupt: Option<Interrupt>) -> Result<Self> {
+    pub(crate) fn of_job(
+        node: Node,
+        timeout: Duration,
+        interrupt: Option<Interrupt>,
+    ) -> Result<Self> {
         let (rank, members) = (node.shared.rank, (0..node.shared.members.len()).collect());
         Self::new(Arc::new(node), WORLD, rank, members, timeout, interrupt)
     }
@@ -130,18 +145,29 @@ impl Mesh {
         Ok(mesh)
     }
 
-    /// The mesh of some of this group's ranks, numbered as listed. Exactly those ranks call this, with the same list.
-    /// It needs no other rank, and works after this group has failed. The first call on it should be a barrier.
+    /// The mesh of some of this group's ranks, numbered as listed. Exactly those ranks call this,
+    /// with the same list. It needs no other rank, and works after this group has failed. The first
+    /// call on it should be a barrier.
     pub fn subgroup(&mut self, members: &[usize]) -> Result<Self> {
         let mut listed = vec![false; self.size()];
         for &member in members {
-            ensure!(member < self.size(), InvalidArgument, "there is no rank {member} in a group of {}", self.size());
-            ensure!(!std::mem::replace(&mut listed[member], true), InvalidArgument, "rank {member} is listed twice");
+            ensure!(
+                member < self.size(),
+                InvalidArgument,
+                "there is no rank {member} in a group of {}",
+                self.size()
+            );
+            ensure!(
+                !std::mem::replace(&mut listed[member], true),
+                InvalidArgument,
+                "rank {member} is listed twice"
+            );
         }
         let Some(rank) = members.iter().position(|&member| member == self.rank()) else {
             bail!(InvalidArgument, "rank {} is not among the members {members:?}", self.rank());
         };
-        let list = sys::digest(&encode(&members.iter().map(|&member| member as u64).collect::<Vec<_>>()));
+        let list =
+            sys::digest(&encode(&members.iter().map(|&member| member as u64).collect::<Vec<_>>()));
         let count = self.subgroups.entry(list).and_modify(|count| *count += 1).or_default();
         let id = sys::digest(&encode(&[self.mailbox.group.id, list, *count])).max(WORLD + 1);
         let members = members.iter().map(|&member| self.mailbox.group.members[member]).collect();
@@ -207,7 +233,8 @@ impl Mesh {
         self.mailbox.check()
     }
 
-    /// Notes that the call has completed here. A later failure on this rank then lets slower ranks complete it too.
+    /// Notes that the call has completed here. A later failure on this rank then lets slower ranks
+    /// complete it too.
     #[inline]
     pub fn end(&mut self) {
         let group = &self.mailbox.group;
@@ -225,14 +252,19 @@ impl Mesh {
         self.wait(to, Want { message: false, room: true }, |link| link.try_send(&head, body))
     }
 
-    /// Waits for the next message from a rank, and checks that it belongs to a matching call and has `len` bytes. It
-    /// stays in place for [`body`](Self::body) until [`release`](Self::release).
+    /// Waits for the next message from a rank, and checks that it belongs to a matching call and
+    /// has `len` bytes. It stays in place for [`body`](Self::body) until
+    /// [`release`](Self::release).
     pub fn recv(&mut self, from: usize, len: usize) -> Result<()> {
         loop {
             match self.peek(from, len)? {
                 (PLAIN, got) if got == len => return Ok(()),
                 (PLAIN, got) => {
-                    return Err(self.fail(status!(DataLoss, "{} sent {got} bytes, not {len}", self.name(from))));
+                    return Err(self.fail(status!(
+                        DataLoss,
+                        "{} sent {got} bytes, not {len}",
+                        self.name(from)
+                    )));
                 }
                 // An offer to lend, which a rank with nothing to lend has not waited for.
                 _ => self.release(from),
@@ -299,19 +331,26 @@ impl Mesh {
     fn mismatch(&self, peer: usize, theirs: [u64; 2]) -> Status {
         let mut calls = [(self.rank(), self.call()), (peer, (self.signature.describe)(theirs))];
         calls.sort();
-        let [first, second] = calls.map(|(rank, call)| format!("{} called {call}", self.name(rank)));
-        self.mailbox
-            .node
-            .abort(&self.mailbox.group, status!(InvalidArgument, "the ranks' calls differ: {first}, but {second}"))
+        let [first, second] =
+            calls.map(|(rank, call)| format!("{} called {call}", self.name(rank)));
+        self.mailbox.node.abort(
+            &self.mailbox.group,
+            status!(InvalidArgument, "the ranks' calls differ: {first}, but {second}"),
+        )
     }
 }
 
 impl Mailbox {
-    /// Allocates a zeroed buffer that the ranks on this host can read in place. Only this rank takes part.
+    /// Allocates a zeroed buffer that the ranks on this host can read in place. Only this rank
+    /// takes part.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
         let island = self.node.members[self.node.rank].island;
-        let has_neighbour = self.node.members.iter().filter(|member| member.island == island).count() > 1;
-        SharedBuffer::new(len, (has_neighbour && !self.node.is_threads()).then_some(&self.node.buffers))
+        let has_neighbour =
+            self.node.members.iter().filter(|member| member.island == island).count() > 1;
+        SharedBuffer::new(
+            len,
+            (has_neighbour && !self.node.is_threads()).then_some(&self.node.buffers),
+        )
     }
 }
 
@@ -325,6 +364,9 @@ impl Drop for Mesh {
 
 impl fmt::Debug for Mesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mesh").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+        f.debug_struct("Mesh")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
     }
 }

@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use crate::node::Shared;
 
-/// Polls before the first yield: a few microseconds, which covers a peer that is running (`rondel bench all-reduce`).
+/// Polls before the first yield: a few microseconds, which covers a peer that is running
+/// (`rondel bench all-reduce`).
 const SPINS: usize = 200;
-/// How long a wait yields before it sleeps. Waking a sleeper can take a tenth of this on a virtual machine.
+/// How long a wait yields before it sleeps. Waking a sleeper can take a tenth of this on a virtual
+/// machine.
 pub const YIELDING: Duration = Duration::from_millis(1);
-/// A yield that takes this long gave the core to unrelated work for a whole time slice. A sleeper is served sooner.
+/// A yield that takes this long gave the core to unrelated work for a whole time slice. A sleeper
+/// is served sooner.
 const LOST_SLICE: Duration = Duration::from_millis(2);
 /// The most waits that go straight to sleep after that.
 const MAX_PENALTY: u32 = 256;
@@ -30,7 +33,10 @@ pub struct Pace {
 impl Pace {
     pub fn new(node: &Shared, members: &[usize]) -> Self {
         let me = &node.members[node.rank];
-        let cores = members.iter().map(|&member| (node.members[member].host == me.host).then_some(0)).collect();
+        let cores = members
+            .iter()
+            .map(|&member| (node.members[member].host == me.host).then_some(0))
+            .collect();
         Self { crowded: me.crowded, core: 0, cores, shared_waits: 0, penalty: 0, sleeps_left: 0 }
     }
 
@@ -58,7 +64,8 @@ impl Pace {
             self.sleeps_left = left;
             return false;
         }
-        // Two ranks that yield to each other stay on one core. The kernel looks for an idle one when it wakes a sleeper.
+        // Two ranks that yield to each other stay on one core. The kernel looks for an idle one
+        // when it wakes a sleeper.
         let stuck = !self.crowded && self.shares_core(peer);
         self.shared_waits = if stuck { self.shared_waits + 1 } else { 0 } % REPLACE_EVERY;
         self.shared_waits != 1

@@ -45,7 +45,11 @@ fn an_unreceived_transfer_blocks_no_other_and_stays_with_its_sender() {
         let _sent = send(a, b"now", vec![2; LARGE]);
         assert!(wait(recv(b, b"now").1) == Ok(vec![2; LARGE]));
         assert!(unreceived.iter().filter(|sent| sent.is_ready()).count() <= 5);
-        assert!(unreceived.into_iter().all(|sent| wait(recv(b, b"later").1).is_ok() && wait(sent).is_ok()));
+        assert!(
+            unreceived
+                .into_iter()
+                .all(|sent| wait(recv(b, b"later").1).is_ok() && wait(sent).is_ok())
+        );
     }
 }
 

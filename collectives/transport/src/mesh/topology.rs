@@ -2,7 +2,8 @@ use std::collections::HashMap;
 
 /// The memory for the messages that one rank has in flight on all its links, a slot deep.
 const MESSAGE_BUDGET: usize = 512 << 10;
-/// A message and the data that it is merged into fit in the second cache (`rondel bench all-reduce`).
+/// A message and the data that it is merged into fit in the second cache
+/// (`rondel bench all-reduce`).
 const LARGEST_MESSAGE: usize = 256 << 10;
 const SMALLEST_MESSAGE: usize = 4 << 10;
 /// No algorithm keeps more streams than this busy at once.
@@ -12,12 +13,14 @@ const BUSY_STREAMS: usize = 8;
 pub(crate) fn max_message(hosts: impl Iterator<Item = usize>) -> usize {
     let mut counts = HashMap::<usize, usize>::new();
     hosts.for_each(|host| *counts.entry(host).or_default() += 1);
-    let (size, fullest) = (counts.values().sum::<usize>(), counts.values().copied().max().unwrap_or(1));
+    let (size, fullest) =
+        (counts.values().sum::<usize>(), counts.values().copied().max().unwrap_or(1));
     let links = fullest.max(size.min(BUSY_STREAMS + 1)).max(2) - 1;
     1 << (MESSAGE_BUDGET / links).clamp(SMALLEST_MESSAGE, LARGEST_MESSAGE).ilog2()
 }
 
-/// Which of a group's ranks share memory. Ranks that do are on one *host*; one that insists on TCP is alone on its own.
+/// Which of a group's ranks share memory. Ranks that do are on one *host*; one that insists on TCP
+/// is alone on its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
     by_host: Vec<usize>,
@@ -53,11 +56,14 @@ impl Topology {
         self.max_message
     }
 
-    /// The ranks to which `rank` keeps control links: those a power of two away, in either direction.
+    /// The ranks to which `rank` keeps control links: those a power of two away, in either
+    /// direction.
     pub fn watched_by(&self, rank: usize) -> Vec<usize> {
         let size = self.by_host.len();
-        let distances = (0..usize::BITS).map(|bit| 1 << bit).take_while(|&distance| distance < size);
-        let mut ranks: Vec<_> = distances.flat_map(|d| [(rank + d) % size, (rank + size - d) % size]).collect();
+        let distances =
+            (0..usize::BITS).map(|bit| 1 << bit).take_while(|&distance| distance < size);
+        let mut ranks: Vec<_> =
+            distances.flat_map(|d| [(rank + d) % size, (rank + size - d) % size]).collect();
         ranks.sort_unstable();
         ranks.dedup();
         ranks

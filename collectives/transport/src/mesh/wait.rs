@@ -1,4 +1,5 @@
-//! How a call waits: it spins, then yields its core, then sleeps. If the wait fails, it finds out who is to blame.
+//! How a call waits: it spins, then yields its core, then sleeps. If the wait fails, it finds out
+//! who is to blame.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -23,13 +24,16 @@ const INQUIRY: Duration = Duration::from_millis(250);
 type Attempt<'a> = &'a mut dyn FnMut(&mut dyn Link) -> Result<bool, Closed>;
 
 impl Mesh {
-    /// Fails if the group has, unless the failure began after some rank had completed this call. The other ranks then
-    /// have all that they need to complete it too, and may try until the returned deadline.
+    /// Fails if the group has, unless the failure began after some rank had completed this call.
+    /// The other ranks then have all that they need to complete it too, and may try until the
+    /// returned deadline.
     #[inline]
     pub(super) fn check(&self) -> Result<Deadline> {
         let Err(failure) = self.mailbox.check() else { return Ok(Deadline::NEVER) };
-        let (group, reprieve) = (&self.mailbox.group, *self.reprieve.get_or_init(|| REPRIEVE.into()));
-        let spared = (1..=group.calls_spared.load(Relaxed)).contains(&group.calls_entered.load(Relaxed));
+        let (group, reprieve) =
+            (&self.mailbox.group, *self.reprieve.get_or_init(|| REPRIEVE.into()));
+        let spared =
+            (1..=group.calls_spared.load(Relaxed)).contains(&group.calls_entered.load(Relaxed));
         if spared && !reprieve.has_passed() { Ok(reprieve) } else { Err(failure) }
     }
 
@@ -57,15 +61,17 @@ impl Mesh {
     fn wait_slowly(&mut self, peer: usize, want: Want, attempt: Attempt<'_>) -> Result<()> {
         if self.links[peer].is_none() {
             let (group, max_message) = (self.mailbox.group.id, self.topology.max_message());
-            self.links[peer] =
-                Some(self.dial(peer, |node, peer, patience| node.data_link(group, peer, max_message, patience))?);
+            self.links[peer] = Some(self.dial(peer, |node, peer, patience| {
+                node.data_link(group, peer, max_message, patience)
+            })?);
             if self.try_once(peer, attempt)? {
                 return Ok(());
             }
         }
         let start = Instant::now();
-        let deadline =
-            *self.deadline.get_or_insert_with(|| start.checked_add(self.timeout).map_or(Deadline::NEVER, Deadline::at));
+        let deadline = *self.deadline.get_or_insert_with(|| {
+            start.checked_add(self.timeout).map_or(Deadline::NEVER, Deadline::at)
+        });
         if self.yield_until(start, peer, attempt)? {
             return Ok(());
         }
@@ -96,18 +102,30 @@ impl Mesh {
         }
     }
 
-    fn sleep_until(&mut self, deadline: Deadline, peer: usize, want: Want, attempt: Attempt<'_>) -> Result<()> {
+    fn sleep_until(
+        &mut self,
+        deadline: Deadline,
+        peer: usize,
+        want: Want,
+        attempt: Attempt<'_>,
+    ) -> Result<()> {
         let waker = self.mailbox.group.waker.clone();
         let mut next_check = Deadline::NEVER;
         if self.interrupt.is_some() {
             next_check = CHECK_INTERVAL.into();
         }
         loop {
-            // The other links are watched too, since streams must read ahead to keep their promised depth.
+            // The other links are watched too, since streams must read ahead to keep their promised
+            // depth.
             let arm = |(rank, link): (usize, &mut Option<Box<dyn Link>>)| {
-                Some((rank, link.as_mut()?.arm(if rank == peer { want } else { Want::default() }, &waker)?))
+                Some((
+                    rank,
+                    link.as_mut()?
+                        .arm(if rank == peer { want } else { Want::default() }, &waker)?,
+                ))
             };
-            let (ranks, mut watches): (Vec<_>, Vec<_>) = self.links.iter_mut().enumerate().filter_map(arm).unzip();
+            let (ranks, mut watches): (Vec<_>, Vec<_>) =
+                self.links.iter_mut().enumerate().filter_map(arm).unzip();
             let done = self.try_once(peer, attempt)?;
             if !done {
                 let reprieve = self.check()?;
@@ -120,8 +138,11 @@ impl Mesh {
                     waker.reset();
                 }
             }
-            let signalled =
-                ranks.into_iter().zip(watches).filter(|(_, watch)| watch.signalled).map(|(rank, _)| (rank, true));
+            let signalled = ranks
+                .into_iter()
+                .zip(watches)
+                .filter(|(_, watch)| watch.signalled)
+                .map(|(rank, _)| (rank, true));
             for (rank, signalled) in signalled.chain([(peer, false)]) {
                 self.links[rank].iter_mut().for_each(|link| link.disarm(signalled));
             }
@@ -136,7 +157,10 @@ impl Mesh {
     }
 
     fn check_interrupt(&self) -> Result<()> {
-        self.interrupt.as_ref().map_or(Ok(()), |interrupt| interrupt()).map_err(|cause| self.mailbox.abort(cause))
+        self.interrupt
+            .as_ref()
+            .map_or(Ok(()), |interrupt| interrupt())
+            .map_err(|cause| self.mailbox.abort(cause))
     }
 
     /// Makes a link within the call's deadline. `connect` gets the peer's rank in the job.
@@ -152,10 +176,12 @@ impl Mesh {
         let check = || self.check().and_then(|_| self.check_interrupt());
         let (node, group) = (&self.mailbox.node, &self.mailbox.group);
         group.waiting_on.store(peer, Relaxed);
-        let result =
-            connect(node, group.members[peer], Patience { deadline, check: &check }).map_err(|failure| match failure {
+        let result = connect(node, group.members[peer], Patience { deadline, check: &check })
+            .map_err(|failure| match failure {
                 Failure::TimedOut => self.timed_out(peer),
-                Failure::Fatal(status) => self.fail(status.context(format_args!("connecting to {}", self.name(peer)))),
+                Failure::Fatal(status) => {
+                    self.fail(status.context(format_args!("connecting to {}", self.name(peer))))
+                }
                 Failure::Refused(_) => self.closed(peer, None),
                 Failure::Io(error) => {
                     let address = node.members[group.members[peer]]
@@ -164,7 +190,10 @@ impl Mesh {
                     let (me, peer_name) = (self.name(self.rank()), self.name(peer));
                     self.closed(
                         peer,
-                        Some(status!(Unavailable, "{me} cannot connect to {peer_name}{address}: {error}")),
+                        Some(status!(
+                            Unavailable,
+                            "{me} cannot connect to {peer_name}{address}: {error}"
+                        )),
                     )
                 }
             });
@@ -172,10 +201,12 @@ impl Mesh {
         result
     }
 
-    /// The peer may have closed its link because of an earlier failure, whose notice is then on its way.
+    /// The peer may have closed its link because of an earlier failure, whose notice is then on its
+    /// way.
     #[cold]
     pub(super) fn closed(&self, peer: usize, otherwise: Option<Status>) -> Status {
-        let (node, group, patience) = (&self.mailbox.node, &self.mailbox.group, Deadline::after(EXPLANATION));
+        let (node, group, patience) =
+            (&self.mailbox.node, &self.mailbox.group, Deadline::after(EXPLANATION));
         loop {
             let departure = node.departure(group, peer);
             if let Err(first) = self.mailbox.check() {
@@ -194,16 +225,21 @@ impl Mesh {
     /// Follows the chain of ranks that wait for each other, to the one that holds them all up.
     #[cold]
     fn timed_out(&self, mut suspect: usize) -> Status {
-        let (node, group, inquiry) = (&self.mailbox.node, &self.mailbox.group, Deadline::after(INQUIRY));
+        let (node, group, inquiry) =
+            (&self.mailbox.node, &self.mailbox.group, Deadline::after(INQUIRY));
         let mut asked = vec![self.rank()];
         let finding = loop {
             asked.push(suspect);
-            let Ok(Whereabouts { calls_entered, waiting_on }) = node.ask(group, suspect).wait(inquiry) else {
+            let Ok(Whereabouts { calls_entered, waiting_on }) =
+                node.ask(group, suspect).wait(inquiry)
+            else {
                 break "which does not answer: it is stopped, or its link is cut";
             };
             // A rank that waits is not to blame, even if it is still in the call before.
             match usize::try_from(waiting_on).ok().filter(|&rank| rank < self.size()) {
-                Some(next) if asked.contains(&next) => break "which is waiting too: a link between the ranks is cut",
+                Some(next) if asked.contains(&next) => {
+                    break "which is waiting too: a link between the ranks is cut";
+                }
                 Some(next) => suspect = next,
                 None if calls_entered < group.calls_entered.load(Relaxed) => {
                     break "which is alive but has not made this call";

@@ -1,8 +1,9 @@
 //! What ranks tell each other on control links.
 //!
-//! Every group keeps control links from each member to those a power of two away. An abort floods along them, so it
-//! reaches all survivors in a logarithmic number of hops. A rank passes an abort on before its own call fails, so the
-//! cause is on its way before that rank can exit. A link that ends without a goodbye means a *lost* rank.
+//! Every group keeps control links from each member to those a power of two away. An abort floods
+//! along them, so it reaches all survivors in a logarithmic number of hops. A rank passes an abort
+//! on before its own call fails, so the cause is on its way before that rank can exit. A link that
+//! ends without a goodbye means a *lost* rank.
 
 use std::collections::{HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,8 +19,8 @@ use super::{Culprit, Membership, Shared, State, remember};
 use crate::join::handshake::Patience;
 use crate::link::{Closed, Head, Link};
 
-/// A lost rank's groups fail this much later. If it merely exited without dropping them, the others can still finish
-/// the last call that they shared.
+/// A lost rank's groups fail this much later. If it merely exited without dropping them, the others
+/// can still finish the last call that they shared.
 const GRACE: Duration = Duration::from_millis(250);
 
 /// A peer that cannot be dialled for this long is lost.
@@ -27,7 +28,8 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The first word of a head. Each comment gives the other two words, and the body.
 pub mod kind {
-    /// Group, the code in the low byte and the calls spared above it; the culprit, then the message.
+    /// Group, the code in the low byte and the calls spared above it; the culprit, then the
+    /// message.
     pub const ABORT: u64 = 1;
     /// Group.
     pub const LEAVE: u64 = 2;
@@ -143,8 +145,17 @@ impl Shared {
         }
         let shared = self.clone();
         let dial = move || {
-            let check = || if shared.stopping.load(Relaxed) { Err(status!(Cancelled, "stopping")) } else { Ok(()) };
-            if shared.control_link(rank, Patience { deadline: DIAL_TIMEOUT.into(), check: &check }).is_err() {
+            let check = || {
+                if shared.stopping.load(Relaxed) {
+                    Err(status!(Cancelled, "stopping"))
+                } else {
+                    Ok(())
+                }
+            };
+            if shared
+                .control_link(rank, Patience { deadline: DIAL_TIMEOUT.into(), check: &check })
+                .is_err()
+            {
                 // It may have left in good order. If it died, its neighbours fail its groups.
                 shared.update(|state, later| shared.depart(state, rank, Departure::Lost, later));
             }
@@ -176,14 +187,21 @@ impl Shared {
         }
         let spared = spared.unwrap_or_else(|| group.calls_completed.load(Relaxed));
         group.calls_spared.store(spared, Relaxed);
-        let message = &cause.message()[..cause.message().floor_char_boundary(self.control_message - 8)];
-        let body =
-            [&Culprit::of(cause).map_or(u64::MAX, |rank| rank as u64).to_le_bytes(), message.as_bytes()].concat();
+        let message =
+            &cause.message()[..cause.message().floor_char_boundary(self.control_message - 8)];
+        let body = [
+            &Culprit::of(cause).map_or(u64::MAX, |rank| rank as u64).to_le_bytes(),
+            message.as_bytes(),
+        ]
+        .concat();
         for &rank in &group.members {
             let Some(peer) = state.peers.get_mut(&rank) else { continue };
             peer.exchange.forget(group.id, cause, later);
             if rank != self.rank && peer.departure.is_none() {
-                peer.exchange.post([kind::ABORT, group.id, spared << 8 | cause.code().number() as u64], &body);
+                peer.exchange.post(
+                    [kind::ABORT, group.id, spared << 8 | cause.code().number() as u64],
+                    &body,
+                );
                 self.flush(rank, peer, later);
             }
         }
@@ -227,7 +245,13 @@ impl Shared {
         pending
     }
 
-    pub(super) fn depart(&self, state: &mut State, rank: usize, departure: Departure, later: &mut Later) {
+    pub(super) fn depart(
+        &self,
+        state: &mut State,
+        rank: usize,
+        departure: Departure,
+        later: &mut Later,
+    ) {
         let peer = self.peer(state, rank);
         if peer.departure.is_some() {
             return;
@@ -246,9 +270,12 @@ impl Shared {
         }
     }
 
-    /// Fails the groups of lost ranks whose grace is over, and those whose alarm is due. Returns when to look again.
+    /// Fails the groups of lost ranks whose grace is over, and those whose alarm is due. Returns
+    /// when to look again.
     pub(super) fn expire(&self, state: &mut State, later: &mut Later) -> Deadline {
-        while let Some(alarm) = state.alarms.first_entry().filter(|alarm| alarm.key().0 <= Instant::now()) {
+        while let Some(alarm) =
+            state.alarms.first_entry().filter(|alarm| alarm.key().0 <= Instant::now())
+        {
             let (id, cause) = alarm.remove();
             if let Some(group) = state.groups.get(&id).cloned() {
                 self.abort_locked(state, &group, &cause, None, later);
@@ -257,14 +284,28 @@ impl Shared {
         while let Some((_, rank)) = state.doomed.pop_front_if(|(due, _)| due.has_passed()) {
             for group in state.groups.values().cloned().collect::<Vec<_>>() {
                 let left = self.peer(state, rank).left.contains(&group.id);
-                if let Some(member) = group.members.iter().position(|&member| member == rank && !left) {
-                    self.abort_locked(state, &group, &group.gone(member, Departure::Lost), None, later);
+                if let Some(member) =
+                    group.members.iter().position(|&member| member == rank && !left)
+                {
+                    self.abort_locked(
+                        state,
+                        &group,
+                        &group.gone(member, Departure::Lost),
+                        None,
+                        later,
+                    );
                 }
             }
         }
-        // The time of a dropped alarm stands, so that a series of alarms need not wake the thread for each.
-        let standing = if state.alarms_due.has_passed() { Deadline::NEVER } else { state.alarms_due };
-        state.alarms_due = state.alarms.keys().next().map_or(standing, |&(due, _)| standing.min(Deadline::at(due)));
+        // The time of a dropped alarm stands, so that a series of alarms need not wake the thread
+        // for each.
+        let standing =
+            if state.alarms_due.has_passed() { Deadline::NEVER } else { state.alarms_due };
+        state.alarms_due = state
+            .alarms
+            .keys()
+            .next()
+            .map_or(standing, |&(due, _)| standing.min(Deadline::at(due)));
         state.doomed.front().map_or(state.alarms_due, |&(due, _)| due.min(state.alarms_due))
     }
 
@@ -277,7 +318,9 @@ impl Shared {
         body: &[u8],
         later: &mut Later,
     ) -> Result<(), Closed> {
-        let live = |state: &State, id| state.groups.get(&id).filter(|group| !group.failure.is_cancelled()).cloned();
+        let live = |state: &State, id| {
+            state.groups.get(&id).filter(|group| !group.failure.is_cancelled()).cloned()
+        };
         match head {
             [kind::ABORT, id, code] => {
                 let (&culprit, message) = body.split_first_chunk().ok_or(Closed)?;
@@ -296,7 +339,8 @@ impl Shared {
             }
             [kind::LEAVE, id, _] => {
                 if let Some(group) = live(state, id) {
-                    let member = group.members.iter().position(|&member| member == rank).ok_or(Closed)?;
+                    let member =
+                        group.members.iter().position(|&member| member == rank).ok_or(Closed)?;
                     let peer = self.peer(state, rank);
                     peer.left.insert(id);
                     peer.exchange.sever(id, &group.gone(member, Departure::Left), later);
@@ -308,7 +352,9 @@ impl Shared {
                     (group.calls_entered.load(Relaxed), group.waiting_on.load(Relaxed) as u64)
                 };
                 let (calls, waiting_on) = state.groups.get(&id).map_or((0, u64::MAX), read);
-                self.peer(state, rank).exchange.post([kind::HERE, query, calls], &waiting_on.to_le_bytes());
+                self.peer(state, rank)
+                    .exchange
+                    .post([kind::HERE, query, calls], &waiting_on.to_le_bytes());
             }
             [kind::HERE, query, calls_entered] => {
                 let waiting_on = u64::from_le_bytes(body.try_into().map_err(|_| Closed)?);

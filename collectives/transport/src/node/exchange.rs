@@ -1,10 +1,12 @@
 //! The keyed transfers between this rank and one peer, with no I/O.
 //!
-//! A transfer is announced at once, so those under one key are matched in order. Its data is *pushed* right behind if
-//! the sender has credit, and otherwise stays with the sender until a receiver *accepts* it. So what waits unclaimed at
-//! a receiver is bounded, and holds up nothing else. Data goes in pieces, from all running transfers in turn.
+//! A transfer is announced at once, so those under one key are matched in order. Its data is
+//! *pushed* right behind if the sender has credit, and otherwise stays with the sender until a
+//! receiver *accepts* it. So what waits unclaimed at a receiver is bounded, and holds up nothing
+//! else. Data goes in pieces, from all running transfers in turn.
 //!
-//! The messages of [lanes](super::lanes) share the link: urgent ones go as notices, and bulk ones take turns with the data.
+//! The messages of [lanes](super::lanes) share the link: urgent ones go as notices, and bulk ones
+//! take turns with the data.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -72,7 +74,13 @@ pub fn reserve(data: &mut Vec<u8>, more: usize, coming: usize) -> Result<()> {
     }
     let allowed = FIRST_RESERVATION.saturating_sub(have).max(have).max(more);
     let result = data.try_reserve_exact(coming.min(allowed));
-    result.map_err(|_| status!(ResourceExhausted, "no memory for a transfer of {} bytes", have.saturating_add(coming)))
+    result.map_err(|_| {
+        status!(
+            ResourceExhausted,
+            "no memory for a transfer of {} bytes",
+            have.saturating_add(coming)
+        )
+    })
 }
 
 pub struct Receiver {
@@ -100,7 +108,8 @@ pub struct Exchange {
     notices: VecDeque<(Head, Vec<u8>)>,
     offered: HashMap<u64, Outgoing>,
     flowing: VecDeque<Outgoing>,
-    /// Whether the link holds part of the first flowing transfer's next piece, which must then go next.
+    /// Whether the link holds part of the first flowing transfer's next piece, which must then go
+    /// next.
     mid_piece: bool,
     parcels: VecDeque<Parcel>,
     /// Likewise for the first parcel.
@@ -167,13 +176,18 @@ impl Exchange {
     pub fn flush(&mut self, write: &mut Writer<'_>, later: &mut Later) -> Result<bool, Closed> {
         let (mut progress, mut pieces) = (false, 0);
         while pieces < 2 * DEPTH {
-            let is_parcels_turn = self.mid_parcel || !self.mid_piece && (self.flowing.is_empty() || pieces % 2 == 1);
-            if let Some((head, body)) = self.notices.front().filter(|_| !self.mid_piece && !self.mid_parcel) {
+            let is_parcels_turn =
+                self.mid_parcel || !self.mid_piece && (self.flowing.is_empty() || pieces % 2 == 1);
+            if let Some((head, body)) =
+                self.notices.front().filter(|_| !self.mid_piece && !self.mid_parcel)
+            {
                 if !write(head, body)? {
                     break;
                 }
                 self.notices.pop_front();
-            } else if let Some(Parcel { group, bytes, sent }) = self.parcels.front_mut().filter(|_| is_parcels_turn) {
+            } else if let Some(Parcel { group, bytes, sent }) =
+                self.parcels.front_mut().filter(|_| is_parcels_turn)
+            {
                 let end = bytes.len().min(*sent + self.piece);
                 let rest = bytes.len() - end;
                 self.mid_parcel = !write(&[kind::BULK, *group, rest as u64], &bytes[*sent..end])?;
@@ -286,14 +300,24 @@ impl Exchange {
     ) -> Result<(), Closed> {
         let (len, flowing) = (usize::try_from(len).map_err(|_| Closed)?, kind == kind::PUSH);
         let cost = if flowing { len.saturating_add(key.len() + OVERHEAD) } else { 0 };
-        self.held = self.held.checked_add(cost).filter(|&held| held <= self.window).ok_or(Closed)?;
+        self.held =
+            self.held.checked_add(cost).filter(|&held| held <= self.window).ok_or(Closed)?;
         if !wanted {
             self.repay(cost);
             return Ok(());
         }
-        let transfer =
-            Incoming { key: key.to_vec(), len, data: Vec::new(), cost, flowing, complete: false, receiver: None };
-        let std::collections::hash_map::Entry::Vacant(entry) = self.incoming.entry(id) else { return Err(Closed) };
+        let transfer = Incoming {
+            key: key.to_vec(),
+            len,
+            data: Vec::new(),
+            cost,
+            flowing,
+            complete: false,
+            receiver: None,
+        };
+        let std::collections::hash_map::Entry::Vacant(entry) = self.incoming.entry(id) else {
+            return Err(Closed);
+        };
         entry.insert(transfer);
         self.queues.entry(key.to_vec()).or_default().unclaimed.push_back(id);
         self.pair_up(key, later);
@@ -312,7 +336,8 @@ impl Exchange {
                 }
                 let coming = transfer.len - transfer.data.len();
                 if let Err(status) = reserve(&mut transfer.data, body.len(), coming) {
-                    // With no receiver to tell, the transfer would vanish and the next one be taken for it.
+                    // With no receiver to tell, the transfer would vanish and the next one be taken
+                    // for it.
                     transfer.receiver.as_ref().ok_or(Closed)?;
                     self.remove(id, Err(status), later);
                     return Ok(());
@@ -324,7 +349,9 @@ impl Exchange {
                 }
             }
             [kind::BULK, group, rest] => self.inlets.piece(group, Lane::Bulk, body, rest, later)?,
-            [kind::URGENT, group, rest] => self.inlets.piece(group, Lane::Urgent, body, rest, later)?,
+            [kind::URGENT, group, rest] => {
+                self.inlets.piece(group, Lane::Urgent, body, rest, later)?
+            }
             [kind::CREDIT, bytes, _] => self.credit = self.credit.saturating_add(bytes as usize),
             [kind::WITHDRAW, ..] => {
                 let cause = status!(Aborted, "the sender withdrew the transfer");
@@ -335,8 +362,14 @@ impl Exchange {
         Ok(())
     }
 
-    /// Fails the receivers that `select` picks by key and id. What was on its way to them is unclaimed again.
-    pub fn cancel(&mut self, select: impl Fn(&[u8], u64) -> bool, cause: &Status, later: &mut Later) -> bool {
+    /// Fails the receivers that `select` picks by key and id. What was on its way to them is
+    /// unclaimed again.
+    pub fn cancel(
+        &mut self,
+        select: impl Fn(&[u8], u64) -> bool,
+        cause: &Status,
+        later: &mut Later,
+    ) -> bool {
         let mut cancelled = Vec::new();
         self.queues.retain(|key, queue| {
             let (picked, kept): (VecDeque<_>, _) =
@@ -347,7 +380,9 @@ impl Exchange {
         });
         let mut freed = Vec::new();
         for (&id, transfer) in &mut self.incoming {
-            if let Some(receiver) = transfer.receiver.take_if(|receiver| select(&transfer.key, receiver.id)) {
+            if let Some(receiver) =
+                transfer.receiver.take_if(|receiver| select(&transfer.key, receiver.id))
+            {
                 cancelled.push(receiver);
                 let unclaimed = &mut self.queues.entry(transfer.key.clone()).or_default().unclaimed;
                 unclaimed.insert(unclaimed.partition_point(|&earlier| earlier < id), id);
@@ -363,8 +398,11 @@ impl Exchange {
     /// Fails this side's sends and receives whose keys start with `prefix`.
     pub fn give_up(&mut self, prefix: &[u8], cause: &Status, later: &mut Later) {
         self.cancel(|key, _| key.starts_with(prefix), cause, later);
-        let mut failed: Vec<_> =
-            self.offered.extract_if(|_, transfer| transfer.key.starts_with(prefix)).map(|(_, t)| t).collect();
+        let mut failed: Vec<_> = self
+            .offered
+            .extract_if(|_, transfer| transfer.key.starts_with(prefix))
+            .map(|(_, t)| t)
+            .collect();
         for (index, mut transfer) in std::mem::take(&mut self.flowing).into_iter().enumerate() {
             if !transfer.key.starts_with(prefix) {
                 self.flowing.push_back(transfer);
@@ -384,7 +422,11 @@ impl Exchange {
         let prefix = &prefix(group);
         self.end_lanes(group, cause, later);
         self.give_up(prefix, cause, later);
-        self.drop_incoming(|transfer| transfer.key.starts_with(prefix) && !transfer.complete, cause, later);
+        self.drop_incoming(
+            |transfer| transfer.key.starts_with(prefix) && !transfer.complete,
+            cause,
+            later,
+        );
     }
 
     /// The group has ended.
@@ -402,8 +444,18 @@ impl Exchange {
         self.parcels.retain(|parcel| std::mem::take(&mut is_half_written) || parcel.group != group);
     }
 
-    fn drop_incoming(&mut self, select: impl Fn(&Incoming) -> bool, cause: &Status, later: &mut Later) {
-        let ids: Vec<_> = self.incoming.iter().filter(|(_, transfer)| select(transfer)).map(|(&id, _)| id).collect();
+    fn drop_incoming(
+        &mut self,
+        select: impl Fn(&Incoming) -> bool,
+        cause: &Status,
+        later: &mut Later,
+    ) {
+        let ids: Vec<_> = self
+            .incoming
+            .iter()
+            .filter(|(_, transfer)| select(transfer))
+            .map(|(&id, _)| id)
+            .collect();
         ids.into_iter().for_each(|id| self.remove(id, Err(cause.clone()), later));
         self.queues.retain(|_, queue| {
             queue.unclaimed.retain(|id| self.incoming.contains_key(id));

@@ -1,7 +1,8 @@
 //! The receiving ends of the lanes from one peer, with no I/O.
 //!
-//! A lane's messages need no matching, so each costs the link one piece or more, and nothing else. They are put
-//! together under the node's lock, which orders them, and handed to the listener after it.
+//! A lane's messages need no matching, so each costs the link one piece or more, and nothing else.
+//! They are put together under the node's lock, which orders them, and handed to the listener after
+//! it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,7 +14,8 @@ use super::control::Later;
 use super::exchange::reserve;
 use crate::link::Closed;
 
-/// One of a group's two ordered channels from one rank to another. See [`Mailbox::post`](super::Mailbox::post).
+/// One of a group's two ordered channels from one rank to another. See
+/// [`Mailbox::post`](super::Mailbox::post).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Lane {
@@ -80,10 +82,20 @@ pub struct Inlets(Vec<Inlet>);
 
 impl Inlets {
     fn find(&mut self, group: u64, lane: Lane) -> &mut Inlet {
-        let index = self.0.iter().position(|inlet| (inlet.group, inlet.lane) == (group, lane)).unwrap_or_else(|| {
-            self.0.push(Inlet { group, lane, partial: Vec::new(), has_listener: false, outlet: Arc::default() });
-            self.0.len() - 1
-        });
+        let index = self
+            .0
+            .iter()
+            .position(|inlet| (inlet.group, inlet.lane) == (group, lane))
+            .unwrap_or_else(|| {
+                self.0.push(Inlet {
+                    group,
+                    lane,
+                    partial: Vec::new(),
+                    has_listener: false,
+                    outlet: Arc::default(),
+                });
+                self.0.len() - 1
+            });
         &mut self.0[index]
     }
 
@@ -94,9 +106,19 @@ impl Inlets {
     }
 
     /// Takes a piece of a message, of which `rest` bytes are still to come.
-    pub fn piece(&mut self, group: u64, lane: Lane, piece: &[u8], rest: u64, later: &mut Later) -> Result<(), Closed> {
+    pub fn piece(
+        &mut self,
+        group: u64,
+        lane: Lane,
+        piece: &[u8],
+        rest: u64,
+        later: &mut Later,
+    ) -> Result<(), Closed> {
         let inlet = self.find(group, lane);
-        let coming = usize::try_from(rest).ok().and_then(|rest| rest.checked_add(piece.len())).ok_or(Closed)?;
+        let coming = usize::try_from(rest)
+            .ok()
+            .and_then(|rest| rest.checked_add(piece.len()))
+            .ok_or(Closed)?;
         match reserve(&mut inlet.partial, piece.len(), coming) {
             Ok(()) => inlet.partial.extend_from_slice(piece),
             Err(error) => inlet.deliver(Err(error), later),
@@ -110,7 +132,10 @@ impl Inlets {
 
     /// Ends a group's lanes after the messages that have arrived whole.
     pub fn end(&mut self, group: u64, cause: &Status, later: &mut Later) {
-        self.0.iter().filter(|inlet| inlet.group == group).for_each(|inlet| inlet.deliver(Err(cause.clone()), later));
+        self.0
+            .iter()
+            .filter(|inlet| inlet.group == group)
+            .for_each(|inlet| inlet.deliver(Err(cause.clone()), later));
     }
 
     pub fn remove(&mut self, group: u64) {

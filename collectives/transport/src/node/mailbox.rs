@@ -37,11 +37,13 @@ impl Drop for Alarm {
 
 /// A group's keyed transfers and lanes, and the means to abort it. Clones share it, on any thread.
 ///
-/// No method blocks. Transfers under one key between two ranks are matched in order, each exactly once, and either side
-/// may come first. One that nobody has received yet holds up no other, and they are independent of collective calls.
+/// No method blocks. Transfers under one key between two ranks are matched in order, each exactly
+/// once, and either side may come first. One that nobody has received yet holds up no other, and
+/// they are independent of collective calls.
 ///
-/// Each callback runs exactly once, on a thread that uses a mailbox or on the rank's background thread, so it should be brief. It
-/// gets an error if the peer goes, or if the group fails or is dropped.
+/// Each callback runs exactly once, on a thread that uses a mailbox or on the rank's background
+/// thread, so it should be brief. It gets an error if the peer goes, or if the group fails or is
+/// dropped.
 #[derive(Clone)]
 pub struct Mailbox {
     pub(crate) node: Arc<Shared>,
@@ -59,8 +61,8 @@ impl Mailbox {
         self.group.members.len()
     }
 
-    /// Sends `payload` under a key of up to 4,000 bytes. `done` runs once it has all left this rank: at once for a small
-    /// transfer, and after the receiver has asked for a large one.
+    /// Sends `payload` under a key of up to 4,000 bytes. `done` runs once it has all left this
+    /// rank: at once for a small transfer, and after the receiver has asked for a large one.
     pub fn send(
         &self,
         to: usize,
@@ -86,7 +88,12 @@ impl Mailbox {
     }
 
     /// Receives the next transfer under `key`.
-    pub fn recv(&self, from: usize, key: &[u8], done: impl FnOnce(Result<Vec<u8>>) + Send + 'static) -> RecvId {
+    pub fn recv(
+        &self,
+        from: usize,
+        key: &[u8],
+        done: impl FnOnce(Result<Vec<u8>>) + Send + 'static,
+    ) -> RecvId {
         self.recv_boxed(from, key, Box::new(done))
     }
 
@@ -106,8 +113,9 @@ impl Mailbox {
         })
     }
 
-    /// Sends `message` to a rank that [listens](Self::listen). That is cheaper than a keyed transfer, but nothing holds
-    /// a sender back: what has no listener yet waits in the receiver's memory. A message for a rank that goes is lost.
+    /// Sends `message` to a rank that [listens](Self::listen). That is cheaper than a keyed
+    /// transfer, but nothing holds a sender back: what has no listener yet waits in the receiver's
+    /// memory. A message for a rank that goes is lost.
     pub fn post(&self, to: usize, lane: Lane, message: Vec<u8>) -> Result<()> {
         self.node.update(|state, later| {
             let (rank, gone) = self.reach(state, to, later)?;
@@ -119,9 +127,15 @@ impl Mailbox {
         })
     }
 
-    /// Calls `listener` with each message that a rank posts on `lane`, in order and one at a time. Its last call has an
-    /// error: that the rank has gone, that the group has failed or was dropped, or that the lane has a listener.
-    pub fn listen(&self, from: usize, lane: Lane, listener: impl FnMut(Result<Vec<u8>>) + Send + 'static) {
+    /// Calls `listener` with each message that a rank posts on `lane`, in order and one at a time.
+    /// Its last call has an error: that the rank has gone, that the group has failed or was
+    /// dropped, or that the lane has a listener.
+    pub fn listen(
+        &self,
+        from: usize,
+        lane: Lane,
+        listener: impl FnMut(Result<Vec<u8>>) + Send + 'static,
+    ) {
         self.listen_boxed(from, lane, Box::new(listener));
     }
 
@@ -129,8 +143,9 @@ impl Mailbox {
         let outlet = self.node.update(|state, later| {
             let (rank, gone) = self.reach(state, from, later)?;
             let outlet = self.node.peer(state, rank).exchange.inlets.claim(self.group.id, lane);
-            let outlet =
-                outlet.ok_or_else(|| status!(FailedPrecondition, "that lane from rank {from} has a listener"))?;
+            let outlet = outlet.ok_or_else(|| {
+                status!(FailedPrecondition, "that lane from rank {from} has a listener")
+            })?;
             gone.into_iter().for_each(|gone| outlet.push(Err(gone)));
             Ok(outlet)
         });
@@ -142,12 +157,27 @@ impl Mailbox {
 
     /// Whether every [urgent](Lane::Urgent) message has left this rank, or never can.
     pub fn is_flushed(&self) -> bool {
-        self.node.state.lock().peers.values().all(|peer| peer.departure.is_some() || !peer.exchange.has_notices())
+        self.node
+            .state
+            .lock()
+            .peers
+            .values()
+            .all(|peer| peer.departure.is_some() || !peer.exchange.has_notices())
     }
 
     /// Starts to link a member. Returns its rank in the job, and the error to give if it has gone.
-    fn reach(&self, state: &mut State, member: usize, later: &mut Later) -> Result<(usize, Option<Status>)> {
-        ensure!(member < self.size(), InvalidArgument, "there is no rank {member} in a group of {}", self.size());
+    fn reach(
+        &self,
+        state: &mut State,
+        member: usize,
+        later: &mut Later,
+    ) -> Result<(usize, Option<Status>)> {
+        ensure!(
+            member < self.size(),
+            InvalidArgument,
+            "there is no rank {member} in a group of {}",
+            self.size()
+        );
         self.check()?;
         let rank = self.group.members[member];
         self.node.reach(state, rank, later);
@@ -164,22 +194,33 @@ impl Mailbox {
         receiving: bool,
         later: &mut Later,
     ) -> Result<(usize, Vec<u8>)> {
-        ensure!(key.len() <= MAX_KEY, InvalidArgument, "a key of {} bytes is longer than {MAX_KEY}", key.len());
-        let ((rank, gone), key) = (self.reach(state, member, later)?, [&prefix(self.group.id), key].concat());
+        ensure!(
+            key.len() <= MAX_KEY,
+            InvalidArgument,
+            "a key of {} bytes is longer than {MAX_KEY}",
+            key.len()
+        );
+        let ((rank, gone), key) =
+            (self.reach(state, member, later)?, [&prefix(self.group.id), key].concat());
         match gone {
-            Some(gone) if !(receiving && self.node.peer(state, rank).exchange.has_unclaimed(&key)) => Err(gone),
+            Some(gone)
+                if !(receiving && self.node.peer(state, rank).exchange.has_unclaimed(&key)) =>
+            {
+                Err(gone)
+            }
             _ => Ok((rank, key)),
         }
     }
 
-    /// Handles what has come from one rank, running the callbacks on this thread. That is never needed, but a thread
-    /// that waits for a transfer gets it tens of microseconds sooner this way.
+    /// Handles what has come from one rank, running the callbacks on this thread. That is never
+    /// needed, but a thread that waits for a transfer gets it tens of microseconds sooner this way.
     pub fn poll(&self, from: usize) {
         self.group.members.get(from).inspect(|&&rank| self.node.assist(rank));
     }
 
-    /// Moves transfers and runs their callbacks on this thread, until `ready` holds or `budget` is spent. Returns whether
-    /// it held. That spares each message the wake-up of the background thread, which takes over again within moments.
+    /// Moves transfers and runs their callbacks on this thread, until `ready` holds or `budget` is
+    /// spent. Returns whether it held. That spares each message the wake-up of the background
+    /// thread, which takes over again within moments.
     pub fn spin_until(&self, budget: Duration, ready: &mut dyn FnMut() -> bool) -> bool {
         let mut looks = 0u32;
         let held = spin_until(budget, || {
@@ -196,7 +237,8 @@ impl Mailbox {
         held
     }
 
-    /// Fails one receive with `cause`, and returns whether it was still waiting. Its transfer goes to the next receive.
+    /// Fails one receive with `cause`, and returns whether it was still waiting. Its transfer goes
+    /// to the next receive.
     pub fn cancel(&self, receive: RecvId, cause: &Status) -> bool {
         let Some(&rank) = self.group.members.get(receive.from) else { return false };
         self.node.update(|state, later| {
@@ -207,8 +249,9 @@ impl Mailbox {
         })
     }
 
-    /// Fails this rank's waiting sends and receives whose keys start with `start`, and takes back what it sent under
-    /// such keys and nobody has received. When every rank has done so, nothing of those keys is left.
+    /// Fails this rank's waiting sends and receives whose keys start with `start`, and takes back
+    /// what it sent under such keys and nobody has received. When every rank has done so, nothing
+    /// of those keys is left.
     pub fn withdraw(&self, start: &[u8], cause: &Status) {
         if start.len() > MAX_KEY {
             return;
@@ -216,7 +259,10 @@ impl Mailbox {
         let start = [&prefix(self.group.id), start].concat();
         self.node.update(|state, later| {
             for &rank in &self.group.members {
-                let Some(peer) = state.peers.get_mut(&rank).filter(|peer| peer.departure.is_none()) else { continue };
+                let Some(peer) = state.peers.get_mut(&rank).filter(|peer| peer.departure.is_none())
+                else {
+                    continue;
+                };
                 peer.exchange.give_up(&start, cause, later);
                 peer.exchange.post([kind::WITHDRAW, 0, 0], &start);
                 self.node.flush(rank, peer, later);
@@ -224,13 +270,17 @@ impl Mailbox {
         });
     }
 
-    /// Fails the group's waiting and later calls and transfers, on every rank. Errors keep the code of `cause`, and name
-    /// this rank. Only a group's first failure counts, and that is returned.
+    /// Fails the group's waiting and later calls and transfers, on every rank. Errors keep the code
+    /// of `cause`, and name this rank. Only a group's first failure counts, and that is returned.
     pub fn abort(&self, cause: Status) -> Status {
-        self.node.abort(&self.group, cause.context(format_args!("{} aborted the group", self.group.name(self.rank()))))
+        self.node.abort(
+            &self.group,
+            cause.context(format_args!("{} aborted the group", self.group.name(self.rank()))),
+        )
     }
 
-    /// Fails the group with `cause` at the deadline, unless the alarm is dropped first. That bounds a transfer's wait.
+    /// Fails the group with `cause` at the deadline, unless the alarm is dropped first. That bounds
+    /// a transfer's wait.
     pub fn fail_at(&self, deadline: Deadline, cause: Status) -> Result<Alarm> {
         let mut state = self.node.state.lock();
         self.check()?;
@@ -259,6 +309,9 @@ impl Mailbox {
 
 impl fmt::Debug for Mailbox {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mailbox").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+        f.debug_struct("Mailbox")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
     }
 }

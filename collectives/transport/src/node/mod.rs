@@ -1,7 +1,8 @@
-//! One rank's standing in a job: its control links, and the thread that serves them. Its groups share it.
+//! One rank's standing in a job: its control links, and the thread that serves them. Its groups
+//! share it.
 //!
-//! A *channel* names a link among those between two ranks: [`CONTROL`], or a group's id. Either end dials when it first
-//! needs the link. If both do at once, the lower rank's call stands.
+//! A *channel* names a link among those between two ranks: [`CONTROL`], or a group's id. Either end
+//! dials when it first needs the link. If both do at once, the lower rank's call stands.
 
 mod control;
 mod exchange;
@@ -28,7 +29,9 @@ pub use self::lanes::Lane;
 pub use self::mailbox::{Alarm, Mailbox, RecvId};
 use crate::join::Member;
 use crate::join::door::Door;
-use crate::join::handshake::{self, CHECK_INTERVAL, Credentials, Failure, Hello, Patience, Verdict};
+use crate::join::handshake::{
+    self, CHECK_INTERVAL, Credentials, Failure, Hello, Patience, Verdict,
+};
 use crate::link::{Link, Pipe};
 use crate::memory::Registry;
 use crate::sys::Waker;
@@ -39,7 +42,8 @@ pub const CONTROL: u64 = 0;
 /// How many ended groups are remembered, to answer ranks that are behind.
 const REMEMBERED: usize = 256;
 
-/// What the service thread knows of one of this rank's groups. Every call writes to it, so it shares no cache line.
+/// What the service thread knows of one of this rank's groups. Every call writes to it, so it
+/// shares no cache line.
 #[repr(align(128))]
 pub struct Membership {
     pub id: u64,
@@ -51,7 +55,8 @@ pub struct Membership {
     pub waker: Arc<Waker>,
     pub calls_entered: AtomicU64,
     pub calls_completed: AtomicU64,
-    /// The calls that the rank where the failure began had completed. Set before `failure`, whose lock orders it.
+    /// The calls that the rank where the failure began had completed. Set before `failure`, whose
+    /// lock orders it.
     pub calls_spared: AtomicU64,
     /// The member that the current call sleeps on, or `usize::MAX`.
     pub waiting_on: AtomicUsize,
@@ -136,8 +141,8 @@ pub struct Shared {
     stopping: AtomicBool,
     /// Whether a caller has polled the control links since the service thread last looked.
     polled: AtomicBool,
-    /// Whether the service thread leaves those links to callers, and so will look again soon without being woken. Both
-    /// flags change under the lock.
+    /// Whether the service thread leaves those links to callers, and so will look again soon
+    /// without being woken. Both flags change under the lock.
     relieved: AtomicBool,
 }
 
@@ -149,10 +154,13 @@ pub struct Node {
 impl Node {
     /// The ranks of a job that lives in this process.
     pub fn threads(size: usize) -> Result<Vec<Self>> {
-        let crowded = size > 1 && size > std::thread::available_parallelism().map_or(1, usize::from);
-        let members: Arc<[_]> = vec![Member { host: 0, island: 0, crowded, local: None, tcp: None }; size].into();
+        let crowded =
+            size > 1 && size > std::thread::available_parallelism().map_or(1, usize::from);
+        let members: Arc<[_]> =
+            vec![Member { host: 0, island: 0, crowded, local: None, tcp: None }; size].into();
         let directory = Arc::new(OnceLock::new());
-        let start = |rank| Self::start(rank, members.clone(), Network::Threads(directory.clone()), None);
+        let start =
+            |rank| Self::start(rank, members.clone(), Network::Threads(directory.clone()), None);
         let nodes = (0..size).map(start).collect::<Result<Vec<_>>>()?;
         directory.get_or_init(|| nodes.iter().map(|node| Arc::downgrade(&node.shared)).collect());
         Ok(nodes)
@@ -163,10 +171,17 @@ impl Node {
         Self::start(rank, members.into(), Network::Sockets(door.credentials.clone()), Some(door))
     }
 
-    fn start(rank: usize, members: Arc<[Member]>, network: Network, door: Option<Door>) -> Result<Self> {
+    fn start(
+        rank: usize,
+        members: Arc<[Member]>,
+        network: Network,
+        door: Option<Door>,
+    ) -> Result<Self> {
         let shared = Arc::new(Shared {
             rank,
-            control_message: (crate::mesh::max_message(members.iter().map(|member| member.island)) / 4).max(4096),
+            control_message: (crate::mesh::max_message(members.iter().map(|member| member.island))
+                / 4)
+            .max(4096),
             members,
             buffers: Arc::default(),
             network,
@@ -203,7 +218,8 @@ impl Drop for Node {
 impl Shared {
     fn spawn_service(self: &Arc<Self>, state: &mut State, door: Option<Door>) -> Result<()> {
         if state.service.is_none() {
-            let (shared, builder) = (self.clone(), std::thread::Builder::new().name("rondel-control".into()));
+            let (shared, builder) =
+                (self.clone(), std::thread::Builder::new().name("rondel-control".into()));
             state.service = Some(builder.spawn(move || shared.serve(door))?);
         }
         Ok(())
@@ -226,9 +242,15 @@ impl Shared {
     pub fn register(&self, group: &Arc<Membership>) {
         let mut state = self.state.lock();
         state.groups.insert(group.id, group.clone());
-        let aborted = state.aborted.iter().position(|(id, _)| *id == group.id).and_then(|at| state.aborted.remove(at));
+        let aborted = state
+            .aborted
+            .iter()
+            .position(|(id, _)| *id == group.id)
+            .and_then(|at| state.aborted.remove(at));
         let gone = |(rank, peer)| Some(group.gone(rank, state.peers.get(peer)?.departure?));
-        let cause = aborted.map(|(_, cause)| cause).or_else(|| group.members.iter().enumerate().find_map(gone));
+        let cause = aborted
+            .map(|(_, cause)| cause)
+            .or_else(|| group.members.iter().enumerate().find_map(gone));
         drop(state);
         if let Some(cause) = cause {
             self.abort(group, cause);
@@ -238,7 +260,11 @@ impl Shared {
     /// Leaves a group: its keyed transfers fail, and its links close.
     pub fn retire(&self, group: &Membership) {
         self.update(|state, later| {
-            group.failure.cancel(status!(Cancelled, "{} has dropped the group", group.name(group.rank)));
+            group.failure.cancel(status!(
+                Cancelled,
+                "{} has dropped the group",
+                group.name(group.rank)
+            ));
             self.leave(state, group, later);
             state.groups.remove(&group.id);
             state.channels.retain(|&(channel, _), _| channel != group.id);
@@ -271,7 +297,13 @@ impl Shared {
         self.connect(CONTROL, peer, self.control_message, patience)
     }
 
-    fn connect(&self, channel: u64, peer: usize, max_message: usize, patience: Patience<'_>) -> Result<(), Failure> {
+    fn connect(
+        &self,
+        channel: u64,
+        peer: usize,
+        max_message: usize,
+        patience: Patience<'_>,
+    ) -> Result<(), Failure> {
         let key = (channel, peer);
         let mut mine = false;
         let failure = loop {
@@ -281,7 +313,9 @@ impl Shared {
                 _ if state.peers.get(&peer).is_some_and(|peer| peer.departure.is_some()) => {
                     break Failure::Refused(Verdict::Retired);
                 }
-                Some(Channel::Dialling) => drop(self.dialled.wait(state, patience.deadline.min(CHECK_INTERVAL.into()))),
+                Some(Channel::Dialling) => {
+                    drop(self.dialled.wait(state, patience.deadline.min(CHECK_INTERVAL.into())))
+                }
                 None => {
                     state.channels.insert(key, Channel::Dialling);
                     drop(state);
@@ -302,7 +336,8 @@ impl Shared {
         };
         let mut state = self.state.lock();
         match state.channels.get(&key) {
-            // The peer's own call came through meanwhile; it may have finished with the link and left.
+            // The peer's own call came through meanwhile; it may have finished with the link and
+            // left.
             Some(Channel::Parked(_) | Channel::Taken) => return Ok(()),
             Some(Channel::Dialling) if mine => drop(state.channels.remove(&key)),
             _ => {}
@@ -328,17 +363,33 @@ impl Shared {
             }
             Network::Sockets(credentials) => {
                 let member = &self.members[peer];
-                let near = member.local.clone().filter(|_| member.island == self.members[self.rank].island);
-                let address = near.or(member.tcp.map(Into::into)).ok_or(Failure::Refused(Verdict::Retired))?;
+                let near = member
+                    .local
+                    .clone()
+                    .filter(|_| member.island == self.members[self.rank].island);
+                let address = near
+                    .or(member.tcp.map(Into::into))
+                    .ok_or(Failure::Refused(Verdict::Retired))?;
                 let [from, to, size, max_message] =
                     [self.rank, peer, self.members.len(), max_message].map(|n| n as u64);
-                handshake::dial(&address, credentials, Hello { from, to, size, channel, max_message }, patience)
+                handshake::dial(
+                    &address,
+                    credentials,
+                    Hello { from, to, size, channel, max_message },
+                    patience,
+                )
             }
         }
     }
 
-    /// Decides on a peer's call. `welcome` runs under the lock, so its answer precedes any message on the link.
-    fn admit(&self, channel: u64, peer: usize, welcome: impl FnOnce() -> Box<dyn Link>) -> Result<(), Verdict> {
+    /// Decides on a peer's call. `welcome` runs under the lock, so its answer precedes any message
+    /// on the link.
+    fn admit(
+        &self,
+        channel: u64,
+        peer: usize,
+        welcome: impl FnOnce() -> Box<dyn Link>,
+    ) -> Result<(), Verdict> {
         let mut state = self.state.lock();
         if self.stopping.load(Ordering::Relaxed) || state.retired.contains(&channel) {
             return Err(Verdict::Retired);

@@ -15,7 +15,8 @@ use crate::sys::{self, Watch};
 /// The longest that a goodbye waits for a peer that does not read.
 const LINGER: Duration = Duration::from_millis(100);
 
-/// How long the links are left to a caller that polls them. Meanwhile no message costs its sender a wake-up.
+/// How long the links are left to a caller that polls them. Meanwhile no message costs its sender a
+/// wake-up.
 const RELIEF: Duration = Duration::from_millis(2);
 
 impl Shared {
@@ -57,7 +58,11 @@ impl Shared {
             self.waker.reset();
             if leaving.is_none() && self.stopping.load(Relaxed) {
                 (leaving, door) = (Some(LINGER.into()), None);
-                self.state.lock().peers.values_mut().for_each(|peer| peer.exchange.post([kind::GOODBYE, 0, 0], &[]));
+                self.state
+                    .lock()
+                    .peers
+                    .values_mut()
+                    .for_each(|peer| peer.exchange.post([kind::GOODBYE, 0, 0], &[]));
             }
             if let Some(door) = &mut door
                 && (watches.iter().skip(watched.len()).any(|watch: &Watch| watch.signalled)
@@ -66,13 +71,21 @@ impl Shared {
             {
                 self.answer(door);
             }
-            let signalled: Vec<_> =
-                watched.drain(..).zip(watches.drain(..)).filter(|(_, watch)| watch.signalled).collect();
+            let signalled: Vec<_> = watched
+                .drain(..)
+                .zip(watches.drain(..))
+                .filter(|(_, watch)| watch.signalled)
+                .collect();
             let mut wake_at = self.update(|state, later| {
-                let (mut busy, relieved) = (false, self.polled.swap(false, Relaxed) && leaving.is_none());
+                let (mut busy, relieved) =
+                    (false, self.polled.swap(false, Relaxed) && leaving.is_none());
                 self.relieved.store(relieved, Relaxed);
-                let linked: Vec<_> =
-                    state.peers.iter().filter(|(_, peer)| peer.link.is_some()).map(|(&rank, _)| rank).collect();
+                let linked: Vec<_> = state
+                    .peers
+                    .iter()
+                    .filter(|(_, peer)| peer.link.is_some())
+                    .map(|(&rank, _)| rank)
+                    .collect();
                 for rank in linked {
                     let signalled = signalled.iter().any(|&(watched, _)| watched == rank);
                     let watch = self.tend(state, rank, signalled, &mut busy, later);
@@ -88,10 +101,13 @@ impl Shared {
             });
             drop(signalled);
             if let Some(deadline) = leaving {
-                // Closing a socket with unread data may lose what we wrote, so there the peer closes first.
+                // Closing a socket with unread data may lose what we wrote, so there the peer
+                // closes first.
                 let mut state = self.state.lock();
                 let unsettled = |peer: &super::Peer| {
-                    peer.link.as_ref().is_some_and(|link| peer.exchange.has_output() || link.as_pipe().is_none())
+                    peer.link
+                        .as_ref()
+                        .is_some_and(|link| peer.exchange.has_output() || link.as_pipe().is_none())
                 };
                 if deadline.has_passed() || !state.peers.values().any(unsettled) {
                     let peers = std::mem::take(&mut state.peers);
@@ -116,13 +132,15 @@ impl Shared {
             let (channel, peer) = (guest.hello.channel, guest.hello.from as usize);
             if channel == CONTROL && guest.hello.max_message != self.control_message as u64 {
                 guest.answer(&door.credentials, Verdict::OtherJob);
-            } else if let Err(verdict) = self.admit(channel, peer, || guest.link(&door.credentials)) {
+            } else if let Err(verdict) = self.admit(channel, peer, || guest.link(&door.credentials))
+            {
                 guest.answer(&door.credentials, verdict);
             }
         }
     }
 
-    /// Moves a bounded amount on one link, and leaves it armed. Sets `busy` if there may be more to do.
+    /// Moves a bounded amount on one link, and leaves it armed. Sets `busy` if there may be more to
+    /// do.
     fn tend(
         &self,
         state: &mut State,
@@ -134,7 +152,8 @@ impl Shared {
         let peer = self.peer(state, rank);
         let mut link = peer.link.take()?;
         link.disarm(signalled);
-        let mut watch = link.arm(Want { message: true, room: peer.exchange.has_output() }, &self.waker);
+        let mut watch =
+            link.arm(Want { message: true, room: peer.exchange.has_output() }, &self.waker);
         if self.relieved.load(Relaxed) {
             // A pipe's socket is then silent, unless the peer dies.
             link.disarm(false);
@@ -147,9 +166,14 @@ impl Shared {
             return None;
         }
         // A failed write shows as the end of the input.
-        let sent = peer.exchange.flush(&mut |head, body| link.try_send(head, body), later).unwrap_or(false);
+        let sent = peer
+            .exchange
+            .flush(&mut |head, body| link.try_send(head, body), later)
+            .unwrap_or(false);
         // A blocked write reads ahead, which a poll would not show.
-        *busy |= sent || received != Ok(false) || peer.exchange.has_output() && link.try_recv(0) != Ok(false);
+        *busy |= sent
+            || received != Ok(false)
+            || peer.exchange.has_output() && link.try_recv(0) != Ok(false);
         peer.link = Some(link);
         if received.is_err() {
             self.depart(state, rank, Departure::Lost, later);
@@ -157,10 +181,14 @@ impl Shared {
         watch.filter(|_| received.is_ok())
     }
 
-    /// Does the service thread's work on one link, from a thread that would otherwise wait for it to wake.
+    /// Does the service thread's work on one link, from a thread that would otherwise wait for it
+    /// to wake.
     pub(super) fn assist(&self, rank: usize) {
         self.update(|state, later| {
-            let Some(mut link) = state.peers.get_mut(&rank).and_then(|peer| peer.link.take()) else { return };
+            let Some(mut link) = state.peers.get_mut(&rank).and_then(|peer| peer.link.take())
+            else {
+                return;
+            };
             let received = self.receive(state, rank, &mut *link, later);
             let peer = self.peer(state, rank);
             // That thread deals with the end of a link, and with messages that were read ahead.
@@ -172,7 +200,13 @@ impl Shared {
         });
     }
 
-    fn receive(&self, state: &mut State, rank: usize, link: &mut dyn Link, later: &mut Later) -> Result<bool, Closed> {
+    fn receive(
+        &self,
+        state: &mut State,
+        rank: usize,
+        link: &mut dyn Link,
+        later: &mut Later,
+    ) -> Result<bool, Closed> {
         for count in 0..2 * DEPTH {
             if self.peer(state, rank).departure.is_some() || !link.try_recv(1024)? {
                 return Ok(count > 0);

@@ -116,7 +116,10 @@ fn a_message_that_grows_after_its_first_piece_stays_within_the_first_reservation
     let meshes = Mesh::threads(2).unwrap();
     let (node, group) = (&meshes[1].mailbox().node, meshes[1].mailbox().group.id);
     for rest in [1, 1 << 31] {
-        node.update(|state, later| node.handle(state, 0, [kind::BULK, group, rest], &[7, 7], later)).unwrap();
+        node.update(|state, later| {
+            node.handle(state, 0, [kind::BULK, group, rest], &[7, 7], later)
+        })
+        .unwrap();
     }
     assert_no_huge_allocation();
 }
@@ -125,7 +128,10 @@ fn a_message_that_grows_after_its_first_piece_stays_within_the_first_reservation
 fn a_link_for_messages_of_another_size_is_refused() {
     let mut meshes = Mesh::threads(2).unwrap();
     let (node, group) = (&meshes[0].mailbox().node, meshes[0].mailbox().group.id);
-    let _link = node.data_link(group, 1, 8, Patience { deadline: PATIENCE.into(), check: &|| Ok(()) }).ok().unwrap();
+    let _link = node
+        .data_link(group, 1, 8, Patience { deadline: PATIENCE.into(), check: &|| Ok(()) })
+        .ok()
+        .unwrap();
     let error = meshes[1].send(0, &[0; 100]).unwrap_err();
     assert!(error.code() == Code::DataLoss && error.message().contains("rank 0"), "{error}");
 }

@@ -1,4 +1,5 @@
-//! Shared memory and local sockets on Linux. Neither has a name in the file system, so a kill leaves nothing behind.
+//! Shared memory and local sockets on Linux. Neither has a name in the file system, so a kill
+//! leaves nothing behind.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -29,7 +30,10 @@ pub fn peer_process(socket: impl AsFd) -> Option<i32> {
 /// The first core that this thread may run on, and how many there are.
 pub fn affinity() -> (usize, usize) {
     let Ok(set) = rustix::thread::sched_getaffinity(None) else { return (0, 0) };
-    ((0..rustix::thread::CpuSet::MAX_CPU).find(|&cpu| set.is_set(cpu)).unwrap_or(0), set.count() as usize)
+    (
+        (0..rustix::thread::CpuSet::MAX_CPU).find(|&cpu| set.is_set(cpu)).unwrap_or(0),
+        set.count() as usize,
+    )
 }
 
 /// The core that this thread is on, counted from 1, or 0 if that is unknown.
@@ -41,7 +45,8 @@ pub fn current_core() -> u64 {
     }
 }
 
-/// Makes a file in memory whose pages all exist and which cannot shrink, so that touching a mapping of it never faults.
+/// Makes a file in memory whose pages all exist and which cannot shrink, so that touching a mapping
+/// of it never faults.
 pub fn create_memory(len: usize) -> io::Result<OwnedFd> {
     // Growing a file past this limit would raise a fatal signal.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
@@ -52,7 +57,14 @@ pub fn create_memory(len: usize) -> io::Result<OwnedFd> {
     // A signal undoes the call that it interrupts, so each call must be short.
     const STEP: usize = 256 << 10;
     for start in (0..len).step_by(STEP) {
-        let reserve = || fs::fallocate(&file, FallocateFlags::empty(), start as u64, STEP.min(len - start) as u64);
+        let reserve = || {
+            fs::fallocate(
+                &file,
+                FallocateFlags::empty(),
+                start as u64,
+                STEP.min(len - start) as u64,
+            )
+        };
         rustix::io::retry_on_intr(reserve)?;
     }
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
@@ -67,15 +79,21 @@ pub fn memory_len(file: &OwnedFd) -> Option<usize> {
 
 /// Frees the pages of a file from [`create_memory`], even if others still map it.
 pub fn discard_memory(file: &OwnedFd, len: usize) {
-    let _ = fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, len as u64);
+    let _ =
+        fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, len as u64);
 }
 
-/// Opens another process's descriptor for reading, if that is allowed and it is the file with this inode.
+/// Opens another process's descriptor for reading, if that is allowed and it is the file with this
+/// inode.
 pub fn open_memory_of(process: u64, fd: u64, inode: u64) -> Option<OwnedFd> {
-    // In another PID namespace the number means some other process, so look before and after opening.
+    // In another PID namespace the number means some other process, so look before and after
+    // opening.
     let path = format!("/proc/{process}/fd/{fd}");
-    fs::readlink(&path, Vec::new()).ok().filter(|target| target.as_bytes().starts_with(b"/memfd:rondel"))?;
-    let file = fs::open(&path, OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty()).ok()?;
+    fs::readlink(&path, Vec::new())
+        .ok()
+        .filter(|target| target.as_bytes().starts_with(b"/memfd:rondel"))?;
+    let file =
+        fs::open(&path, OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty()).ok()?;
     (fs::fstat(&file).ok()?.st_ino == inode).then_some(file)
 }
 

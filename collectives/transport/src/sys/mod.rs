@@ -13,7 +13,9 @@ use std::time::Duration;
 pub use platform::*;
 use rondel_sync::Deadline;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage,
+};
 use socket2::{Domain, Socket, Type};
 
 /// A socket to wait on, and what [`poll`] found.
@@ -36,11 +38,17 @@ impl Watch {
     }
 }
 
-/// Sleeps until a socket is ready, a signal comes or the deadline passes. Callers check their condition in a loop.
+/// Sleeps until a socket is ready, a signal comes or the deadline passes. Callers check their
+/// condition in a loop.
 pub fn poll(watches: &mut [Watch], deadline: Deadline) {
-    let mut fds: Vec<_> = watches.iter().map(|watch| PollFd::new(&*watch.socket, watch.flags)).collect();
-    let timeout = deadline.remaining().and_then(|left| Timespec::try_from(left.min(Duration::from_secs(3600))).ok());
-    if rustix::event::poll(&mut fds, timeout.as_ref()).is_err_and(|error| error != rustix::io::Errno::INTR) {
+    let mut fds: Vec<_> =
+        watches.iter().map(|watch| PollFd::new(&*watch.socket, watch.flags)).collect();
+    let timeout = deadline
+        .remaining()
+        .and_then(|left| Timespec::try_from(left.min(Duration::from_secs(3600))).ok());
+    if rustix::event::poll(&mut fds, timeout.as_ref())
+        .is_err_and(|error| error != rustix::io::Errno::INTR)
+    {
         // The kernel is short of memory. Do not spin on it.
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -86,7 +94,11 @@ pub fn silence(socket: &Socket) -> bool {
 }
 
 /// Writes what fits, which may be nothing, and passes `fd` along with the first byte.
-pub fn send(socket: &Socket, parts: &[IoSlice<'_>], fd: Option<BorrowedFd<'_>>) -> io::Result<usize> {
+pub fn send(
+    socket: &Socket,
+    parts: &[IoSlice<'_>],
+    fd: Option<BorrowedFd<'_>>,
+) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if fd.is_some() {
@@ -104,10 +116,15 @@ pub fn recv(socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
 }
 
 /// As [`recv`], and takes a descriptor that came along.
-pub fn recv_with_fd(socket: &Socket, buffer: &mut [u8], fd: &mut Option<OwnedFd>) -> io::Result<usize> {
+pub fn recv_with_fd(
+    socket: &Socket,
+    buffer: &mut [u8],
+    fd: &mut Option<OwnedFd>,
+) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let result = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(buffer)], &mut control, RECV_FLAGS);
+    let result =
+        rustix::net::recvmsg(socket, &mut [IoSliceMut::new(buffer)], &mut control, RECV_FLAGS);
     if let Some(RecvAncillaryMessage::ScmRights(mut fds)) = control.drain().next() {
         *fd = fds.next();
     }

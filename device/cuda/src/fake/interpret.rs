@@ -27,8 +27,9 @@ impl Port<'_> {
     }
 
     fn bits(&self, at: isize) -> u64 {
-        self.immediate
-            .unwrap_or_else(|| self.element(at).iter().rfold(0, |bits, byte| bits << 8 | u64::from(byte.get())))
+        self.immediate.unwrap_or_else(|| {
+            self.element(at).iter().rfold(0, |bits, byte| bits << 8 | u64::from(byte.get()))
+        })
     }
 
     fn set_bits(&self, at: isize, bits: u64) {
@@ -64,7 +65,8 @@ impl Port<'_> {
 
 /// The type of each operand that the command has.
 fn operand_types(dtype: DType, command: &Command) -> [Option<DType>; 4] {
-    let (own, other, indices) = (Some(dtype), Some(DType::from_number(command.other.into())), Some(DType::U32));
+    let (own, other, indices) =
+        (Some(dtype), Some(DType::from_number(command.other.into())), Some(DType::U32));
     match command.kind() {
         Kind::Map | Kind::Vector => match Function::ALL[usize::from(command.function)] {
             Function::Cast => [own, other, None, None],
@@ -72,7 +74,9 @@ fn operand_types(dtype: DType, command: &Command) -> [Option<DType>; 4] {
             function if function.compares() => [Some(DType::Bool), own, own, None],
             _ => [own; 4],
         },
-        Kind::Reduce => [if command.function >= Reduction::ArgMin as u8 { other } else { own }, own, None, None],
+        Kind::Reduce => {
+            [if command.function >= Reduction::ArgMin as u8 { other } else { own }, own, None, None]
+        }
         Kind::Gather | Kind::Segments => [own, own, indices, None],
         Kind::Softmax => [own, own, None, None],
         Kind::CrossEntropy => [own, own, indices, own],
@@ -81,10 +85,16 @@ fn operand_types(dtype: DType, command: &Command) -> [Option<DType>; 4] {
     }
 }
 
-pub(super) fn run(memory: &mut Memory, actor: &Actor, dtype: DType, command: &Command) -> Result<()> {
+pub(super) fn run(
+    memory: &mut Memory,
+    actor: &Actor,
+    dtype: DType,
+    command: &Command,
+) -> Result<()> {
     let types = operand_types(dtype, command);
     let addresses: [_; 4] = std::array::from_fn(|slot| {
-        (types[slot].is_some() && command.immediates >> slot & 1 == 0).then_some(command.operands[slot])
+        (types[slot].is_some() && command.immediates >> slot & 1 == 0)
+            .then_some(command.operands[slot])
     });
     let operands = memory.operands(actor, addresses)?;
     let ports: [_; 4] = std::array::from_fn(|slot| {
@@ -93,14 +103,17 @@ pub(super) fn run(memory: &mut Memory, actor: &Actor, dtype: DType, command: &Co
         let (size, used) = (dtype.size().unwrap_or(1), Cell::new((isize::MAX, isize::MIN)));
         Port { bytes, offset, immediate, dtype, size, used }
     });
-    let is_aligned =
-        |port: &Port<'_>| port.offset.is_multiple_of(if command.kind() == Kind::Vector { 16 } else { port.size });
+    let is_aligned = |port: &Port<'_>| {
+        port.offset.is_multiple_of(if command.kind() == Kind::Vector { 16 } else { port.size })
+    };
     ensure!(ports.iter().all(is_aligned), Internal, "an operand of {command:?} is misaligned");
     match command.kind() {
         Kind::MatMul => multiply(command, &ports),
         _ => (0..command.count as isize).for_each(|i| step(command, &ports, i)),
     }
-    for (slot, ((low, high), size)) in ports.map(|port| (port.used.get(), port.size)).into_iter().enumerate() {
+    for (slot, ((low, high), size)) in
+        ports.map(|port| (port.used.get(), port.size)).into_iter().enumerate()
+    {
         if low <= high {
             let address = command.operands[slot].wrapping_add_signed(low as i64 * size as i64);
             let writes = slot == 0 || (slot == 3 && command.kind() == Kind::CrossEntropy);
@@ -110,13 +123,16 @@ pub(super) fn run(memory: &mut Memory, actor: &Actor, dtype: DType, command: &Co
     Ok(())
 }
 
-/// A batch of matrix products. Each element is decoded once, since the training cases spend their time here.
+/// A batch of matrix products. Each element is decoded once, since the training cases spend their
+/// time here.
 fn multiply(command: &Command, [out, a, b, _]: &[Port<'_>; 4]) {
     let [m, n, depth, ..] = command.dims.map(|size| size as isize);
     let [_, left, right, _] = command.strides.map(|all| all.map(|by| by as isize));
     for batch in 0..(command.count as isize).checked_div(m * n).unwrap_or(0) {
-        let rows =
-            Vec::from_iter((0..depth * n).map(|at| b.get(batch * right[0] + at / n * right[1] + at % n * right[2])));
+        let rows = Vec::from_iter(
+            (0..depth * n)
+                .map(|at| b.get(batch * right[0] + at / n * right[1] + at % n * right[2])),
+        );
         for i in 0..m {
             let mut sums = vec![0.0; n as usize];
             for (k, row) in (0..).zip(rows.chunks(n as usize)) {
@@ -135,7 +151,9 @@ fn step(command: &Command, ports: &[Port<'_>; 4], i: isize) {
         Kind::Map | Kind::Vector => {
             let (mut at, mut rest) = ([0; 4], i);
             for axis in (0..usize::from(command.rank)).rev() {
-                (0..4).for_each(|slot| at[slot] += rest % dims[axis] * command.strides[slot][axis] as isize);
+                (0..4).for_each(|slot| {
+                    at[slot] += rest % dims[axis] * command.strides[slot][axis] as isize
+                });
                 rest /= dims[axis];
             }
             map(Function::ALL[usize::from(command.function)], ports, at);
@@ -153,26 +171,32 @@ fn step(command: &Command, ports: &[Port<'_>; 4], i: isize) {
                 Reduction::Max => out.set(i, values.fold(f64::NEG_INFINITY, greatest)),
                 Reduction::ArgMin | Reduction::ArgMax => {
                     let sign = if reduction == Reduction::ArgMin { 1.0 } else { -1.0 };
-                    let better =
-                        |best: (f64, u64), (value, k)| if sign * value < best.0 { (sign * value, k) } else { best };
+                    let better = |best: (f64, u64), (value, k)| {
+                        if sign * value < best.0 { (sign * value, k) } else { best }
+                    };
                     out.set_bits(i, values.zip(0..).fold((f64::INFINITY, 0), better).1);
                 }
             }
         }
         Kind::Gather => {
             let ([axis, picks, inner, ..], row) = (dims, i / dims[2]);
-            out.set_bits(i, a.bits((row / picks * axis + b.bits(row % picks) as isize) * inner + i % inner));
+            out.set_bits(
+                i,
+                a.bits((row / picks * axis + b.bits(row % picks) as isize) * inner + i % inner),
+            );
         }
         Kind::Segments => {
             let [segments, inner, ..] = dims;
-            let rows = (b.bits(i / inner)..b.bits(i / inner + 1)).map(|k| b.bits(segments + 1 + k as isize) as isize);
+            let rows = (b.bits(i / inner)..b.bits(i / inner + 1))
+                .map(|k| b.bits(segments + 1 + k as isize) as isize);
             out.set(i, rows.fold(0.0, |total, row| total + a.get(row * inner + i % inner)));
         }
         Kind::Softmax | Kind::CrossEntropy => {
             let row = i * dims[0]..(i + 1) * dims[0];
             let top = row.clone().map(|at| a.get(at)).fold(f64::NEG_INFINITY, greatest);
             let log_total = row.clone().map(|at| (a.get(at) - top).exp()).sum::<f64>().ln();
-            let label = (command.kind() == Kind::CrossEntropy).then(|| row.start + b.bits(i) as isize);
+            let label =
+                (command.kind() == Kind::CrossEntropy).then(|| row.start + b.bits(i) as isize);
             for at in row {
                 let (log, is_label) = (a.get(at) - top - log_total, label == Some(at));
                 if is_label {
@@ -199,7 +223,9 @@ fn map(function: Function, [out, a, b, c]: &[Port<'_>; 4], [o, i, j, k]: [isize;
     match function {
         Copy => out.set_bits(o, a.bits(i)),
         Select => out.set_bits(o, if c.bits(k) != 0 { a.bits(i) } else { b.bits(j) }),
-        _ if function.compares() && a.dtype.is_float() => out.set_bits(o, compare(function, a.get(i), b.get(j))),
+        _ if function.compares() && a.dtype.is_float() => {
+            out.set_bits(o, compare(function, a.get(i), b.get(j)))
+        }
         _ if function.compares() => out.set_bits(o, compare(function, a.integer(i), b.integer(j))),
         _ if out.dtype.is_float() => out.set(o, float(function, a.get(i), b.get(j), c.get(k))),
         _ => {

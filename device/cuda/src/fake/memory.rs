@@ -69,23 +69,38 @@ type Operand<'a> = (&'a [Cell<u8>], usize);
 
 impl Memory {
     pub fn bytes(&self, within: impl Fn(Region) -> bool) -> usize {
-        self.allocations.values().filter(|held| within(held.region)).map(|held| held.bytes.len()).sum()
+        self.allocations
+            .values()
+            .filter(|held| within(held.region))
+            .map(|held| held.bytes.len())
+            .sum()
     }
 
     pub fn allocate(&mut self, region: Region, bytes: usize, capacity: usize) -> Result<Address> {
-        ensure!(bytes <= capacity - self.bytes(|other| other == region), ResourceExhausted, "out of memory");
+        ensure!(
+            bytes <= capacity - self.bytes(|other| other == region),
+            ResourceExhausted,
+            "out of memory"
+        );
         let address = self.end + 4096;
         self.end = (address + bytes as u64).next_multiple_of(256);
         // All ones are a NaN in every float type, so a result that is never written shows.
-        self.allocations.insert(address, Allocation { region, bytes: vec![0xff; bytes], touches: Vec::new() });
+        self.allocations
+            .insert(address, Allocation { region, bytes: vec![0xff; bytes], touches: Vec::new() });
         Ok(address)
     }
 
     pub fn free(&mut self, host: &Actor, address: Address) -> Result<()> {
-        let freed =
-            self.allocations.remove(&address).ok_or_else(|| status!(Internal, "{address:#x} is freed twice"))?;
+        let freed = self
+            .allocations
+            .remove(&address)
+            .ok_or_else(|| status!(Internal, "{address:#x} is freed twice"))?;
         match freed.touches.iter().find(|touch| host.clock.of(touch.stream) < touch.job) {
-            Some(touch) => bail!(Internal, "early free: stream {} may still be using {address:#x}", touch.stream),
+            Some(touch) => bail!(
+                Internal,
+                "early free: stream {} may still be using {address:#x}",
+                touch.stream
+            ),
             None => Ok(()),
         }
     }
@@ -94,29 +109,51 @@ impl Memory {
     fn start_of(&self, address: Address) -> Result<Address> {
         match self.allocations.range(..=address).next_back() {
             Some((&start, held)) if address - start <= held.bytes.len() as u64 => Ok(start),
-            _ if address < self.end => bail!(Internal, "early free: {address:#x} is used after it was freed"),
+            _ if address < self.end => {
+                bail!(Internal, "early free: {address:#x} is used after it was freed")
+            }
             _ => bail!(Internal, "missing copy: {address:#x} is not an address on a GPU"),
         }
     }
 
     /// Records a use of `len` bytes, and fails if it races with an earlier one.
-    pub fn touch(&mut self, actor: &Actor, address: Address, len: usize, writes: bool) -> Result<&mut [u8]> {
+    pub fn touch(
+        &mut self,
+        actor: &Actor,
+        address: Address,
+        len: usize,
+        writes: bool,
+    ) -> Result<&mut [u8]> {
         let start = self.start_of(address)?;
         let held = self.allocations.get_mut(&start).expect("found above");
         let bytes = (address - start) as usize..(address - start) as usize + len;
-        ensure!(bytes.end <= held.bytes.len(), Internal, "{len} bytes at {address:#x} overrun their allocation");
+        ensure!(
+            bytes.end <= held.bytes.len(),
+            Internal,
+            "{len} bytes at {address:#x} overrun their allocation"
+        );
         let races = |touch: &&Touch| {
             let overlaps = touch.bytes.start.max(bytes.start) < touch.bytes.end.min(bytes.end);
             overlaps && (writes || touch.writes) && actor.clock.of(touch.stream) < touch.job
         };
         if let Some(touch) = held.touches.iter().find(races) {
-            let who = if actor.stream == HOST { "the host".into() } else { format!("stream {}", actor.stream) };
-            bail!(Internal, "missing event: {who} uses {address:#x} without waiting for stream {}", touch.stream);
+            let who = if actor.stream == HOST {
+                "the host".into()
+            } else {
+                format!("stream {}", actor.stream)
+            };
+            bail!(
+                Internal,
+                "missing event: {who} uses {address:#x} without waiting for stream {}",
+                touch.stream
+            );
         }
         // A touch is forgotten once a later one conflicts with all that it would.
-        let is_covered = |touch: &Touch| bytes.start <= touch.bytes.start && touch.bytes.end <= bytes.end;
-        held.touches
-            .retain(|touch| !(is_covered(touch) && (writes || (!touch.writes && touch.stream == actor.stream))));
+        let is_covered =
+            |touch: &Touch| bytes.start <= touch.bytes.start && touch.bytes.end <= bytes.end;
+        held.touches.retain(|touch| {
+            !(is_covered(touch) && (writes || (!touch.writes && touch.stream == actor.stream)))
+        });
         let job = actor.clock.of(actor.stream);
         held.touches.push(Touch { bytes: bytes.clone(), writes, stream: actor.stream, job });
         Ok(&mut held.bytes[bytes])
@@ -131,15 +168,25 @@ impl Memory {
     }
 
     /// A kernel's operands. They must be on its card.
-    pub fn operands(&mut self, actor: &Actor, addresses: [Option<Address>; 4]) -> Result<[Operand<'_>; 4]> {
+    pub fn operands(
+        &mut self,
+        actor: &Actor,
+        addresses: [Option<Address>; 4],
+    ) -> Result<[Operand<'_>; 4]> {
         let mut starts = [None; 4];
         for (start, address) in starts.iter_mut().zip(addresses) {
             *start = address.map(|address| self.start_of(address)).transpose()?;
         }
         let mut operands = [(&[][..], 0); 4];
-        for (&start, held) in self.allocations.iter_mut().filter(|(start, _)| starts.contains(&Some(**start))) {
+        for (&start, held) in
+            self.allocations.iter_mut().filter(|(start, _)| starts.contains(&Some(**start)))
+        {
             let is_near = Some(held.region) == actor.card.map(Region::Card);
-            ensure!(is_near, Internal, "missing copy: a kernel uses {start:#x}, which is not on its card");
+            ensure!(
+                is_near,
+                Internal,
+                "missing copy: a kernel uses {start:#x}, which is not on its card"
+            );
             let cells = Cell::from_mut(&mut held.bytes[..]).as_slice_of_cells();
             for slot in (0..4).filter(|&slot| starts[slot] == Some(start)) {
                 operands[slot] = (cells, (addresses[slot].unwrap_or(start) - start) as usize);

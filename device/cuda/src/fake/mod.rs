@@ -1,8 +1,10 @@
-//! A driver for tests: memory that the host cannot read, and streams that are threads with random delays.
+//! A driver for tests: memory that the host cannot read, and streams that are threads with random
+//! delays.
 //!
-//! Mistakes are found by vector clocks and not by luck. A stream's clock says, for each stream, how much of its work
-//! is known to be over; a wait merges an event's clock into it, and an event that the host has seen finish merges
-//! into the host's, which all later work inherits. Two uses of the same bytes, one of them a write, must be ordered.
+//! Mistakes are found by vector clocks and not by luck. A stream's clock says, for each stream, how
+//! much of its work is known to be over; a wait merges an event's clock into it, and an event that
+//! the host has seen finish merges into the host's, which all later work inherits. Two uses of the
+//! same bytes, one of them a write, must be ordered.
 
 mod interpret;
 mod memory;
@@ -22,8 +24,9 @@ use crate::command::Command;
 use crate::driver::{Address, Driver, EventId, StreamId};
 use crate::{MatMul, Platform, RawStream};
 
-/// Cards that need no hardware. The shipped allocator, streams and events run over them, and a missing copy, a missing
-/// event or an early free fails them for good, as a fault fails a real card. Clones share the cards.
+/// Cards that need no hardware. The shipped allocator, streams and events run over them, and a
+/// missing copy, a missing event or an early free fails them for good, as a fault fails a real
+/// card. Clones share the cards.
 #[derive(Clone)]
 pub struct Fake(Arc<Shared>);
 
@@ -108,8 +111,8 @@ impl Fake {
         lock(&self.0.queues).launches
     }
 
-    /// Queues a function from the first bytes of the input to those of the output, for a double of a CUDA library.
-    /// It may block, which holds up the stream as a kernel would.
+    /// Queues a function from the first bytes of the input to those of the output, for a double of
+    /// a CUDA library. It may block, which holds up the stream as a kernel would.
     pub fn enqueue(
         &self,
         raw: RawStream,
@@ -147,16 +150,26 @@ impl Shared {
         job: impl FnOnce(&Self, &Actor) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let queues = &mut *lock(&self.queues);
-        let queue = queues.streams.get_mut(&stream.0).ok_or_else(|| status!(Internal, "{stream:?} is not live"))?;
+        let queue = queues
+            .streams
+            .get_mut(&stream.0)
+            .ok_or_else(|| status!(Internal, "{stream:?} is not live"))?;
         after.into_iter().chain([&queues.host]).for_each(|clock| queue.clock.merge(clock));
         queue.clock.tick(stream.0);
         let actor = Actor { stream: stream.0, card: Some(queue.card), clock: queue.clock.clone() };
-        queue.jobs.send((actor, Box::new(job))).map_err(|_| status!(Internal, "{stream:?} has crashed"))?;
+        queue
+            .jobs
+            .send((actor, Box::new(job)))
+            .map_err(|_| status!(Internal, "{stream:?} has crashed"))?;
         self.check()
     }
 
     fn mark(&self, event: EventId) -> Result<Option<Mark>> {
-        lock(&self.queues).events.get(&event.0).cloned().ok_or_else(|| status!(Internal, "{event:?} is not live"))
+        lock(&self.queues)
+            .events
+            .get(&event.0)
+            .cloned()
+            .ok_or_else(|| status!(Internal, "{event:?} is not live"))
     }
 }
 
@@ -199,15 +212,19 @@ impl Driver for FakeCard {
     }
 
     fn read_pinned(&self, address: Address, bytes: &mut [u8]) {
-        self.shared
-            .as_host(|memory, host| memory.read(host, address, bytes.len()).map(|read| bytes.copy_from_slice(&read)));
+        self.shared.as_host(|memory, host| {
+            memory.read(host, address, bytes.len()).map(|read| bytes.copy_from_slice(&read))
+        });
     }
 
     fn create_stream(&self) -> Result<StreamId> {
         let (mut queues, (jobs, queued)) = (lock(&self.shared.queues), channel::<(Actor, Job)>());
         queues.next_stream += 1;
         let (id, finished) = (queues.next_stream, Arc::new(AtomicU64::new(0)));
-        queues.streams.insert(id, Queue { card: self.card, jobs, clock: Clock::default(), finished: finished.clone() });
+        queues.streams.insert(
+            id,
+            Queue { card: self.card, jobs, clock: Clock::default(), finished: finished.clone() },
+        );
         let (shared, mut random) = (self.shared.clone(), self.shared.seed ^ (id as u64) << 32);
         thread::spawn(move || {
             for (actor, job) in queued {
@@ -217,7 +234,8 @@ impl Driver for FakeCard {
                 }
                 let run = std::panic::AssertUnwindSafe(|| job(&shared, &actor));
                 shared.note(
-                    std::panic::catch_unwind(run).unwrap_or_else(|why| Err(Status::from_panic("a kernel", &*why))),
+                    std::panic::catch_unwind(run)
+                        .unwrap_or_else(|why| Err(Status::from_panic("a kernel", &*why))),
                 );
                 finished.fetch_add(1, SeqCst);
             }
@@ -243,9 +261,14 @@ impl Driver for FakeCard {
     fn record(&self, event: EventId, stream: StreamId) -> Result<()> {
         let queues = &mut *lock(&self.shared.queues);
         let (queue, slot) = (queues.streams.get(&stream.0), queues.events.get_mut(&event.0));
-        let (queue, slot) = queue.zip(slot).ok_or_else(|| status!(Internal, "{event:?} or {stream:?} is not live"))?;
-        *slot =
-            Some(Mark { clock: queue.clock.clone(), jobs: queue.clock.of(stream.0), finished: queue.finished.clone() });
+        let (queue, slot) = queue
+            .zip(slot)
+            .ok_or_else(|| status!(Internal, "{event:?} or {stream:?} is not live"))?;
+        *slot = Some(Mark {
+            clock: queue.clock.clone(),
+            jobs: queue.clock.of(stream.0),
+            finished: queue.finished.clone(),
+        });
         self.shared.check()
     }
 
@@ -286,11 +309,19 @@ impl Driver for FakeCard {
         let commands = commands.to_vec();
         lock(&self.shared.queues).launches += 1;
         self.shared.submit(stream, None, move |shared, actor| {
-            commands.iter().try_for_each(|command| interpret::run(&mut lock(&shared.memory), actor, dtype, command))
+            commands.iter().try_for_each(|command| {
+                interpret::run(&mut lock(&shared.memory), actor, dtype, command)
+            })
         })
     }
 
-    fn gemm(&self, stream: StreamId, dtype: DType, product: &MatMul, operands: [Address; 3]) -> Result<()> {
+    fn gemm(
+        &self,
+        stream: StreamId,
+        dtype: DType,
+        product: &MatMul,
+        operands: [Address; 3],
+    ) -> Result<()> {
         let mut command = product.command();
         command.operands[..3].copy_from_slice(&operands);
         self.launch(stream, dtype, &[command])

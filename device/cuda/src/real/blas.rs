@@ -69,7 +69,8 @@ impl Blas {
             Entry::Vacant(vacant) => vacant,
         };
         let mut handle = 0;
-        // SAFETY: the card is current, the stream is live, and the handle is used only once it has been made.
+        // SAFETY: the card is current, the stream is live, and the handle is used only once it has
+        // been made.
         unsafe {
             check("set-up", (api.cublasCreate_v2)(&mut handle))?;
             check("set-up", (api.cublasSetStream_v2)(handle, stream.0))?;
@@ -87,7 +88,13 @@ impl Blas {
     }
 
     /// The caller holds the stream's lock, and has made the card current.
-    pub fn gemm(&self, stream: StreamId, dtype: DType, product: &MatMul, [c, a, b]: [Address; 3]) -> Result<()> {
+    pub fn gemm(
+        &self,
+        stream: StreamId,
+        dtype: DType,
+        product: &MatMul,
+        [c, a, b]: [Address; 3],
+    ) -> Result<()> {
         let api = self.api()?;
         let handle = self.handle(api, stream)?;
         let (single, double) = ([1.0f32, 0.0], [1.0f64, 0.0]);
@@ -101,11 +108,14 @@ impl Blas {
             DType::F16 => 2,
             _ => 14,
         };
-        let [batch, m, n, k] = [product.batch, product.m, product.n, product.k].map(|size| size as c_int);
-        let ([flip_a, flip_b], [[a_step, ..], [b_step, ..]]) = (product.transposed, product.strides());
+        let [batch, m, n, k] =
+            [product.batch, product.m, product.n, product.k].map(|size| size as c_int);
+        let ([flip_a, flip_b], [[a_step, ..], [b_step, ..]]) =
+            (product.transposed, product.strides());
         let (a_lead, b_lead) = (if flip_a { m } else { k }, if flip_b { k } else { n });
         // cuBLAS is column-major, so it is asked for the transpose: b's by a's.
-        // SAFETY: `Gpu::matmul` has checked the operands against these sizes, and the factors outlive the call.
+        // SAFETY: `Gpu::matmul` has checked the operands against these sizes, and the factors
+        // outlive the call.
         #[rustfmt::skip]
         let result = unsafe {
             (api.cublasGemmStridedBatchedEx)(

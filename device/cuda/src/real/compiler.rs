@@ -31,9 +31,13 @@ functions! {
 }
 
 /// The functions that give the size of one of a program's outputs, and the output.
-type Output = (unsafe extern "C" fn(Program, *mut usize) -> c_int, unsafe extern "C" fn(Program, *mut u8) -> c_int);
+type Output = (
+    unsafe extern "C" fn(Program, *mut usize) -> c_int,
+    unsafe extern "C" fn(Program, *mut u8) -> c_int,
+);
 
-/// NVRTC, which needs neither a GPU nor a driver. A device uses it by itself; this is for checking the kernels.
+/// NVRTC, which needs neither a GPU nor a driver. A device uses it by itself; this is for checking
+/// the kernels.
 pub struct Compiler {
     api: Api,
     architectures: Vec<u32>,
@@ -63,8 +67,10 @@ impl Compiler {
             (api.nvrtcGetSupportedArchs)(architectures.as_mut_ptr().cast());
             architectures
         };
-        // NVRTC asks for this by name, and finds it outside the loader's path only if it is loaded already.
-        let builtins = library.path().with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+        // NVRTC asks for this by name, and finds it outside the loader's path only if it is loaded
+        // already.
+        let builtins =
+            library.path().with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
         let _compiling_reports_its_absence = Library::load(&builtins);
         Ok(Self { api, architectures })
     }
@@ -76,34 +82,65 @@ impl Compiler {
 
     /// The PTX of all kernels for one of the [`TYPES`](Self::TYPES).
     pub fn ptx(&self, dtype: DType, architecture: u32) -> Result<String> {
-        let ptx = self.compile(dtype, "compute", architecture, (self.api.nvrtcGetPTXSize, self.api.nvrtcGetPTX))?;
+        let ptx = self.compile(
+            dtype,
+            "compute",
+            architecture,
+            (self.api.nvrtcGetPTXSize, self.api.nvrtcGetPTX),
+        )?;
         Ok(String::from_utf8_lossy(&ptx).trim_end_matches('\0').into())
     }
 
-    /// What a card loads: machine code, since an older driver may refuse newer PTX, or PTX for a card that is newer
-    /// than NVRTC.
+    /// What a card loads: machine code, since an older driver may refuse newer PTX, or PTX for a
+    /// card that is newer than NVRTC.
     pub fn image(&self, dtype: DType, architecture: u32) -> Result<Vec<u8>> {
         match self.architectures.iter().copied().filter(|&known| known <= architecture).max() {
-            Some(known) if known == architecture => {
-                self.compile(dtype, "sm", known, (self.api.nvrtcGetCUBINSize, self.api.nvrtcGetCUBIN))
-            }
+            Some(known) if known == architecture => self.compile(
+                dtype,
+                "sm",
+                known,
+                (self.api.nvrtcGetCUBINSize, self.api.nvrtcGetCUBIN),
+            ),
             Some(older) => Ok((self.ptx(dtype, older)? + "\0").into_bytes()),
-            None => Err(status!(FailedPrecondition, "this NVRTC is too new for sm_{architecture}: install CUDA 12's")),
+            None => Err(status!(
+                FailedPrecondition,
+                "this NVRTC is too new for sm_{architecture}: install CUDA 12's"
+            )),
         }
     }
 
-    fn compile(&self, dtype: DType, target: &str, architecture: u32, output: Output) -> Result<Vec<u8>> {
+    fn compile(
+        &self,
+        dtype: DType,
+        target: &str,
+        architecture: u32,
+        output: Output,
+    ) -> Result<Vec<u8>> {
         ensure!(KERNEL_TYPES.contains(&dtype), InvalidArgument, "there are no kernels for {dtype}");
         let text = |text: String| CString::new(text).expect("our own text holds no NUL");
-        let (source, target) = (text(source(dtype)), text(format!("--gpu-architecture={target}_{architecture}")));
-        let (api, options, mut program) = (&self.api, [target.as_ptr(), c"--std=c++17".as_ptr()], 0);
-        // SAFETY: the strings outlive the program, and each output gets a buffer of the size that NVRTC asks for.
+        let (source, target) =
+            (text(source(dtype)), text(format!("--gpu-architecture={target}_{architecture}")));
+        let (api, options, mut program) =
+            (&self.api, [target.as_ptr(), c"--std=c++17".as_ptr()], 0);
+        // SAFETY: the strings outlive the program, and each output gets a buffer of the size that
+        // NVRTC asks for.
         unsafe {
-            let created =
-                (api.nvrtcCreateProgram)(&mut program, source.as_ptr(), c"rondel.cu".as_ptr(), 0, null(), null());
+            let created = (api.nvrtcCreateProgram)(
+                &mut program,
+                source.as_ptr(),
+                c"rondel.cu".as_ptr(),
+                0,
+                null(),
+                null(),
+            );
             ensure!(created == 0, Internal, "NVRTC failed to start, with status {created}");
-            let compiled = (api.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr()) == 0;
-            let (size_of, read) = if compiled { output } else { (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog) };
+            let compiled =
+                (api.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr()) == 0;
+            let (size_of, read) = if compiled {
+                output
+            } else {
+                (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)
+            };
             let mut size = 0;
             size_of(program, &mut size);
             let mut bytes = vec![0; size.max(1)];

@@ -1,7 +1,8 @@
 //! The real driver, through cudarc.
 //!
-//! Every unsafe call here relies on the contract of [`Driver`] for its handles and addresses, and on [`open`], which
-//! has checked that cudarc will find the library and each symbol, where it would otherwise panic.
+//! Every unsafe call here relies on the contract of [`Driver`] for its handles and addresses, and
+//! on [`open`], which has checked that cudarc will find the library and each symbol, where it would
+//! otherwise panic.
 #![allow(unsafe_code)]
 
 mod blas;
@@ -50,8 +51,9 @@ type Opened = Result<Arc<dyn Driver>>;
 
 /// The number of cards, and the means to open one.
 pub(crate) fn open() -> Result<(usize, impl Fn(usize) -> Opened)> {
-    let library = Library::load(Path::new("libcuda.so.1"))
-        .map_err(|error| status!(FailedPrecondition, "no NVIDIA driver is installed ({})", error.message()))?;
+    let library = Library::load(Path::new("libcuda.so.1")).map_err(|error| {
+        status!(FailedPrecondition, "no NVIDIA driver is installed ({})", error.message())
+    })?;
     for symbol in SYMBOLS.split_whitespace() {
         // SAFETY: the pointer is never called.
         unsafe { library.function::<unsafe extern "C" fn()>(symbol) }?;
@@ -62,8 +64,13 @@ pub(crate) fn open() -> Result<(usize, impl Fn(usize) -> Opened)> {
     ensure!(count > 0, FailedPrecondition, "the NVIDIA driver offers no GPU");
     call!(cuDriverGetVersion(&mut version))?;
     let major = version / 1000;
-    ensure!(major >= 12, FailedPrecondition, "the NVIDIA driver is for CUDA {major}, and 12 or later is needed");
-    let (compiler, opened) = (Arc::new(Compiler::for_driver(major)?), rondel_sync::Mutex::new(Vec::new()));
+    ensure!(
+        major >= 12,
+        FailedPrecondition,
+        "the NVIDIA driver is for CUDA {major}, and 12 or later is needed"
+    );
+    let (compiler, opened) =
+        (Arc::new(Compiler::for_driver(major)?), rondel_sync::Mutex::new(Vec::new()));
     Ok((count as usize, move |ordinal| {
         let card = Arc::new(Cuda::open(ordinal, major, compiler.clone())?);
         let mut opened = opened.lock();
@@ -73,7 +80,8 @@ pub(crate) fn open() -> Result<(usize, impl Fn(usize) -> Opened)> {
     }))
 }
 
-/// One card's primary context, which other libraries in the process share. Handles are kept as numbers.
+/// One card's primary context, which other libraries in the process share. Handles are kept as
+/// numbers.
 struct Cuda {
     device: sys::CUdevice,
     context: usize,
@@ -101,13 +109,27 @@ struct Batch {
 impl Cuda {
     fn open(ordinal: usize, driver_major: i32, compiler: Arc<Compiler>) -> Result<Self> {
         use sys::CUdevice_attribute::*;
-        let (mut device, mut context, mut name, mut major, mut minor) = (0, null_mut(), [0u8; 256], 0, 0);
+        let (mut device, mut context, mut name, mut major, mut minor) =
+            (0, null_mut(), [0u8; 256], 0, 0);
         call!(cuDeviceGet(&mut device, ordinal as i32))?;
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-        call!(cuDeviceGetAttribute(&mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))?;
-        call!(cuDeviceGetAttribute(&mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))?;
-        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        ensure!(major >= 7, FailedPrecondition, "the {name} has compute capability {major}.{minor}; 7.0 is needed");
+        call!(cuDeviceGetAttribute(
+            &mut major,
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            device
+        ))?;
+        call!(cuDeviceGetAttribute(
+            &mut minor,
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            device
+        ))?;
+        let name =
+            CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        ensure!(
+            major >= 7,
+            FailedPrecondition,
+            "the {name} has compute capability {major}.{minor}; 7.0 is needed"
+        );
         let mut uuid = [0u8; 16];
         call!(cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast(), device))?;
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
@@ -124,35 +146,59 @@ impl Cuda {
         })
     }
 
-    /// Lets two cards copy to each other directly. Where they cannot, the driver goes through the host.
+    /// Lets two cards copy to each other directly. Where they cannot, the driver goes through the
+    /// host.
     fn befriend(&self, other: &Self) {
         for (from, to) in [(self, other), (other, self)] {
-            let _optional = from.bind().and_then(|()| call!(cuCtxEnablePeerAccess(to.context as _, 0)));
+            let _optional =
+                from.bind().and_then(|()| call!(cuCtxEnablePeerAccess(to.context as _, 0)));
         }
     }
 
     fn module(&self, dtype: DType) -> Result<&Module> {
-        let index = KERNEL_TYPES.iter().position(|&known| known == dtype).expect("one of the kernel types");
+        let index =
+            KERNEL_TYPES.iter().position(|&known| known == dtype).expect("one of the kernel types");
         let load = || {
             let (image, mut module) = (self.compiler.image(dtype, self.architecture)?, null_mut());
             self.bind()?;
             call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
             let find = |name: &CStr| {
                 let mut function = null_mut();
-                call!(cuModuleGetFunction(&mut function, module, name.as_ptr())).map(|()| function as usize)
+                call!(cuModuleGetFunction(&mut function, module, name.as_ptr()))
+                    .map(|()| function as usize)
             };
-            let (one, vectors, batch) = (find(c"run_one")?, find(c"run_vectors")?, find(c"run_batch")?);
+            let (one, vectors, batch) =
+                (find(c"run_one")?, find(c"run_vectors")?, find(c"run_batch")?);
             Ok(Module { handle: module as usize, one, vectors, batch })
         };
         self.modules[index].get_or_init(load).as_ref().map_err(Status::clone)
     }
 
     /// `parameter` must be of the type that `function` takes.
-    fn start<P>(&self, stream: StreamId, function: usize, blocks: u32, threads: u32, parameter: &P) -> Result<()> {
+    fn start<P>(
+        &self,
+        stream: StreamId,
+        function: usize,
+        blocks: u32,
+        threads: u32,
+        parameter: &P,
+    ) -> Result<()> {
         let mut parameters = [ptr::from_ref(parameter).cast_mut().cast::<c_void>()];
         let (function, stream) = (function as sys::CUfunction, stream.0 as sys::CUstream);
         self.bind()?;
-        call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters.as_mut_ptr(), null_mut()))
+        call!(cuLaunchKernel(
+            function,
+            blocks,
+            1,
+            1,
+            threads,
+            1,
+            1,
+            0,
+            stream,
+            parameters.as_mut_ptr(),
+            null_mut()
+        ))
     }
 
     /// Releases something. It fails only once the context is broken, which frees it anyway.
@@ -187,7 +233,8 @@ impl Driver for Cuda {
     fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
         let mut pointer = null_mut();
         self.bind()?;
-        call!(cuMemHostAlloc(&mut pointer, bytes, sys::CU_MEMHOSTALLOC_PORTABLE)).map(|()| pointer as Address)
+        call!(cuMemHostAlloc(&mut pointer, bytes, sys::CU_MEMHOSTALLOC_PORTABLE))
+            .map(|()| pointer as Address)
     }
 
     fn free_pinned(&self, address: Address) {
@@ -267,13 +314,26 @@ impl Driver for Cuda {
                 command,
             );
         }
-        let mut batch = Batch { commands: [Command::default(); BATCH], count: commands.len() as u32 };
+        let mut batch =
+            Batch { commands: [Command::default(); BATCH], count: commands.len() as u32 };
         batch.commands[..commands.len()].copy_from_slice(commands);
-        let threads = commands.iter().map(Command::threads).max().unwrap_or(0).next_multiple_of(32).clamp(32, 1024);
+        let threads = commands
+            .iter()
+            .map(Command::threads)
+            .max()
+            .unwrap_or(0)
+            .next_multiple_of(32)
+            .clamp(32, 1024);
         self.start(stream, module.batch, 1, threads as u32, &batch)
     }
 
-    fn gemm(&self, stream: StreamId, dtype: DType, product: &MatMul, operands: [Address; 3]) -> Result<()> {
+    fn gemm(
+        &self,
+        stream: StreamId,
+        dtype: DType,
+        product: &MatMul,
+        operands: [Address; 3],
+    ) -> Result<()> {
         self.bind()?;
         self.blas.gemm(stream, dtype, product, operands)
     }

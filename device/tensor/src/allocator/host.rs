@@ -1,7 +1,8 @@
-//! The allocator of CPU devices: one *heap*, and in front of it a *shelf* of small blocks for each thread.
+//! The allocator of CPU devices: one *heap*, and in front of it a *shelf* of small blocks for each
+//! thread.
 //!
-//! To the heap, a shelved block is in use. So a thread reuses its own blocks without touching anything shared, and the
-//! heap calls them in before it refuses a request.
+//! To the heap, a shelved block is in use. So a thread reuses its own blocks without touching
+//! anything shared, and the heap calls them in before it refuses a request.
 
 use std::sync::Arc;
 
@@ -15,10 +16,12 @@ const SHELVED_BLOCK: usize = 64 << 10;
 /// The most bytes on a shelf.
 const SHELF: usize = 1 << 20;
 
-/// An [`Allocator`] that keeps released blocks, so a warm step neither calls `malloc` for data nor faults pages in.
+/// An [`Allocator`] that keeps released blocks, so a warm step neither calls `malloc` for data nor
+/// faults pages in.
 ///
-/// Sizes are rounded up to one of four classes in each power of two, which wastes under a fifth. The cache never
-/// holds more than twice the peak of live bytes, beside what [threads keep](Self::for_this_thread).
+/// Sizes are rounded up to one of four classes in each power of two, which wastes under a fifth.
+/// The cache never holds more than twice the peak of live bytes, beside what [threads
+/// keep](Self::for_this_thread).
 pub struct HostAllocator {
     heap: Arc<Heap>,
     fronts: PerThread<Arc<dyn Allocator>>,
@@ -30,7 +33,8 @@ struct Heap {
     shelves: Mutex<Vec<Arc<Shelf>>>,
 }
 
-/// A thread's way to the heap. Its reference count changes with every tensor, so it shares no cache line.
+/// A thread's way to the heap. Its reference count changes with every tensor, so it shares no cache
+/// line.
 #[repr(align(128))]
 struct Front {
     heap: Arc<Heap>,
@@ -65,11 +69,12 @@ impl Cache {
         Some(block)
     }
 
-    /// Keeps `block`. A cache that would exceed `capacity` holds sizes that are no longer asked for, so it gives up
-    /// all its other blocks; those in use refill it within a step.
+    /// Keeps `block`. A cache that would exceed `capacity` holds sizes that are no longer asked
+    /// for, so it gives up all its other blocks; those in use refill it within a step.
     #[inline]
     fn keep(&mut self, block: Block, capacity: usize) -> Vec<Vec<Block>> {
-        let stale = if self.stats.cached_bytes + block.len > capacity { self.clear() } else { Vec::new() };
+        let stale =
+            if self.stats.cached_bytes + block.len > capacity { self.clear() } else { Vec::new() };
         let (class, _) = class_of(block.len);
         if self.free.len() <= class {
             self.free.resize_with(class + 1, Vec::new);
@@ -87,15 +92,21 @@ impl Cache {
 
 impl HostAllocator {
     /// The default limit on live bytes: 64 GiB, or half of a smaller address space.
-    pub const DEFAULT_LIMIT: usize = if usize::BITS < 64 { usize::MAX / 2 } else { (64u64 << 30) as usize };
+    pub const DEFAULT_LIMIT: usize =
+        if usize::BITS < 64 { usize::MAX / 2 } else { (64u64 << 30) as usize };
 
     /// An allocator that refuses, with `ResourceExhausted`, to have more than `limit` bytes in use.
     pub fn with_limit(limit: usize) -> Self {
-        let heap = Heap { limit: limit.min(usize::MAX / 2), cache: Mutex::default(), shelves: Mutex::default() };
+        let heap = Heap {
+            limit: limit.min(usize::MAX / 2),
+            cache: Mutex::default(),
+            shelves: Mutex::default(),
+        };
         Self { heap: Arc::new(heap), fronts: PerThread::default() }
     }
 
-    /// The same allocator, with the same limit and counts, behind a cache of up to 1 MiB that is the calling thread's.
+    /// The same allocator, with the same limit and counts, behind a cache of up to 1 MiB that is
+    /// the calling thread's.
     #[inline]
     pub fn for_this_thread(&self) -> &Arc<dyn Allocator> {
         self.fronts.get_or(|| {
@@ -129,7 +140,8 @@ impl Allocator for HostAllocator {
 impl Heap {
     fn allocate(&self, bytes: usize) -> Result<Block> {
         self.try_allocate(bytes).or_else(|_| {
-            let shelved = Vec::from_iter(self.shelves.lock().iter().flat_map(|shelf| shelf.0.lock().clear()));
+            let shelved =
+                Vec::from_iter(self.shelves.lock().iter().flat_map(|shelf| shelf.0.lock().clear()));
             self.release_all(shelved);
             self.try_allocate(bytes)
         })

@@ -8,7 +8,8 @@ use rondel_status::{Result, status};
 /// A cache line, and the widest vector.
 const ALIGN: usize = 64;
 
-/// Owned bytes, aligned to 64. They start as zeros and are always initialised, so reusing a block is safe.
+/// Owned bytes, aligned to 64. They start as zeros and are always initialised, so reusing a block
+/// is safe.
 #[derive(Default)]
 pub struct Block {
     words: Box<[u64]>,
@@ -63,7 +64,8 @@ pub struct AllocatorStats {
     pub allocations: u64,
     /// Bytes in live tensors.
     pub bytes_in_use: usize,
-    /// The highest that `bytes_in_use` has been. On a CPU it includes what the threads' own caches held then.
+    /// The highest that `bytes_in_use` has been. On a CPU it includes what the threads' own caches
+    /// held then.
     pub peak_bytes: usize,
     /// Bytes kept for reuse.
     pub cached_bytes: usize,

@@ -8,7 +8,8 @@ use super::{ByteString, Tensor, not_plain, unshared};
 use crate::storage::{Body, Parts, Storage};
 use crate::{DType, DeviceBuffer, Element};
 
-/// Reading and writing. These fail on another element type, and on memory that the host cannot read.
+/// Reading and writing. These fail on another element type, and on memory that the host cannot
+/// read.
 impl Tensor {
     /// Whether no other tensor shares the elements, so that writing copies nothing.
     #[inline]
@@ -19,10 +20,12 @@ impl Tensor {
         }
     }
 
-    /// The value of a host scalar of type `T`, and otherwise `None`. It is the fast path of scalar kernels.
+    /// The value of a host scalar of type `T`, and otherwise `None`. It is the fast path of scalar
+    /// kernels.
     #[inline]
     pub fn as_scalar<T: Element>(&self) -> Option<T> {
-        checked::try_pod_read_unaligned(&self.0.word_of(T::DTYPE)?.to_ne_bytes()[..size_of::<T>()]).ok()
+        checked::try_pod_read_unaligned(&self.0.word_of(T::DTYPE)?.to_ne_bytes()[..size_of::<T>()])
+            .ok()
     }
 
     /// The only element, whatever the rank.
@@ -30,7 +33,11 @@ impl Tensor {
     pub fn item<T: Element>(&self) -> Result<T> {
         match self.as_slice()? {
             [value] => Ok(*value),
-            _ => Err(status!(InvalidArgument, "expected one element, but the shape is {}", self.shape())),
+            _ => Err(status!(
+                InvalidArgument,
+                "expected one element, but the shape is {}",
+                self.shape()
+            )),
         }
     }
 
@@ -45,7 +52,8 @@ impl Tensor {
     #[inline]
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
         self.expect(T::DTYPE)?;
-        checked::try_cast_slice_mut(self.bytes_mut(self.len() * size_of::<T>())?).map_err(not_booleans)
+        checked::try_cast_slice_mut(self.bytes_mut(self.len() * size_of::<T>())?)
+            .map_err(not_booleans)
     }
 
     /// The native-endian bytes of numbers or booleans, aligned to the element.
@@ -92,7 +100,11 @@ impl Tensor {
         self.expect(DType::Variant)?;
         let value: &T = self.as_object()?;
         if !self.is_unique() {
-            *self = Self::with_body(DType::Variant, self.shape().clone(), Storage::Object(Arc::new(value.clone())));
+            *self = Self::with_body(
+                DType::Variant,
+                self.shape().clone(),
+                Storage::Object(Arc::new(value.clone())),
+            );
         }
         let Some(Body { storage: Storage::Object(object), .. }) = self.body_mut() else {
             unreachable!("variants hold objects")
@@ -109,7 +121,8 @@ impl Tensor {
         }
     }
 
-    /// The bytes between the start of the [device's buffer](Self::device_buffer) and the first element.
+    /// The bytes between the start of the [device's buffer](Self::device_buffer) and the first
+    /// element.
     #[inline]
     pub fn device_offset(&self) -> usize {
         if let Some(Storage::Device { offset, .. }) = self.storage() { *offset } else { 0 }
@@ -144,19 +157,31 @@ impl Tensor {
 
     #[cold]
     fn wrong_type(&self, wanted: DType) -> Status {
-        status!(InvalidArgument, "expected a tensor of {wanted}, but got {}{}", self.dtype(), self.shape())
+        status!(
+            InvalidArgument,
+            "expected a tensor of {wanted}, but got {}{}",
+            self.dtype(),
+            self.shape()
+        )
     }
 
     #[cold]
     fn wrong_object(&self, wanted: &str) -> Status {
         let wanted = wanted.rsplit("::").next().unwrap_or(wanted);
-        status!(InvalidArgument, "expected a {wanted}, but got another kind of {}{}", self.dtype(), self.shape())
+        status!(
+            InvalidArgument,
+            "expected a {wanted}, but got another kind of {}{}",
+            self.dtype(),
+            self.shape()
+        )
     }
 
     #[cold]
     fn no_bytes(&self) -> Status {
         match self.device_buffer() {
-            Some(buffer) => status!(FailedPrecondition, "the tensor is in the memory of {}", buffer.device()),
+            Some(buffer) => {
+                status!(FailedPrecondition, "the tensor is in the memory of {}", buffer.device())
+            }
             None => not_plain(self.dtype()),
         }
     }

@@ -17,7 +17,8 @@ impl Tensor {
         Self(Repr::scalar(T::DTYPE, u64::from_ne_bytes(word)).expect("elements are plain"))
     }
 
-    /// A tensor of one dimension that holds a copy of `values`. Like a `Vec`, it panics if memory runs out.
+    /// A tensor of one dimension that holds a copy of `values`. Like a `Vec`, it panics if memory
+    /// runs out.
     pub fn vector<T: Element>(values: &[T]) -> Self {
         Self::from_slice([values.len()], values).expect("memory for a copy of a slice")
     }
@@ -27,19 +28,34 @@ impl Tensor {
         Self::from_bytes(T::DTYPE, shape.into(), bytemuck::cast_slice(values))
     }
 
-    /// A tensor that holds a copy of native-endian `bytes`, at any alignment. Any non-zero boolean is true.
+    /// A tensor that holds a copy of native-endian `bytes`, at any alignment. Any non-zero boolean
+    /// is true.
     pub fn from_bytes(dtype: DType, shape: impl Into<Shape>, bytes: &[u8]) -> Result<Self> {
         Self::copy_of(None, dtype, shape.into(), bytes)
     }
 
     /// Like [`from_bytes`](Self::from_bytes), with memory from `allocator`.
-    pub fn from_bytes_in(allocator: &Arc<dyn Allocator>, dtype: DType, shape: Shape, bytes: &[u8]) -> Result<Self> {
+    pub fn from_bytes_in(
+        allocator: &Arc<dyn Allocator>,
+        dtype: DType,
+        shape: Shape,
+        bytes: &[u8],
+    ) -> Result<Self> {
         Self::copy_of(Some(allocator), dtype, shape, bytes)
     }
 
-    fn copy_of(allocator: Option<&Arc<dyn Allocator>>, dtype: DType, shape: Shape, bytes: &[u8]) -> Result<Self> {
+    fn copy_of(
+        allocator: Option<&Arc<dyn Allocator>>,
+        dtype: DType,
+        shape: Shape,
+        bytes: &[u8],
+    ) -> Result<Self> {
         let (wanted, given) = (byte_len(dtype, &shape)?, bytes.len());
-        ensure!(wanted == given, InvalidArgument, "{dtype}{shape} takes {wanted} bytes, but {given} were given");
+        ensure!(
+            wanted == given,
+            InvalidArgument,
+            "{dtype}{shape} takes {wanted} bytes, but {given} were given"
+        );
         let mut tensor = Self::plain(dtype, shape, allocator)?;
         let target = tensor.as_bytes_mut()?;
         target.copy_from_slice(bytes);
@@ -54,14 +70,17 @@ impl Tensor {
         let shape = shape.into();
         if dtype == DType::String {
             let (mut strings, count) = (Vec::new(), shape.checked_elements()?);
-            strings.try_reserve_exact(count).map_err(|_| status!(ResourceExhausted, "no room for {count} strings"))?;
+            strings
+                .try_reserve_exact(count)
+                .map_err(|_| status!(ResourceExhausted, "no room for {count} strings"))?;
             strings.resize(count, ByteString::default());
             return Self::from_strings(shape, strings);
         }
         Self::plain(dtype, shape, None)
     }
 
-    /// A tensor of numbers or booleans from `allocator`, with any contents: the caller writes every element.
+    /// A tensor of numbers or booleans from `allocator`, with any contents: the caller writes every
+    /// element.
     #[inline]
     pub fn allocate(allocator: &Arc<dyn Allocator>, dtype: DType, shape: Shape) -> Result<Self> {
         let mut tensor = Self::plain(dtype, shape, Some(allocator))?;
@@ -73,11 +92,22 @@ impl Tensor {
 
     /// Like [`allocate`](Self::allocate), in the shape of `model`, which needs no checks.
     #[inline(always)]
-    pub fn allocate_like(allocator: &Arc<dyn Allocator>, dtype: DType, model: &Self) -> Result<Self> {
+    pub fn allocate_like(
+        allocator: &Arc<dyn Allocator>,
+        dtype: DType,
+        model: &Self,
+    ) -> Result<Self> {
         match (model.body(), dtype.size()) {
-            (Some(&Body { len, ref shape, .. }), Some(size)) if len * size <= INLINE_BYTES && !shape.is_empty() => {
+            (Some(&Body { len, ref shape, .. }), Some(size))
+                if len * size <= INLINE_BYTES && !shape.is_empty() =>
+            {
                 let storage = Storage::Inline([0; _]);
-                Ok(Self(Repr::Body(Counted::new(Body { dtype, len, shape: shape.clone(), storage }))))
+                Ok(Self(Repr::Body(Counted::new(Body {
+                    dtype,
+                    len,
+                    shape: shape.clone(),
+                    storage,
+                }))))
             }
             _ => Self::allocate(allocator, dtype, model.shape().clone()),
         }
@@ -85,13 +115,21 @@ impl Tensor {
 
     /// A scalar string.
     pub fn string(text: impl AsRef<[u8]>) -> Self {
-        Self::with_body(DType::String, Shape::SCALAR, Storage::Strings(Arc::new(vec![text.as_ref().into()])))
+        Self::with_body(
+            DType::String,
+            Shape::SCALAR,
+            Storage::Strings(Arc::new(vec![text.as_ref().into()])),
+        )
     }
 
     /// A tensor of `strings`, which must fill `shape`.
     pub fn from_strings(shape: impl Into<Shape>, strings: Vec<ByteString>) -> Result<Self> {
         let (shape, given) = (shape.into(), strings.len());
-        ensure!(shape.checked_elements()? == given, InvalidArgument, "{given} strings do not fill the shape {shape}");
+        ensure!(
+            shape.checked_elements()? == given,
+            InvalidArgument,
+            "{given} strings do not fill the shape {shape}"
+        );
         Ok(Self::with_body(DType::String, shape, Storage::Strings(Arc::new(strings))))
     }
 
@@ -113,7 +151,11 @@ impl Tensor {
     }
 
     #[inline]
-    pub(super) fn plain(dtype: DType, shape: Shape, allocator: Option<&Arc<dyn Allocator>>) -> Result<Self> {
+    pub(super) fn plain(
+        dtype: DType,
+        shape: Shape,
+        allocator: Option<&Arc<dyn Allocator>>,
+    ) -> Result<Self> {
         if shape.is_empty()
             && let Some(scalar) = Repr::scalar(dtype, 0)
         {

@@ -13,8 +13,9 @@ pub type ByteString = Arc<[u8]>;
 
 /// A typed, shaped, row-major array, with value semantics.
 ///
-/// Clones share their buffer, and writing to a shared buffer copies it first. So the only owner of a tensor updates
-/// it in place, and nobody sees another's write. A tensor is two words wide, and a scalar needs no allocation.
+/// Clones share their buffer, and writing to a shared buffer copies it first. So the only owner of
+/// a tensor updates it in place, and nobody sees another's write. A tensor is two words wide, and a
+/// scalar needs no allocation.
 #[derive(Clone)]
 pub struct Tensor(Repr);
 
@@ -98,8 +99,16 @@ impl Tensor {
             return Ok(self);
         }
         let fits = shape.checked_elements()? == self.len();
-        ensure!(fits, InvalidArgument, "cannot reshape {} ({} elements) to {shape}", self.shape(), self.len());
-        if self.body().is_none() || shape.is_empty() && self.storage().and_then(Storage::bytes).is_some() {
+        ensure!(
+            fits,
+            InvalidArgument,
+            "cannot reshape {} ({} elements) to {shape}",
+            self.shape(),
+            self.len()
+        );
+        if self.body().is_none()
+            || shape.is_empty() && self.storage().and_then(Storage::bytes).is_some()
+        {
             return Self::from_bytes(self.dtype(), shape, self.as_bytes()?); // To or from a scalar.
         }
         self.body_mut().expect("checked above").shape = shape;
@@ -120,25 +129,36 @@ impl Tensor {
         Ok(self)
     }
 
-    /// A clone with a reference count of its own. Threads that each clone their own alias of one tensor do not slow each
-    /// other down. Like a clone, it shares the buffer.
+    /// A clone with a reference count of its own. Threads that each clone their own alias of one
+    /// tensor do not slow each other down. Like a clone, it shares the buffer.
     pub fn alias(&self) -> Self {
-        self.body().map_or_else(|| self.clone(), |body| Self(Repr::Body(Counted::new(body.clone()))))
+        self.body()
+            .map_or_else(|| self.clone(), |body| Self(Repr::Body(Counted::new(body.clone()))))
     }
 
-    /// The run of elements that starts at flat index `start` and fills `shape`. It shares this tensor's buffer.
+    /// The run of elements that starts at flat index `start` and fills `shape`. It shares this
+    /// tensor's buffer.
     pub fn view(&self, start: usize, shape: impl Into<Shape>) -> Result<Self> {
         let (shape, dtype) = (shape.into(), self.dtype());
         let end = start.saturating_add(shape.checked_elements()?);
-        ensure!(end <= self.len(), OutOfRange, "elements {start}..{end} lie outside the shape {}", self.shape());
+        ensure!(
+            end <= self.len(),
+            OutOfRange,
+            "elements {start}..{end} lie outside the shape {}",
+            self.shape()
+        );
         let size = dtype.size().unwrap_or(0);
         match self.storage() {
-            Some(Storage::Strings(strings)) => Self::from_strings(shape, strings[start..end].to_vec()),
-            Some(Storage::Host { buffer, offset }) if (end - start) * size > INLINE_BYTES => Ok(Self::with_body(
-                dtype,
-                shape,
-                Storage::Host { buffer: buffer.clone(), offset: offset + start * size },
-            )),
+            Some(Storage::Strings(strings)) => {
+                Self::from_strings(shape, strings[start..end].to_vec())
+            }
+            Some(Storage::Host { buffer, offset }) if (end - start) * size > INLINE_BYTES => {
+                Ok(Self::with_body(
+                    dtype,
+                    shape,
+                    Storage::Host { buffer: buffer.clone(), offset: offset + start * size },
+                ))
+            }
             Some(Storage::Device { buffer, offset }) => Ok(Self::with_body(
                 dtype,
                 shape,
@@ -170,16 +190,18 @@ fn not_plain(dtype: DType) -> Status {
     }
 }
 
-/// Tensors are equal when type, shape and bits are, so a NaN equals itself. Others' memory compares by identity.
+/// Tensors are equal when type, shape and bits are, so a NaN equals itself. Others' memory compares
+/// by identity.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
         (self.dtype(), self.shape()) == (other.dtype(), other.shape())
             && match (self.storage(), other.storage()) {
                 (Some(Storage::Strings(a)), Some(Storage::Strings(b))) => a == b,
                 (Some(Storage::Object(a)), Some(Storage::Object(b))) => Arc::ptr_eq(a, b),
-                (Some(Storage::Device { buffer: a, offset: i }), Some(Storage::Device { buffer: b, offset: j })) => {
-                    Arc::ptr_eq(a, b) && i == j
-                }
+                (
+                    Some(Storage::Device { buffer: a, offset: i }),
+                    Some(Storage::Device { buffer: b, offset: j }),
+                ) => Arc::ptr_eq(a, b) && i == j,
                 _ => matches!((self.as_bytes(), other.as_bytes()), (Ok(a), Ok(b)) if a == b),
             }
     }

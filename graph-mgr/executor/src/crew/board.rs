@@ -46,7 +46,8 @@ pub(super) struct Board {
     pub(super) unfinished: usize,
     pub(super) members: usize,
     pub(super) attentive: usize,
-    /// Pool tasks that will join. They may be late, so nothing that could proceed without them waits for them.
+    /// Pool tasks that will join. They may be late, so nothing that could proceed without them
+    /// waits for them.
     pub(super) summoned: usize,
     pub(super) caller_is_idle: bool,
     /// Whether the caller has been roused and has not joined yet.
@@ -101,7 +102,11 @@ impl Board {
         }
         let inbox = &mut self.parts[part].inbox;
         // Neither buffer is freed.
-        if post.incoming.is_empty() { std::mem::swap(inbox, &mut post.incoming) } else { post.incoming.append(inbox) }
+        if post.incoming.is_empty() {
+            std::mem::swap(inbox, &mut post.incoming)
+        } else {
+            post.incoming.append(inbox)
+        }
     }
 
     pub(super) fn unpark(&mut self, part: usize) {

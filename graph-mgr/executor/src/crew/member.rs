@@ -24,7 +24,8 @@ impl<'a> Member<'a> {
         self.go_on(board)
     }
 
-    /// Like [`work`](Self::work), for one who [joined and claimed a partition](Board::claim_first) before the board was shared.
+    /// Like [`work`](Self::work), for one who [joined and claimed a partition](Board::claim_first)
+    /// before the board was shared.
     pub(super) fn begin(mut self, first: Box<Partition>) -> MutexGuard<'a, Board> {
         let board = self.drive(0, first);
         self.go_on(board)
@@ -77,7 +78,8 @@ impl<'a> Member<'a> {
         self.crew.call_for_help(board);
     }
 
-    /// Shares `offloads` and the other jobs, and does something long. A partition's mail is exchanged on both sides.
+    /// Shares `offloads` and the other jobs, and does something long. A partition's mail is
+    /// exchanged on both sides.
     pub fn away<R>(
         &mut self,
         offloads: Vec<Offload>,

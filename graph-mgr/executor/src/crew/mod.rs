@@ -1,11 +1,13 @@
 //! The threads that work on one step, and the barrier at its end.
 //!
-//! A partition is *queued* as a job, *owned* by a member, *parked* while it waits for mail from deferred kernels, or
-//! finished. Mail for a parked partition queues it again, so waiting holds no thread.
+//! A partition is *queued* as a job, *owned* by a member, *parked* while it waits for mail from
+//! deferred kernels, or finished. Mail for a parked partition queues it again, so waiting holds no
+//! thread.
 //!
-//! A member is *attentive* unless it is away in a long kernel. An attentive member looks at the jobs within
-//! microseconds, so a new job wakes nobody while there is one. Only a member that finds it has much to do calls for
-//! help: the waiting caller first, then the pool. Cheap partitions therefore take turns on a single thread.
+//! A member is *attentive* unless it is away in a long kernel. An attentive member looks at the
+//! jobs within microseconds, so a new job wakes nobody while there is one. Only a member that finds
+//! it has much to do calls for help: the waiting caller first, then the pool. Cheap partitions
+//! therefore take turns on a single thread.
 
 mod board;
 mod member;
@@ -61,13 +63,20 @@ impl Crew {
         options: RunOptions,
         prepare: impl FnOnce(&mut Board),
     ) -> Arc<Self> {
-        let new_part = |plan| Part { state: Some(Box::new(Partition::new(plan))), is_parked: false, inbox: Vec::new() };
+        let new_part = |plan| Part {
+            state: Some(Box::new(Partition::new(plan))),
+            is_parked: false,
+            inbox: Vec::new(),
+        };
         let spare = lane.spare.lock().pop();
         let mut parts = spare.unwrap_or_else(|| lane.plans.iter().map(new_part).collect());
         let is_traced = options.collector.is_some();
         let uses_links = lane.has_links && !is_traced && !step.has_rendezvous();
         for (part, plan) in parts.iter_mut().zip(&*lane.plans) {
-            part.state.as_mut().expect("a finished step owns no partition").begin(plan, feeds, is_traced, uses_links);
+            part.state
+                .as_mut()
+                .expect("a finished step owns no partition")
+                .begin(plan, feeds, is_traced, uses_links);
         }
         let mut board = Board { unfinished: parts.len(), parts, ..Board::default() };
         prepare(&mut board);
@@ -89,7 +98,12 @@ impl Crew {
     }
 
     /// Works on a new step until it ends.
-    pub fn run(lane: &Arc<Lane>, step: Arc<Step>, feeds: &[Tensor], options: RunOptions) -> Result<Fetched> {
+    pub fn run(
+        lane: &Arc<Lane>,
+        step: Arc<Step>,
+        feeds: &[Tensor],
+        options: RunOptions,
+    ) -> Result<Fetched> {
         let mut first = None;
         let crew = Self::new(lane, step, feeds, options, |board| first = board.claim_first());
         let Some(first) = first else { return Ok(Fetched::new()) };
@@ -123,7 +137,13 @@ impl Crew {
     }
 
     /// Leaves a new step to the pool, unless it may start here.
-    pub fn start(lane: &Arc<Lane>, step: Arc<Step>, feeds: &[Tensor], options: RunOptions, done: Done<Fetched>) {
+    pub fn start(
+        lane: &Arc<Lane>,
+        step: Arc<Step>,
+        feeds: &[Tensor],
+        options: RunOptions,
+        done: Done<Fetched>,
+    ) {
         let here_if_short = options.start_here_if_short;
         Self::new(lane, step, feeds, options, |_| ()).hand_over(done, here_if_short);
     }
@@ -131,7 +151,9 @@ impl Crew {
     fn hand_over(self: Arc<Self>, done: Done<Fetched>, here_if_short: bool) {
         let timer = self.step.deadline().instant().map(|when| {
             let crew = Arc::downgrade(&self);
-            self.lane.pool.spawn_at(when, move || crew.upgrade().iter().for_each(|crew| crew.time_out()))
+            self.lane
+                .pool
+                .spawn_at(when, move || crew.upgrade().iter().for_each(|crew| crew.time_out()))
         });
         let mut board = self.board.lock();
         (board.done, board.summoned) = (Some((done, timer)), 1);
@@ -160,13 +182,16 @@ impl Crew {
     }
 
     pub fn completion(self: &Arc<Self>, part: usize, task: Task) -> Completion {
-        let token = ((part as u64) << ITERATION_BITS | u64::from(task.iteration)) << ITEM_BITS | u64::from(task.item);
+        let token = ((part as u64) << ITERATION_BITS | u64::from(task.iteration)) << ITEM_BITS
+            | u64::from(task.item);
         Completion::new(self.clone(), token)
     }
 
-    /// Finds threads for the waiting jobs, as far as the pool's limit allows, and releases the lock.
+    /// Finds threads for the waiting jobs, as far as the pool's limit allows, and releases the
+    /// lock.
     fn call_for_help(self: &Arc<Self>, mut board: MutexGuard<'_, Board>) {
-        let mut wanted = board.waiting_jobs().min(self.lane.pool.threads().saturating_sub(board.members));
+        let mut wanted =
+            board.waiting_jobs().min(self.lane.pool.threads().saturating_sub(board.members));
         let wakes_caller = wanted > 0 && self.rouse_caller(&mut board);
         wanted = wanted.saturating_sub(board.summoned + usize::from(board.caller_is_coming));
         board.summoned += wanted;
@@ -177,7 +202,8 @@ impl Crew {
         (0..wanted).for_each(|_| self.clone().summon());
     }
 
-    /// Wakes the parked partitions of a cancelled step, since the Sends that they are linked to may never run.
+    /// Wakes the parked partitions of a cancelled step, since the Sends that they are linked to may
+    /// never run.
     fn cut_links(self: &Arc<Self>) {
         let mut board = self.board.lock();
         board.links_are_cut = true;
@@ -242,19 +268,28 @@ impl Crew {
         let (mut waits, mut running) = (Vec::new(), Vec::new());
         for (part, plan) in self.board.lock().parts.iter().zip(&*self.lane.plans) {
             match &part.state {
-                Some(state) => waits.extend(state.flow.deferred(plan).into_iter().map(|wait| (plan, wait))),
+                Some(state) => {
+                    waits.extend(state.flow.deferred(plan).into_iter().map(|wait| (plan, wait)))
+                }
                 None => running.push(format!("{} was still computing", plan.device)),
             }
         }
         let describe = |&(plan, (item, position)): &(&Plan, (u32, _))| {
-            let Action::Kernel(kernel) = &plan.items[item as usize].action else { unreachable!("only kernels defer") };
-            let awaited = kernel.waits_for(&self.step, position).unwrap_or_else(|| "its kernel".into());
+            let Action::Kernel(kernel) = &plan.items[item as usize].action else {
+                unreachable!("only kernels defer")
+            };
+            let awaited =
+                kernel.waits_for(&self.step, position).unwrap_or_else(|| "its kernel".into());
             format!("{} on {} was waiting for {awaited}", plan.labels[item as usize], plan.device)
         };
-        let more = (waits.len() > MAX_LISTED).then(|| format!("{} more nodes were waiting", waits.len() - MAX_LISTED));
-        let lines = running.into_iter().chain(waits.iter().take(MAX_LISTED).map(describe)).chain(more);
+        let more = (waits.len() > MAX_LISTED)
+            .then(|| format!("{} more nodes were waiting", waits.len() - MAX_LISTED));
+        let lines =
+            running.into_iter().chain(waits.iter().take(MAX_LISTED).map(describe)).chain(more);
         let details: String = lines.flat_map(|line| ["\n  ".into(), line]).collect();
-        self.step.cancel_token().cancel(status!(DeadlineExceeded, "the step passed its deadline{details}"));
+        self.step
+            .cancel_token()
+            .cancel(status!(DeadlineExceeded, "the step passed its deadline{details}"));
     }
 }
 

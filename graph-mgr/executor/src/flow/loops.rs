@@ -1,8 +1,8 @@
 //! The life of loops.
 //!
-//! A *loop* is one instance of a frame: a chain of iterations, of which a bounded number are open. The oldest retires
-//! when it has no tasks or inner loops left and no Enter is missing. When the last has retired, the Exits that never
-//! fired send dead tensors, and the loop ends.
+//! A *loop* is one instance of a frame: a chain of iterations, of which a bounded number are open.
+//! The oldest retires when it has no tasks or inner loops left and no Enter is missing. When the
+//! last has retired, the Exits that never fired send dead tensors, and the loop ends.
 
 use rondel_rendezvous::FrameIter;
 use rondel_tensor::Tensor;
@@ -26,7 +26,8 @@ pub(super) struct Loop {
     /// What NextIterations gave while no more iterations could open.
     held: Vec<(u32, Option<Tensor>)>,
     pub exited: Vec<bool>,
-    /// Whether its kernels are so short that it opens one iteration at a time, and runs that straight.
+    /// Whether its kernels are so short that it opens one iteration at a time, and runs that
+    /// straight.
     is_serial: bool,
 }
 
@@ -41,7 +42,14 @@ impl Flow {
         }
     }
 
-    pub(super) fn enter(&mut self, plan: &Plan, task: Task, frame: u32, is_constant: bool, value: Option<Tensor>) {
+    pub(super) fn enter(
+        &mut self,
+        plan: &Plan,
+        task: Task,
+        frame: u32,
+        is_constant: bool,
+        value: Option<Tensor>,
+    ) {
         let known = self.iterations[task.iteration as usize]
             .children
             .iter()
@@ -69,11 +77,15 @@ impl Flow {
             self.loops.push(Loop::default());
             self.loops.len() as u32 - 1
         });
-        let (outer, new, frame_plan) =
-            (&mut self.iterations[parent as usize], &mut self.loops[index as usize], &plan.frames[frame as usize]);
+        let (outer, new, frame_plan) = (
+            &mut self.iterations[parent as usize],
+            &mut self.loops[index as usize],
+            &plan.frames[frame as usize],
+        );
         outer.children.push((frame, index));
         outer.outstanding = outer.outstanding.wrapping_add(1);
-        (new.frame, new.parent, new.position) = (frame, parent, outer.position.enter(frame_plan.name));
+        (new.frame, new.parent, new.position) =
+            (frame, parent, outer.position.enter(frame_plan.name));
         (new.missing_enters, new.is_serial) = (frame_plan.enters, false);
         new.exited.clear();
         new.exited.resize(frame_plan.exits.len(), false);
@@ -101,8 +113,10 @@ impl Flow {
     /// Adds an iteration with empty slots to the end of a loop.
     fn append_iteration(&mut self, plan: &Plan, index: u32) -> u32 {
         let frame = self.loops[index as usize].frame as usize;
-        let opened = self.spare_iterations[frame].pop().unwrap_or_else(|| self.new_iteration(plan, frame));
-        let (iteration, owner) = (&mut self.iterations[opened as usize], &mut self.loops[index as usize]);
+        let opened =
+            self.spare_iterations[frame].pop().unwrap_or_else(|| self.new_iteration(plan, frame));
+        let (iteration, owner) =
+            (&mut self.iterations[opened as usize], &mut self.loops[index as usize]);
         (iteration.owner, iteration.next, iteration.position) = (index, NONE, owner.position);
         let items = plan.frames[frame].items.clone();
         self.counts[iteration.count_offset.wrapping_add(items.start)..][..items.len()]
@@ -138,19 +152,28 @@ impl Flow {
             return;
         }
         let opened = self.append_iteration(plan, index);
-        let (iteration, owner) = (&mut self.iterations[opened as usize], &mut self.loops[index as usize]);
+        let (iteration, owner) =
+            (&mut self.iterations[opened as usize], &mut self.loops[index as usize]);
         iteration.outstanding = 1; // Until its counters catch up.
         for (item, value) in owner.held.drain(..).chain(owner.invariants.iter().cloned()) {
-            pass_on(plan, &plan.items[item as usize], &mut self.slots[iteration.first_slot..], 0, value);
+            pass_on(
+                plan,
+                &plan.items[item as usize],
+                &mut self.slots[iteration.first_slot..],
+                0,
+                value,
+            );
         }
         self.straight.push(Task { item: frame.items.start as u32, iteration: opened });
     }
 
-    /// Turns an iteration that has run straight to its end into the next one, whose Merges it has fed already.
+    /// Turns an iteration that has run straight to its end into the next one, whose Merges it has
+    /// fed already.
     #[inline]
     pub fn advance(&mut self, plan: &Plan, iteration: u32) -> FrameIter {
         let iteration = &mut self.iterations[iteration as usize];
-        let (owner, slots) = (&mut self.loops[iteration.owner as usize], &mut self.slots[iteration.first_slot..]);
+        let (owner, slots) =
+            (&mut self.loops[iteration.owner as usize], &mut self.slots[iteration.first_slot..]);
         iteration.position = owner.position;
         owner.position.iteration += 1;
         for (item, value) in &owner.invariants {

@@ -1,7 +1,7 @@
 //! How tensors move through one partition in one step. There are no threads and no kernels here.
 //!
-//! A *task* is an item in an iteration. It becomes ready when its counter reaches zero. A dead tensor is an empty
-//! slot, and kills its consumers, up to a Merge.
+//! A *task* is an item in an iteration. It becomes ready when its counter reaches zero. A dead
+//! tensor is an empty slot, and kills its consumers, up to a Merge.
 
 mod loops;
 
@@ -45,7 +45,8 @@ struct Iteration {
 pub(crate) struct Flow {
     pub slots: Vec<Option<Tensor>>,
     pub ready: Vec<Task>,
-    /// The next item of each iteration that runs [straight](crate::straight). Their counters are out of date.
+    /// The next item of each iteration that runs [straight](crate::straight). Their counters are
+    /// out of date.
     pub straight: Vec<Task>,
     /// Whether loops may run straight.
     pub allows_straight: bool,
@@ -66,7 +67,11 @@ pub(crate) struct Flow {
 impl Flow {
     pub fn new(plan: &Plan) -> Self {
         let constants = plan.constants.iter().map(Tensor::alias).collect();
-        let mut flow = Self { constants, spare_iterations: vec![Vec::new(); plan.frames.len()], ..Self::default() };
+        let mut flow = Self {
+            constants,
+            spare_iterations: vec![Vec::new(); plan.frames.len()],
+            ..Self::default()
+        };
         flow.new_iteration(plan, Frames::ROOT);
         flow
     }
@@ -83,17 +88,29 @@ impl Flow {
         self.ready.extend(roots.iter().map(|&item| Task { item, iteration: ROOT }));
     }
 
-    /// Sets the counters of an iteration that has run straight up to `next`, and finds what is ready.
+    /// Sets the counters of an iteration that has run straight up to `next`, and finds what is
+    /// ready.
     pub fn catch_up(&mut self, plan: &Plan, next: Task) {
         let items = self.frame(plan, next).items.clone();
         let (iteration, before) = (&mut self.iterations[next.iteration as usize], self.ready.len());
-        let counts = &mut self.counts[iteration.count_offset.wrapping_add(items.start)..][..items.len()];
+        let counts =
+            &mut self.counts[iteration.count_offset.wrapping_add(items.start)..][..items.len()];
         counts.copy_from_slice(&plan.counts[items.clone()]);
 
-        let invariants = self.loops.get(iteration.owner as usize).into_iter().flat_map(|owner| &owner.invariants);
-        let done = (items.start..next.item as usize).chain(invariants.map(|(item, _)| *item as usize));
-        for item in done.map(|item| &plan.items[item]).filter(|item| !matches!(item.action, Action::Exit(_))) {
-            plan.edges_of(item).iter().for_each(|edge| counts[edge.item as usize - items.start].pending -= 1);
+        let invariants = self
+            .loops
+            .get(iteration.owner as usize)
+            .into_iter()
+            .flat_map(|owner| &owner.invariants);
+        let done =
+            (items.start..next.item as usize).chain(invariants.map(|(item, _)| *item as usize));
+        for item in done
+            .map(|item| &plan.items[item])
+            .filter(|item| !matches!(item.action, Action::Exit(_)))
+        {
+            plan.edges_of(item)
+                .iter()
+                .for_each(|edge| counts[edge.item as usize - items.start].pending -= 1);
         }
         for item in (next.item as usize..items.end).rev() {
             let count = &mut counts[item - items.start];
@@ -156,13 +173,19 @@ impl Flow {
         let mut found = Vec::new();
         for (index, iteration) in self.iterations.iter().enumerate() {
             let frame = self.loops.get(iteration.owner as usize).map(|owner| owner.frame as usize);
-            let Some(frame) = frame.or((index == ROOT as usize).then_some(Frames::ROOT)) else { continue };
+            let Some(frame) = frame.or((index == ROOT as usize).then_some(Frames::ROOT)) else {
+                continue;
+            };
             let is_deferred = |&item: &usize| {
                 let marks = self.counts[iteration.count_offset.wrapping_add(item)].marks;
                 matches!(plan.items[item].action, Action::Kernel(_)) && marks & Count::DEFERRED != 0
             };
             found.extend(
-                plan.frames[frame].items.clone().filter(is_deferred).map(|item| (item as u32, iteration.position)),
+                plan.frames[frame]
+                    .items
+                    .clone()
+                    .filter(is_deferred)
+                    .map(|item| (item as u32, iteration.position)),
             );
         }
         found
@@ -170,20 +193,35 @@ impl Flow {
 
     /// Ends a task that stays in its iteration, taking its outputs.
     #[inline(always)]
-    pub fn finish(&mut self, plan: &Plan, item: &Item, task: Task, outputs: &mut [Option<Tensor>], is_dead: bool) {
+    pub fn finish(
+        &mut self,
+        plan: &Plan,
+        item: &Item,
+        task: Task,
+        outputs: &mut [Option<Tensor>],
+        is_dead: bool,
+    ) {
         self.deliver(plan, item, task.iteration, outputs, is_dead);
         self.leave(plan, task.iteration);
     }
 
     /// Runs a task that needs no kernel. `outputs` is empty scratch space.
     #[inline]
-    pub fn interpret(&mut self, plan: &Plan, item: &Item, task: Task, outputs: &mut [Option<Tensor>]) -> Result<()> {
+    pub fn interpret(
+        &mut self,
+        plan: &Plan,
+        item: &Item,
+        task: Task,
+        outputs: &mut [Option<Tensor>],
+    ) -> Result<()> {
         let mut is_dead = *self.marks(task) & Count::DEAD != 0;
         let inputs = self.inputs(item, task);
         let inputs = &mut self.slots[inputs];
         let mut first = || inputs[0].take().filter(|_| !is_dead);
         match item.action {
-            Action::Constant(index) => outputs[0] = (!is_dead).then(|| self.constants[index as usize].clone()),
+            Action::Constant(index) => {
+                outputs[0] = (!is_dead).then(|| self.constants[index as usize].clone())
+            }
             Action::Switch => {
                 if let (Some(data), Some(choice)) = (first(), inputs[1].take()) {
                     outputs[branch(&choice, item.outputs as usize)?] = Some(data);
@@ -205,7 +243,9 @@ impl Flow {
                 outputs[0] = self.feeds[index as usize].take();
                 ensure!(outputs[0].is_some(), InvalidArgument, "it was not fed");
             }
-            Action::Retval(index) => self.fetched.extend(first().map(|value| (index as usize, value))),
+            Action::Retval(index) => {
+                self.fetched.extend(first().map(|value| (index as usize, value)))
+            }
             Action::Enter { frame, is_constant } => {
                 let value = first();
                 self.enter(plan, task, frame, is_constant, value);
@@ -220,7 +260,8 @@ impl Flow {
             }
             Action::Exit(position) => {
                 if let Some(value) = first() {
-                    let owner = &mut self.loops[self.iterations[task.iteration as usize].owner as usize];
+                    let owner =
+                        &mut self.loops[self.iterations[task.iteration as usize].owner as usize];
                     let again = std::mem::replace(&mut owner.exited[position as usize], true);
                     ensure!(!again, InvalidArgument, "it left its loop twice");
                     let parent = owner.parent;
@@ -237,9 +278,17 @@ impl Flow {
 
     /// Moves an item's outputs along its edges, into `iteration`.
     #[inline(always)]
-    fn deliver(&mut self, plan: &Plan, item: &Item, iteration: u32, outputs: &mut [Option<Tensor>], is_dead: bool) {
+    fn deliver(
+        &mut self,
+        plan: &Plan,
+        item: &Item,
+        iteration: u32,
+        outputs: &mut [Option<Tensor>],
+        is_dead: bool,
+    ) {
         let target = &mut self.iterations[iteration as usize];
-        let (slots, offset, before) = (&mut self.slots[target.first_slot..], target.count_offset, self.ready.len());
+        let (slots, offset, before) =
+            (&mut self.slots[target.first_slot..], target.count_offset, self.ready.len());
         for edge in plan.edges_of(item) {
             let count = &mut self.counts[offset.wrapping_add(edge.item as usize)];
             if arrive(edge, count, slots, outputs, is_dead) {
@@ -303,7 +352,12 @@ fn arrive(
 
 /// Moves an item's outputs along its edges, into `slots`, and leaves the counters alone.
 #[inline(always)]
-pub(crate) fn deliver_straight(plan: &Plan, item: &Item, slots: &mut [Option<Tensor>], outputs: &mut [Option<Tensor>]) {
+pub(crate) fn deliver_straight(
+    plan: &Plan,
+    item: &Item,
+    slots: &mut [Option<Tensor>],
+    outputs: &mut [Option<Tensor>],
+) {
     for edge in plan.edges_of(item) {
         let value = match edge.carries {
             Carries::Control => continue,
@@ -319,7 +373,13 @@ pub(crate) fn deliver_straight(plan: &Plan, item: &Item, slots: &mut [Option<Ten
 
 /// Like [`deliver_straight`] for one output, which stays in registers.
 #[inline(always)]
-pub(crate) fn pass_on(plan: &Plan, item: &Item, slots: &mut [Option<Tensor>], output: u32, mut value: Option<Tensor>) {
+pub(crate) fn pass_on(
+    plan: &Plan,
+    item: &Item,
+    slots: &mut [Option<Tensor>],
+    output: u32,
+    mut value: Option<Tensor>,
+) {
     for edge in plan.edges_of(item).iter().filter(|edge| edge.output == output) {
         match edge.carries {
             Carries::Control => {}
@@ -329,8 +389,8 @@ pub(crate) fn pass_on(plan: &Plan, item: &Item, slots: &mut [Option<Tensor>], ou
     }
 }
 
-/// Assigns to an empty slot. A plain assignment may have to drop the old value, so the new one waits on the stack, and
-/// loading it from there in one piece stalls the processor.
+/// Assigns to an empty slot. A plain assignment may have to drop the old value, so the new one
+/// waits on the stack, and loading it from there in one piece stalls the processor.
 #[inline(always)]
 fn fill(slot: &mut Option<Tensor>, value: Option<Tensor>) {
     debug_assert!(slot.is_none(), "the slot is taken");
@@ -352,7 +412,12 @@ pub(crate) fn clear(slots: &mut [Option<Tensor>]) {
 fn branch(choice: &Tensor, outputs: usize) -> Result<usize> {
     match (choice.as_scalar::<bool>(), choice.as_scalar::<i32>()) {
         (Some(taken), _) => Ok(taken.into()),
-        (_, Some(index)) if outputs > 0 => Ok(usize::try_from(index).unwrap_or(outputs).min(outputs - 1)),
-        _ => bail!(InvalidArgument, "the second input must be a scalar that picks an output, but is {choice}"),
+        (_, Some(index)) if outputs > 0 => {
+            Ok(usize::try_from(index).unwrap_or(outputs).min(outputs - 1))
+        }
+        _ => bail!(
+            InvalidArgument,
+            "the second input must be a scalar that picks an output, but is {choice}"
+        ),
     }
 }

@@ -1,8 +1,9 @@
 //! Checkpoints in TensorFlow's bundle format.
 //!
-//! A checkpoint is named by a *prefix*. `prefix.index` is a sorted [`table`] from each tensor's name to an [`Entry`],
-//! which says where in a *shard*, `prefix.data-00000-of-00001`, its bytes lie. The empty name holds a header with the
-//! number of shards. A partitioned tensor has one entry that lists its [`Slice`]s, and one more for each of them.
+//! A checkpoint is named by a *prefix*. `prefix.index` is a sorted [`table`] from each tensor's
+//! name to an [`Entry`], which says where in a *shard*, `prefix.data-00000-of-00001`, its bytes
+//! lie. The empty name holds a header with the number of shards. A partitioned tensor has one entry
+//! that lists its [`Slice`]s, and one more for each of them.
 
 mod read;
 mod slice;
@@ -43,7 +44,9 @@ fn mask(crc: u32) -> u32 {
 
 /// The checksum of a string tensor's lengths, which counts each as a fixed-width number.
 fn lengths_crc(lengths: impl Iterator<Item = u64>) -> u32 {
-    lengths.fold(0, |crc, len| crc32c::crc32c_append(crc, &len.to_le_bytes()[..if len >> 32 == 0 { 4 } else { 8 }]))
+    lengths.fold(0, |crc, len| {
+        crc32c::crc32c_append(crc, &len.to_le_bytes()[..if len >> 32 == 0 { 4 } else { 8 }])
+    })
 }
 
 /// `BundleEntryProto`.
@@ -76,7 +79,11 @@ impl Entry {
                 _ => {}
             }
         }
-        ensure!(entry.offset.checked_add(entry.size).is_some(), DataLoss, "an entry has an impossible size");
+        ensure!(
+            entry.offset.checked_add(entry.size).is_some(),
+            DataLoss,
+            "an entry has an impossible size"
+        );
         Ok(entry)
     }
 

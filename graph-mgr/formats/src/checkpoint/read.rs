@@ -34,19 +34,23 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// The prefix that a user means by `path`, which may also be one of a checkpoint's files, a folder whose
-    /// `checkpoint` file names the latest, or a SavedModel's folder.
+    /// The prefix that a user means by `path`, which may also be one of a checkpoint's files, a
+    /// folder whose `checkpoint` file names the latest, or a SavedModel's folder.
     pub fn locate(path: impl AsRef<Path>) -> PathBuf {
         let path = path.as_ref();
-        let is_part =
-            path.extension().and_then(|it| it.to_str()).is_some_and(|it| it == "index" || it.starts_with("data-"));
+        let is_part = path
+            .extension()
+            .and_then(|it| it.to_str())
+            .is_some_and(|it| it == "index" || it.starts_with("data-"));
         let latest = fs::read_to_string(path.join("checkpoint")).ok().and_then(|list| {
             let name = list.lines().find_map(|line| line.strip_prefix("model_checkpoint_path:"))?;
             Some(path.join(Path::new(name.trim().trim_matches('"')).file_name()?))
         });
         let guesses = [Some(path.into()), is_part.then(|| path.with_extension("")), latest];
-        let mut guesses =
-            guesses.into_iter().flatten().chain([path.join("variables"), path.join("variables/variables")]);
+        let mut guesses = guesses
+            .into_iter()
+            .flatten()
+            .chain([path.join("variables"), path.join("variables/variables")]);
         guesses.find(|prefix| index_path(prefix).exists()).unwrap_or_else(|| path.into())
     }
 
@@ -63,7 +67,11 @@ impl Checkpoint {
         let mut checkpoint = Self { prefix: prefix.into(), shards: 0, entries: BTreeMap::new() };
         let mut visit = |key: &[u8], value: &[u8]| {
             if key.is_empty() {
-                ensure!(wire::int(value, 2)? == 0, Unimplemented, "the checkpoint is from a big-endian machine");
+                ensure!(
+                    wire::int(value, 2)? == 0,
+                    Unimplemented,
+                    "the checkpoint is from a big-endian machine"
+                );
                 checkpoint.shards = wire::int(value, 1)? as u32;
             } else {
                 checkpoint.entries.insert(key.into(), Entry::decode(value)?);
@@ -71,7 +79,11 @@ impl Checkpoint {
             Ok(())
         };
         let table = model::read(&index).and_then(|table| {
-            ensure!(!table.starts_with(b"version https://git-lfs"), InvalidArgument, "this is a Git LFS pointer");
+            ensure!(
+                !table.starts_with(b"version https://git-lfs"),
+                InvalidArgument,
+                "this is a Git LFS pointer"
+            );
             table::read(&table, &mut visit)
         });
         table.context(|| index.display())?;
@@ -81,7 +93,8 @@ impl Checkpoint {
     /// The name, type and shape of every tensor, by name.
     pub fn tensors(&self) -> impl Iterator<Item = (&str, DType, &Shape)> {
         let named = self.entries.iter().filter(|(key, _)| key[0] != 0);
-        named.filter_map(|(key, entry)| Some((str::from_utf8(key).ok()?, entry.dtype, &entry.shape)))
+        named
+            .filter_map(|(key, entry)| Some((str::from_utf8(key).ok()?, entry.dtype, &entry.shape)))
     }
 
     /// Whether there is a tensor of this name.
@@ -97,18 +110,21 @@ impl Checkpoint {
     /// A part of a tensor, however that was partitioned when it was saved.
     pub fn read_slice(&self, name: &str, slice: &Slice) -> Result<Tensor> {
         let entry = self.entry(name)?;
-        self.assemble(name, entry, slice).context(|| format!("the tensor '{name}' of {}", self.prefix.display()))
+        self.assemble(name, entry, slice)
+            .context(|| format!("the tensor '{name}' of {}", self.prefix.display()))
     }
 
     /// The paths of its files: the index, then the shards that hold data.
     pub fn files(&self) -> Vec<PathBuf> {
-        let used: std::collections::BTreeSet<u32> = self.entries.values().map(|entry| entry.shard).chain([0]).collect();
+        let used: std::collections::BTreeSet<u32> =
+            self.entries.values().map(|entry| entry.shard).chain([0]).collect();
         let shards = used.into_iter().map(|shard| shard_path(&self.prefix, shard, self.shards));
         [index_path(&self.prefix)].into_iter().chain(shards).collect()
     }
 
     fn entry(&self, name: &str) -> Result<&Entry> {
-        let missing = || status!(NotFound, "the checkpoint {} has no tensor '{name}'", self.prefix.display());
+        let missing =
+            || status!(NotFound, "the checkpoint {} has no tensor '{name}'", self.prefix.display());
         self.entries.get(name.as_bytes()).ok_or_else(missing)
     }
 
@@ -128,9 +144,11 @@ impl Checkpoint {
         for slice in &entry.slices {
             let common = slice.overlap(wanted).shape().elements();
             let part = self.entries.get(&slice.key(name.as_bytes()));
-            let part = part.filter(|part| (part.dtype, &part.shape) == (entry.dtype, &slice.shape()));
+            let part =
+                part.filter(|part| (part.dtype, &part.shape) == (entry.dtype, &slice.shape()));
             if let (1.., Some(part)) = (common, part) {
-                let apart = parts.iter().all(|(other, _)| slice.overlap(other).shape().elements() == 0);
+                let apart =
+                    parts.iter().all(|(other, _)| slice.overlap(other).shape().elements() == 0);
                 ensure!(apart, DataLoss, "its slices overlap");
                 parts.push((slice.clone(), self.load(part)?));
                 covered += common;
@@ -153,27 +171,45 @@ impl Checkpoint {
         let path = shard_path(&self.prefix, entry.shard, self.shards);
         let mut file = File::open(&path).context(|| path.display())?;
         let (len, end) = (file.metadata()?.len(), entry.offset + size);
-        ensure!(end <= len, DataLoss, "{} is truncated: it has {len} bytes, but needs {end}", path.display());
+        ensure!(
+            end <= len,
+            DataLoss,
+            "{} is truncated: it has {len} bytes, but needs {end}",
+            path.display()
+        );
         let count = shape.elements() as u64;
         let mut tensor = match dtype.size() {
             Some(width) if count * width as u64 == *size => Tensor::zeros(*dtype, shape)?,
-            None if *dtype == DType::String && count <= *size => Tensor::zeros(DType::U8, [*size as usize])?,
-            None if *dtype != DType::String => bail!(Unimplemented, "saved tensors of {dtype} are not supported"),
+            None if *dtype == DType::String && count <= *size => {
+                Tensor::zeros(DType::U8, [*size as usize])?
+            }
+            None if *dtype != DType::String => {
+                bail!(Unimplemented, "saved tensors of {dtype} are not supported")
+            }
             _ => bail!(DataLoss, "{size} bytes do not fit {dtype}{shape}"),
         };
         let bytes = tensor.as_bytes_mut()?;
-        file.seek(SeekFrom::Start(entry.offset)).and_then(|_| file.read_exact(bytes)).context(|| path.display())?;
+        file.seek(SeekFrom::Start(entry.offset))
+            .and_then(|_| file.read_exact(bytes))
+            .context(|| path.display())?;
         let verify = |crc| {
-            ensure!(mask(crc) == entry.masked_crc, DataLoss, "{} is damaged: the checksum differs", path.display());
+            ensure!(
+                mask(crc) == entry.masked_crc,
+                DataLoss,
+                "{} is damaged: the checksum differs",
+                path.display()
+            );
             Ok(())
         };
         let Some(width) = dtype.size() else {
             // The lengths, their checksum, then the strings.
             let mut rest = &*bytes;
-            let lengths: Vec<u64> = (0..count).map(|_| wire::read_varint(&mut rest)).collect::<Result<_>>()?;
+            let lengths: Vec<u64> =
+                (0..count).map(|_| wire::read_varint(&mut rest)).collect::<Result<_>>()?;
             verify(crc32c::crc32c_append(lengths_crc(lengths.iter().copied()), rest))?;
             wire::read_bytes(&mut rest, 4)?;
-            let strings = lengths.into_iter().map(|len| Ok(wire::read_bytes(&mut rest, len)?.into()));
+            let strings =
+                lengths.into_iter().map(|len| Ok(wire::read_bytes(&mut rest, len)?.into()));
             return Tensor::from_strings(shape, strings.collect::<Result<_>>()?);
         };
         verify(crc32c::crc32c(bytes))?;

@@ -8,8 +8,8 @@ use rondel_tensor::{Shape, Tensor};
 
 use crate::wire::{self, Writer};
 
-/// A box within a tensor. It parses as TensorFlow's savers write it: the whole shape, then for each axis `start,length`
-/// or `-` for all. So `"4 6 0,2:-"` is the first two rows of a 4 by 6 tensor.
+/// A box within a tensor. It parses as TensorFlow's savers write it: the whole shape, then for each
+/// axis `start,length` or `-` for all. So `"4 6 0,2:-"` is the first two rows of a 4 by 6 tensor.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slice {
     whole: Shape,
@@ -20,8 +20,15 @@ pub struct Slice {
 impl Slice {
     fn new(whole: Shape, ranges: Vec<Option<Range<usize>>>) -> Result<Self> {
         whole.checked_elements()?;
-        let inside = ranges.iter().zip(&*whole).all(|(range, &size)| range.as_ref().is_none_or(|it| it.end <= size));
-        ensure!(inside && ranges.len() == whole.rank(), InvalidArgument, "a slice does not fit the shape {whole}");
+        let inside = ranges
+            .iter()
+            .zip(&*whole)
+            .all(|(range, &size)| range.as_ref().is_none_or(|it| it.end <= size));
+        ensure!(
+            inside && ranges.len() == whole.rank(),
+            InvalidArgument,
+            "a slice does not fit the shape {whole}"
+        );
         Ok(Self { whole, ranges })
     }
 
@@ -44,11 +51,16 @@ impl Slice {
     }
 
     pub(super) fn overlap(&self, other: &Self) -> Self {
-        let common = |(a, b): (Range<usize>, Range<usize>)| Some(a.start.max(b.start)..a.end.min(b.end));
-        Self { whole: self.whole.clone(), ranges: self.bounds().zip(other.bounds()).map(common).collect() }
+        let common =
+            |(a, b): (Range<usize>, Range<usize>)| Some(a.start.max(b.start)..a.end.min(b.end));
+        Self {
+            whole: self.whole.clone(),
+            ranges: self.bounds().zip(other.bounds()).map(common).collect(),
+        }
     }
 
-    /// Copies the elements that `source`, which holds this slice, shares with `target`, which holds `other`.
+    /// Copies the elements that `source`, which holds this slice, shares with `target`, which holds
+    /// `other`.
     pub(super) fn copy(&self, source: &Tensor, other: &Self, target: &mut Tensor) -> Result<()> {
         let common = self.overlap(other);
         let shape = common.shape();
@@ -58,7 +70,8 @@ impl Slice {
                 let (mut span, mut offset) = (shape.elements(), 0);
                 for (common, within) in common.bounds().zip(within.bounds()) {
                     span /= common.len();
-                    offset = offset * within.len() + common.start + first / span % common.len() - within.start;
+                    offset = offset * within.len() + common.start + first / span % common.len()
+                        - within.start;
                 }
                 offset
             };
@@ -66,7 +79,8 @@ impl Slice {
             match source.dtype().size() {
                 Some(size) => target.as_bytes_mut()?[to * size..][..run * size]
                     .copy_from_slice(&source.as_bytes()?[from * size..][..run * size]),
-                None => target.as_mut_strings()?[to..][..run].clone_from_slice(&source.as_strings()?[from..][..run]),
+                None => target.as_mut_strings()?[to..][..run]
+                    .clone_from_slice(&source.as_strings()?[from..][..run]),
             }
         }
         Ok(())
@@ -102,7 +116,10 @@ impl Slice {
             key.extend(matches!(byte, 0 | 0xff).then_some(!byte));
         }
         key.extend([0, 1]);
-        key.extend(&[u8::from(!self.ranges.is_empty()), self.ranges.len() as u8][..1 + self.ranges.len().min(1)]);
+        key.extend(
+            &[u8::from(!self.ranges.is_empty()), self.ranges.len() as u8]
+                [..1 + self.ranges.len().min(1)],
+        );
         for range in &self.ranges {
             let Some(range) = range else {
                 key.extend([0x80, 0x7f]); // Start 0, length -1.
@@ -123,15 +140,19 @@ impl FromStr for Slice {
 
     fn from_str(text: &str) -> Result<Self> {
         let range = |text: &str| {
-            let Some((start, len)) = text.split_once(',') else { return (text == "-").then_some(None) };
+            let Some((start, len)) = text.split_once(',') else {
+                return (text == "-").then_some(None);
+            };
             let start: usize = start.parse().ok()?;
             Some(Some(start..start.checked_add(len.parse().ok()?)?))
         };
         let parts = text.trim().rsplit_once(' ').and_then(|(dims, ranges)| {
-            let whole = dims.split_whitespace().map(|dim| dim.parse().ok()).collect::<Option<_>>()?;
+            let whole =
+                dims.split_whitespace().map(|dim| dim.parse().ok()).collect::<Option<_>>()?;
             Some((whole, ranges.split(':').map(range).collect::<Option<_>>()?))
         });
-        let (whole, ranges) = parts.ok_or_else(|| status!(InvalidArgument, "{text:?} is not a shape and a slice"))?;
+        let (whole, ranges) =
+            parts.ok_or_else(|| status!(InvalidArgument, "{text:?} is not a shape and a slice"))?;
         Self::new(whole, ranges)
     }
 }

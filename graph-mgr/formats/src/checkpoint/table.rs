@@ -19,20 +19,29 @@ type Visit<'a> = dyn FnMut(&[u8], &[u8]) -> Result<()> + 'a;
 /// Visits every key and value, verifying checksums.
 pub(super) fn read(table: &[u8], visit: &mut Visit) -> Result<()> {
     let footer = table.last_chunk::<FOOTER_BYTES>().filter(|footer| footer.ends_with(&MAGIC));
-    let mut footer =
-        &footer.ok_or_else(|| status!(DataLoss, "this is not a checkpoint's index, or it is truncated"))?[..];
+    let mut footer = &footer
+        .ok_or_else(|| status!(DataLoss, "this is not a checkpoint's index, or it is truncated"))?
+        [..];
     let _filters = (read_varint(&mut footer)?, read_varint(&mut footer)?);
     let mut next = 0;
-    entries(&block(table, footer, &mut 0)?, &mut |_, handle| entries(&block(table, handle, &mut next)?, visit))
+    entries(&block(table, footer, &mut 0)?, &mut |_, handle| {
+        entries(&block(table, handle, &mut next)?, visit)
+    })
 }
 
-/// The block that `handle` points to. Blocks must follow each other from `next` on, so none is read twice.
+/// The block that `handle` points to. Blocks must follow each other from `next` on, so none is read
+/// twice.
 fn block<'a>(mut table: &'a [u8], mut handle: &[u8], next: &mut u64) -> Result<Cow<'a, [u8]>> {
     let (offset, len) = (read_varint(&mut handle)?, read_varint(&mut handle)?);
     ensure!(offset >= *next, DataLoss, "the index is damaged: its blocks overlap");
     read_bytes(&mut table, offset)?;
-    let (checked, crc) = (read_bytes(&mut table, len.saturating_add(1))?, read_bytes(&mut table, 4)?);
-    ensure!(crc == mask(crc32c::crc32c(checked)).to_le_bytes(), DataLoss, "the index is damaged: a checksum differs");
+    let (checked, crc) =
+        (read_bytes(&mut table, len.saturating_add(1))?, read_bytes(&mut table, 4)?);
+    ensure!(
+        crc == mask(crc32c::crc32c(checked)).to_le_bytes(),
+        DataLoss,
+        "the index is damaged: a checksum differs"
+    );
     *next = offset + len;
     match checked {
         [plain @ .., 0] => Ok(plain.into()),
@@ -50,18 +59,29 @@ fn decompress(block: &[u8]) -> Result<Vec<u8>> {
     snap::raw::Decoder::new().decompress_vec(block).map_err(invalid)
 }
 
-/// An entry holds only the part of its key that differs from the one before. A list of restart points ends a block.
+/// An entry holds only the part of its key that differs from the one before. A list of restart
+/// points ends a block.
 fn entries(block: &[u8], visit: &mut Visit) -> Result<()> {
-    let (rest, restarts) = block.split_last_chunk().ok_or_else(|| damaged("a block is too short"))?;
+    let (rest, restarts) =
+        block.split_last_chunk().ok_or_else(|| damaged("a block is too short"))?;
     let len = (rest.len() as u64).checked_sub(4 * u64::from(u32::from_le_bytes(*restarts)));
     let mut rest = &rest[..len.ok_or_else(|| damaged("a block is too short"))? as usize];
     let mut key = Vec::new();
     while !rest.is_empty() {
-        let (shared, fresh, len) = (read_varint(&mut rest)?, read_varint(&mut rest)?, read_varint(&mut rest)?);
-        ensure!(shared <= key.len() as u64, DataLoss, "the index is damaged: a key refers to a longer one");
+        let (shared, fresh, len) =
+            (read_varint(&mut rest)?, read_varint(&mut rest)?, read_varint(&mut rest)?);
+        ensure!(
+            shared <= key.len() as u64,
+            DataLoss,
+            "the index is damaged: a key refers to a longer one"
+        );
         key.truncate(shared as usize);
         key.extend(read_bytes(&mut rest, fresh)?);
-        ensure!(key.len() <= MAX_NAME_BYTES, InvalidArgument, "a name exceeds the limit of {MAX_NAME_BYTES} bytes");
+        ensure!(
+            key.len() <= MAX_NAME_BYTES,
+            InvalidArgument,
+            "a name exceeds the limit of {MAX_NAME_BYTES} bytes"
+        );
         visit(&key, read_bytes(&mut rest, len)?)?;
     }
     Ok(())
@@ -70,8 +90,9 @@ fn entries(block: &[u8], visit: &mut Visit) -> Result<()> {
 /// A table of entries that are sorted by key.
 pub(super) fn write(entries: &[(&[u8], Vec<u8>)]) -> Vec<u8> {
     let mut table = Vec::new();
-    let blocks =
-        entries.chunks(ENTRIES_IN_BLOCK).map(|block| (block[block.len() - 1].0, write_block(&mut table, block)));
+    let blocks = entries
+        .chunks(ENTRIES_IN_BLOCK)
+        .map(|block| (block[block.len() - 1].0, write_block(&mut table, block)));
     let blocks: Vec<_> = blocks.collect();
     finish(table, &blocks)
 }
@@ -95,7 +116,9 @@ pub(super) fn write_block(table: &mut Vec<u8>, entries: &[(&[u8], Vec<u8>)]) -> 
     restarts.push(restarts.len() as u32);
     table.extend(restarts.into_iter().flat_map(u32::to_le_bytes));
     let mut handle = Vec::new();
-    [start, table.len() - start].into_iter().for_each(|number| write_varint(&mut handle, number as u64));
+    [start, table.len() - start]
+        .into_iter()
+        .for_each(|number| write_varint(&mut handle, number as u64));
     table.push(0); // No compression.
     table.extend(mask(crc32c::crc32c(&table[start..])).to_le_bytes());
     handle

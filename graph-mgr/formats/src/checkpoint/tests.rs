@@ -17,8 +17,10 @@ fn writer(tensor: impl Into<Tensor>) -> CheckpointWriter {
 }
 
 fn listing(folder: &Path) -> Vec<String> {
-    let mut names: Vec<_> =
-        fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> = fs::read_dir(folder)
+        .unwrap()
+        .map(|it| it.unwrap().file_name().into_string().unwrap())
+        .collect();
     names.sort();
     names
 }
@@ -34,7 +36,10 @@ fn a_save_that_stops_anywhere_leaves_the_old_or_the_new_checkpoint() {
             stage += 1;
             if stage == stop { bail!(Aborted, "killed") } else { Ok(()) }
         };
-        assert_eq!(writer(2).write_in_stages(&prefix, &mut staged).unwrap_err().code(), Code::Aborted);
+        assert_eq!(
+            writer(2).write_in_stages(&prefix, &mut staged).unwrap_err().code(),
+            Code::Aborted
+        );
         assert_eq!(Checkpoint::open(&prefix).unwrap().read("w").unwrap(), Tensor::scalar(expected));
 
         writer(3).write(&prefix).unwrap();
@@ -48,7 +53,9 @@ fn a_failed_save_changes_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let prefix = folder.path().join("model");
     writer(1).write(&prefix).unwrap();
-    assert!(writer(Tensor::variant(0)).write(&prefix).unwrap_err().message().contains("the tensor 'w'"));
+    assert!(
+        writer(Tensor::variant(0)).write(&prefix).unwrap_err().message().contains("the tensor 'w'")
+    );
     assert_eq!(listing(folder.path()).len(), 2);
     assert_eq!(
         Checkpoint::open(Checkpoint::locate(index_path(&prefix))).unwrap().read("w").unwrap(),
@@ -60,9 +67,12 @@ fn a_failed_save_changes_nothing() {
 fn slices_merge_and_are_cut_anew() {
     let folder = tempfile::tempdir().unwrap();
     let mut merged = CheckpointWriter::new();
-    for (name, slice, values) in [("a", "2 4 -:0,2", [0, 1, 4, 5]), ("b", "2 4 -:2,2", [2, 3, 6, 7])] {
+    for (name, slice, values) in
+        [("a", "2 4 -:0,2", [0, 1, 4, 5]), ("b", "2 4 -:2,2", [2, 3, 6, 7])]
+    {
         let mut part = CheckpointWriter::new();
-        part.add_slice("w", &slice.parse().unwrap(), Tensor::from_slice([2, 2], &values).unwrap()).unwrap();
+        part.add_slice("w", &slice.parse().unwrap(), Tensor::from_slice([2, 2], &values).unwrap())
+            .unwrap();
         part.write(folder.path().join(name)).unwrap();
         let part = Checkpoint::open(folder.path().join(name)).unwrap();
         assert_eq!(part.read("w").unwrap_err().code(), Code::DataLoss);
@@ -70,7 +80,10 @@ fn slices_merge_and_are_cut_anew() {
     }
     merged.write(folder.path().join("all")).unwrap();
     let all = Checkpoint::open(folder.path().join("all")).unwrap();
-    assert_eq!(all.read("w").unwrap(), Tensor::from_slice([2, 4], &[0, 1, 2, 3, 4, 5, 6, 7]).unwrap());
+    assert_eq!(
+        all.read("w").unwrap(),
+        Tensor::from_slice([2, 4], &[0, 1, 2, 3, 4, 5, 6, 7]).unwrap()
+    );
     let middle = all.read_slice("w", &"2 4 1,1:1,2".parse().unwrap()).unwrap();
     assert_eq!(middle, Tensor::from_slice([1, 2], &[5, 6]).unwrap());
     assert_eq!(all.tensors().count(), 1);
@@ -99,7 +112,8 @@ proptest! {
     }
 }
 
-/// A table of one block, which `store` makes from the plain one and ends with the byte that names its compression.
+/// A table of one block, which `store` makes from the plain one and ends with the byte that names
+/// its compression.
 fn table_with_block(entries: &[(&[u8], Vec<u8>)], store: impl Fn(&[u8]) -> Vec<u8>) -> Vec<u8> {
     let mut plain = Vec::new();
     table::write_block(&mut plain, entries);
@@ -117,15 +131,26 @@ fn snappy(block: &[u8]) -> Vec<u8> {
 fn sample(prefix: &Path) -> Vec<(Vec<u8>, Entry)> {
     let mut writer = writer([1.0f32; 6]);
     for slice in ["2 3 0,1:-", "2 3 1,1:-"] {
-        writer.add_slice("p", &slice.parse().unwrap(), Tensor::from_slice([1, 3], &[1, 2, 3]).unwrap()).unwrap();
+        writer
+            .add_slice(
+                "p",
+                &slice.parse().unwrap(),
+                Tensor::from_slice([1, 3], &[1, 2, 3]).unwrap(),
+            )
+            .unwrap();
     }
-    writer.add("s", Tensor::from_strings([2], vec![b"ab"[..].into(), b""[..].into()]).unwrap()).unwrap();
+    writer
+        .add("s", Tensor::from_strings([2], vec![b"ab"[..].into(), b""[..].into()]).unwrap())
+        .unwrap();
     writer.write(prefix).unwrap();
     Checkpoint::open(prefix).unwrap().entries.into_iter().collect()
 }
 
 fn encoded(entries: &[(Vec<u8>, Entry)]) -> Vec<(&[u8], Vec<u8>)> {
-    [(&[][..], vec![8, 1])].into_iter().chain(entries.iter().map(|(key, entry)| (&key[..], entry.encode()))).collect()
+    [(&[][..], vec![8, 1])]
+        .into_iter()
+        .chain(entries.iter().map(|(key, entry)| (&key[..], entry.encode())))
+        .collect()
 }
 
 #[test]
@@ -136,8 +161,14 @@ fn a_compressed_index_is_read_unless_it_declares_too_much() {
     fs::write(index_path(&prefix), table_with_block(&encoded(&entries), snappy)).unwrap();
     assert_eq!(Checkpoint::open(&prefix).unwrap().read("w").unwrap(), Tensor::from([1.0f32; 6]));
 
-    fs::write(index_path(&prefix), table_with_block(&[], |_| vec![0xff, 0xff, 0xff, 0xff, 0x0f, 0, 0, 1])).unwrap();
-    assert!(Checkpoint::open(&prefix).unwrap_err().message().contains("declares more than it can hold"));
+    fs::write(
+        index_path(&prefix),
+        table_with_block(&[], |_| vec![0xff, 0xff, 0xff, 0xff, 0x0f, 0, 0, 1]),
+    )
+    .unwrap();
+    assert!(
+        Checkpoint::open(&prefix).unwrap_err().message().contains("declares more than it can hold")
+    );
 }
 
 proptest! {

@@ -1,9 +1,10 @@
 //! Writing a checkpoint atomically.
 //!
-//! A checkpoint is two files, and no call renames two at once. But a shard's name includes the number of shards, which
-//! the index states. So renaming an index is the only commit, and a shard is only ever replaced while the current index
-//! does not name it. To replace a checkpoint of one shard by another, we commit the new data as the first of *two*
-//! shards, link it to its usual name, and commit again. A kill at any point leaves the old or the new checkpoint, whole.
+//! A checkpoint is two files, and no call renames two at once. But a shard's name includes the
+//! number of shards, which the index states. So renaming an index is the only commit, and a shard
+//! is only ever replaced while the current index does not name it. To replace a checkpoint of one
+//! shard by another, we commit the new data as the first of *two* shards, link it to its usual
+//! name, and commit again. A kill at any point leaves the old or the new checkpoint, whole.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -19,7 +20,8 @@ use crate::limits::MAX_NAME_BYTES;
 use crate::tensor::little_endian;
 use crate::wire::{Writer, write_varint};
 
-/// Collects tensors and writes them as a checkpoint that TensorFlow reads. See [`Checkpoint`] for an example.
+/// Collects tensors and writes them as a checkpoint that TensorFlow reads. See [`Checkpoint`] for
+/// an example.
 #[derive(Debug, Default)]
 pub struct CheckpointWriter {
     items: BTreeMap<Vec<u8>, Item>,
@@ -49,27 +51,46 @@ impl CheckpointWriter {
     /// Adds a part of a partitioned tensor.
     pub fn add_slice(&mut self, name: &str, slice: &Slice, part: Tensor) -> Result<()> {
         let (given, wanted) = (part.shape(), slice.shape());
-        ensure!(*given == wanted, InvalidArgument, "the slice of '{name}' has the shape {wanted}, not {given}");
+        ensure!(
+            *given == wanted,
+            InvalidArgument,
+            "the slice of '{name}' has the shape {wanted}, not {given}"
+        );
         if wanted == *slice.whole() {
             return self.add(name, part);
         }
-        let list = Entry { slices: vec![slice.clone()], ..Entry::new(part.dtype(), slice.whole().clone()) };
+        let list = Entry {
+            slices: vec![slice.clone()],
+            ..Entry::new(part.dtype(), slice.whole().clone())
+        };
         self.insert(slice.key(name.as_bytes()), Item::Tensor(part))?;
         self.insert(name.into(), Item::Slices(list))
     }
 
-    /// Adds every tensor of another checkpoint. They are read one at a time, by [`write`](Self::write).
+    /// Adds every tensor of another checkpoint. They are read one at a time, by
+    /// [`write`](Self::write).
     pub fn merge(&mut self, checkpoint: Checkpoint) -> Result<()> {
         let (index, entries) = (self.merged.len(), checkpoint.entries.clone());
         self.merged.push(checkpoint);
         entries.into_iter().try_for_each(|(key, entry)| {
-            self.insert(key, if entry.slices.is_empty() { Item::Stored(index, entry) } else { Item::Slices(entry) })
+            self.insert(
+                key,
+                if entry.slices.is_empty() {
+                    Item::Stored(index, entry)
+                } else {
+                    Item::Slices(entry)
+                },
+            )
         })
     }
 
     fn insert(&mut self, key: Vec<u8>, item: Item) -> Result<()> {
         let name = String::from_utf8_lossy(&key);
-        ensure!((1..=MAX_NAME_BYTES).contains(&key.len()), InvalidArgument, "a name needs 1 to {MAX_NAME_BYTES} bytes");
+        ensure!(
+            (1..=MAX_NAME_BYTES).contains(&key.len()),
+            InvalidArgument,
+            "a name needs 1 to {MAX_NAME_BYTES} bytes"
+        );
         match (self.items.get_mut(&key), item) {
             (None, item) => drop(self.items.insert(key, item)),
             (Some(Item::Slices(list)), Item::Slices(more))
@@ -84,15 +105,20 @@ impl CheckpointWriter {
 
     /// Writes `prefix.index` and `prefix.data-00000-of-00001`, making their folder if need be.
     ///
-    /// A failure, a full disk or a kill leaves either the earlier checkpoint with this prefix or the new one. Two
-    /// writers must not use one prefix at once.
+    /// A failure, a full disk or a kill leaves either the earlier checkpoint with this prefix or
+    /// the new one. Two writers must not use one prefix at once.
     pub fn write(&self, prefix: impl AsRef<Path>) -> Result<()> {
         let prefix = prefix.as_ref();
-        self.write_in_stages(prefix, &mut || Ok(())).context(|| format!("saving {}", prefix.display()))
+        self.write_in_stages(prefix, &mut || Ok(()))
+            .context(|| format!("saving {}", prefix.display()))
     }
 
     /// Calls `staged` after each change that a reader can see, so that a test can stop there.
-    pub(super) fn write_in_stages(&self, prefix: &Path, staged: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+    pub(super) fn write_in_stages(
+        &self,
+        prefix: &Path,
+        staged: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
         let index = std::path::absolute(index_path(prefix))?;
         let folder = index.parent().unwrap_or(&index);
         fs::create_dir_all(folder)?;
@@ -108,7 +134,8 @@ impl CheckpointWriter {
         let last_index = prepare(1)?;
         let mut install = |file: NamedTempFile, path: &Path| {
             file.persist(path).map_err(|failure| failure.error)?;
-            // This orders the renames on disk. Where folders cannot be synced, they stay ordered for processes.
+            // This orders the renames on disk. Where folders cannot be synced, they stay ordered
+            // for processes.
             let _ = File::open(folder).and_then(|folder| folder.sync_all());
             staged()
         };
@@ -134,11 +161,12 @@ impl CheckpointWriter {
             let entry = match item {
                 Item::Slices(list) => Ok(list.clone()),
                 Item::Tensor(tensor) => write_tensor(&mut out, offset, tensor),
-                Item::Stored(from, entry) => {
-                    self.merged[*from].load(entry).and_then(|it| write_tensor(&mut out, offset, &it))
-                }
+                Item::Stored(from, entry) => self.merged[*from]
+                    .load(entry)
+                    .and_then(|it| write_tensor(&mut out, offset, &it)),
             };
-            let entry = entry.context(|| format!("the tensor '{}'", String::from_utf8_lossy(key)))?;
+            let entry =
+                entry.context(|| format!("the tensor '{}'", String::from_utf8_lossy(key)))?;
             offset += entry.size;
             entries.push((&key[..], entry.encode()));
         }
@@ -149,14 +177,17 @@ impl CheckpointWriter {
 }
 
 fn temporary(folder: &Path) -> Result<NamedTempFile> {
-    Ok(tempfile::Builder::new().prefix(".saving-").make_in(folder, |path| File::create_new(path))?)
+    Ok(tempfile::Builder::new()
+        .prefix(".saving-")
+        .make_in(folder, |path| File::create_new(path))?)
 }
 
 /// A second name for a file, or a copy where the file system has no links.
 fn twin(folder: &Path, original: &Path) -> Result<NamedTempFile> {
     let twin = tempfile::Builder::new().prefix(".saving-").make_in(folder, |path| {
-        fs::hard_link(original, path)
-            .or_else(|_| std::io::copy(&mut File::open(original)?, &mut File::create_new(path)?).map(drop))?;
+        fs::hard_link(original, path).or_else(|_| {
+            std::io::copy(&mut File::open(original)?, &mut File::create_new(path)?).map(drop)
+        })?;
         File::options().append(true).open(path)
     })?;
     twin.as_file().sync_data()?;

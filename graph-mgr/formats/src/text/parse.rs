@@ -27,17 +27,29 @@ struct Parser<'a> {
 
 impl Parser<'_> {
     /// Fields up to the byte `close`, or to the end of the text.
-    fn fields(&mut self, out: &mut Writer, schema: &Schema, close: Option<u8>, depth: usize) -> Result<()> {
+    fn fields(
+        &mut self,
+        out: &mut Writer,
+        schema: &Schema,
+        close: Option<u8>,
+        depth: usize,
+    ) -> Result<()> {
         check_depth(depth).map_err(|error| self.lexer.error(error.message()))?;
         loop {
             match (self.lexer.peek(), close) {
                 (None, None) => return Ok(()),
-                (None, Some(close)) => return Err(self.lexer.expected(format_args!("'{}'", char::from(close)))),
+                (None, Some(close)) => {
+                    return Err(self.lexer.expected(format_args!("'{}'", char::from(close))));
+                }
                 (_, Some(close)) if self.lexer.eat(close) => return Ok(()),
                 _ => {}
             }
             let name = self.lexer.field_name()?;
-            let field = schema.0.iter().find(|field| field.0.as_bytes() == name).map(|field| (field.1, field.2));
+            let field = schema
+                .0
+                .iter()
+                .find(|field| field.0.as_bytes() == name)
+                .map(|field| (field.1, field.2));
             if !self.lexer.eat(b':') && !matches!(self.lexer.peek(), Some(b'{' | b'<' | b'[')) {
                 return Err(self.lexer.expected("':' or '{'"));
             }
@@ -58,12 +70,18 @@ impl Parser<'_> {
     fn value(&mut self, out: &mut Writer, field: Option<(u32, Kind)>, depth: usize) -> Result<()> {
         self.scratch.clear();
         match field {
-            Some((number, Kind::Message(schema))) => out.message(number, |out| self.message(out, schema, depth)),
+            Some((number, Kind::Message(schema))) => {
+                out.message(number, |out| self.message(out, schema, depth))
+            }
             Some((number, Kind::Bytes)) => {
                 self.lexer.string(&mut self.scratch).map(|()| out.bytes(number, &self.scratch))
             }
-            Some((number, kind)) => self.number(kind).map(|(encoding, bits)| out.number(number, encoding, bits)),
-            None if matches!(self.lexer.peek(), Some(b'{' | b'<')) => self.message(out, &UNKNOWN, depth),
+            Some((number, kind)) => {
+                self.number(kind).map(|(encoding, bits)| out.number(number, encoding, bits))
+            }
+            None if matches!(self.lexer.peek(), Some(b'{' | b'<')) => {
+                self.message(out, &UNKNOWN, depth)
+            }
             None if self.lexer.at_string() => self.lexer.string(&mut self.scratch),
             None => self.signed_word().map(drop),
         }
@@ -91,15 +109,28 @@ impl Parser<'_> {
         let real = || word.parse().or_else(|_| word.trim_end_matches(['f', 'F']).parse()).ok();
         let real = || real().map(|magnitude: f64| if negative { -magnitude } else { magnitude });
         let (wanted, encoding, bits) = match kind {
-            Kind::Float => ("a number", Number::Fixed32, real().map(|value| (value as f32).to_bits().into())),
+            Kind::Float => {
+                ("a number", Number::Fixed32, real().map(|value| (value as f32).to_bits().into()))
+            }
             Kind::Double => ("a number", Number::Fixed64, real().map(f64::to_bits)),
             Kind::Bool => ("true or false", Number::Varint, boolean(word)),
             Kind::DataType => ("a type such as DT_FLOAT", Number::Varint, data_type(word)),
-            Kind::Uint => ("an unsigned integer", Number::Varint, signed().and_then(|value| value.try_into().ok())),
-            _ => ("an integer", Number::Varint, signed().and_then(|value| Some(i64::try_from(value).ok()? as u64))),
+            Kind::Uint => (
+                "an unsigned integer",
+                Number::Varint,
+                signed().and_then(|value| value.try_into().ok()),
+            ),
+            _ => (
+                "an integer",
+                Number::Varint,
+                signed().and_then(|value| Some(i64::try_from(value).ok()? as u64)),
+            ),
         };
         let Some(bits) = bits else {
-            let message = format!("expected {wanted}, but found \"{}{word:.40}\"", if negative { "-" } else { "" });
+            let message = format!(
+                "expected {wanted}, but found \"{}{word:.40}\"",
+                if negative { "-" } else { "" }
+            );
             return Err(self.lexer.error(message));
         };
         Ok((encoding, bits))

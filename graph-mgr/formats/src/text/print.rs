@@ -15,7 +15,9 @@ fn print(out: &mut String, message: &[u8], schema: &Schema, depth: usize) -> Res
     let indent = "  ".repeat(depth);
     for field in wire::fields(message) {
         let (number, value) = field?;
-        let Some(&(name, _, kind)) = schema.0.iter().find(|field| field.1 == number) else { continue };
+        let Some(&(name, _, kind)) = schema.0.iter().find(|field| field.1 == number) else {
+            continue;
+        };
         let text = match (kind, value) {
             (Kind::Message(schema), _) => {
                 *out += &format!("{indent}{name} {{\n");
@@ -28,9 +30,10 @@ fn print(out: &mut String, message: &[u8], schema: &Schema, depth: usize) -> Res
             (_, Value::Fixed64(bits)) => format!("{:?}", f64::from_bits(bits)).to_lowercase(),
             (Kind::Bool, Value::Varint(bits)) => (bits != 0).to_string(),
             (Kind::Uint, Value::Varint(bits)) => bits.to_string(),
-            (Kind::DataType, Value::Varint(bits)) => {
-                DATA_TYPES.split(' ').nth(bits as usize).map_or(bits.to_string(), |name| format!("DT_{name}"))
-            }
+            (Kind::DataType, Value::Varint(bits)) => DATA_TYPES
+                .split(' ')
+                .nth(bits as usize)
+                .map_or(bits.to_string(), |name| format!("DT_{name}")),
             (_, Value::Varint(bits)) => (bits as i64).to_string(),
         };
         *out += &format!("{indent}{name}: {text}\n");
@@ -44,7 +47,10 @@ fn quoted(bytes: &[u8]) -> String {
         match byte {
             b'"' | b'\\' => text.extend(['\\', byte.into()]),
             b' '..=b'~' => text.push(byte.into()),
-            _ => text.extend([b'\\', b'0' + (byte >> 6), b'0' + (byte >> 3 & 7), b'0' + (byte & 7)].map(char::from)),
+            _ => text.extend(
+                [b'\\', b'0' + (byte >> 6), b'0' + (byte >> 3 & 7), b'0' + (byte & 7)]
+                    .map(char::from),
+            ),
         }
     }
     text + "\""

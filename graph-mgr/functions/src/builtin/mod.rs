@@ -19,7 +19,8 @@ pub(crate) fn define(ops: &mut Registry) {
     });
 }
 
-/// How If and While read a condition that is not a boolean: a scalar by its value, anything else by its size.
+/// How If and While read a condition that is not a boolean: a scalar by its value, anything else by
+/// its size.
 fn truth(tensor: &Tensor) -> Result<bool> {
     if tensor.rank() > 0 {
         return Ok(!tensor.is_empty());

@@ -17,13 +17,16 @@ pub(super) fn define(ops: &mut Registry) {
         ops.define(op, move |spec| {
             let key = transfer_key(spec.node())?;
             let local = spec.service::<LocalDevices>();
-            let destination =
-                local.and_then(|local| local.0.iter().find(|device| device.full_name() == key.destination()).cloned());
+            let destination = local.and_then(|local| {
+                local.0.iter().find(|device| device.full_name() == key.destination()).cloned()
+            });
             Ok(Box::new(Send { key, destination, memory }))
         });
     }
     for op in ["_Recv", "_HostRecv"] {
-        ops.define(op, |spec| Ok(Box::new(Recv { key: transfer_key(spec.node())?, dtype: spec.attr("tensor_type")? })));
+        ops.define(op, |spec| {
+            Ok(Box::new(Recv { key: transfer_key(spec.node())?, dtype: spec.attr("tensor_type")? }))
+        });
     }
 }
 
@@ -45,8 +48,10 @@ impl Kernel for Send {
             None => Message { value: Tensor::vector::<f32>(&[]), is_dead: true },
             Some(value) if value.device_buffer().is_none() => Message::live(value),
             Some(value) => {
-                let (key, rendezvous, done) = (key.into_owned(), context.step().rendezvous().clone(), context.defer());
-                let send = move |copy| rendezvous.send(&key, Message::live(copy)).map(|()| Outputs::new());
+                let (key, rendezvous, done) =
+                    (key.into_owned(), context.step().rendezvous().clone(), context.defer());
+                let send =
+                    move |copy| rendezvous.send(&key, Message::live(copy)).map(|()| Outputs::new());
                 let send = Box::new(|copy: Result<Tensor>| done.finish(copy.and_then(send)));
                 match &self.destination {
                     Some(destination) => context.device().transfer(value, destination, send),
@@ -75,7 +80,8 @@ impl Kernel for Recv {
             open(message, dtype)?.into_iter().for_each(|value| context.set_output(0, value));
         } else {
             let done = context.defer();
-            let outputs = move |message| open(message, dtype).map(|value| Outputs::from_buf([value]));
+            let outputs =
+                move |message| open(message, dtype).map(|value| Outputs::from_buf([value]));
             context
                 .step()
                 .rendezvous()
@@ -89,8 +95,11 @@ impl Kernel for Recv {
     }
 
     fn waits_for(&self, _: &Step, frame: FrameIter) -> Option<String> {
-        let iteration =
-            if frame == FrameIter::default() { String::new() } else { format!(" in iteration {}", frame.iteration) };
+        let iteration = if frame == FrameIter::default() {
+            String::new()
+        } else {
+            format!(" in iteration {}", frame.iteration)
+        };
         Some(format!("'{}' from {}{iteration}", self.key.edge_name(), self.key.source()))
     }
 }

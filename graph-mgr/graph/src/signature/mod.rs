@@ -16,10 +16,11 @@ use crate::{Attr, Attrs};
 /// stateful Assign(ref: ref T, value: T) -> (output_ref: ref T) { T: type, validate_shape: bool = true }
 /// ```
 ///
-/// An argument's type is an element type (`float32`), a `type` attribute or a `list(type)` attribute; `N*` repeats it
-/// by an `int` attribute. The kinds of attribute are `string`, `int`, `float`, `bool`, `type`, `shape`, `tensor`,
-/// `func` and `list(kind)`. Defaults look like `'SAME'`, `-1`, `1e-4`, `true`, `int32` and `[1, 1]`; a shape's is
-/// `[2, -1]`, or `?` for an unknown rank. Outputs must bear TensorFlow's names, since function bodies refer to them.
+/// An argument's type is an element type (`float32`), a `type` attribute or a `list(type)`
+/// attribute; `N*` repeats it by an `int` attribute. The kinds of attribute are `string`, `int`,
+/// `float`, `bool`, `type`, `shape`, `tensor`, `func` and `list(kind)`. Defaults look like
+/// `'SAME'`, `-1`, `1e-4`, `true`, `int32` and `[1, 1]`; a shape's is `[2, -1]`, or `?` for an
+/// unknown rank. Outputs must bear TensorFlow's names, since function bodies refer to them.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Signature {
@@ -31,8 +32,8 @@ pub struct Signature {
     pub outputs: Vec<Arg>,
     /// The attributes.
     pub attrs: Vec<AttrSpec>,
-    /// Whether running it has an effect, or may give another result for the same inputs. The optimiser leaves such
-    /// nodes alone, and their kernels are shared by node name.
+    /// Whether running it has an effect, or may give another result for the same inputs. The
+    /// optimiser leaves such nodes alone, and their kernels are shared by node name.
     pub stateful: bool,
 }
 
@@ -113,9 +114,16 @@ impl Signature {
         let mut rest = inputs;
         for (position, arg) in self.inputs.iter().enumerate() {
             // One argument of unknown length takes what the later ones leave.
-            let later = || self.inputs[position + 1..].iter().map(|arg| arg.len(attrs).ok()).sum::<Option<usize>>();
+            let later = || {
+                self.inputs[position + 1..]
+                    .iter()
+                    .map(|arg| arg.len(attrs).ok())
+                    .sum::<Option<usize>>()
+            };
             let len = arg.len(attrs).ok().or_else(|| rest.len().checked_sub(later()?));
-            let Some((types, remainder)) = len.and_then(|len| rest.split_at_checked(len)) else { return };
+            let Some((types, remainder)) = len.and_then(|len| rest.split_at_checked(len)) else {
+                return;
+            };
             rest = remainder;
             let mut imply = |name: &str, value: &dyn Fn() -> Attr| {
                 if attrs.raw(name).is_none() {
@@ -148,7 +156,12 @@ impl Arg {
             (_, None) => 1,
         };
         let limit = Signature::MAX_COUNT;
-        ensure!(len <= limit, InvalidArgument, "'{}' has {len} tensors, beyond the limit of {limit}", self.name);
+        ensure!(
+            len <= limit,
+            InvalidArgument,
+            "'{}' has {len} tensors, beyond the limit of {limit}",
+            self.name
+        );
         Ok(len)
     }
 
@@ -159,16 +172,24 @@ impl Arg {
             ArgType::List(list) => types.extend(attrs.get::<Vec<DType>>(list)?),
             ArgType::Fixed(dtype) => types.extend(std::iter::repeat_n(*dtype, len)),
             ArgType::Attr(_) if len == 0 => {}
-            ArgType::Attr(name) => types.extend(std::iter::repeat_n(attrs.get::<DType>(name)?, len)),
+            ArgType::Attr(name) => {
+                types.extend(std::iter::repeat_n(attrs.get::<DType>(name)?, len))
+            }
         }
         Ok(())
     }
 }
 
 impl AttrSpec {
-    /// An attribute with no default, of a kind that is written as in a signature: `int`, `list(type)`.
+    /// An attribute with no default, of a kind that is written as in a signature: `int`,
+    /// `list(type)`.
     pub fn new(name: impl Into<String>, kind: &str) -> Result<Self> {
         let item = kind.strip_prefix("list(").and_then(|rest| rest.strip_suffix(')'));
-        Ok(Self { name: name.into(), kind: parse::kind(item.unwrap_or(kind))?, is_list: item.is_some(), default: None })
+        Ok(Self {
+            name: name.into(),
+            kind: parse::kind(item.unwrap_or(kind))?,
+            is_list: item.is_some(),
+            default: None,
+        })
     }
 }

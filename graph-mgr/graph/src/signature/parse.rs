@@ -21,7 +21,11 @@ const KINDS: [(&str, AttrKind); 8] = [
 ];
 
 pub(super) fn kind(text: &str) -> Result<AttrKind> {
-    KINDS.iter().find(|row| row.0 == text).map(|row| row.1).ok_or_else(|| unexpected("a kind of attribute", text))
+    KINDS
+        .iter()
+        .find(|row| row.0 == text)
+        .map(|row| row.1)
+        .ok_or_else(|| unexpected("a kind of attribute", text))
 }
 
 impl FromStr for Signature {
@@ -39,7 +43,9 @@ fn signature(text: &str) -> Result<Signature> {
     let (head, outputs) = head.split_once("->").unwrap_or((head, "()"));
     let (name, inputs) = head.split_at(head.find('(').unwrap_or(head.len()));
     let plain_name = name.strip_prefix("stateful ");
-    let args = |list| items(list, '(', ')')?.into_iter().map(|text| arg(text, &attrs)).collect::<Result<_>>();
+    let args = |list| {
+        items(list, '(', ')')?.into_iter().map(|text| arg(text, &attrs)).collect::<Result<_>>()
+    };
     let (inputs, outputs) = (args(inputs)?, args(outputs)?);
     Ok(Signature {
         name: plain_name.unwrap_or(name).trim().into(),
@@ -68,17 +74,25 @@ fn items(text: &str, open: char, close: char) -> Result<Vec<&str>> {
 }
 
 fn named(text: &str) -> Result<(&str, &str)> {
-    text.split_once(':').map(|(name, rest)| (name.trim(), rest.trim())).ok_or_else(|| unexpected("name: type", text))
+    text.split_once(':')
+        .map(|(name, rest)| (name.trim(), rest.trim()))
+        .ok_or_else(|| unexpected("name: type", text))
 }
 
 fn arg(text: &str, attrs: &[AttrSpec]) -> Result<Arg> {
     let (name, rest) = named(text)?;
     let referent = rest.strip_prefix("ref ");
     let rest = referent.unwrap_or(rest);
-    let (count, dtype) = rest.split_once('*').map_or((None, rest), |(count, dtype)| (Some(count.trim()), dtype.trim()));
+    let (count, dtype) = rest
+        .split_once('*')
+        .map_or((None, rest), |(count, dtype)| (Some(count.trim()), dtype.trim()));
     let find = |name: &str, kind| attrs.iter().find(|spec| spec.name == name && spec.kind == kind);
     if let Some(count) = count {
-        ensure!(find(count, AttrKind::Int).is_some(), InvalidArgument, "'{count}' is not an int attribute");
+        ensure!(
+            find(count, AttrKind::Int).is_some(),
+            InvalidArgument,
+            "'{count}' is not an int attribute"
+        );
     }
     let dtype = match find(dtype, AttrKind::Type) {
         Some(spec) if spec.is_list => ArgType::List(dtype.into()),
@@ -90,11 +104,15 @@ fn arg(text: &str, attrs: &[AttrSpec]) -> Result<Arg> {
 
 fn attr_spec(text: &str) -> Result<AttrSpec> {
     let (name, rest) = named(text)?;
-    let (kind, default) = rest.split_once('=').map_or((rest, None), |(kind, default)| (kind, Some(default.trim())));
+    let (kind, default) =
+        rest.split_once('=').map_or((rest, None), |(kind, default)| (kind, Some(default.trim())));
     let mut spec = AttrSpec::new(name, kind.trim())?;
     spec.default = match default {
         Some(list) if spec.is_list => Some(Attr::List(
-            items(list, '[', ']')?.into_iter().map(|item| value(item, spec.kind)).collect::<Result<_>>()?,
+            items(list, '[', ']')?
+                .into_iter()
+                .map(|item| value(item, spec.kind))
+                .collect::<Result<_>>()?,
         )),
         Some(text) => Some(value(text, spec.kind)?),
         None => None,
@@ -104,14 +122,17 @@ fn attr_spec(text: &str) -> Result<AttrSpec> {
 
 fn value(text: &str, kind: AttrKind) -> Result<Attr> {
     let value = match kind {
-        AttrKind::String => text.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\'')).map(Attr::from),
+        AttrKind::String => {
+            text.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\'')).map(Attr::from)
+        }
         AttrKind::Int => text.parse().ok().map(Attr::Int),
         AttrKind::Float => text.parse().ok().map(Attr::Float),
         AttrKind::Bool => text.parse().ok().map(Attr::Bool),
         AttrKind::Type => text.parse().ok().map(Attr::Type),
         AttrKind::Shape if text == "?" => Some(PartialShape::UNKNOWN.into()),
         AttrKind::Shape => {
-            let dims: Option<Vec<i64>> = items(text, '[', ']')?.iter().map(|dim| dim.parse().ok()).collect();
+            let dims: Option<Vec<i64>> =
+                items(text, '[', ']')?.iter().map(|dim| dim.parse().ok()).collect();
             dims.map(|dims| PartialShape::from_signed(&dims).into())
         }
         AttrKind::Tensor | AttrKind::Function => None,
@@ -130,7 +151,9 @@ fn joined<T>(items: &[T], show: impl Fn(&T) -> String) -> String {
 fn show_value(value: &Attr) -> String {
     match value {
         Attr::String(bytes) => format!("'{}'", String::from_utf8_lossy(bytes)),
-        Attr::Shape(shape) => shape.dims().map_or("?".into(), |_| shape.to_string().replace('?', "-1")),
+        Attr::Shape(shape) => {
+            shape.dims().map_or("?".into(), |_| shape.to_string().replace('?', "-1"))
+        }
         Attr::List(items) => format!("[{}]", joined(items, show_value)),
         _ => value.to_string(),
     }

@@ -12,10 +12,17 @@ pub(super) fn define(ops: &mut Registry) {
 
 fn band_part(context: &mut Context) -> Result<Tensor> {
     let x = context.input(0);
-    let &[.., rows, columns] = x.dims() else { bail!(InvalidArgument, "{} holds no matrices", x.shape()) };
+    let &[.., rows, columns] = x.dims() else {
+        bail!(InvalidArgument, "{} holds no matrices", x.shape())
+    };
     let count = |input, what, most: usize| {
         let count = args::int(context.input(input), what)?;
-        ensure!(count <= most as i64, InvalidArgument, "{what} is {count}, which exceeds the shape {}", x.shape());
+        ensure!(
+            count <= most as i64,
+            InvalidArgument,
+            "{what} is {count}, which exceeds the shape {}",
+            x.shape()
+        );
         Ok(count as usize) // A negative count, which keeps the whole triangle, becomes a huge one.
     };
     let (lower, upper) = (count(1, "num_lower", rows)?, count(2, "num_upper", columns)?);
@@ -23,7 +30,8 @@ fn band_part(context: &mut Context) -> Result<Tensor> {
     let mut mover = Mover::new(&mut output, x)?;
     for line in 0..x.len() / columns.max(1) {
         let row = line % rows;
-        let (first, end) = (row.saturating_sub(lower).min(columns), (row + 1).saturating_add(upper).min(columns));
+        let (first, end) =
+            (row.saturating_sub(lower).min(columns), (row + 1).saturating_add(upper).min(columns));
         mover.run(line * columns + first, line * columns + first, end - first);
     }
     Ok(output)

@@ -8,22 +8,27 @@ use crate::support::prelude::*;
 pub(super) fn define(ops: &mut Registry) {
     let signature = |name, axis, attrs| {
         let types = "Tparams: type, Tindices: type";
-        format!("{name}(params: Tparams, indices: Tindices{axis}) -> (output: Tparams) {{ {types}, {attrs} }}")
+        format!(
+            "{name}(params: Tparams, indices: Tindices{axis}) -> (output: Tparams) {{ {types}, {attrs} }}"
+        )
     };
     ops.define(&signature("Gather", "", "validate_indices: bool = true"), |_| {
         single(|context| gather(context, context.input(0), context.input(1), None, 0))
     });
-    ops.define(&signature("GatherV2", ", axis: Taxis", "batch_dims: int = 0, Taxis: type"), |spec| {
-        let batch_dims = spec.attr("batch_dims")?;
-        single(move |context| {
-            let (params, indices) = (context.input(0), context.input(1));
-            let axis = args::axis(args::int(context.input(2), "the axis")?, params.rank())?;
-            if (axis, batch_dims, indices.rank()) == (0, 0, 0) {
-                return row(params, Ints::of(indices)?.index(0, params.dims()[0])?);
-            }
-            gather(context, params, indices, Some(axis), batch_dims)
-        })
-    });
+    ops.define(
+        &signature("GatherV2", ", axis: Taxis", "batch_dims: int = 0, Taxis: type"),
+        |spec| {
+            let batch_dims = spec.attr("batch_dims")?;
+            single(move |context| {
+                let (params, indices) = (context.input(0), context.input(1));
+                let axis = args::axis(args::int(context.input(2), "the axis")?, params.rank())?;
+                if (axis, batch_dims, indices.rank()) == (0, 0, 0) {
+                    return row(params, Ints::of(indices)?.index(0, params.dims()[0])?);
+                }
+                gather(context, params, indices, Some(axis), batch_dims)
+            })
+        },
+    );
     ops.define(&signature("GatherNd", "", "bad_indices_policy: string = ''"), |spec| {
         let lenient = Points::lenient(spec)?;
         single(move |context| gather_points(context, context.input(0), context.input(1), lenient))
@@ -38,14 +43,22 @@ pub(super) fn define(ops: &mut Registry) {
 fn partition(context: &mut Context) -> Result<()> {
     let (data, partitions) = (context.take_input(0), context.take_input(1));
     let Some(rest) = data.dims().strip_prefix(partitions.dims()) else {
-        bail!(InvalidArgument, "the shape {} must start with the partitions', {}", data.shape(), partitions.shape());
+        bail!(
+            InvalidArgument,
+            "the shape {} must start with the partitions', {}",
+            data.shape(),
+            partitions.shape()
+        );
     };
-    let (partitions, mut members) = (Ints::of(&partitions)?, vec![Vec::new(); context.output_count()]);
+    let (partitions, mut members) =
+        (Ints::of(&partitions)?, vec![Vec::new(); context.output_count()]);
     let rows = data.clone().reshape(args::joined(&[&[partitions.len()], rest])?)?;
     for at in 0..partitions.len() {
         members[partitions.index(at, context.output_count())?].push(at);
     }
-    (0..members.len()).try_for_each(|at| take_rows(context, &rows, &members[at]).map(|it| context.set_output(at, it)))
+    (0..members.len()).try_for_each(|at| {
+        take_rows(context, &rows, &members[at]).map(|it| context.set_output(at, it))
+    })
 }
 
 /// The given positions of the first axis, which has them all.
@@ -64,30 +77,45 @@ pub(crate) fn gather(
     axis: Option<usize>,
     batch_dims: i64,
 ) -> Result<Tensor> {
-    let batch_rank = if batch_dims < 0 { batch_dims + indices.rank() as i64 } else { batch_dims } as usize;
+    let batch_rank =
+        if batch_dims < 0 { batch_dims + indices.rank() as i64 } else { batch_dims } as usize;
     let axis = axis.unwrap_or(batch_rank);
     let batch = indices.dims().get(..batch_rank).filter(|batch| params.dims().starts_with(batch));
     let Some(batch) = batch.filter(|_| batch_rank <= axis && axis < params.rank()) else {
         let (params, indices) = (params.shape(), indices.shape());
-        bail!(InvalidArgument, "cannot gather {indices} from the axis {axis} of {params} with batch_dims {batch_dims}");
+        bail!(
+            InvalidArgument,
+            "cannot gather {indices} from the axis {axis} of {params} with batch_dims {batch_dims}"
+        );
     };
-    let shape = args::joined(&[&params.dims()[..axis], &indices.dims()[batch_rank..], &params.dims()[axis + 1..]])?;
+    let shape = args::joined(&[
+        &params.dims()[..axis],
+        &indices.dims()[batch_rank..],
+        &params.dims()[axis + 1..],
+    ])?;
     let mut output = blank(context, params.dtype(), shape)?;
     if output.is_empty() {
         return Ok(output);
     }
-    let ([outer, size, width], batches) = (args::around(params.dims(), axis), batch.iter().product::<usize>());
-    let (count, indices, mut mover) = (indices.len() / batches, Ints::of(indices)?, Mover::new(&mut output, params)?);
+    let ([outer, size, width], batches) =
+        (args::around(params.dims(), axis), batch.iter().product::<usize>());
+    let (count, indices, mut mover) =
+        (indices.len() / batches, Ints::of(indices)?, Mover::new(&mut output, params)?);
     for block in 0..outer {
         let first = block / (outer / batches) * count;
         for at in 0..count {
-            mover.run((block * count + at) * width, (block * size + indices.index(first + at, size)?) * width, width);
+            mover.run(
+                (block * count + at) * width,
+                (block * size + indices.index(first + at, size)?) * width,
+                width,
+            );
         }
     }
     Ok(output)
 }
 
-/// Indices whose last axis holds coordinates along the leading axes of another tensor, so that each names a run of it.
+/// Indices whose last axis holds coordinates along the leading axes of another tensor, so that each
+/// names a run of it.
 pub(crate) struct Points<'a> {
     coordinates: Ints<'a>,
     leading: &'a [usize],
@@ -106,8 +134,15 @@ impl<'a> Points<'a> {
     }
 
     pub fn new(indices: &'a Tensor, dims: &'a [usize], lenient: bool) -> Result<Self> {
-        let Some((&depth, outer)) = indices.dims().split_last().filter(|(depth, _)| **depth <= dims.len()) else {
-            bail!(InvalidArgument, "indices of the shape {} do not fit {}", indices.shape(), Shape::from(dims));
+        let Some((&depth, outer)) =
+            indices.dims().split_last().filter(|(depth, _)| **depth <= dims.len())
+        else {
+            bail!(
+                InvalidArgument,
+                "indices of the shape {} do not fit {}",
+                indices.shape(),
+                Shape::from(dims)
+            );
         };
         let (leading, run) = dims.split_at(depth);
         let (shape, width) = (args::joined(&[outer, run])?, run.iter().product());
@@ -118,14 +153,21 @@ impl<'a> Points<'a> {
     /// Where the run of a point starts, unless the point is to be ignored.
     pub fn start(&self, point: usize) -> Result<Option<usize>> {
         let mut axes = self.leading.iter().zip(point * self.leading.len()..);
-        match axes.try_fold(0, |start, (&size, at)| Ok(start * size + self.coordinates.index(at, size)?)) {
+        match axes
+            .try_fold(0, |start, (&size, at)| Ok(start * size + self.coordinates.index(at, size)?))
+        {
             Err(_) if self.lenient => Ok(None),
             start => start.map(|start: usize| Some(start * self.width)),
         }
     }
 }
 
-pub(crate) fn gather_points(context: &Context, params: &Tensor, indices: &Tensor, lenient: bool) -> Result<Tensor> {
+pub(crate) fn gather_points(
+    context: &Context,
+    params: &Tensor,
+    indices: &Tensor,
+    lenient: bool,
+) -> Result<Tensor> {
     args::expect_rank(params, "the tensor", 1)?;
     let points = Points::new(indices, params.dims(), lenient)?;
     let wants_some = !indices.dims()[..indices.rank() - 1].contains(&0);
@@ -138,16 +180,22 @@ pub(crate) fn gather_points(context: &Context, params: &Tensor, indices: &Tensor
     let mut output = zeros(context, params.dtype(), points.shape.clone())?;
     let mut mover = Mover::new(&mut output, params)?;
     for point in 0..points.count {
-        points.start(point)?.into_iter().for_each(|start| mover.run(point * points.width, start, points.width));
+        points
+            .start(point)?
+            .into_iter()
+            .for_each(|start| mover.run(point * points.width, start, points.width));
     }
     Ok(output)
 }
 
 fn nonzero(context: &mut Context) -> Result<Tensor> {
     let x = cast(context, context.input(0).clone(), DType::Bool)?;
-    let found = x.as_slice::<bool>()?.iter().enumerate().filter(|(_, holds)| **holds).map(|(at, _)| at);
+    let found =
+        x.as_slice::<bool>()?.iter().enumerate().filter(|(_, holds)| **holds).map(|(at, _)| at);
     let mut output = context.allocate(DType::I64, [found.clone().count(), x.rank()])?;
-    for (coordinates, mut at) in output.as_mut_slice::<i64>()?.chunks_exact_mut(x.rank().max(1)).zip(found) {
+    for (coordinates, mut at) in
+        output.as_mut_slice::<i64>()?.chunks_exact_mut(x.rank().max(1)).zip(found)
+    {
         for (coordinate, size) in coordinates.iter_mut().zip(x.dims()).rev() {
             (*coordinate, at) = ((at % size) as i64, at / size);
         }

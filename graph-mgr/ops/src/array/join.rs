@@ -5,13 +5,16 @@ use crate::support::copy::{Mover, blank, narrow};
 use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
-    ops.define("ConcatV2(values: N*T, axis: Tidx) -> (output: T) { N: int, T: type, Tidx: type = int32 }", |_| {
-        single(|context| {
-            let scalars = context.input_count() > 1 && context.input(0).rank() == 0;
-            ensure!(!scalars, InvalidArgument, "scalars cannot be concatenated; stack them");
-            concat_inputs(context, context.input_count() - 1)
-        })
-    });
+    ops.define(
+        "ConcatV2(values: N*T, axis: Tidx) -> (output: T) { N: int, T: type, Tidx: type = int32 }",
+        |_| {
+            single(|context| {
+                let scalars = context.input_count() > 1 && context.input(0).rank() == 0;
+                ensure!(!scalars, InvalidArgument, "scalars cannot be concatenated; stack them");
+                concat_inputs(context, context.input_count() - 1)
+            })
+        },
+    );
     ops.define("Concat(concat_dim: int32, values: N*T) -> (output: T) { N: int, T: type }", |_| {
         single(|context| concat_inputs(context, 0))
     });
@@ -24,28 +27,47 @@ pub(super) fn define(ops: &mut Registry) {
         let axis = spec.attr("axis")?;
         single(move |context| stack(context, &context.inputs().collect::<List<_>>(), axis))
     });
-    ops.define("Unpack(value: T) -> (output: num*T) { num: int, T: type, axis: int = 0 }", |spec| {
-        let axis = spec.attr("axis")?;
-        kernel(move |context| {
-            let (x, count) = (context.take_input(0), context.output_count());
-            let (axis, mut shape) = (args::axis(axis, x.rank())?, x.shape().clone());
-            ensure!(shape.remove(axis) == count, InvalidArgument, "the axis {axis} of {} must be {count}", x.shape());
-            for index in 0..count {
-                context.set_output(index, narrow(context, &x, axis, index, 1)?.reshape(&shape)?);
-            }
-            Ok(())
-        })
-    });
-    ops.define("Split(split_dim: int32, value: T) -> (output: num_split*T) { num_split: int, T: type }", |_| {
-        kernel(|context| {
-            let (x, count) = (context.take_input(1), context.output_count());
-            let axis = args::axis(args::int(context.input(0), "the axis")?, x.rank())?;
-            let even = count > 0 && x.dims()[axis] % count == 0;
-            ensure!(even, InvalidArgument, "the axis {axis} of {} does not split evenly into {count}", x.shape());
-            let len = x.dims()[axis] / count;
-            (0..count).try_for_each(|at| narrow(context, &x, axis, at * len, len).map(|it| context.set_output(at, it)))
-        })
-    });
+    ops.define(
+        "Unpack(value: T) -> (output: num*T) { num: int, T: type, axis: int = 0 }",
+        |spec| {
+            let axis = spec.attr("axis")?;
+            kernel(move |context| {
+                let (x, count) = (context.take_input(0), context.output_count());
+                let (axis, mut shape) = (args::axis(axis, x.rank())?, x.shape().clone());
+                ensure!(
+                    shape.remove(axis) == count,
+                    InvalidArgument,
+                    "the axis {axis} of {} must be {count}",
+                    x.shape()
+                );
+                for index in 0..count {
+                    context
+                        .set_output(index, narrow(context, &x, axis, index, 1)?.reshape(&shape)?);
+                }
+                Ok(())
+            })
+        },
+    );
+    ops.define(
+        "Split(split_dim: int32, value: T) -> (output: num_split*T) { num_split: int, T: type }",
+        |_| {
+            kernel(|context| {
+                let (x, count) = (context.take_input(1), context.output_count());
+                let axis = args::axis(args::int(context.input(0), "the axis")?, x.rank())?;
+                let even = count > 0 && x.dims()[axis] % count == 0;
+                ensure!(
+                    even,
+                    InvalidArgument,
+                    "the axis {axis} of {} does not split evenly into {count}",
+                    x.shape()
+                );
+                let len = x.dims()[axis] / count;
+                (0..count).try_for_each(|at| {
+                    narrow(context, &x, axis, at * len, len).map(|it| context.set_output(at, it))
+                })
+            })
+        },
+    );
     ops.define(
         "SplitV(value: T, size_splits: Tlen, split_dim: int32) -> (output: num_split*T) \
          { num_split: int, T: type, Tlen: type = int64 }",
@@ -64,11 +86,19 @@ fn joinable(a: &[usize], b: &[usize], axis: usize) -> bool {
 
 pub(crate) fn concat(context: &Context, parts: &[&Tensor], axis: i64) -> Result<Tensor> {
     // The oldest graphs join scalars.
-    let Some(first) = parts.first().filter(|first| first.rank() > 0) else { return stack(context, parts, axis) };
+    let Some(first) = parts.first().filter(|first| first.rank() > 0) else {
+        return stack(context, parts, axis);
+    };
     let (axis, mut shape) = (args::axis(axis, first.rank())?, first.shape().clone());
     for part in &parts[1..] {
         let fits = joinable(&shape, part.dims(), axis);
-        ensure!(fits, InvalidArgument, "cannot join {} and {} along the axis {axis}", first.shape(), part.shape());
+        ensure!(
+            fits,
+            InvalidArgument,
+            "cannot join {} and {} along the axis {axis}",
+            first.shape(),
+            part.shape()
+        );
         shape[axis] = shape[axis].saturating_add(part.dims()[axis]);
     }
     join(context, parts, axis, shape)
@@ -76,7 +106,9 @@ pub(crate) fn concat(context: &Context, parts: &[&Tensor], axis: i64) -> Result<
 
 pub(crate) fn stack(context: &Context, parts: &[&Tensor], axis: i64) -> Result<Tensor> {
     let Some(first) = parts.first() else { bail!(InvalidArgument, "there is nothing to join") };
-    parts.iter().try_for_each(|part| args::expect_shape(part, "each tensor to stack", first.dims()))?;
+    parts
+        .iter()
+        .try_for_each(|part| args::expect_shape(part, "each tensor to stack", first.dims()))?;
     let (axis, mut shape) = (args::axis(axis, first.rank() + 1)?, first.shape().clone());
     shape.insert(axis, parts.len());
     join(context, parts, axis, shape)
@@ -115,16 +147,25 @@ fn concat_offset(context: &mut Context) -> Result<()> {
 }
 
 fn split_unevenly(context: &mut Context) -> Result<()> {
-    let (x, mut sizes) =
-        (context.take_input(0), args::per_axis(context.input(1), "size_splits", context.output_count())?);
+    let (x, mut sizes) = (
+        context.take_input(0),
+        args::per_axis(context.input(1), "size_splits", context.output_count())?,
+    );
     let axis = args::axis(args::int(context.input(2), "the axis")?, x.rank())?;
-    let total = |sizes: &[i64]| sizes.iter().fold(0i64, |total, &size| total.saturating_add(size.max(0)));
+    let total =
+        |sizes: &[i64]| sizes.iter().fold(0i64, |total, &size| total.saturating_add(size.max(0)));
     let (size, mut start) = (x.dims()[axis] as i64, 0);
     if let Some(open) = sizes.iter().position(|&size| size == -1) {
         sizes[open] = size - total(&sizes);
     }
     let fits = total(&sizes) == size && sizes.iter().all(|&size| size >= 0);
-    ensure!(fits, InvalidArgument, "cannot split the axis {axis} of {} into {:#}", x.shape(), context.input(1));
+    ensure!(
+        fits,
+        InvalidArgument,
+        "cannot split the axis {axis} of {} into {:#}",
+        x.shape(),
+        context.input(1)
+    );
     for (index, len) in sizes.into_iter().enumerate() {
         context.set_output(index, narrow(context, &x, axis, start, len as usize)?);
         start += len as usize;

@@ -17,27 +17,43 @@ pub(super) fn define(ops: &mut Registry) {
     }
     type Along = fn(&Context, &Tensor, usize, [usize; 2], usize) -> Result<Tensor>;
     for (name, along) in [("MirrorPad", mirror as Along), ("MirrorPadGrad", fold_back)] {
-        ops.define(&format!("{name}({inputs}) -> (output: T) {{ {attrs}, mode: string }}"), move |spec| {
-            // How many elements at the edge the mirror leaves out.
-            let edge = match spec.attr("mode")? {
-                "REFLECT" => 1,
-                "SYMMETRIC" => 0,
-                other => bail!(InvalidArgument, "the mode must be REFLECT or SYMMETRIC, not {other:?}"),
-            };
-            single(move |context| {
-                let margins = args::margins(context.input(1), "paddings", context.input(0).rank())?;
-                margins.into_iter().enumerate().try_fold(context.take_input(0), |x, (axis, margins)| match margins {
-                    [0, 0] => check_mirror(x.dims()[axis], margins, edge).map(|()| x),
-                    _ => along(context, &x, axis, margins, edge),
+        ops.define(
+            &format!("{name}({inputs}) -> (output: T) {{ {attrs}, mode: string }}"),
+            move |spec| {
+                // How many elements at the edge the mirror leaves out.
+                let edge = match spec.attr("mode")? {
+                    "REFLECT" => 1,
+                    "SYMMETRIC" => 0,
+                    other => bail!(
+                        InvalidArgument,
+                        "the mode must be REFLECT or SYMMETRIC, not {other:?}"
+                    ),
+                };
+                single(move |context| {
+                    let margins =
+                        args::margins(context.input(1), "paddings", context.input(0).rank())?;
+                    margins.into_iter().enumerate().try_fold(
+                        context.take_input(0),
+                        |x, (axis, margins)| match margins {
+                            [0, 0] => check_mirror(x.dims()[axis], margins, edge).map(|()| x),
+                            _ => along(context, &x, axis, margins, edge),
+                        },
+                    )
                 })
-            })
-        });
+            },
+        );
     }
 }
 
 /// Surrounds `x` with `value`, or with zeros.
-pub(super) fn pad(context: &Context, x: &Tensor, margins: &[[usize; 2]], value: Option<&Tensor>) -> Result<Tensor> {
-    let shape: Shape = x.dims().iter().zip(margins).map(|(size, [before, after])| before + size + after).collect();
+pub(super) fn pad(
+    context: &Context,
+    x: &Tensor,
+    margins: &[[usize; 2]],
+    value: Option<&Tensor>,
+) -> Result<Tensor> {
+    let shape: Shape =
+        x.dims().iter().zip(margins).map(|(size, [before, after])| before + size + after).collect();
     let mut output = match value {
         _ if shape == *x.shape() => return Ok(x.clone()),
         Some(value) => filled(context, shape, value)?,
@@ -59,27 +75,49 @@ fn flipped(context: &Context, x: &Tensor, axis: usize, start: usize, len: usize)
 }
 
 fn check_mirror(size: usize, [before, after]: [usize; 2], edge: usize) -> Result<()> {
-    ensure!(before.max(after) + edge <= size, InvalidArgument, "cannot mirror {before} and {after} of {size} elements");
+    ensure!(
+        before.max(after) + edge <= size,
+        InvalidArgument,
+        "cannot mirror {before} and {after} of {size} elements"
+    );
     Ok(())
 }
 
-fn mirror(context: &Context, x: &Tensor, axis: usize, [before, after]: [usize; 2], edge: usize) -> Result<Tensor> {
+fn mirror(
+    context: &Context,
+    x: &Tensor,
+    axis: usize,
+    [before, after]: [usize; 2],
+    edge: usize,
+) -> Result<Tensor> {
     let size = x.dims()[axis];
     check_mirror(size, [before, after], edge)?;
-    let (head, tail) =
-        (flipped(context, x, axis, edge, before)?, flipped(context, x, axis, size - edge - after, after)?);
+    let (head, tail) = (
+        flipped(context, x, axis, edge, before)?,
+        flipped(context, x, axis, size - edge - after, after)?,
+    );
     concat(context, &[&head, x, &tail], axis as i64)
 }
 
 /// Adds the margins to the elements that they mirror.
-fn fold_back(context: &Context, x: &Tensor, axis: usize, [before, after]: [usize; 2], edge: usize) -> Result<Tensor> {
+fn fold_back(
+    context: &Context,
+    x: &Tensor,
+    axis: usize,
+    [before, after]: [usize; 2],
+    edge: usize,
+) -> Result<Tensor> {
     let size = x.dims()[axis].saturating_sub(before + after);
     check_mirror(size, [before, after], edge)?;
     let mut sum = narrow(context, x, axis, before, size)?;
     for (start, len, lands_at) in [(0, before, edge), (before + size, after, size - edge - after)] {
         let mut margins = args::List::from_elem([0, 0], x.rank());
         margins[axis] = [lands_at, size - lands_at - len];
-        combine_all(Combine::Add, &mut sum, &pad(context, &flipped(context, x, axis, start, len)?, &margins, None)?)?;
+        combine_all(
+            Combine::Add,
+            &mut sum,
+            &pad(context, &flipped(context, x, axis, start, len)?, &margins, None)?,
+        )?;
     }
     Ok(sum)
 }

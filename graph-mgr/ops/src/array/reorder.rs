@@ -10,19 +10,30 @@ pub(super) fn define(ops: &mut Registry) {
         single(|context| {
             let x = context.input(0);
             let order = args::per_axis(context.input(1), "perm", x.rank())?;
-            let order: List<usize> = order.iter().map(|&axis| args::axis(axis, x.rank())).collect::<Result<_>>()?;
-            ensure!((0..x.rank()).all(|axis| order.contains(&axis)), InvalidArgument, "{order:?} is not a permutation");
+            let order: List<usize> =
+                order.iter().map(|&axis| args::axis(axis, x.rank())).collect::<Result<_>>()?;
+            ensure!(
+                (0..x.rank()).all(|axis| order.contains(&axis)),
+                InvalidArgument,
+                "{order:?} is not a permutation"
+            );
             transpose(context, x, &order)
         })
     });
     ops.define("InvertPermutation(x: T) -> (y: T) { T: type = int32 }", |_| {
         single(|context| {
-            let ([len], order) = (args::dims(context.input(0), "the permutation")?, Ints::of(context.input(0))?);
+            let ([len], order) =
+                (args::dims(context.input(0), "the permutation")?, Ints::of(context.input(0))?);
             let mut inverse = List::from_elem(len, len);
             for at in 0..len {
                 inverse[order.index(at, len)?] = at;
             }
-            ensure!(!inverse.contains(&len), InvalidArgument, "{:#} is not a permutation", context.input(0));
+            ensure!(
+                !inverse.contains(&len),
+                InvalidArgument,
+                "{:#} is not a permutation",
+                context.input(0)
+            );
             args::size_vector(context, context.input(0).dtype(), &inverse)
         })
     });
@@ -41,12 +52,15 @@ pub(super) fn define(ops: &mut Registry) {
             tiles.reshape(pairs.map(|(a, b)| a * b).collect::<Shape>())
         })
     });
-    ops.define("ReverseV2(tensor: T, axis: Tidx) -> (output: T) { Tidx: type = int32, T: type }", |_| {
-        single(|context| {
-            let axes = args::ints(context.input(1), "the axes")?;
-            reverse(context, &args::axis_set(axes.into_iter(), context.input(0).rank())?)
-        })
-    });
+    ops.define(
+        "ReverseV2(tensor: T, axis: Tidx) -> (output: T) { Tidx: type = int32, T: type }",
+        |_| {
+            single(|context| {
+                let axes = args::ints(context.input(1), "the axes")?;
+                reverse(context, &args::axis_set(axes.into_iter(), context.input(0).rank())?)
+            })
+        },
+    );
     ops.define("Reverse(tensor: T, dims: bool) -> (output: T) { T: type }", |_| {
         single(|context| {
             if context.input(0).rank() == 0 {
@@ -99,7 +113,8 @@ fn reverse_sequences(context: &Context, axes: [i64; 2]) -> Result<Tensor> {
     let (batch, sequence) = (args::axis(axes[0], x.rank())?, args::axis(axes[1], x.rank())?);
     ensure!(batch != sequence, InvalidArgument, "batch_dim and seq_dim are the same axis");
     args::expect_shape(context.input(1), "seq_lengths", &[x.dims()[batch]])?;
-    let (lengths, mut output, mut dims) = (Ints::of(context.input(1))?, x.clone(), x.shape().clone());
+    let (lengths, mut output, mut dims) =
+        (Ints::of(context.input(1))?, x.clone(), x.shape().clone());
     let mut mover = Mover::new(&mut output, x)?;
     for item in 0..lengths.len() {
         (dims[batch], dims[sequence]) = (1, lengths.index(item, x.dims()[sequence] + 1)?);

@@ -17,21 +17,42 @@ pub(crate) const POINT_KINDS: [(&str, Combine); 5] = [
 
 pub(super) fn define(ops: &mut Registry) {
     let tail = "-> (output: T) { T: type, Tindices: type, bad_indices_policy: string = '' }";
-    ops.define(&format!("ScatterNd(indices: Tindices, updates: T, shape: Tindices) {tail}"), |spec| {
-        let lenient = Points::lenient(spec)?;
-        single(move |context| {
-            let mut output = zeros(context, context.input(1).dtype(), args::shape(context.input(2))?)?;
-            scatter_points(&mut output, context.input(0), context.input(1), Combine::Add, lenient).map(|()| output)
-        })
-    });
-    for (kind, combine) in POINT_KINDS {
-        ops.define(&format!("TensorScatter{kind}(tensor: T, indices: Tindices, updates: T) {tail}"), move |spec| {
+    ops.define(
+        &format!("ScatterNd(indices: Tindices, updates: T, shape: Tindices) {tail}"),
+        |spec| {
             let lenient = Points::lenient(spec)?;
             single(move |context| {
-                let mut output = context.take_input(0);
-                scatter_points(&mut output, context.input(1), context.input(2), combine, lenient).map(|()| output)
+                let mut output =
+                    zeros(context, context.input(1).dtype(), args::shape(context.input(2))?)?;
+                scatter_points(
+                    &mut output,
+                    context.input(0),
+                    context.input(1),
+                    Combine::Add,
+                    lenient,
+                )
+                .map(|()| output)
             })
-        });
+        },
+    );
+    for (kind, combine) in POINT_KINDS {
+        ops.define(
+            &format!("TensorScatter{kind}(tensor: T, indices: Tindices, updates: T) {tail}"),
+            move |spec| {
+                let lenient = Points::lenient(spec)?;
+                single(move |context| {
+                    let mut output = context.take_input(0);
+                    scatter_points(
+                        &mut output,
+                        context.input(1),
+                        context.input(2),
+                        combine,
+                        lenient,
+                    )
+                    .map(|()| output)
+                })
+            },
+        );
     }
     ops.define(
         "SparseToDense(sparse_indices: Tindices, output_shape: Tindices, sparse_values: T, default_value: T) \
@@ -42,9 +63,10 @@ pub(super) fn define(ops: &mut Registry) {
         },
     );
     for name in ["DynamicStitch", "ParallelDynamicStitch"] {
-        ops.define(&format!("{name}(indices: N*int32, data: N*T) -> (merged: T) {{ N: int, T: type }}"), |_| {
-            single(stitch)
-        });
+        ops.define(
+            &format!("{name}(indices: N*int32, data: N*T) -> (merged: T) {{ N: int, T: type }}"),
+            |_| single(stitch),
+        );
     }
 }
 
@@ -53,15 +75,25 @@ fn sparse_to_dense(context: &mut Context, ordered: bool) -> Result<Tensor> {
     let (indices, shape) = (context.take_input(0), args::shape(context.input(1))?);
     let count = indices.dims().first().copied().unwrap_or(1);
     let (indices, values) = (indices.reshape([count, shape.rank()])?, context.input(2));
-    args::expect_shape(values, "the values", if values.rank() == 0 { &[] } else { &indices.dims()[..1] })?;
+    args::expect_shape(
+        values,
+        "the values",
+        if values.rank() == 0 { &[] } else { &indices.dims()[..1] },
+    )?;
     if ordered {
         let coordinates = Ints::of(&indices)?;
-        let point = |at: usize| (at * shape.rank()..(at + 1) * shape.rank()).map(|at| coordinates.get(at));
+        let point =
+            |at: usize| (at * shape.rank()..(at + 1) * shape.rank()).map(|at| coordinates.get(at));
         if let Some(at) = (1..count).find(|&at| point(at).le(point(at - 1))) {
-            bail!(InvalidArgument, "indices[{at}] = {:?} repeats or is out of order", Vec::from_iter(point(at)));
+            bail!(
+                InvalidArgument,
+                "indices[{at}] = {:?} repeats or is out of order",
+                Vec::from_iter(point(at))
+            );
         }
     }
-    let (values, mut output) = (expand(context, values, &[count].into())?, filled(context, shape, context.input(3))?);
+    let (values, mut output) =
+        (expand(context, values, &[count].into())?, filled(context, shape, context.input(3))?);
     update_points(&mut output, &indices, &values, Combine::Update, false).map(|()| output)
 }
 
@@ -76,7 +108,8 @@ pub(crate) fn scatter_points(
     args::expect_rank(target, "the target", 1)?;
     args::expect_rank(updates, "the updates", 1)?;
     let shape = target.shape();
-    let stray = (indices.is_empty() != updates.is_empty()) || target.is_empty() && !indices.is_empty();
+    let stray =
+        (indices.is_empty() != updates.is_empty()) || target.is_empty() && !indices.is_empty();
     ensure!(
         !stray,
         InvalidArgument,
@@ -85,7 +118,11 @@ pub(crate) fn scatter_points(
         updates.shape()
     );
     // A vector holds points of one coordinate each.
-    let indices = &if indices.rank() == 1 { indices.clone().reshape([indices.len(), 1])? } else { indices.clone() };
+    let indices = &if indices.rank() == 1 {
+        indices.clone().reshape([indices.len(), 1])?
+    } else {
+        indices.clone()
+    };
     update_points(target, indices, updates, combine, lenient)
 }
 
@@ -102,12 +139,16 @@ fn update_points(
     (0..points.count).try_for_each(|point| points.start(point).map(drop))?;
     let mut combiner = Combiner::new(combine, target, updates)?;
     for point in 0..points.count {
-        points.start(point)?.into_iter().for_each(|start| combiner.run(start, point * points.width, points.width));
+        points
+            .start(point)?
+            .into_iter()
+            .for_each(|start| combiner.run(start, point * points.width, points.width));
     }
     Ok(())
 }
 
-/// Updates the rows that input 1 names by input 2, which holds rows or one scalar. A wrong index changes nothing.
+/// Updates the rows that input 1 names by input 2, which holds rows or one scalar. A wrong index
+/// changes nothing.
 pub(crate) fn scatter_rows(context: &Context, target: &mut Tensor, combine: Combine) -> Result<()> {
     args::expect_rank(target, "the variable", 1)?;
     let (indices, updates) = (context.input(1), context.input(2));
@@ -118,7 +159,10 @@ pub(crate) fn scatter_rows(context: &Context, target: &mut Tensor, combine: Comb
     let indices = Ints::of(indices)?;
     (0..indices.len()).try_for_each(|at| indices.index(at, rows).map(drop))?;
     let mut combiner = Combiner::new(combine, target, updates)?;
-    indices.iter().enumerate().for_each(|(at, row)| combiner.run(row as usize * width, at * width, width));
+    indices
+        .iter()
+        .enumerate()
+        .for_each(|(at, row)| combiner.run(row as usize * width, at * width, width));
     Ok(())
 }
 
@@ -129,10 +173,12 @@ fn stitch(context: &mut Context) -> Result<Tensor> {
     for indices in context.inputs().take(count) {
         rows = Ints::of(indices)?.iter().fold(rows, |rows, index| rows.max(index + 1));
     }
-    let mut output = zeros(context, context.input(count).dtype(), args::joined(&[&[rows as usize], run])?)?;
+    let mut output =
+        zeros(context, context.input(count).dtype(), args::joined(&[&[rows as usize], run])?)?;
     for (indices, data) in context.inputs().zip(context.inputs().skip(count)) {
         args::expect_shape(data, "the data", &args::joined(&[indices.dims(), run])?)?;
-        let (indices, width, mut mover) = (Ints::of(indices)?, run.iter().product(), Mover::new(&mut output, data)?);
+        let (indices, width, mut mover) =
+            (Ints::of(indices)?, run.iter().product(), Mover::new(&mut output, data)?);
         for at in 0..indices.len() {
             mover.run(indices.index(at, rows as usize)? * width, at * width, width);
         }

@@ -4,7 +4,10 @@ use crate::support::copy::{Layout, Mover, expand, extract, zeros};
 use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
-    ops.define("Slice(input: T, begin: Index, size: Index) -> (output: T) { T: type, Index: type }", |_| single(slice));
+    ops.define(
+        "Slice(input: T, begin: Index, size: Index) -> (output: T) { T: type, Index: type }",
+        |_| single(slice),
+    );
     let (bounds, attrs) = (Masks::BOUNDS, Masks::ATTRS);
     ops.define(&format!("StridedSlice(input: T, {bounds}) -> (output: T) {attrs}"), |spec| {
         let masks = Masks::new(spec)?;
@@ -13,23 +16,34 @@ pub(super) fn define(ops: &mut Registry) {
             extract(context, context.input(0), &layout, shape)
         })
     });
-    ops.define(&format!("StridedSliceGrad(shape: Index, {bounds}, dy: T) -> (output: T) {attrs}"), |spec| {
-        let masks = Masks::new(spec)?;
-        single(move |context| {
-            let mut output = zeros(context, context.input(4).dtype(), args::shape(context.input(0))?)?;
-            let (layout, shape) = masks.locate(context, output.dims())?;
-            args::expect_shape(context.input(4), "dy", &shape)?;
-            Mover::new(&mut output, context.input(4))?.copy(&layout, &Layout::dense(&shape), &shape);
-            Ok(output)
-        })
-    });
-    ops.define(&format!("TensorStridedSliceUpdate(input: T, {bounds}, value: T) -> (output: T) {attrs}"), |spec| {
-        let masks = Masks::new(spec)?;
-        single(move |context| {
-            let mut output = context.take_input(0);
-            masks.assign(context, &mut output).map(|()| output)
-        })
-    });
+    ops.define(
+        &format!("StridedSliceGrad(shape: Index, {bounds}, dy: T) -> (output: T) {attrs}"),
+        |spec| {
+            let masks = Masks::new(spec)?;
+            single(move |context| {
+                let mut output =
+                    zeros(context, context.input(4).dtype(), args::shape(context.input(0))?)?;
+                let (layout, shape) = masks.locate(context, output.dims())?;
+                args::expect_shape(context.input(4), "dy", &shape)?;
+                Mover::new(&mut output, context.input(4))?.copy(
+                    &layout,
+                    &Layout::dense(&shape),
+                    &shape,
+                );
+                Ok(output)
+            })
+        },
+    );
+    ops.define(
+        &format!("TensorStridedSliceUpdate(input: T, {bounds}, value: T) -> (output: T) {attrs}"),
+        |spec| {
+            let masks = Masks::new(spec)?;
+            single(move |context| {
+                let mut output = context.take_input(0);
+                masks.assign(context, &mut output).map(|()| output)
+            })
+        },
+    );
 }
 
 fn slice(context: &mut Context) -> Result<Tensor> {
@@ -41,7 +55,12 @@ fn slice(context: &mut Context) -> Result<Tensor> {
         let (begin, room) = (begins[axis], (shape[axis] as i64).saturating_sub(begins[axis]));
         let size = if sizes[axis] == -1 { room } else { sizes[axis] };
         let fits = begin >= 0 && (0..=room).contains(&size);
-        ensure!(fits, InvalidArgument, "a slice of {sizes:?} from {begins:?} does not fit the shape {}", x.shape());
+        ensure!(
+            fits,
+            InvalidArgument,
+            "a slice of {sizes:?} from {begins:?} does not fit the shape {}",
+            x.shape()
+        );
         layout.skip(axis, begin as usize);
         shape[axis] = size as usize;
     }
@@ -67,7 +86,13 @@ impl Masks {
         let ellipsis: i64 = spec.attr("ellipsis_mask")?;
         ensure!(ellipsis.count_ones() <= 1, InvalidArgument, "a slice may have only one ellipsis");
         let (begin, end) = (spec.attr("begin_mask")?, spec.attr("end_mask")?);
-        Ok(Self { begin, end, ellipsis, new_axis: spec.attr("new_axis_mask")?, shrink: spec.attr("shrink_axis_mask")? })
+        Ok(Self {
+            begin,
+            end,
+            ellipsis,
+            new_axis: spec.attr("new_axis_mask")?,
+            shrink: spec.attr("shrink_axis_mask")?,
+        })
     }
 
     /// Where the slice lies in a tensor of `dims`, and its shape.
@@ -78,8 +103,14 @@ impl Masks {
         let steps = args::per_axis(context.input(3), "strides", count)?;
         ensure!(count < 64, InvalidArgument, "a slice may have at most 63 entries");
         let has = |mask: i64, entry: usize| mask >> entry & 1 == 1;
-        let indexed = (0..count).filter(|&entry| !has(self.ellipsis | self.new_axis, entry)).count();
-        ensure!(indexed <= dims.len(), InvalidArgument, "{indexed} indices are too many for {}", Shape::from(dims));
+        let indexed =
+            (0..count).filter(|&entry| !has(self.ellipsis | self.new_axis, entry)).count();
+        ensure!(
+            indexed <= dims.len(),
+            InvalidArgument,
+            "{indexed} indices are too many for {}",
+            Shape::from(dims)
+        );
 
         let mut axes = dims.iter().copied().zip(Layout::dense(dims).strides);
         let (mut start, mut kept) = (0, args::List::new());
@@ -93,7 +124,11 @@ impl Masks {
                 ensure!(step != 0, InvalidArgument, "strides[{entry}] must not be zero");
                 let from_end = |index: i64| if index < 0 { index + size } else { index };
                 if has(self.shrink, entry) {
-                    ensure!(step > 0, InvalidArgument, "strides[{entry}] belongs to an index, so it must be positive");
+                    ensure!(
+                        step > 0,
+                        InvalidArgument,
+                        "strides[{entry}] belongs to an index, so it must be positive"
+                    );
                     ensure!(
                         (-size..size).contains(&given),
                         InvalidArgument,
@@ -106,7 +141,8 @@ impl Masks {
                 let bound = |index| from_end(index).clamp(first.min(last), first.max(last));
                 let begin = if has(self.begin, entry) { first } else { bound(given) };
                 let end = if has(self.end, entry) { last } else { bound(ends[entry]) };
-                let len = (((end - begin) * step.signum()).max(0) as u64).div_ceil(step.unsigned_abs()) as usize;
+                let len = (((end - begin) * step.signum()).max(0) as u64)
+                    .div_ceil(step.unsigned_abs()) as usize;
                 start += begin as isize * stride;
                 kept.push((len, if len > 1 { step as isize * stride } else { 0 }));
             }

@@ -26,16 +26,27 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define("NoOp", |_| kernel(|_| Ok(())));
     ops.define("Const", |spec| {
         let (value, dtype): (Tensor, DType) = (spec.attr("value")?, spec.attr("dtype")?);
-        ensure!(value.dtype() == dtype, InvalidArgument, "it declares {dtype}, but holds {}", value.dtype());
+        ensure!(
+            value.dtype() == dtype,
+            InvalidArgument,
+            "it declares {dtype}, but holds {}",
+            value.dtype()
+        );
         Ok(Box::new(Const(value)))
     });
     for (name, default) in [("Placeholder", " = ?"), ("PlaceholderV2", "")] {
-        ops.define(&format!("{name}() -> (output: dtype) {{ dtype: type, shape: shape{default} }}"), |spec| {
-            let (name, dtype, shape): (_, DType, PartialShape) =
-                (&spec.node().name, spec.attr("dtype")?, spec.attr("shape")?);
-            let error = status!(InvalidArgument, "the placeholder '{name}' must be fed a tensor of {dtype}{shape}");
-            kernel(move |_| Err(error.clone()))
-        });
+        ops.define(
+            &format!("{name}() -> (output: dtype) {{ dtype: type, shape: shape{default} }}"),
+            |spec| {
+                let (name, dtype, shape): (_, DType, PartialShape) =
+                    (&spec.node().name, spec.attr("dtype")?, spec.attr("shape")?);
+                let error = status!(
+                    InvalidArgument,
+                    "the placeholder '{name}' must be fed a tensor of {dtype}{shape}"
+                );
+                kernel(move |_| Err(error.clone()))
+            },
+        );
     }
     for name in ["Snapshot", "StopGradient", "DebugGradientIdentity", "stateful GuaranteeConst"] {
         ops.define(&format!("{name}(input: T) -> (output: T) {{ T: type }}"), identity);
@@ -43,8 +54,14 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define("Identity", identity);
     ops.define("stateful DeepCopy(x: T) -> (y: T) { T: type }", identity);
     ops.define("RefIdentity(input: ref T) -> (output: ref T) { T: type }", identity);
-    ops.define("PreventGradient(input: T) -> (output: T) { T: type, message: string = '' }", identity);
-    ops.define("PlaceholderWithDefault(input: dtype) -> (output: dtype) { dtype: type, shape: shape }", identity);
+    ops.define(
+        "PreventGradient(input: T) -> (output: T) { T: type, message: string = '' }",
+        identity,
+    );
+    ops.define(
+        "PlaceholderWithDefault(input: dtype) -> (output: dtype) { dtype: type, shape: shape }",
+        identity,
+    );
     ops.define("IdentityN(input: T) -> (output: T) { T: list(type) }", |_| {
         kernel(|context| {
             for index in 0..context.input_count() {
@@ -58,7 +75,11 @@ pub(super) fn define(ops: &mut Registry) {
         let declared: PartialShape = spec.attr("shape")?;
         single(move |context| {
             let shape = context.input(0).shape();
-            ensure!(declared.admits(shape), InvalidArgument, "the shape {shape} is not compatible with {declared}");
+            ensure!(
+                declared.admits(shape),
+                InvalidArgument,
+                "the shape {shape} is not compatible with {declared}"
+            );
             Ok(context.take_input(0))
         })
     });

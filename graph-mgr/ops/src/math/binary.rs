@@ -20,13 +20,19 @@ fn nonzero<T: Number>(divisors: &[T]) -> Result<()> {
 }
 
 fn natural<T: Number>(exponents: &[T]) -> Result<()> {
-    ensure!(exponents.iter().all(|&y| y >= T::ZERO), InvalidArgument, "an integer has no negative powers");
+    ensure!(
+        exponents.iter().all(|&y| y >= T::ZERO),
+        InvalidArgument,
+        "an integer has no negative powers"
+    );
     Ok(())
 }
 
 fn power<T: Number>(base: T, exponent: i128) -> T {
     let bits = (0..i128::BITS - exponent.leading_zeros()).rev();
-    bits.fold(T::ONE, |power, bit| power.times(power).times(if exponent >> bit & 1 == 1 { base } else { T::ONE }))
+    bits.fold(T::ONE, |power, bit| {
+        power.times(power).times(if exponent >> bit & 1 == 1 { base } else { T::ONE })
+    })
 }
 
 /// Whether a remainder of truncating division has another sign than its divisor.
@@ -76,7 +82,8 @@ pub(super) fn define(ops: &mut Registry) {
         )*};
     }
     let from_output = |name| format!("{name}(y: T, dy: T) -> (z: T) {{ T: type }}");
-    let backprop = |name, of| format!("{name}(gradients: T, {of}: T) -> (backprops: T) {{ T: type }}");
+    let backprop =
+        |name, of| format!("{name}(gradients: T, {of}: T) -> (backprops: T) {{ T: type }}");
     real! {
         pair("DivNoNan") => |x, y| if y == 0.0 { 0.0 } else { x / y },
         pair("MulNoNan") => |x, y| if y == 0.0 { 0.0 } else { x * y },
@@ -98,7 +105,10 @@ pub(super) fn define(ops: &mut Registry) {
             numbers!(spec, T => binary(move |dy: T, x: T| dy.times(if (x > T::ZERO) & (!capped | (x < 6 as T)) { T::ONE } else { T::ZERO })))
         });
     }
-    ops.define("Atan2(y: T, x: T) -> (z: T) { T: type }", |spec| floats!(spec, T => binary(T::atan2)));
+    ops.define(
+        "Atan2(y: T, x: T) -> (z: T) { T: type }",
+        |spec| floats!(spec, T => binary(T::atan2)),
+    );
     ops.define(
         "LeakyReluGrad(gradients: T, features: T) -> (backprops: T) { alpha: float = 0.2, T: type = float32 }",
         |spec| {
@@ -107,35 +117,42 @@ pub(super) fn define(ops: &mut Registry) {
         },
     );
 
-    ops.define("ClipByValue(t: T, clip_value_min: T, clip_value_max: T) -> (output: T) { T: type }", |spec| {
-        numbers!(spec, T => {
-            let (at_most, at_least) = (Binary::new(T::lesser), Binary::new(T::greater));
-            single(move |context| {
-                let [x, low, high] = [0, 1, 2].map(|index| context.take_input(index));
-                for bound in [&low, &high].into_iter().filter(|bound| bound.rank() > 0) {
-                    args::expect_shape(bound, "a bound that is no scalar", x.dims())?;
-                }
-                at_least.apply(context, at_most.apply(context, x, high)?, low)
+    ops.define(
+        "ClipByValue(t: T, clip_value_min: T, clip_value_max: T) -> (output: T) { T: type }",
+        |spec| {
+            numbers!(spec, T => {
+                let (at_most, at_least) = (Binary::new(T::lesser), Binary::new(T::greater));
+                single(move |context| {
+                    let [x, low, high] = [0, 1, 2].map(|index| context.take_input(index));
+                    for bound in [&low, &high].into_iter().filter(|bound| bound.rank() > 0) {
+                        args::expect_shape(bound, "a bound that is no scalar", x.dims())?;
+                    }
+                    at_least.apply(context, at_most.apply(context, x, high)?, low)
+                })
             })
-        })
-    });
+        },
+    );
     for (name, attrs) in [("AddN", ""), ("AccumulateNV2", ", shape: shape")] {
-        ops.define(&format!("{name}(inputs: N*T) -> (sum: T) {{ N: int, T: type{attrs} }}"), |spec| {
-            ensure!(spec.attr::<usize>("N")? > 0, InvalidArgument, "there is nothing to add");
-            match spec.attr("T")? {
-                DType::Variant => single(|context| {
-                    let first = context.take_input(0);
-                    context.inputs().try_fold(first, variant::add)
-                }),
-                _ => numbers!(spec, T => single(add_n::<T>)),
-            }
-        });
+        ops.define(
+            &format!("{name}(inputs: N*T) -> (sum: T) {{ N: int, T: type{attrs} }}"),
+            |spec| {
+                ensure!(spec.attr::<usize>("N")? > 0, InvalidArgument, "there is nothing to add");
+                match spec.attr("T")? {
+                    DType::Variant => single(|context| {
+                        let first = context.take_input(0);
+                        context.inputs().try_fold(first, variant::add)
+                    }),
+                    _ => numbers!(spec, T => single(add_n::<T>)),
+                }
+            },
+        );
     }
 }
 
 fn add_n<T: Number>(context: &mut Context) -> Result<Tensor> {
     if let Some(first) = context.input(0).as_scalar::<T>()
-        && let Some(sum) = context.inputs().skip(1).try_fold(first, |sum, term| Some(sum.plus(term.as_scalar()?)))
+        && let Some(sum) =
+            context.inputs().skip(1).try_fold(first, |sum, term| Some(sum.plus(term.as_scalar()?)))
     {
         return Ok(Tensor::scalar(sum));
     }

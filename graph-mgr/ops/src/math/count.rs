@@ -17,29 +17,45 @@ pub(super) fn define(ops: &mut Registry) {
             single(move |context| match context.input(0).dims() {
                 [] | [_] => count(context, &[], combine),
                 &[rows, _] => count(context, &[rows], combine),
-                _ => bail!(InvalidArgument, "the input must be a vector or a matrix, not {}", context.input(0).shape()),
+                _ => bail!(
+                    InvalidArgument,
+                    "the input must be a vector or a matrix, not {}",
+                    context.input(0).shape()
+                ),
             })
         },
     );
-    ops.define("Bucketize(input: T) -> (output: int32) { T: type, boundaries: list(float) }", |spec| {
-        let boundaries: Vec<f32> = spec.attr("boundaries")?;
-        ensure!(boundaries.is_sorted(), InvalidArgument, "the boundaries must be sorted");
-        single(move |context| {
-            let x = cast(context, context.input(0).clone(), DType::F64)?;
-            let bucket = |x: &f64| boundaries.partition_point(|&edge| x.is_nan() || f64::from(edge) <= *x) as i64;
-            args::int_tensor(context, DType::I32, x.shape().clone(), &mut x.as_slice()?.iter().map(bucket))
-        })
-    });
+    ops.define(
+        "Bucketize(input: T) -> (output: int32) { T: type, boundaries: list(float) }",
+        |spec| {
+            let boundaries: Vec<f32> = spec.attr("boundaries")?;
+            ensure!(boundaries.is_sorted(), InvalidArgument, "the boundaries must be sorted");
+            single(move |context| {
+                let x = cast(context, context.input(0).clone(), DType::F64)?;
+                let bucket = |x: &f64| {
+                    boundaries.partition_point(|&edge| x.is_nan() || f64::from(edge) <= *x) as i64
+                };
+                args::int_tensor(
+                    context,
+                    DType::I32,
+                    x.shape().clone(),
+                    &mut x.as_slice()?.iter().map(bucket),
+                )
+            })
+        },
+    );
 }
 
-/// Sums the weights of each value, or ones if there are no weights, for each of `rows`. An update just marks a value.
+/// Sums the weights of each value, or ones if there are no weights, for each of `rows`. An update
+/// just marks a value.
 fn count(context: &Context, rows: &[usize], combine: Combine) -> Result<Tensor> {
     let (values, size, weights) =
         (Ints::of(context.input(0))?, args::size(context.input(1), "size")?, context.input(2));
     if !weights.is_empty() {
         args::expect_shape(weights, "the weights", context.input(0).dims())?;
     }
-    let (one, weighted) = (cast(context, 1.into(), weights.dtype())?, !weights.is_empty() && combine == Combine::Add);
+    let (one, weighted) =
+        (cast(context, 1.into(), weights.dtype())?, !weights.is_empty() && combine == Combine::Add);
     let mut bins = context.zeros(weights.dtype(), args::joined(&[rows, &[size]])?)?;
     let mut combiner = Combiner::new(combine, &mut bins, if weighted { weights } else { &one })?;
     for (at, value) in values.iter().enumerate() {

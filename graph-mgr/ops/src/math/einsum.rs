@@ -1,7 +1,8 @@
 //! Einstein summation over one or two operands.
 //!
-//! Each axis has a *label*. An operand is first reduced to the labels that are used elsewhere, as one strided copy that
-//! also takes diagonals, and a sum. Two operands then meet in a batched matrix product.
+//! Each axis has a *label*. An operand is first reduced to the labels that are used elsewhere, as
+//! one strided copy that also takes diagonals, and a sum. Two operands then meet in a batched
+//! matrix product.
 
 use super::matmul::batched;
 use super::reduce::Fold;
@@ -43,12 +44,15 @@ fn term(text: &str) -> Result<Labels> {
 
 /// The labels of a term whose ellipsis stands for `extra` axes.
 fn spelt_out(term: &[Label], extra: usize) -> Labels {
-    term.iter().flat_map(|&label| (label..label + if label == ELLIPSIS { extra } else { 1 }).rev()).collect()
+    term.iter()
+        .flat_map(|&label| (label..label + if label == ELLIPSIS { extra } else { 1 }).rev())
+        .collect()
 }
 
 /// Sums the trailing axes, keeping the first `kept`.
 fn sum<T: Number>(context: &Context, x: Tensor, kept: usize) -> Result<Tensor> {
-    let (reduced, shape): (List<bool>, _) = ((0..x.rank()).map(|axis| axis >= kept).collect(), x.dims()[..kept].into());
+    let (reduced, shape): (List<bool>, _) =
+        ((0..x.rank()).map(|axis| axis >= kept).collect(), x.dims()[..kept].into());
     Fold::<T>::sum().apply(context, x, &reduced, shape)
 }
 
@@ -69,7 +73,12 @@ impl Operand<'_> {
     /// The tensor with an axis for each of `order`, summed over its other labels.
     fn arranged(&self, context: &Context, order: &[Label], sum: Sum) -> Result<Tensor> {
         let all = distinct(&[order, &self.labels], &|_| true);
-        let x = extract(context, self.tensor, &diagonal(&self.labels, self.tensor.dims(), &all), self.sizes(&all))?;
+        let x = extract(
+            context,
+            self.tensor,
+            &diagonal(&self.labels, self.tensor.dims(), &all),
+            self.sizes(&all),
+        )?;
         if all.len() == order.len() { Ok(x) } else { sum(context, x, order.len()) }
     }
 }
@@ -88,29 +97,58 @@ fn distinct(lists: &[&[Label]], keep: &dyn Fn(&Label) -> bool) -> Labels {
 /// The layout that steps along all the axes with one label at once.
 fn diagonal(labels: &[Label], dims: &[usize], order: &[Label]) -> Layout {
     let steps = Layout::broadcast(dims, dims.len()).strides;
-    let stride = |label| labels.iter().zip(&steps).filter(|(own, _)| *own == label).map(|(_, step)| step).sum();
+    let stride = |label| {
+        labels.iter().zip(&steps).filter(|(own, _)| *own == label).map(|(_, step)| step).sum()
+    };
     Layout { start: 0, strides: order.iter().map(stride).collect() }
 }
 
-fn einsum(context: &Context, inputs: &[Labels], output: &[Label], sum: Sum, product: Product) -> Result<Tensor> {
+fn einsum(
+    context: &Context,
+    inputs: &[Labels],
+    output: &[Label],
+    sum: Sum,
+    product: Product,
+) -> Result<Tensor> {
     let (mut operands, mut most) = (smallvec::SmallVec::<[Operand; 2]>::new(), 0);
     for (term, tensor) in inputs.iter().zip(context.inputs()) {
-        let extra = if term.contains(&ELLIPSIS) { (tensor.rank() + 1).saturating_sub(term.len()) } else { 0 };
+        let extra = if term.contains(&ELLIPSIS) {
+            (tensor.rank() + 1).saturating_sub(term.len())
+        } else {
+            0
+        };
         let labels = spelt_out(term, extra);
-        ensure!(labels.len() == tensor.rank(), InvalidArgument, "the equation does not fit {}", tensor.shape());
+        ensure!(
+            labels.len() == tensor.rank(),
+            InvalidArgument,
+            "the equation does not fit {}",
+            tensor.shape()
+        );
         operands.push(Operand { tensor, labels });
         most = most.max(extra);
     }
-    ensure!(most == 0 || output.contains(&ELLIPSIS), InvalidArgument, "the equation's output needs an ellipsis");
+    ensure!(
+        most == 0 || output.contains(&ELLIPSIS),
+        InvalidArgument,
+        "the equation's output needs an ellipsis"
+    );
     let output = spelt_out(output, most);
     for operand in &operands {
-        for (&label, &size) in operand.labels.iter().zip(operand.tensor.dims()).filter(|(label, _)| **label < ELLIPSIS)
+        for (&label, &size) in
+            operand.labels.iter().zip(operand.tensor.dims()).filter(|(label, _)| **label < ELLIPSIS)
         {
-            let agree = operands.iter().all(|other| other.size(label).is_none_or(|other| other == size));
-            ensure!(agree, InvalidArgument, "the axes called '{}' differ in size", char::from(label as u8));
+            let agree =
+                operands.iter().all(|other| other.size(label).is_none_or(|other| other == size));
+            ensure!(
+                agree,
+                InvalidArgument,
+                "the axes called '{}' differ in size",
+                char::from(label as u8)
+            );
         }
     }
-    let known = output.iter().all(|label| operands.iter().any(|operand| operand.labels.contains(label)));
+    let known =
+        output.iter().all(|label| operands.iter().any(|operand| operand.labels.contains(label)));
     ensure!(known, InvalidArgument, "the equation's output has a label that no input has");
 
     let wanted = distinct(&[&output], &|_| true);
@@ -121,8 +159,10 @@ fn einsum(context: &Context, inputs: &[Labels], output: &[Label], sum: Sum, prod
     if wanted.len() == output.len() {
         return Ok(result);
     }
-    let mut inflated =
-        context.zeros(result.dtype(), Operand { tensor: &result, labels: wanted.clone() }.sizes(&output))?;
+    let mut inflated = context.zeros(
+        result.dtype(),
+        Operand { tensor: &result, labels: wanted.clone() }.sizes(&output),
+    )?;
     let layout = diagonal(&output, inflated.dims(), &wanted);
     Mover::new(&mut inflated, &result)?.copy(&layout, &Layout::dense(result.dims()), result.dims());
     Ok(inflated)
@@ -137,24 +177,31 @@ fn contract(
     product: Product,
 ) -> Result<Tensor> {
     let batch = distinct(&[wanted], &|label| x.labels.contains(label) && y.labels.contains(label));
-    let summed = distinct(&[&x.labels], &|label| y.labels.contains(label) && !wanted.contains(label));
-    let [x_free, y_free] =
-        [x, y].map(|it| distinct(&[&it.labels], &|label| wanted.contains(label) && !batch.contains(label)));
+    let summed =
+        distinct(&[&x.labels], &|label| y.labels.contains(label) && !wanted.contains(label));
+    let [x_free, y_free] = [x, y].map(|it| {
+        distinct(&[&it.labels], &|label| wanted.contains(label) && !batch.contains(label))
+    });
 
-    // The product reads either order of an operand's last two axes, so take the one that it is nearer to.
+    // The product reads either order of an operand's last two axes, so take the one that it is
+    // nearer to.
     let as_matrices = |operand: &Operand, free: &[Label]| -> Result<(Tensor, bool)> {
         let summed_last = operand.labels.last().is_some_and(|label| summed.contains(label));
         let (rows, columns) = if summed_last { (free, &summed[..]) } else { (&summed[..], free) };
         let mut shape = operand.sizes(&batch);
         shape.extend([rows, columns].map(|labels| operand.sizes(labels).elements()));
         Ok((
-            operand.arranged(context, &distinct(&[&batch, rows, columns], &|_| true), sum)?.reshape(shape)?,
+            operand
+                .arranged(context, &distinct(&[&batch, rows, columns], &|_| true), sum)?
+                .reshape(shape)?,
             summed_last,
         ))
     };
-    let ((a, a_summed_last), (b, b_summed_last)) = (as_matrices(x, &x_free)?, as_matrices(y, &y_free)?);
+    let ((a, a_summed_last), (b, b_summed_last)) =
+        (as_matrices(x, &x_free)?, as_matrices(y, &y_free)?);
     let result = product(context, &a, &b, [!a_summed_last, b_summed_last])?;
-    let shape = args::joined(&[&result.dims()[..batch.len()], &x.sizes(&x_free), &y.sizes(&y_free)])?;
+    let shape =
+        args::joined(&[&result.dims()[..batch.len()], &x.sizes(&x_free), &y.sizes(&y_free)])?;
     let labels = distinct(&[&batch, &x_free, &y_free], &|_| true);
     Operand { tensor: &result.reshape(shape)?, labels }.arranged(context, wanted, sum)
 }

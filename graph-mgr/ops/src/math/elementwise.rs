@@ -1,8 +1,9 @@
 //! The kernels that apply a function to each element, with broadcasting.
 //!
-//! Only the innermost loops are compiled for each op; the rest is compiled once for each type. Those loops know no
-//! broadcasting. An operand that repeats as a whole, such as a scalar or a bias, is given to them a period at a time.
-//! Any other is first expanded, and then usually becomes the output.
+//! Only the innermost loops are compiled for each op; the rest is compiled once for each type.
+//! Those loops know no broadcasting. An operand that repeats as a whole, such as a scalar or a
+//! bias, is given to them a period at a time. Any other is first expanded, and then usually becomes
+//! the output.
 
 use rondel_device::{Device, Pool};
 use rondel_kernel::Kernel;
@@ -13,7 +14,8 @@ use crate::support::number::vectorize;
 use crate::support::prelude::*;
 use crate::support::{GRAIN, pieces, rows_piece};
 
-/// Short periods are repeated to about this many elements, which amortises the call of the inner loop.
+/// Short periods are repeated to about this many elements, which amortises the call of the inner
+/// loop.
 const BLOCK: usize = 256;
 
 /// Up to this many elements, a scalar operand is not worth filling a whole block with.
@@ -29,7 +31,9 @@ pub(crate) trait UnaryLoops<T, O>: Send + Sync + 'static {
 
 struct Each<F>(F);
 
-impl<T: Element, O: Element, F: Fn(T) -> O + Copy + Send + Sync + 'static> UnaryLoops<T, O> for Each<F> {
+impl<T: Element, O: Element, F: Fn(T) -> O + Copy + Send + Sync + 'static> UnaryLoops<T, O>
+    for Each<F>
+{
     fn one(&self, x: T) -> O {
         self.0(x)
     }
@@ -61,7 +65,9 @@ fn same<O: Element, T: Element>(value: O) -> T {
 
 struct Unary<T, O>(Box<dyn UnaryLoops<T, O>>);
 
-pub(crate) fn unary<T: Element, O: Element>(function: impl Fn(T) -> O + Copy + Send + Sync + 'static) -> Made {
+pub(crate) fn unary<T: Element, O: Element>(
+    function: impl Fn(T) -> O + Copy + Send + Sync + 'static,
+) -> Made {
     unary_loops(Box::new(Each(function)))
 }
 
@@ -81,7 +87,9 @@ impl<T: Element, O: Element> Kernel for Unary<T, O> {
             context.set_output(0, x);
         } else {
             let (mut y, x) = (context.allocate(O::DTYPE, x.shape())?, x.as_slice()?);
-            pieces(context.pool(), y.as_mut_slice()?, GRAIN, &|start, y| self.0.many(y, Some(&x[start..][..y.len()])));
+            pieces(context.pool(), y.as_mut_slice()?, GRAIN, &|start, y| {
+                self.0.many(y, Some(&x[start..][..y.len()]))
+            });
             context.set_output(0, y);
         }
         Ok(())
@@ -105,7 +113,9 @@ trait BinaryLoops<T, O>: Send + Sync + 'static {
     fn many(&self, output: &mut [O], x: Option<&[T]>, y: Option<&[T]>);
 }
 
-impl<T: Element, O: Element, F: Fn(T, T) -> O + Copy + Send + Sync + 'static> BinaryLoops<T, O> for Each<F> {
+impl<T: Element, O: Element, F: Fn(T, T) -> O + Copy + Send + Sync + 'static> BinaryLoops<T, O>
+    for Each<F>
+{
     fn one(&self, x: T, y: T) -> O {
         self.0(x, y)
     }
@@ -147,7 +157,9 @@ pub(crate) struct Binary<T, O> {
     check: Option<Check<T>>,
 }
 
-pub(crate) fn binary<T: Element, O: Element>(function: impl Fn(T, T) -> O + Copy + Send + Sync + 'static) -> Made {
+pub(crate) fn binary<T: Element, O: Element>(
+    function: impl Fn(T, T) -> O + Copy + Send + Sync + 'static,
+) -> Made {
     Ok(Box::new(Binary::new(function)))
 }
 
@@ -172,7 +184,9 @@ impl<T: Element, O: Element> Binary<T, O> {
         if let Some(check) = self.check {
             check(y.as_slice()?)?;
         }
-        let reusable = |operand: &Tensor| T::DTYPE == O::DTYPE && operand.len() == count && operand.is_unique();
+        let reusable = |operand: &Tensor| {
+            T::DTYPE == O::DTYPE && operand.len() == count && operand.is_unique()
+        };
         let pool = context.pool();
         if reusable(&x) {
             self.run(pool, x.as_mut_slice()?, [None, Some(y.as_slice()?)]);
@@ -191,7 +205,8 @@ impl<T: Element, O: Element> Binary<T, O> {
     fn run(&self, pool: &Pool, output: &mut [O], operands: [Option<&[T]>; 2]) {
         let count = output.len();
         let from = |side: usize, start: usize| operands[side].map(|all| &all[start..]);
-        let short = (0..2).find_map(|side| Some((side, operands[side].filter(|operand| operand.len() < count)?)));
+        let short = (0..2)
+            .find_map(|side| Some((side, operands[side].filter(|operand| operand.len() < count)?)));
         let Some((side, mut period)) = short else {
             return pieces(pool, output, GRAIN, &|start, output| {
                 self.loops.many(output, from(0, start), from(1, start))
@@ -212,7 +227,11 @@ impl<T: Element, O: Element> Binary<T, O> {
         let piece = if count <= GRAIN { count } else { rows_piece(period.len(), 1) };
         pieces(pool, output, piece, &|mut start, output| {
             for output in output.chunks_mut(period.len()) {
-                let (x, y) = if side == 0 { (Some(period), from(1, start)) } else { (from(0, start), Some(period)) };
+                let (x, y) = if side == 0 {
+                    (Some(period), from(1, start))
+                } else {
+                    (from(0, start), Some(period))
+                };
                 self.loops.many(output, x, y);
                 start += period.len();
             }
@@ -227,7 +246,8 @@ impl<T: Element, O: Element> Binary<T, O> {
     }
 }
 
-/// Expands operands until one has the result's size and the other repeats as a whole. Returns the result's shape.
+/// Expands operands until one has the result's size and the other repeats as a whole. Returns the
+/// result's shape.
 fn align(context: &Context, x: &mut Tensor, y: &mut Tensor) -> Result<Shape> {
     if x.shape() == y.shape() || y.rank() == 0 {
         return Ok(x.shape().clone());
@@ -248,7 +268,8 @@ fn align(context: &Context, x: &mut Tensor, y: &mut Tensor) -> Result<Shape> {
 
 impl<T: Element, O: Element> Kernel for Binary<T, O> {
     fn compute(&self, context: &mut Context) -> Result<()> {
-        let (Some(x), Some(y)) = (context.input(0).as_scalar(), context.input(1).as_scalar()) else {
+        let (Some(x), Some(y)) = (context.input(0).as_scalar(), context.input(1).as_scalar())
+        else {
             return self.compute_any(context);
         };
         if let Some(check) = self.check {

@@ -9,15 +9,21 @@ use crate::support::number::Number;
 const TASK_WORK: usize = 1 << 19;
 /// The elements of a tile that stay in the second cache until it is finished.
 const TILE_ELEMENTS: usize = 1 << 15;
-/// Each tile copies its columns of the right operand, so it needs enough rows to pay for that. Fewer will do if the
-/// operand has at most [`SMALL_OPERAND`] elements, and so stays in the first cache.
+/// Each tile copies its columns of the right operand, so it needs enough rows to pay for that.
+/// Fewer will do if the operand has at most [`SMALL_OPERAND`] elements, and so stays in the first
+/// cache.
 const TILE_ROWS: usize = 96;
 const SMALL_OPERAND: usize = 1 << 13;
 /// Tiles start at multiples of this many columns, which fill the widest registers.
 const TILE_COLUMNS: usize = 64;
 
 /// The product of integers, by its definition.
-pub(crate) fn multiply_plainly<T: Number>(output: &mut MatrixMut<T>, a: Matrix<T>, b: Matrix<T>, accumulate: bool) {
+pub(crate) fn multiply_plainly<T: Number>(
+    output: &mut MatrixMut<T>,
+    a: Matrix<T>,
+    b: Matrix<T>,
+    accumulate: bool,
+) {
     for i in 0..output.rows() {
         let row = output.row(i);
         if !accumulate {
@@ -25,13 +31,15 @@ pub(crate) fn multiply_plainly<T: Number>(output: &mut MatrixMut<T>, a: Matrix<T
         }
         for step in 0..a.columns() {
             let factor = *a.get(i, step);
-            row.iter_mut().enumerate().for_each(|(j, sum)| *sum = sum.plus(factor.times(*b.get(step, j))));
+            row.iter_mut()
+                .enumerate()
+                .for_each(|(j, sum)| *sum = sum.plus(factor.times(*b.get(step, j))));
         }
     }
 }
 
-/// Sets `output` to `a b`, in parallel if the product is large. While they are in the cache, `finish` sees all its
-/// elements, in whole rows or in parts of one, with the index of the first.
+/// Sets `output` to `a b`, in parallel if the product is large. While they are in the cache,
+/// `finish` sees all its elements, in whole rows or in parts of one, with the index of the first.
 pub(crate) fn multiply_on<T: Number>(
     pool: &Pool,
     output: &mut [T],
@@ -44,7 +52,10 @@ pub(crate) fn multiply_on<T: Number>(
         return;
     }
     let compute = |&mut (row, column, ref mut tile): &mut (usize, usize, MatrixMut<T>)| {
-        let (a, b) = (a.slice_rows(row..row + tile.rows()), b.slice_columns(column..column + tile.columns()));
+        let (a, b) = (
+            a.slice_rows(row..row + tile.rows()),
+            b.slice_columns(column..column + tile.columns()),
+        );
         T::multiply(tile, a, b, false);
         match tile.as_dense() {
             Some(rows) => finish(row * n, rows),
@@ -58,14 +69,18 @@ pub(crate) fn multiply_on<T: Number>(
     let mut tiles = Vec::new();
     for row in (0..m).step_by(rows) {
         let mut band = rest.split_off_rows(rows);
-        tiles.extend((0..n).step_by(columns).map(|column| (row, column, band.split_off_columns(columns))));
+        tiles.extend(
+            (0..n).step_by(columns).map(|column| (row, column, band.split_off_columns(columns))),
+        );
     }
     pool.for_each_chunk(&mut tiles, 1, |_, tile| compute(&mut tile[0]));
 }
 
-/// Tiles that fit the cache, and two or more for each free thread. How a product is cut changes none of its bits.
+/// Tiles that fit the cache, and two or more for each free thread. How a product is cut changes
+/// none of its bits.
 fn tile_size(m: usize, k: usize, n: usize, pool: &Pool) -> [usize; 2] {
-    // A few rows take as long as reading the right operand does, and narrow ones as long as two vectors.
+    // A few rows take as long as reading the right operand does, and narrow ones as long as two
+    // vectors.
     let worthwhile = m.max(8).saturating_mul(k).saturating_mul(n.max(32)) / TASK_WORK;
     if worthwhile < 2 && m * n <= TILE_ELEMENTS {
         return [m, n];

@@ -12,7 +12,9 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define(&order("Greater"), |spec| numbers!(spec, T => binary(|x: T, y: T| x > y)));
     ops.define(&order("GreaterEqual"), |spec| numbers!(spec, T => binary(|x: T, y: T| x >= y)));
     for (name, equal) in [("Equal", true), ("NotEqual", false)] {
-        let signature = format!("{name}(x: T, y: T) -> (z: bool) {{ T: type, incompatible_shape_error: bool = true }}");
+        let signature = format!(
+            "{name}(x: T, y: T) -> (z: bool) {{ T: type, incompatible_shape_error: bool = true }}"
+        );
         ops.define(&signature, move |spec| equality(spec, equal));
     }
     ops.define("LogicalNot(x: bool) -> (y: bool)", |_| unary(|x: bool| !x));
@@ -52,7 +54,8 @@ pub(super) fn define(ops: &mut Registry) {
         single(|context| {
             let [condition, t, e] = [0, 1, 2].map(|index| context.take_input(index));
             let shape = args::broadcast(condition.dims(), &args::broadcast(t.dims(), e.dims())?)?;
-            let full = |x: Tensor| if *x.shape() == shape { Ok(x) } else { expand(context, &x, &shape) };
+            let full =
+                |x: Tensor| if *x.shape() == shape { Ok(x) } else { expand(context, &x, &shape) };
             match condition.as_slice()? {
                 &[holds] => full(if holds { t } else { e }),
                 _ => select(&full(condition)?, full(t)?, full(e)?),
@@ -66,10 +69,17 @@ fn equality(spec: &KernelSpec, equal: bool) -> Made {
         DType::Bool => binary(move |x: bool, y: bool| (x == y) == equal),
         DType::String => single(move |context| {
             let shape = args::broadcast(context.input(0).dims(), context.input(1).dims())?;
-            let (x, y) = (expand(context, context.input(0), &shape)?, expand(context, context.input(1), &shape)?);
+            let (x, y) = (
+                expand(context, context.input(0), &shape)?,
+                expand(context, context.input(1), &shape)?,
+            );
             let mut output = context.allocate(DType::Bool, shape)?;
             let pairs = x.as_strings()?.iter().zip(y.as_strings()?);
-            output.as_mut_slice()?.iter_mut().zip(pairs).for_each(|(z, (x, y))| *z = (x == y) == equal);
+            output
+                .as_mut_slice()?
+                .iter_mut()
+                .zip(pairs)
+                .for_each(|(z, (x, y))| *z = (x == y) == equal);
             Ok(output)
         }),
         _ => numbers!(spec, T => binary(move |x: T, y: T| (x == y) == equal)),
@@ -100,9 +110,9 @@ fn select(condition: &Tensor, t: Tensor, e: Tensor) -> Result<Tensor> {
                 }
             },
         ),
-        mut mover => {
-            (0..condition.len()).filter(|&at| condition[at] == when).for_each(|at| mover.run(at * run, at * run, run))
-        }
+        mut mover => (0..condition.len())
+            .filter(|&at| condition[at] == when)
+            .for_each(|at| mover.run(at * run, at * run, run)),
     }
     Ok(output)
 }

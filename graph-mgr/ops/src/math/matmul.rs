@@ -19,8 +19,10 @@ pub(super) fn define(ops: &mut Registry) {
             Ok(product)
         }))
     });
-    let signature =
-        format!("_FusedMatMul(a: T, b: T, args: num_args*T) -> (product: T) {{ {attrs}, {} }}", Fusion::ATTRS);
+    let signature = format!(
+        "_FusedMatMul(a: T, b: T, args: num_args*T) -> (product: T) {{ {attrs}, {} }}",
+        Fusion::ATTRS
+    );
     ops.define(&signature, |spec| {
         let (transposes, fusion) = ([spec.attr("transpose_a")?, spec.attr("transpose_b")?], Fusion::new(spec)?);
         floats!(spec, T => single(move |context| {
@@ -31,7 +33,8 @@ pub(super) fn define(ops: &mut Registry) {
         }))
     });
 
-    let attrs = "adj_x: bool = false, adj_y: bool = false, grad_x: bool = false, grad_y: bool = false";
+    let attrs =
+        "adj_x: bool = false, adj_y: bool = false, grad_x: bool = false, grad_y: bool = false";
     for head in [
         "BatchMatMul(x: T, y: T) -> (output: T) { T: type",
         "BatchMatMulV2(x: T, y: T) -> (output: T) { T: type",
@@ -59,11 +62,17 @@ fn matrix<'a, T>(data: &'a [T], dims: &[usize], index: usize, transposed: bool) 
 
 /// The rows, the inner size and the columns of the products of two tensors with two or more axes.
 fn sizes(x: &Tensor, y: &Tensor, transposes: [bool; 2]) -> Result<[usize; 3]> {
-    let last_two =
-        |x: &Tensor, transposed: bool| [!transposed, transposed].map(|it| x.dims()[x.rank() - 1 - usize::from(it)]);
+    let last_two = |x: &Tensor, transposed: bool| {
+        [!transposed, transposed].map(|it| x.dims()[x.rank() - 1 - usize::from(it)])
+    };
     let ([m, k], [inner, n]) = (last_two(x, transposes[0]), last_two(y, transposes[1]));
-    let ([x_note, y_note], x, y) = (transposes.map(|it| if it { " transposed" } else { "" }), x.shape(), y.shape());
-    ensure!(k == inner, InvalidArgument, "cannot multiply the matrices {x}{x_note} and {y}{y_note}");
+    let ([x_note, y_note], x, y) =
+        (transposes.map(|it| if it { " transposed" } else { "" }), x.shape(), y.shape());
+    ensure!(
+        k == inner,
+        InvalidArgument,
+        "cannot multiply the matrices {x}{x_note} and {y}{y_note}"
+    );
     Ok([m, k, n])
 }
 
@@ -75,13 +84,22 @@ fn matrices<'a, T: Number>(
     args::dims::<2>(context.input(0), "the first operand")?;
     args::dims::<2>(context.input(1), "the second operand")?;
     let [m, _, n] = sizes(context.input(0), context.input(1), transposes)?;
-    let operand =
-        |at| context.input(at).as_slice().map(|data| matrix(data, context.input(at).dims(), 0, transposes[at]));
+    let operand = |at| {
+        context
+            .input(at)
+            .as_slice()
+            .map(|data| matrix(data, context.input(at).dims(), 0, transposes[at]))
+    };
     Ok((operand(0)?, operand(1)?, context.allocate(T::DTYPE, [m, n])?))
 }
 
 /// Multiplies the last two axes and broadcasts the others.
-pub(super) fn batched<T: Number>(context: &Context, x: &Tensor, y: &Tensor, transposes: [bool; 2]) -> Result<Tensor> {
+pub(super) fn batched<T: Number>(
+    context: &Context,
+    x: &Tensor,
+    y: &Tensor,
+    transposes: [bool; 2],
+) -> Result<Tensor> {
     args::expect_rank(x, "the first operand", 2)?;
     args::expect_rank(y, "the second operand", 2)?;
     let ([m, k, n], a, b) = (sizes(x, y, transposes)?, x.as_slice::<T>()?, y.as_slice::<T>()?);
@@ -93,7 +111,8 @@ pub(super) fn batched<T: Number>(context: &Context, x: &Tensor, y: &Tensor, tran
     }
     if !transposes[0] && y_batch.iter().all(|&size| size == 1) {
         // One right operand serves all, so the batch is just more rows.
-        let (a, b) = (Matrix::new(a, batch.elements() * m, k), matrix(b, y.dims(), 0, transposes[1]));
+        let (a, b) =
+            (Matrix::new(a, batch.elements() * m, k), matrix(b, y.dims(), 0, transposes[1]));
         multiply_on(pool, output.as_mut_slice()?, a, b, &|_, _| {});
         return Ok(output);
     }
@@ -103,9 +122,15 @@ pub(super) fn batched<T: Number>(context: &Context, x: &Tensor, y: &Tensor, tran
         for (index, product) in (start / size..).zip(products.chunks_exact_mut(size)) {
             let at = |side: usize| {
                 let axes = batch.iter().zip(&layouts[side].strides).rev();
-                axes.fold((index, 0), |(rest, at), (size, &stride)| (rest / size, at + rest % size * stride as usize)).1
+                axes.fold((index, 0), |(rest, at), (size, &stride)| {
+                    (rest / size, at + rest % size * stride as usize)
+                })
+                .1
             };
-            let (a, b) = (matrix(a, x.dims(), at(0), transposes[0]), matrix(b, y.dims(), at(1), transposes[1]));
+            let (a, b) = (
+                matrix(a, x.dims(), at(0), transposes[0]),
+                matrix(b, y.dims(), at(1), transposes[1]),
+            );
             multiply_on(pool, product, a, b, &|_, _| {});
         }
     });

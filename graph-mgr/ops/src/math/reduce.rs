@@ -8,10 +8,12 @@ use crate::support::number::{Number, computed_in, floats, numbers, summed_in, ty
 use crate::support::prelude::*;
 use crate::support::{pieces, rows_piece};
 
-/// Sums of more rows than this are taken in halves, so that rounding errors grow with the logarithm of the count.
+/// Sums of more rows than this are taken in halves, so that rounding errors grow with the logarithm
+/// of the count.
 const PAIRWISE_ROWS: usize = 256;
 
-/// Rows shorter than this would not fill the vectors, so [`ROWS_ABREAST`] of them are first taken as one.
+/// Rows shorter than this would not fill the vectors, so [`ROWS_ABREAST`] of them are first taken
+/// as one.
 const SHORT_ROW: usize = 32;
 const ROWS_ABREAST: usize = 16;
 
@@ -41,7 +43,11 @@ fn across<T: Element>(totals: &mut [T], rows: &[T], combine: impl Fn(T, T) -> T)
 
 impl<T: Number> Fold<T> {
     pub fn sum() -> Self {
-        Self { start: T::ZERO, along: |run| Simd::best().sum(run), across: |a, b| across(a, b, T::plus) }
+        Self {
+            start: T::ZERO,
+            along: |run| Simd::best().sum(run),
+            across: |a, b| across(a, b, T::plus),
+        }
     }
 
     fn product() -> Self {
@@ -50,11 +56,19 @@ impl<T: Number> Fold<T> {
     }
 
     pub fn max(dtype: DType) -> Self {
-        Self { start: extremes(dtype).0, along: |run| Simd::best().max(run), across: |a, b| across(a, b, T::greater) }
+        Self {
+            start: extremes(dtype).0,
+            along: |run| Simd::best().max(run),
+            across: |a, b| across(a, b, T::greater),
+        }
     }
 
     fn min(dtype: DType) -> Self {
-        Self { start: extremes(dtype).1, along: |run| Simd::best().min(run), across: |a, b| across(a, b, T::lesser) }
+        Self {
+            start: extremes(dtype).1,
+            along: |run| Simd::best().min(run),
+            across: |a, b| across(a, b, T::lesser),
+        }
     }
 }
 
@@ -87,7 +101,13 @@ impl<T: Element> Fold<T> {
     }
 
     /// Reduces the marked axes of `x`, giving a tensor of `shape`.
-    pub fn apply(&self, context: &Context, mut x: Tensor, reduced: &[bool], shape: Shape) -> Result<Tensor> {
+    pub fn apply(
+        &self,
+        context: &Context,
+        mut x: Tensor,
+        reduced: &[bool],
+        shape: Shape,
+    ) -> Result<Tensor> {
         if x.is_empty() {
             let mut output = context.allocate(T::DTYPE, shape)?;
             output.as_mut_slice()?.fill(self.start);
@@ -95,7 +115,9 @@ impl<T: Element> Fold<T> {
         }
         // One pass for each run of reduced axes, from the innermost.
         let (dims, mut inner, mut len) = (x.shape().clone(), 1, 1);
-        for (size, reduced) in dims.iter().zip(reduced).rev().filter(|(size, _)| **size > 1).chain([(&1, &false)]) {
+        for (size, reduced) in
+            dims.iter().zip(reduced).rev().filter(|(size, _)| **size > 1).chain([(&1, &false)])
+        {
             if *reduced {
                 len *= size;
                 continue;
@@ -111,7 +133,9 @@ impl<T: Element> Fold<T> {
     fn pass(&self, context: &Context, x: &[T], len: usize, inner: usize) -> Result<Tensor> {
         let mut output = context.allocate(T::DTYPE, [x.len() / len])?;
         pieces(context.pool(), output.as_mut_slice()?, rows_piece(inner, len), &|start, totals| {
-            for (totals, x) in totals.chunks_exact_mut(inner).zip(x[start * len..].chunks_exact(len * inner)) {
+            for (totals, x) in
+                totals.chunks_exact_mut(inner).zip(x[start * len..].chunks_exact(len * inner))
+            {
                 if inner == 1 { totals[0] = (self.along)(x) } else { self.rows(totals, x) }
             }
         });
@@ -152,18 +176,38 @@ fn plan(dims: &[usize], axes: &Tensor, keep_dims: bool) -> Result<(List<bool>, S
 
 pub(super) fn define(ops: &mut Registry) {
     let attrs = "keep_dims: bool = false, Tidx: type = int32";
-    let numeric = |name| format!("{name}(input: T, reduction_indices: Tidx) -> (output: T) {{ T: type, {attrs} }}");
+    let numeric = |name| {
+        format!("{name}(input: T, reduction_indices: Tidx) -> (output: T) {{ T: type, {attrs} }}")
+    };
     ops.define(&numeric("Sum"), |spec| numbers!(spec, T => Fold::<T>::sum().kernel(spec)));
     ops.define(&numeric("Prod"), |spec| numbers!(spec, T => Fold::<T>::product().kernel(spec)));
-    ops.define(&numeric("Max"), |spec| numbers!(spec, T => Fold::<T>::max(spec.attr("T")?).kernel(spec)));
-    ops.define(&numeric("Min"), |spec| numbers!(spec, T => Fold::<T>::min(spec.attr("T")?).kernel(spec)));
+    ops.define(
+        &numeric("Max"),
+        |spec| numbers!(spec, T => Fold::<T>::max(spec.attr("T")?).kernel(spec)),
+    );
+    ops.define(
+        &numeric("Min"),
+        |spec| numbers!(spec, T => Fold::<T>::min(spec.attr("T")?).kernel(spec)),
+    );
     ops.define(&numeric("Mean"), mean);
-    let logical = |name| format!("{name}(input: bool, reduction_indices: Tidx) -> (output: bool) {{ {attrs} }}");
+    let logical = |name| {
+        format!("{name}(input: bool, reduction_indices: Tidx) -> (output: bool) {{ {attrs} }}")
+    };
     ops.define(&logical("All"), |spec| {
-        Fold { start: true, along: |run| !run.contains(&false), across: |a, b| across(a, b, |a, b| a & b) }.kernel(spec)
+        Fold {
+            start: true,
+            along: |run| !run.contains(&false),
+            across: |a, b| across(a, b, |a, b| a & b),
+        }
+        .kernel(spec)
     });
     ops.define(&logical("Any"), |spec| {
-        Fold { start: false, along: |run| run.contains(&true), across: |a, b| across(a, b, |a, b| a | b) }.kernel(spec)
+        Fold {
+            start: false,
+            along: |run| run.contains(&true),
+            across: |a, b| across(a, b, |a, b| a | b),
+        }
+        .kernel(spec)
     });
     ops.define("L2Loss(t: T) -> (output: T) { T: type }", |spec| {
         floats!(spec, T => single(|context| {
@@ -215,7 +259,8 @@ fn scan<T: Number>(spec: &KernelSpec, start: T, combine: fn(T, T) -> T) -> Made 
             for column in 0..inner {
                 let mut total = start;
                 for step in 0..len {
-                    let slot = &mut block[if reverse { len - 1 - step } else { step } * inner + column];
+                    let slot =
+                        &mut block[if reverse { len - 1 - step } else { step } * inner + column];
                     let next = combine(total, *slot);
                     (*slot, total) = (if exclusive { total } else { next }, next);
                 }

@@ -30,13 +30,17 @@ pub(super) fn define(ops: &mut Registry) {
             numbers!(spec, T => kernel(move |context| top_k::<T>(context, k, index)))
         });
     }
-    ops.define("InTopK(predictions: float32, targets: T) -> (precision: bool) { k: int, T: type = int32 }", |spec| {
-        let k = spec.attr("k")?;
-        single(move |context| in_top_k(context, k))
-    });
-    ops.define("InTopKV2(predictions: float32, targets: T, k: T) -> (precision: bool) { T: type = int32 }", |_| {
-        single(|context| in_top_k(context, args::int(context.input(2), "k")?))
-    });
+    ops.define(
+        "InTopK(predictions: float32, targets: T) -> (precision: bool) { k: int, T: type = int32 }",
+        |spec| {
+            let k = spec.attr("k")?;
+            single(move |context| in_top_k(context, k))
+        },
+    );
+    ops.define(
+        "InTopKV2(predictions: float32, targets: T, k: T) -> (precision: bool) { T: type = int32 }",
+        |_| single(|context| in_top_k(context, args::int(context.input(2), "k")?)),
+    );
 
     let attrs = "{ T: type, out_idx: type = int32 }";
     for (name, counts) in [("Unique", ""), ("UniqueWithCounts", ", count: out_idx")] {
@@ -65,8 +69,10 @@ fn arg_extreme<T: Number>(context: &Context, max: bool, index: DType) -> Result<
     ensure!(len > 0, InvalidArgument, "the axis {axis} of the shape {shape} is empty");
     shape.remove(axis);
     let (mut output, inner) = (context.allocate(DType::I64, shape)?, inner.max(1));
-    for (positions, block) in
-        output.as_mut_slice()?.chunks_exact_mut(inner).zip(x.as_slice::<T>()?.chunks_exact(len * inner))
+    for (positions, block) in output
+        .as_mut_slice()?
+        .chunks_exact_mut(inner)
+        .zip(x.as_slice::<T>()?.chunks_exact(len * inner))
     {
         for (column, position) in positions.iter_mut().enumerate() {
             *position = match max {
@@ -80,7 +86,11 @@ fn arg_extreme<T: Number>(context: &Context, max: bool, index: DType) -> Result<
 }
 
 #[inline(always)]
-fn first_best<'a, T: Number>(values: impl Iterator<Item = &'a T>, worst: T, better: impl Fn(&T, &T) -> bool) -> i64 {
+fn first_best<'a, T: Number>(
+    values: impl Iterator<Item = &'a T>,
+    worst: T,
+    better: impl Fn(&T, &T) -> bool,
+) -> i64 {
     let (mut best, mut best_at) = (worst, 0);
     for (at, value) in values.enumerate() {
         best_at = std::hint::select_unpredictable(better(value, &best), at, best_at);
@@ -96,11 +106,14 @@ fn top_k<T: Number>(context: &mut Context, k: usize, index: DType) -> Result<()>
     let mut shape = x.shape().clone();
     let len = std::mem::replace(&mut shape[x.rank() - 1], k);
     ensure!(k <= len, InvalidArgument, "k is {k}, but the input has the shape {}", x.shape());
-    let (mut values, mut positions) = (context.allocate(T::DTYPE, &shape)?, context.allocate(DType::I64, shape)?);
+    let (mut values, mut positions) =
+        (context.allocate(T::DTYPE, &shape)?, context.allocate(DType::I64, shape)?);
     if !values.is_empty() {
         let mut order = Vec::new();
-        let outputs =
-            values.as_mut_slice::<T>()?.chunks_exact_mut(k).zip(positions.as_mut_slice()?.chunks_exact_mut(k));
+        let outputs = values
+            .as_mut_slice::<T>()?
+            .chunks_exact_mut(k)
+            .zip(positions.as_mut_slice()?.chunks_exact_mut(k));
         for ((values, positions), row) in outputs.zip(x.as_slice::<T>()?.chunks_exact(len)) {
             // A NaN counts as the greatest, which keeps the order total.
             let is_nan = |at: usize| row[at].partial_cmp(&row[at]).is_none();
@@ -117,8 +130,14 @@ fn top_k<T: Number>(context: &mut Context, k: usize, index: DType) -> Result<()>
     Ok(())
 }
 
-/// Starts `order` with the first `k` of `len` positions. It is not generic, since sorting is much code.
-fn first_in_order(order: &mut Vec<usize>, len: usize, k: usize, compare: &dyn Fn(usize, usize) -> Ordering) {
+/// Starts `order` with the first `k` of `len` positions. It is not generic, since sorting is much
+/// code.
+fn first_in_order(
+    order: &mut Vec<usize>,
+    len: usize,
+    k: usize,
+    compare: &dyn Fn(usize, usize) -> Ordering,
+) {
     let compare = |a: &usize, b: &usize| compare(*a, *b).then(a.cmp(b));
     order.clear();
     order.extend(0..len);
@@ -152,16 +171,21 @@ enum Key {
 fn keys(context: &Context, input: usize) -> Result<Vec<Key>> {
     let x = context.input(input).clone();
     args::dims::<1>(&x, "the input")?;
-    let float = |(at, x): (usize, &f64)| if x.is_nan() { Key::Nan(input, at) } else { Key::Bits((x + 0.0).to_bits()) };
+    let float = |(at, x): (usize, &f64)| {
+        if x.is_nan() { Key::Nan(input, at) } else { Key::Bits((x + 0.0).to_bits()) }
+    };
     Ok(match x.dtype() {
         DType::String => x.as_strings()?.iter().cloned().map(Key::Text).collect(),
-        dtype if dtype.is_float() => cast(context, x, DType::F64)?.as_slice()?.iter().enumerate().map(float).collect(),
+        dtype if dtype.is_float() => {
+            cast(context, x, DType::F64)?.as_slice()?.iter().enumerate().map(float).collect()
+        }
         _ => cast(context, x, DType::U64)?.as_slice()?.iter().copied().map(Key::Bits).collect(),
     })
 }
 
 fn unique(context: &mut Context, index: DType) -> Result<()> {
-    let (mut seen, mut firsts, mut counts, mut ids) = (HashMap::new(), Vec::new(), Vec::new(), Vec::new());
+    let (mut seen, mut firsts, mut counts, mut ids) =
+        (HashMap::new(), Vec::new(), Vec::new(), Vec::new());
     for (at, key) in keys(context, 0)?.into_iter().enumerate() {
         let id = *seen.entry(key).or_insert(firsts.len());
         if id == firsts.len() {

@@ -11,10 +11,16 @@ use crate::support::number::{computed_in, summed_in};
 use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
-    let kinds = [("Sum", Combine::Add), ("Prod", Combine::Mul), ("Max", Combine::Max), ("Min", Combine::Min)];
+    let kinds = [
+        ("Sum", Combine::Add),
+        ("Prod", Combine::Mul),
+        ("Max", Combine::Max),
+        ("Min", Combine::Min),
+    ];
     let (inputs, attrs) = ("data: T, segment_ids: Tindices", "T: type, Tindices: type");
     for (kind, combine) in kinds {
-        let head = format!("UnsortedSegment{kind}({inputs}, num_segments: Tnumsegments) -> (output: T)");
+        let head =
+            format!("UnsortedSegment{kind}({inputs}, num_segments: Tnumsegments) -> (output: T)");
         ops.define(&format!("{head} {{ {attrs}, Tnumsegments: type = int32 }}"), move |_| {
             single(move |context| unsorted(context, combine))
         });
@@ -30,11 +36,18 @@ pub(super) fn define(ops: &mut Registry) {
 }
 
 fn unsorted(context: &Context, combine: Combine) -> Result<Tensor> {
-    let (data, ids, count) = (context.input(0), context.input(1), args::size(context.input(2), "num_segments")?);
+    let (data, ids, count) =
+        (context.input(0), context.input(1), args::size(context.input(2), "num_segments")?);
     let Some(rest) = data.dims().strip_prefix(ids.dims()) else {
-        bail!(InvalidArgument, "the data's shape {} must start with that of the ids, {}", data.shape(), ids.shape());
+        bail!(
+            InvalidArgument,
+            "the data's shape {} must start with that of the ids, {}",
+            data.shape(),
+            ids.shape()
+        );
     };
-    let pick = |least: Tensor, greatest: Tensor| if combine == Combine::Max { least } else { greatest };
+    let pick =
+        |least: Tensor, greatest: Tensor| if combine == Combine::Max { least } else { greatest };
     let start = match (combine, data.dtype()) {
         (Combine::Add | Combine::Mul, _) => Tensor::scalar(combine == Combine::Mul),
         (_, DType::F16) => pick(f16::MIN.into(), f16::MAX.into()),
@@ -44,7 +57,8 @@ fn unsorted(context: &Context, combine: Combine) -> Result<Tensor> {
         (_, DType::U64) => pick(u64::MIN.into(), u64::MAX.into()),
         (_, dtype) => pick(extremes::<i64>(dtype).0.into(), extremes::<i64>(dtype).1.into()),
     };
-    let mut output = filled(context, args::joined(&[&[count], rest])?, &cast(context, start, data.dtype())?)?;
+    let mut output =
+        filled(context, args::joined(&[&[count], rest])?, &cast(context, start, data.dtype())?)?;
     let (ids, width) = (Ints::of(ids)?, rest.iter().product());
     let mut combiner = Combiner::new(combine, &mut output, data)?;
     for row in (0..ids.len()).filter(|&row| width > 0 && ids.get(row) >= 0) {
@@ -58,9 +72,16 @@ fn sorted(context: &Context, combine: Combine, mean: bool) -> Result<Tensor> {
     args::expect_rank(data, "the data", 1)?;
     args::expect_shape(context.input(1), "segment_ids", &data.dims()[..1])?;
     let ids: Vec<i64> = Ints::of(context.input(1))?.iter().collect();
-    ensure!(ids.is_sorted() && ids.first().is_none_or(|&id| id >= 0), InvalidArgument, "segment ids must rise from 0");
-    let constant = |shape, value: usize| filled(context, shape, &cast(context, (value as i64).into(), data.dtype())?);
-    let shape = args::joined(&[&[ids.last().map_or(0, |&last| last as usize + 1)], &data.dims()[1..]])?;
+    ensure!(
+        ids.is_sorted() && ids.first().is_none_or(|&id| id >= 0),
+        InvalidArgument,
+        "segment ids must rise from 0"
+    );
+    let constant = |shape, value: usize| {
+        filled(context, shape, &cast(context, (value as i64).into(), data.dtype())?)
+    };
+    let shape =
+        args::joined(&[&[ids.last().map_or(0, |&last| last as usize + 1)], &data.dims()[1..]])?;
     let mut output = constant(shape, usize::from(combine == Combine::Mul))?;
     let (width, mut row) = (data.dims()[1..].iter().product(), 0);
     for segment in ids.chunk_by(i64::eq) {
@@ -69,7 +90,8 @@ fn sorted(context: &Context, combine: Combine, mean: bool) -> Result<Tensor> {
         let mut combiner = Combiner::new(combine, &mut output, data)?;
         (1..segment.len()).for_each(|step| combiner.run(start, (row + step) * width, width));
         if mean {
-            Combiner::new(Combine::Div, &mut output, &constant([width].into(), segment.len())?)?.run(start, 0, width);
+            Combiner::new(Combine::Div, &mut output, &constant([width].into(), segment.len())?)?
+                .run(start, 0, width);
         }
         row += segment.len();
     }

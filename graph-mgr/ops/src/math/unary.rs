@@ -53,24 +53,30 @@ pub(super) fn define(ops: &mut Registry) {
     transcendental(ops);
     activations(ops);
 
-    ops.define("Cast(x: SrcT) -> (y: DstT) { SrcT: type, DstT: type, Truncate: bool = false }", |spec| {
-        let (from, to): (DType, DType) = (spec.attr("SrcT")?, spec.attr("DstT")?);
-        let dropped = mantissa_bits(from).zip(mantissa_bits(to)).and_then(|(from, to)| from.checked_sub(to));
-        let dropped = dropped.filter(|_| from.size() > Some(2) && spec.attr("Truncate").unwrap_or(false));
-        single(move |context| {
-            let mut x = context.take_input(0);
-            match dropped {
-                Some(bits) if from == DType::F32 => (x.as_mut_slice::<f32>()?.iter_mut())
-                    .filter(|x| !x.is_nan())
-                    .for_each(|x| *x = f32::from_bits(x.to_bits() >> bits << bits)),
-                Some(bits) => (x.as_mut_slice::<f64>()?.iter_mut())
-                    .filter(|x| !x.is_nan())
-                    .for_each(|x| *x = f64::from_bits(x.to_bits() >> bits << bits)),
-                None => {}
-            }
-            cast(context, x, to)
-        })
-    });
+    ops.define(
+        "Cast(x: SrcT) -> (y: DstT) { SrcT: type, DstT: type, Truncate: bool = false }",
+        |spec| {
+            let (from, to): (DType, DType) = (spec.attr("SrcT")?, spec.attr("DstT")?);
+            let dropped = mantissa_bits(from)
+                .zip(mantissa_bits(to))
+                .and_then(|(from, to)| from.checked_sub(to));
+            let dropped =
+                dropped.filter(|_| from.size() > Some(2) && spec.attr("Truncate").unwrap_or(false));
+            single(move |context| {
+                let mut x = context.take_input(0);
+                match dropped {
+                    Some(bits) if from == DType::F32 => (x.as_mut_slice::<f32>()?.iter_mut())
+                        .filter(|x| !x.is_nan())
+                        .for_each(|x| *x = f32::from_bits(x.to_bits() >> bits << bits)),
+                    Some(bits) => (x.as_mut_slice::<f64>()?.iter_mut())
+                        .filter(|x| !x.is_nan())
+                        .for_each(|x| *x = f64::from_bits(x.to_bits() >> bits << bits)),
+                    None => {}
+                }
+                cast(context, x, to)
+            })
+        },
+    );
 }
 
 fn mantissa_bits(dtype: DType) -> Option<u32> {
@@ -93,7 +99,10 @@ fn exact(ops: &mut Registry) {
         "Round": T::round_ties_even, |x| x;
     }
     ops.define(&map("Square"), |spec| numbers!(spec, T => unary(|x: T| x.times(x))));
-    ops.define(&map("Invert"), |spec| typed!(spec, spec.attr("T")?, T: i32 | i64 | u64 => unary(|x: T| !x)));
+    ops.define(
+        &map("Invert"),
+        |spec| typed!(spec, spec.attr("T")?, T: i32 | i64 | u64 => unary(|x: T| !x)),
+    );
     ops.define(&map("Floor"), |spec| floats!(spec, T => unary(T::floor)));
     ops.define(&map("Ceil"), |spec| floats!(spec, T => unary(T::ceil)));
     ops.define(&map("Rint"), |spec| floats!(spec, T => unary(T::round_ties_even)));
@@ -132,7 +141,9 @@ fn transcendental(ops: &mut Registry) {
     }
     let methods = both!("Log1p" ln_1p, "Expm1" exp_m1, "Sin" sin, "Cos" cos, "Tan" tan, "Asin" asin, "Acos" acos,
         "Atan" atan, "Sinh" sinh, "Cosh" cosh, "Asinh" asinh, "Acosh" acosh, "Atanh" atanh);
-    for (name, single, double) in methods.into_iter().chain([("Lgamma", libm::lgammaf as _, libm::lgamma as _)]) {
+    for (name, single, double) in
+        methods.into_iter().chain([("Lgamma", libm::lgammaf as _, libm::lgamma as _)])
+    {
         ops.define(
             &map(name),
             move |spec| typed!(spec, spec.attr("T")?, T: f32 => called::<T>(single), f64 => called::<T>(double)),
@@ -144,8 +155,8 @@ fn transcendental(ops: &mut Registry) {
     );
 }
 
-/// The complementary error function without branches, to a relative error of 1e-5 even in its tail. Exact GELU is
-/// made of it.
+/// The complementary error function without branches, to a relative error of 1e-5 even in its tail.
+/// Exact GELU is made of it.
 #[inline(always)]
 fn erfc(x: f32) -> f32 {
     /// The Chebyshev interpolant of `ln(erfc(a) / t) + a²` in `t = 1 / (1 + a / 2)`, from 1/7 to 1.
@@ -178,12 +189,21 @@ fn relu<T: Number>(x: T) -> T {
 fn activations(ops: &mut Registry) {
     let activation = |name| format!("{name}(features: T) -> (activations: T) {{ T: type }}");
     ops.define(&activation("Relu"), |spec| numbers!(spec, T => unary(relu::<T>)));
-    ops.define(&activation("Relu6"), |spec| numbers!(spec, T => unary(|x: T| x.clamp(T::ZERO, 6 as T))));
-    ops.define("LeakyRelu(features: T) -> (activations: T) { alpha: float = 0.2, T: type = float32 }", |spec| {
-        let alpha: f32 = spec.attr("alpha")?;
-        floats!(spec, T => unary(move |x: T| if x > 0.0 { x } else { x * T::from(alpha) }))
-    });
-    ops.define(&activation("Elu"), |spec| floats!(spec, T => called(|x: T| if x < 0.0 { x.exp_m1() } else { x })));
+    ops.define(
+        &activation("Relu6"),
+        |spec| numbers!(spec, T => unary(|x: T| x.clamp(T::ZERO, 6 as T))),
+    );
+    ops.define(
+        "LeakyRelu(features: T) -> (activations: T) { alpha: float = 0.2, T: type = float32 }",
+        |spec| {
+            let alpha: f32 = spec.attr("alpha")?;
+            floats!(spec, T => unary(move |x: T| if x > 0.0 { x } else { x * T::from(alpha) }))
+        },
+    );
+    ops.define(
+        &activation("Elu"),
+        |spec| floats!(spec, T => called(|x: T| if x < 0.0 { x.exp_m1() } else { x })),
+    );
     ops.define(&activation("Selu"), |spec| {
         floats!(spec, T => called(|x: T| if x < 0.0 { SELU_SCALE_ALPHA as T * x.exp_m1() } else { SELU_SCALE as T * x }))
     });
@@ -191,5 +211,8 @@ fn activations(ops: &mut Registry) {
         &activation("Softplus"),
         |spec| floats!(spec, T => called(|x: T| (if x < 0.0 { 0.0 } else { x }) + (-x.abs()).exp().ln_1p())),
     );
-    ops.define(&activation("Softsign"), |spec| floats!(spec, T => unary(|x: T| x / (1.0 + x.abs()))));
+    ops.define(
+        &activation("Softsign"),
+        |spec| floats!(spec, T => unary(|x: T| x / (1.0 + x.abs()))),
+    );
 }

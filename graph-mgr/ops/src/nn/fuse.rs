@@ -1,7 +1,7 @@
 //! The CPU's rewrite, which folds elementwise nodes into the product or convolution before them.
 //!
-//! A chain is followed while each node has just one user, so nothing else can see what disappears and no cycle can
-//! form. The fused node does the same arithmetic in the same order.
+//! A chain is followed while each node has just one user, so nothing else can see what disappears
+//! and no cycle can form. The fused node does the same arithmetic in the same order.
 
 use std::sync::Arc;
 
@@ -16,7 +16,8 @@ struct Fuse(Vec<(&'static str, Arc<Signature>)>);
 
 pub(crate) fn define(ops: &mut Registry) {
     let fused = |op| Some((op, ops.signature(&format!("_Fused{op}"))?.clone()));
-    let fuse = Fuse(["MatMul", "Conv2D", "DepthwiseConv2dNative"].into_iter().filter_map(fused).collect());
+    let fuse =
+        Fuse(["MatMul", "Conv2D", "DepthwiseConv2dNative"].into_iter().filter_map(fused).collect());
     ops.add_rewrite("CPU", fuse);
 }
 
@@ -26,15 +27,20 @@ fn step(node: &Node) -> Option<&'static str> {
     known.into_iter().find(|&name| name == node.op().trim_end_matches("V2"))
 }
 
-/// Whether a node computes in `f32` with its channels last, and does not care when it reads its inputs.
+/// Whether a node computes in `f32` with its channels last, and does not care when it reads its
+/// inputs.
 fn is_plain(graph: &Graph, node: &Node) -> bool {
-    let reads_variable = node.inputs.iter().any(|input| graph[input.node].is_ref_output(input.output));
-    node.output_types() == [DType::F32] && node.attrs.get("data_format").unwrap_or("NHWC") == "NHWC" && !reads_variable
+    let reads_variable =
+        node.inputs.iter().any(|input| graph[input.node].is_ref_output(input.output));
+    node.output_types() == [DType::F32]
+        && node.attrs.get("data_format").unwrap_or("NHWC") == "NHWC"
+        && !reads_variable
 }
 
 impl Rewrite for Fuse {
     fn rewrite(&self, _: &Device, graph: &mut Graph) -> Result<()> {
-        let starts = |node: &Node| self.0.iter().find(|(op, _)| *op == node.op()).map(|(_, fused)| fused);
+        let starts =
+            |node: &Node| self.0.iter().find(|(op, _)| *op == node.op()).map(|(_, fused)| fused);
         if !graph.nodes().iter().any(|node| starts(node).is_some()) {
             return Ok(());
         }
@@ -44,9 +50,12 @@ impl Rewrite for Fuse {
             graph[id].predecessors().for_each(|from| users[from] = (users[from].0 + 1, id));
         }
         let (mut taken, mut kept) = (vec![false; users.len()], vec![true; users.len()]);
-        // Of two chains that meet in a sum, the later takes it, since the other's result is ready by then.
+        // Of two chains that meet in a sum, the later takes it, since the other's result is ready
+        // by then.
         for head in graph.order()?.into_iter().rev() {
-            let Some(signature) = starts(&graph[head]).filter(|_| !taken[head] && is_plain(graph, &graph[head])) else {
+            let Some(signature) =
+                starts(&graph[head]).filter(|_| !taken[head] && is_plain(graph, &graph[head]))
+            else {
                 continue;
             };
             let mut chain = vec![head];
@@ -55,7 +64,8 @@ impl Rewrite for Fuse {
                 && !taken[next]
                 && step(&graph[next]).is_some()
                 && is_plain(graph, &graph[next])
-                && graph[next].inputs[..if graph[next].op() == "BiasAdd" { 1 } else { graph[next].inputs.len() }]
+                && graph[next].inputs
+                    [..if graph[next].op() == "BiasAdd" { 1 } else { graph[next].inputs.len() }]
                     .contains(&Endpoint::new(last, 0))
             {
                 chain.push(next);
@@ -70,7 +80,8 @@ impl Rewrite for Fuse {
     }
 }
 
-/// One node that does what the chain does. It bears the name of the first, and knows those of the others for errors.
+/// One node that does what the chain does. It bears the name of the first, and knows those of the
+/// others for errors.
 fn fused(graph: &Graph, signature: &Arc<Signature>, chain: &[NodeId]) -> Result<Node> {
     let (head, rest) = (&graph[chain[0]], chain[1..].iter().map(|&id| &graph[id]));
     let mut inputs = head.inputs.clone();

@@ -1,7 +1,8 @@
 //! What a fused product or convolution does to each tile of its result while that is in the cache.
 //!
-//! `fused_ops` lists the steps, and `args` holds their operands in order. TensorFlow's optimiser writes a bias or a
-//! batch normalisation, perhaps an addition, and perhaps an activation. [Ours](super::fuse) writes any chain.
+//! `fused_ops` lists the steps, and `args` holds their operands in order. TensorFlow's optimiser
+//! writes a bias or a batch normalisation, perhaps an addition, and perhaps an activation.
+//! [Ours](super::fuse) writes any chain.
 
 use std::borrow::Cow;
 
@@ -39,8 +40,7 @@ pub(crate) struct Fusion {
 }
 
 impl Fusion {
-    pub const ATTRS: &str =
-        "num_args: int, fused_ops: list(string) = [], epsilon: float = 0.0001, leakyrelu_alpha: float = 0.2";
+    pub const ATTRS: &str = "num_args: int, fused_ops: list(string) = [], epsilon: float = 0.0001, leakyrelu_alpha: float = 0.2";
 
     pub fn new(spec: &KernelSpec) -> Result<Self> {
         if !spec.node().op().starts_with("_Fused") {
@@ -56,32 +56,49 @@ impl Fusion {
                 "Add" => Step::Add,
                 "Relu" => Step::Activate(Activation::Clamp(f64::INFINITY)),
                 "Relu6" => Step::Activate(Activation::Clamp(6.0)),
-                "LeakyRelu" => Step::Activate(Activation::Leaky(spec.attr::<f32>("leakyrelu_alpha")?.into())),
+                "LeakyRelu" => {
+                    Step::Activate(Activation::Leaky(spec.attr::<f32>("leakyrelu_alpha")?.into()))
+                }
                 "Elu" => other(|x| if x < 0.0 { x.exp_m1() } else { x }),
                 "Tanh" => other(f64::tanh),
                 "Sigmoid" => other(|x| 1.0 / (1.0 + (-x).exp())),
-                "GeluExact" => other(|x| 0.5 * x * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2)),
-                "GeluApproximate" => {
-                    other(|x| 0.5 * x * (1.0 + (0.797_884_560_802_865 * (x + 0.044715 * x.powi(3))).tanh()))
+                "GeluExact" => {
+                    other(|x| 0.5 * x * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2))
                 }
+                "GeluApproximate" => other(|x| {
+                    0.5 * x * (1.0 + (0.797_884_560_802_865 * (x + 0.044715 * x.powi(3))).tanh())
+                }),
                 _ => bail!(Unimplemented, "the fusion of {name} is not supported"),
             };
             steps.push(step);
             operands += step.operands();
         }
         let given = spec.node().input_types().len();
-        ensure!(given == operands, InvalidArgument, "its fused ops take {operands} inputs, but it has {given}");
+        ensure!(
+            given == operands,
+            InvalidArgument,
+            "its fused ops take {operands} inputs, but it has {given}"
+        );
         let nodes = spec.node().attrs.optional("_fused_nodes")?.unwrap_or_default();
         Ok(Self { steps, nodes, epsilon: spec.attr::<f32>("epsilon")?.into() })
     }
 
-    /// Checks the operands against a result of `shape`, whose last axis holds the channels. The steps from the first
-    /// whose operand broadcasts in some other way than by channel are left for [`Epilogue::finish`].
-    pub fn bind<'a, T: Real>(&'a self, context: &'a Context, shape: &Shape) -> Result<Epilogue<'a, T>> {
-        let (channels, mut passes, mut input, mut taken) = (shape[shape.rank() - 1], Passes::new(), 2, 0);
-        let by_channel =
-            |x: &Tensor| x.len() == channels && x.dims().last() == Some(&channels) && x.rank() <= shape.rank();
-        let vector = |index| context.input(index).as_slice().map(|values| repeated(values, shape.elements()));
+    /// Checks the operands against a result of `shape`, whose last axis holds the channels. The
+    /// steps from the first whose operand broadcasts in some other way than by channel are left for
+    /// [`Epilogue::finish`].
+    pub fn bind<'a, T: Real>(
+        &'a self,
+        context: &'a Context,
+        shape: &Shape,
+    ) -> Result<Epilogue<'a, T>> {
+        let (channels, mut passes, mut input, mut taken) =
+            (shape[shape.rank() - 1], Passes::new(), 2, 0);
+        let by_channel = |x: &Tensor| {
+            x.len() == channels && x.dims().last() == Some(&channels) && x.rank() <= shape.rank()
+        };
+        let vector = |index| {
+            context.input(index).as_slice().map(|values| repeated(values, shape.elements()))
+        };
         let shift = |factors, offsets| Pass::Shift { factors, offsets, most: None };
         for &step in &self.steps {
             let is_shift = match step {
@@ -90,7 +107,10 @@ impl Fusion {
                 _ => false,
             };
             match (step, passes.last_mut()) {
-                (Step::Activate(Activation::Clamp(limit)), Some(Pass::Shift { most: most @ None, .. })) => {
+                (
+                    Step::Activate(Activation::Clamp(limit)),
+                    Some(Pass::Shift { most: most @ None, .. }),
+                ) => {
                     *most = Some(T::from_f64(limit));
                 }
                 (Step::Activate(activation), _) => passes.push(Pass::Activate(activation)),
@@ -103,12 +123,17 @@ impl Fusion {
                 (Step::Add, _) if context.input(input).shape() == shape => {
                     passes.push(Pass::Add(context.input(input).as_slice()?));
                 }
-                (Step::Scale, _) if by_channel(context.input(input)) => passes.push(Pass::Scale(vector(input)?)),
+                (Step::Scale, _) if by_channel(context.input(input)) => {
+                    passes.push(Pass::Scale(vector(input)?))
+                }
                 (Step::BatchNorm, None) => {
-                    let [scale, offset, mean, variance] = per_channel::<T, 4>(context, shape, input)?;
-                    let factor = |c: usize| scale[c] / (variance[c] + T::from_f64(self.epsilon)).sqrt();
+                    let [scale, offset, mean, variance] =
+                        per_channel::<T, 4>(context, shape, input)?;
+                    let factor =
+                        |c: usize| scale[c] / (variance[c] + T::from_f64(self.epsilon)).sqrt();
                     let offsets = (0..channels).map(|c| offset[c] - mean[c] * factor(c));
-                    passes.push(shift(Some((0..channels).map(factor).collect()), offsets.collect()));
+                    passes
+                        .push(shift(Some((0..channels).map(factor).collect()), offsets.collect()));
                 }
                 _ => break,
             }
@@ -169,7 +194,9 @@ impl<T: Real> Epilogue<'_, T> {
                     .and_then(|()| Binary::new(T::plus).apply(context, x, operand())),
                 Step::Add => Binary::new(T::plus).apply(context, x, operand()),
                 Step::Scale => Binary::new(T::times).apply(context, x, operand()),
-                Step::BatchNorm => Err(status!(Unimplemented, "a batch normalisation must be the first fused op")),
+                Step::BatchNorm => {
+                    Err(status!(Unimplemented, "a batch normalisation must be the first fused op"))
+                }
             }
             .context(|| self.fusion.nodes.get(index).map_or("a fused op", String::as_str))?;
             input += step.operands();
@@ -186,7 +213,9 @@ impl<T: Real> Epilogue<'_, T> {
         }
         let (block, channel) = (BLOCK.next_multiple_of(self.channels), start % self.channels);
         for (index, values) in tile.chunks_mut(block).enumerate() {
-            self.passes.iter().for_each(|pass| self.pass(pass, start + index * block, channel, values));
+            self.passes
+                .iter()
+                .for_each(|pass| self.pass(pass, start + index * block, channel, values));
         }
     }
 
@@ -209,16 +238,23 @@ impl<T: Real> Epilogue<'_, T> {
             #[inline(always)]
             || match *pass {
                 Pass::Shift { ref factors, ref offsets, most } => {
-                    let (least, most) = most.map_or((T::LEAST, T::GREATEST), |most| (T::ZERO, most));
+                    let (least, most) =
+                        most.map_or((T::LEAST, T::GREATEST), |most| (T::ZERO, most));
                     let offsets = &offsets[channel..];
                     match factors {
                         Some(factors) => {
-                            by_rows(values, &factors[channel..], offsets, |x, a, b| clamp(x * a + b, least, most))
+                            by_rows(values, &factors[channel..], offsets, |x, a, b| {
+                                clamp(x * a + b, least, most)
+                            })
                         }
-                        None => by_rows(values, offsets, offsets, |x, b, _| clamp(x + b, least, most)),
+                        None => {
+                            by_rows(values, offsets, offsets, |x, b, _| clamp(x + b, least, most))
+                        }
                     }
                 }
-                Pass::Scale(ref factors) => by_rows(values, &factors[channel..], factors, |x, a, _| x * a),
+                Pass::Scale(ref factors) => {
+                    by_rows(values, &factors[channel..], factors, |x, a, _| x * a)
+                }
                 Pass::Add(terms) => by_rows(values, &terms[start..], terms, |x, b, _| x + b),
                 Pass::Activate(Activation::Clamp(most)) => {
                     let most = T::from_f64(most);
@@ -232,7 +268,9 @@ impl<T: Real> Epilogue<'_, T> {
                     }
                 }
                 Pass::Activate(Activation::Other(function)) => {
-                    values.iter_mut().for_each(|x| *x = T::from_f64(function(x.to_f64().unwrap_or(f64::NAN))));
+                    values
+                        .iter_mut()
+                        .for_each(|x| *x = T::from_f64(function(x.to_f64().unwrap_or(f64::NAN))));
                 }
             },
         );

@@ -15,7 +15,9 @@ pub(super) fn define(ops: &mut Registry) {
     ] {
         let third = usize::from(version == "V3");
         let reserves = |first: usize, count| {
-            (first..first + count).map(|at| format!(", reserve_space_{at}: {u}")).collect::<String>()
+            (first..first + count)
+                .map(|at| format!(", reserve_space_{at}: {u}"))
+                .collect::<String>()
         };
         let (saved, unused) = (reserves(1, 2 + third), reserves(3 + third, 2));
         let signature = format!(
@@ -78,14 +80,24 @@ pub(super) fn per_channel<'a, T: Real, const N: usize>(
     ensure!(shape.rank() >= 2, InvalidArgument, "the shape {shape} has no channels");
     let mut vectors = [&[][..]; N];
     for (index, vector) in (first..).zip(&mut vectors) {
-        args::expect_shape(context.input(index), "each scale, offset and statistic", &shape[shape.rank() - 1..])?;
+        args::expect_shape(
+            context.input(index),
+            "each scale, offset and statistic",
+            &shape[shape.rank() - 1..],
+        )?;
         *vector = context.input(index).as_slice()?;
     }
     Ok(vectors)
 }
 
 /// `(x - mean) * factor + offset`, along the last axis.
-fn normalise<T: Real>(context: &Context, mut x: Tensor, mean: &[T], factor: &[T], offset: &[T]) -> Result<Tensor> {
+fn normalise<T: Real>(
+    context: &Context,
+    mut x: Tensor,
+    mean: &[T],
+    factor: &[T],
+    offset: &[T],
+) -> Result<Tensor> {
     let [mean, factor, offset] = [mean, factor, offset].map(|channels| repeated(channels, x.len()));
     let (mean, factor, offset) = (&*mean, &*factor, &*offset);
     pieces(context.pool(), x.as_mut_slice::<T>()?, rows_piece(mean.len(), 1), &|_, rows| {
@@ -122,8 +134,15 @@ fn moments<T: Real>(
     term: impl Fn(T, T) -> T,
 ) -> Result<Vec<T>> {
     let (mut terms, mean) = (x.clone(), &*repeated(mean, x.len()));
-    for (row, other) in terms.as_mut_slice::<T>()?.chunks_mut(mean.len().max(1)).zip(other.chunks(mean.len().max(1))) {
-        row.iter_mut().zip(mean).zip(other).for_each(|((x, &mean), &other)| *x = term(*x - mean, other));
+    for (row, other) in terms
+        .as_mut_slice::<T>()?
+        .chunks_mut(mean.len().max(1))
+        .zip(other.chunks(mean.len().max(1)))
+    {
+        row.iter_mut()
+            .zip(mean)
+            .zip(other)
+            .for_each(|((x, &mean), &other)| *x = term(*x - mean, other));
     }
     sums(context, terms)
 }
@@ -165,7 +184,10 @@ impl Norm {
     }
 
     fn inverse_deviations<T: Real>(&self, variance: &[T]) -> Vec<T> {
-        variance.iter().map(|&variance| (variance + T::from_f64(self.epsilon)).sqrt().recip()).collect()
+        variance
+            .iter()
+            .map(|&variance| (variance + T::from_f64(self.epsilon)).sqrt().recip())
+            .collect()
     }
 
     fn forward<T: Real>(&self, context: &mut Context, momentum: f32) -> Result<()> {
@@ -175,16 +197,23 @@ impl Norm {
         if !self.training || momentum != 1.0 {
             per_channel::<T, 2>(context, x.shape(), 3)?;
         }
-        // TensorFlow gives the statistics of an empty batch, which are NaN, even when it is not training.
+        // TensorFlow gives the statistics of an empty batch, which are NaN, even when it is not
+        // training.
         if self.training || x.is_empty() {
             let count = T::from_count(x.len() / scale.len().max(1));
-            let mean: Vec<T> = sums::<T>(context, x.clone())?.into_iter().map(|sum| sum / count).collect();
-            let squares = moments(context, &x, &mean, x.as_slice()?, |centred, _| centred * centred)?;
-            let variance = |count: T| Tensor::vector(&Vec::from_iter(squares.iter().map(|&sum| sum / count)));
-            let mut fresh = [Tensor::vector(&mean), variance((count - T::ONE).max(count.min(T::ONE)))];
+            let mean: Vec<T> =
+                sums::<T>(context, x.clone())?.into_iter().map(|sum| sum / count).collect();
+            let squares =
+                moments(context, &x, &mean, x.as_slice()?, |centred, _| centred * centred)?;
+            let variance =
+                |count: T| Tensor::vector(&Vec::from_iter(squares.iter().map(|&sum| sum / count)));
+            let mut fresh =
+                [Tensor::vector(&mean), variance((count - T::ONE).max(count.min(T::ONE)))];
             for (fresh, old) in fresh.iter_mut().zip(&statistics).filter(|_| momentum != 1.0) {
-                let (pairs, share) =
-                    (fresh.as_mut_slice::<T>()?.iter_mut().zip(old.as_slice::<T>()?), T::from_f64(momentum.into()));
+                let (pairs, share) = (
+                    fresh.as_mut_slice::<T>()?.iter_mut().zip(old.as_slice::<T>()?),
+                    T::from_f64(momentum.into()),
+                );
                 pairs.for_each(|(fresh, &old)| *fresh = (T::ONE - share) * old + share * *fresh);
             }
             let [running_mean, running_variance] = fresh;
@@ -195,7 +224,8 @@ impl Norm {
         let y = normalise(context, x, statistics[2].as_slice()?, &factor, offset)?;
         context.set_output(0, self.format.restore(context, y)?);
         (1..).zip(statistics).for_each(|(index, statistic)| context.set_output(index, statistic));
-        (5..context.output_count()).for_each(|unused| context.set_output(unused, Tensor::scalar(T::ZERO)));
+        (5..context.output_count())
+            .for_each(|unused| context.set_output(unused, Tensor::scalar(T::ZERO)));
         Ok(())
     }
 
@@ -204,18 +234,25 @@ impl Norm {
         args::expect_shape(&dy, "y_backprop", x.dims())?;
         let [scale, mean, variance] = per_channel::<T, 3>(context, x.shape(), 2)?;
         let (inverse, channels) = (self.inverse_deviations(variance), scale.len().max(1));
-        let (totals, mut along) =
-            (sums::<T>(context, dy.clone())?, moments(context, &x, mean, dy.as_slice()?, T::times)?);
+        let (totals, mut along) = (
+            sums::<T>(context, dy.clone())?,
+            moments(context, &x, mean, dy.as_slice()?, T::times)?,
+        );
         along.iter_mut().zip(&inverse).for_each(|(along, &inverse)| *along *= inverse);
         // In training, each input also moves the batch's mean and variance.
         let share = if self.training { T::from_count(x.len() / channels).recip() } else { T::ZERO };
-        let vectors = [scale, mean, &inverse, &totals, &along].map(|channels| repeated(channels, x.len()));
+        let vectors =
+            [scale, mean, &inverse, &totals, &along].map(|channels| repeated(channels, x.len()));
         let period = vectors[0].len().max(1);
-        for (dy, x) in dy.as_mut_slice::<T>()?.chunks_mut(period).zip(x.as_slice::<T>()?.chunks(period)) {
+        for (dy, x) in
+            dy.as_mut_slice::<T>()?.chunks_mut(period).zip(x.as_slice::<T>()?.chunks(period))
+        {
             let ([scale, mean, inverse, totals, along], x) =
                 (vectors.each_ref().map(|it| &it[..dy.len()]), &x[..dy.len()]);
             for (c, dy) in dy.iter_mut().enumerate() {
-                *dy = scale[c] * inverse[c] * (*dy - share * (totals[c] + (x[c] - mean[c]) * inverse[c] * along[c]));
+                *dy = scale[c]
+                    * inverse[c]
+                    * (*dy - share * (totals[c] + (x[c] - mean[c]) * inverse[c] * along[c]));
             }
         }
         context.set_output(0, self.format.restore(context, dy)?);

@@ -5,7 +5,8 @@ use crate::support::copy::{Mover, zeros};
 use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
-    let attrs = "{ ksizes: list(int), strides: list(int), rates: list(int), T: type, padding: string }";
+    let attrs =
+        "{ ksizes: list(int), strides: list(int), rates: list(int), T: type, padding: string }";
     ops.define(&format!("ExtractImagePatches(images: T) -> (patches: T) {attrs}"), |spec| {
         let mut sliding = Sliding::new(spec, 2)?;
         let spatial = |name| sliding.spatial(name, &spec.attr::<Vec<i64>>(name)?);
@@ -13,7 +14,8 @@ pub(super) fn define(ops: &mut Registry) {
         sliding.dilations = rates;
         single(move |context| {
             let (x, window) = (context.input(0), sliding.over(context.input(0).dims(), &taps)?);
-            let (channels, patch) = (window.channels, window.taps().saturating_mul(window.channels));
+            let (channels, patch) =
+                (window.channels, window.taps().saturating_mul(window.channels));
             let mut output = zeros(context, x.dtype(), window.output_shape(patch)?)?;
             if !output.is_empty() {
                 let (pixels, mut mover) = (output.len() / patch, Mover::new(&mut output, x)?);

@@ -11,11 +11,16 @@ use crate::support::prelude::*;
 use crate::support::{pieces, rows_piece};
 
 pub(super) fn define(ops: &mut Registry) {
-    let attrs =
-        |format| format!("ksize: list(int), strides: list(int), padding: string, data_format: string = '{format}'");
+    let attrs = |format| {
+        format!(
+            "ksize: list(int), strides: list(int), padding: string, data_format: string = '{format}'"
+        )
+    };
     let (planar, solid) = (attrs("NHWC"), attrs("NDHWC"));
-    let (explicit, fed) =
-        (format!("{planar}, explicit_paddings: list(int) = []"), "padding: string, data_format: string = 'NHWC'");
+    let (explicit, fed) = (
+        format!("{planar}, explicit_paddings: list(int) = []"),
+        "padding: string, data_format: string = 'NHWC'",
+    );
     let mut define = |head: &str, attrs: &str, types: &str, make: fn(&KernelSpec) -> Made| {
         ops.define(&format!("{head} -> (output: T) {{ {attrs}, T: type{types} }}"), make);
     };
@@ -24,12 +29,27 @@ pub(super) fn define(ops: &mut Registry) {
     define("MaxPoolV2(input: T, ksize: int32, strides: int32)", fed, single, max);
     define("MaxPool3D(input: T)", &solid, "", max);
     define(&format!("MaxPoolGrad({original})"), &explicit, single, max_gradient);
-    define(&format!("MaxPoolGradV2({original}, ksize: int32, strides: int32)"), fed, single, max_gradient);
+    define(
+        &format!("MaxPoolGradV2({original}, ksize: int32, strides: int32)"),
+        fed,
+        single,
+        max_gradient,
+    );
     let head = "MaxPool3DGrad(orig_input: TInput, orig_output: TInput, grad: T)";
     define(head, &solid, " = float32, TInput: type = float32", max_gradient);
     for (form, attrs) in [("", &planar), ("3D", &solid)] {
-        define(&format!("AvgPool{form}({}: T)", if form.is_empty() { "value" } else { "input" }), attrs, "", mean);
-        define(&format!("AvgPool{form}Grad(orig_input_shape: int32, grad: T)"), attrs, "", mean_gradient);
+        define(
+            &format!("AvgPool{form}({}: T)", if form.is_empty() { "value" } else { "input" }),
+            attrs,
+            "",
+            mean,
+        );
+        define(
+            &format!("AvgPool{form}Grad(orig_input_shape: int32, grad: T)"),
+            attrs,
+            "",
+            mean_gradient,
+        );
     }
 }
 
@@ -45,24 +65,32 @@ impl Pooling {
         let fed = spec.node().op().ends_with("V2");
         Ok(Self {
             sliding,
-            taps: (!fed).then(|| sliding.spatial("ksize", &spec.attr::<Vec<i64>>("ksize")?)).transpose()?,
+            taps: (!fed)
+                .then(|| sliding.spatial("ksize", &spec.attr::<Vec<i64>>("ksize")?))
+                .transpose()?,
         })
     }
 
     fn over(&self, context: &Context, dims: &[usize]) -> Result<Window> {
         let Some(taps) = self.taps else {
             let fed = |back, what| {
-                self.sliding.spatial(what, &args::ints(context.input(context.input_count() - back), what)?)
+                self.sliding
+                    .spatial(what, &args::ints(context.input(context.input_count() - back), what)?)
             };
             let mut sliding = self.sliding;
             sliding.strides = fed(1, "strides")?;
             return sliding.over(dims, &fed(2, "ksize")?);
         };
-        ensure!(self.sliding.pads_less_than(taps), InvalidArgument, "each padding must be smaller than the window");
+        ensure!(
+            self.sliding.pads_less_than(taps),
+            InvalidArgument,
+            "each padding must be smaller than the window"
+        );
         self.sliding.over(dims, &taps)
     }
 
-    /// A kernel that folds the pixels under each window, then finishes each result given their number.
+    /// A kernel that folds the pixels under each window, then finishes each result given their
+    /// number.
     fn forward<T: Number>(
         self,
         start: T,
@@ -74,24 +102,38 @@ impl Pooling {
             let (window, x) = (self.over(context, x.dims())?, x.as_slice::<T>()?);
             let channels = window.channels;
             let mut output = context.allocate(T::DTYPE, window.output_shape(channels)?)?;
-            pieces(context.pool(), output.as_mut_slice()?, rows_piece(channels, window.taps() / 2), &|first, y| {
-                let first = first / channels;
-                vectorize::<T>(
-                    #[inline(always)]
-                    || window.fold(x, None, first, y, start, |folded, x, _| fold(folded, x)),
-                );
-                if let Some(finish) = finish {
-                    window.spans(first, y.len() / channels, |at, position, len| {
-                        finish(&mut y[at * channels..][..len * channels], window.taps_inside(position));
-                    });
-                }
-            });
+            pieces(
+                context.pool(),
+                output.as_mut_slice()?,
+                rows_piece(channels, window.taps() / 2),
+                &|first, y| {
+                    let first = first / channels;
+                    vectorize::<T>(
+                        #[inline(always)]
+                        || window.fold(x, None, first, y, start, |folded, x, _| fold(folded, x)),
+                    );
+                    if let Some(finish) = finish {
+                        window.spans(first, y.len() / channels, |at, position, len| {
+                            finish(
+                                &mut y[at * channels..][..len * channels],
+                                window.taps_inside(position),
+                            );
+                        });
+                    }
+                },
+            );
             self.sliding.format.restore(context, output)
         })
     }
 
-    /// The window over an input of `shape`, the output's gradient from input `index`, and zeros for the input's.
-    fn backward(&self, context: &Context, shape: Shape, index: usize) -> Result<(Window, Tensor, Tensor)> {
+    /// The window over an input of `shape`, the output's gradient from input `index`, and zeros for
+    /// the input's.
+    fn backward(
+        &self,
+        context: &Context,
+        shape: Shape,
+        index: usize,
+    ) -> Result<(Window, Tensor, Tensor)> {
         let (window, dy) = (self.over(context, &shape)?, self.sliding.format.read(context, index)?);
         args::expect_shape(&dy, "the output's gradient", &window.output_shape(window.channels)?)?;
         let dx = context.zeros(dy.dtype(), shape)?;
@@ -116,9 +158,15 @@ fn max(spec: &KernelSpec) -> Made {
 fn max_of_channels(spec: &KernelSpec, size: usize) -> Made {
     let apart = spec.attr::<Vec<i64>>("strides")? == [1, 1, 1, size as i64];
     ensure!(apart, Unimplemented, "a window along the channels must move by its own size");
-    let padded = spec.attr::<Vec<i64>>("explicit_paddings").is_ok_and(|pads| pads.iter().any(|&pad| pad != 0));
+    let padded = spec
+        .attr::<Vec<i64>>("explicit_paddings")
+        .is_ok_and(|pads| pads.iter().any(|&pad| pad != 0));
     ensure!(!padded, InvalidArgument, "a window along the channels takes no padding");
-    ensure!(spec.attr("padding") != Ok("EXPLICIT"), Unimplemented, "a window along the channels needs SAME or VALID");
+    ensure!(
+        spec.attr("padding") != Ok("EXPLICIT"),
+        Unimplemented,
+        "a window along the channels needs SAME or VALID"
+    );
     numbers!(spec, T => single(move |context| {
         let x = context.take_input(0);
         let [batch, height, width, channels] = args::dims(&x, "the input")?;
@@ -135,8 +183,8 @@ fn mean(spec: &KernelSpec) -> Made {
     })
 }
 
-/// Calls `spread` with each output pixel's position and gradient, and the part of `dx` from some start that its window
-/// lies in.
+/// Calls `spread` with each output pixel's position and gradient, and the part of `dx` from some
+/// start that its window lies in.
 fn each_output<T: Real>(
     pool: &Pool,
     window: &Window,
@@ -167,7 +215,13 @@ fn max_gradient_of<T: Real>(pooling: Pooling) -> Made {
         let x = pooling.sliding.format.read(context, 0)?;
         args::expect_shape(context.input(1), "the original output", context.input(2).dims())?;
         let (window, dy, mut dx) = pooling.backward(context, x.shape().clone(), 2)?;
-        route_to_maxima::<T>(context.pool(), &window, x.as_slice()?, dy.as_slice()?, dx.as_mut_slice()?);
+        route_to_maxima::<T>(
+            context.pool(),
+            &window,
+            x.as_slice()?,
+            dy.as_slice()?,
+            dx.as_mut_slice()?,
+        );
         pooling.sliding.format.restore(context, dx)
     })
 }
@@ -179,7 +233,8 @@ fn route_to_maxima<T: Real>(pool: &Pool, window: &Window, x: &[T], dy: &[T], dx:
         window.each_tap(position, |_, pixel| sources.push(pixel * window.channels));
         for (channel, &dy) in dy.iter().enumerate() {
             let sources = sources.iter().map(|source| (source + channel, x[source + channel]));
-            let best = sources.reduce(|best, next| std::hint::select_unpredictable(next.1 > best.1, next, best));
+            let best = sources
+                .reduce(|best, next| std::hint::select_unpredictable(next.1 > best.1, next, best));
             best.into_iter().for_each(|(at, _)| dx[at - start] += dy);
         }
     });

@@ -1,7 +1,7 @@
 //! Resizing images, and its gradients.
 //!
-//! Every method is linear and works on one axis at a time: an output takes a few weighted inputs. The gradient sends
-//! the same weights the other way.
+//! Every method is linear and works on one axis at a time: an output takes a few weighted inputs.
+//! The gradient sends the same weights the other way.
 
 use crate::array::gather::gather;
 use crate::support::cast::cast;
@@ -29,10 +29,12 @@ pub(super) fn define(ops: &mut Registry) {
         ("Bilinear", Method::Bilinear, "float32", weighted),
         ("Bicubic", Method::Bicubic, "float32", weighted),
     ] {
-        let forward = format!("Resize{name}(images: T, size: int32) -> (resized_images: {result}) {attrs}");
-        for (signature, backward) in
-            [(forward, false), (format!("Resize{name}Grad({gradient}) -> (output: T) {attrs}"), true)]
-        {
+        let forward =
+            format!("Resize{name}(images: T, size: int32) -> (resized_images: {result}) {attrs}");
+        for (signature, backward) in [
+            (forward, false),
+            (format!("Resize{name}Grad({gradient}) -> (output: T) {attrs}"), true),
+        ] {
             ops.define(&signature, move |spec| {
                 let (align_corners, half_pixel_centers) =
                     (spec.attr("align_corners")?, spec.attr("half_pixel_centers")?);
@@ -41,9 +43,13 @@ pub(super) fn define(ops: &mut Registry) {
                     InvalidArgument,
                     "align_corners excludes half_pixel_centers"
                 );
-                let (resize, dtype) =
-                    (Resize { method, align_corners, half_pixel_centers }, spec.node().output_types()[0]);
-                single(move |context| resize.run(context, backward).and_then(|resized| cast(context, resized, dtype)))
+                let (resize, dtype) = (
+                    Resize { method, align_corners, half_pixel_centers },
+                    spec.node().output_types()[0],
+                );
+                single(move |context| {
+                    resize.run(context, backward).and_then(|resized| cast(context, resized, dtype))
+                })
             });
         }
     }
@@ -72,21 +78,35 @@ impl Resize {
             return context.zeros(x.dtype(), shape);
         }
         for axis in [2, 1] {
-            let ([_, from, inner], to, mut shape) = (args::around(x.dims(), axis), sizes[axis - 1], x.shape().clone());
+            let ([_, from, inner], to, mut shape) =
+                (args::around(x.dims(), axis), sizes[axis - 1], x.shape().clone());
             shape[axis] = to;
             if self.method == Method::Nearest && !backward {
                 let sources = &mut (0..to).map(|at| self.taps(at, from, to)[0].0 as i64);
-                x = gather(context, &x, &args::int_tensor(context, DType::I64, [to].into(), sources)?, Some(axis), 0)?;
+                x = gather(
+                    context,
+                    &x,
+                    &args::int_tensor(context, DType::I64, [to].into(), sources)?,
+                    Some(axis),
+                    0,
+                )?;
                 continue;
             }
-            let (input, mut output) = (cast(context, x, DType::F32)?, context.zeros(DType::F32, shape)?);
+            let (input, mut output) =
+                (cast(context, x, DType::F32)?, context.zeros(DType::F32, shape)?);
             let (sources, targets) = (input.as_slice::<f32>()?, output.as_mut_slice::<f32>()?);
-            for (sources, targets) in sources.chunks_exact(from * inner).zip(targets.chunks_exact_mut(to * inner)) {
+            for (sources, targets) in
+                sources.chunks_exact(from * inner).zip(targets.chunks_exact_mut(to * inner))
+            {
                 let (original, resized) = if backward { (to, from) } else { (from, to) };
                 for at in 0..resized {
-                    for (tap, weight) in self.taps(at, original, resized).into_iter().filter(|tap| tap.1 != 0.0) {
+                    for (tap, weight) in
+                        self.taps(at, original, resized).into_iter().filter(|tap| tap.1 != 0.0)
+                    {
                         let (source, target) = if backward { (at, tap) } else { (tap, at) };
-                        let pairs = targets[target * inner..][..inner].iter_mut().zip(&sources[source * inner..]);
+                        let pairs = targets[target * inner..][..inner]
+                            .iter_mut()
+                            .zip(&sources[source * inner..]);
                         pairs.for_each(|(sum, term)| *sum += weight * term);
                     }
                 }
@@ -99,19 +119,28 @@ impl Resize {
     /// The inputs of output `at` with their weights, of which the unused are zero.
     fn taps(&self, at: usize, from: usize, to: usize) -> [(usize, f32); 4] {
         let ends = usize::from(self.align_corners && to > 1);
-        let (scale, half) =
-            ((from - ends) as f32 / (to - ends) as f32, if self.half_pixel_centers { 0.5 } else { 0.0 });
+        let (scale, half) = (
+            (from - ends) as f32 / (to - ends) as f32,
+            if self.half_pixel_centers { 0.5 } else { 0.0 },
+        );
         let centre = (at as f32 + half) * scale;
-        let (floor, inside) = ((centre - half).floor(), |index: f32| (index as usize).min(from - 1));
+        let (floor, inside) =
+            ((centre - half).floor(), |index: f32| (index as usize).min(from - 1));
         let t = centre - half - floor;
         match self.method {
-            Method::Nearest => [1.0, 0.0, 0.0, 0.0]
-                .map(|weight| (inside(if self.align_corners { centre.round() } else { centre }), weight)),
-            Method::Bilinear => [(inside(floor), 1.0 - t), (inside(floor + 1.0), t), (0, 0.0), (0, 0.0)],
+            Method::Nearest => [1.0, 0.0, 0.0, 0.0].map(|weight| {
+                (inside(if self.align_corners { centre.round() } else { centre }), weight)
+            }),
+            Method::Bilinear => {
+                [(inside(floor), 1.0 - t), (inside(floor + 1.0), t), (0, 0.0), (0, 0.0)]
+            }
             Method::Bicubic => {
-                // Keys' kernel, which TensorFlow tabulates at 1024 points. The newer mode leaves out what lies outside.
-                let (t, a) =
-                    ((t * 1024.0).round_ties_even() / 1024.0, if self.half_pixel_centers { -0.5 } else { -0.75 });
+                // Keys' kernel, which TensorFlow tabulates at 1024 points. The newer mode leaves
+                // out what lies outside.
+                let (t, a) = (
+                    (t * 1024.0).round_ties_even() / 1024.0,
+                    if self.half_pixel_centers { -0.5 } else { -0.75 },
+                );
                 let taps = [-1.0f32, 0.0, 1.0, 2.0].map(|step| {
                     let (x, index) = ((t - step).abs(), floor + step);
                     let weight = if x <= 1.0 {
@@ -119,7 +148,14 @@ impl Resize {
                     } else {
                         a * (((x - 5.0) * x + 8.0) * x - 4.0)
                     };
-                    (inside(index), if self.half_pixel_centers && inside(index) as f32 != index { 0.0 } else { weight })
+                    (
+                        inside(index),
+                        if self.half_pixel_centers && inside(index) as f32 != index {
+                            0.0
+                        } else {
+                            weight
+                        },
+                    )
                 });
                 let total: f32 = taps.iter().map(|tap| tap.1).sum();
                 taps.map(|(index, weight)| (index, weight / total))

@@ -1,7 +1,7 @@
 //! The attributes that say how a node's [`Window`] slides.
 //!
-//! Kernels see one form only: channels last, with three spatial axes. An image has a depth of one, and a tensor with
-//! channels first is transposed on its way in and out.
+//! Kernels see one form only: channels last, with three spatial axes. An image has a depth of one,
+//! and a tensor with channels first is transposed on its way in and out.
 
 use super::window::{Axis, Window};
 use crate::support::args::List;
@@ -43,7 +43,12 @@ impl Format {
         self.permute(context, x, <[usize]>::rotate_right)
     }
 
-    fn permute(self, context: &Context, x: Tensor, rotate: fn(&mut [usize], usize)) -> Result<Tensor> {
+    fn permute(
+        self,
+        context: &Context,
+        x: Tensor,
+        rotate: fn(&mut [usize], usize),
+    ) -> Result<Tensor> {
         if !self.channels_first || x.rank() < 3 {
             return Ok(x);
         }
@@ -82,17 +87,29 @@ impl Sliding {
                 let sizes = list("explicit_paddings")?;
                 let mut pairs = sizes.as_chunks::<2>().0.to_vec();
                 format.reorder(&mut pairs);
-                let valid = sizes.len() == 2 * (rank + 2) && sizes.iter().all(|size| (0..MAX_STEP).contains(size));
+                let valid = sizes.len() == 2 * (rank + 2)
+                    && sizes.iter().all(|size| (0..MAX_STEP).contains(size));
                 let valid = valid && pairs[0] == [0, 0] && pairs[rank + 1] == [0, 0];
-                ensure!(valid, InvalidArgument, "the paddings {sizes:?} must be sizes, on the spatial axes only");
-                margins[3 - rank..].iter_mut().zip(&pairs[1..]).for_each(|(to, from)| *to = from.map(|it| it as usize));
+                ensure!(
+                    valid,
+                    InvalidArgument,
+                    "the paddings {sizes:?} must be sizes, on the spatial axes only"
+                );
+                margins[3 - rank..]
+                    .iter_mut()
+                    .zip(&pairs[1..])
+                    .for_each(|(to, from)| *to = from.map(|it| it as usize));
                 Padding::Explicit(margins)
             }
-            other => bail!(InvalidArgument, "the padding must be SAME, VALID or EXPLICIT, not {other:?}"),
+            other => {
+                bail!(InvalidArgument, "the padding must be SAME, VALID or EXPLICIT, not {other:?}")
+            }
         };
         let mut sliding = Self { format, rank, strides: [1; 3], dilations: [1; 3], padding };
-        let optional =
-            |name| list(name).and_then(|it| if it.is_empty() { Ok([1; 3]) } else { sliding.spatial(name, &it) });
+        let optional = |name| {
+            list(name)
+                .and_then(|it| if it.is_empty() { Ok([1; 3]) } else { sliding.spatial(name, &it) })
+        };
         (sliding.strides, sliding.dilations) = (optional("strides")?, optional("dilations")?);
         Ok(sliding)
     }
@@ -101,8 +118,14 @@ impl Sliding {
     pub fn spatial(&self, what: &str, values: &[i64]) -> Result<[usize; 3]> {
         let (mut list, rank, mut spatial) = (List::from_slice(values), self.rank, [1; 3]);
         self.format.reorder(&mut list);
-        let valid = list.len() == rank + 2 && list.iter().all(|value| (1..MAX_STEP).contains(value));
-        ensure!(valid, InvalidArgument, "{what} must be {} positive numbers, not {values:?}", rank + 2);
+        let valid =
+            list.len() == rank + 2 && list.iter().all(|value| (1..MAX_STEP).contains(value));
+        ensure!(
+            valid,
+            InvalidArgument,
+            "{what} must be {} positive numbers, not {values:?}",
+            rank + 2
+        );
         ensure!(
             list[0] == 1 && list[rank + 1] == 1,
             Unimplemented,
@@ -121,12 +144,23 @@ impl Sliding {
     /// Lays a window of the sizes `taps` over a tensor with its channels last.
     pub fn over(&self, dims: &[usize], taps: &[usize]) -> Result<Window> {
         let (rank, shape) = (self.rank, || Shape::from(dims));
-        ensure!(dims.len() == rank + 2, InvalidArgument, "the input must have the rank {}, not {}", rank + 2, shape());
-        let mut axes = [Axis { input: 1, taps: 1, stride: 1, dilation: 1, before: 0, output: 1 }; 3];
+        ensure!(
+            dims.len() == rank + 2,
+            InvalidArgument,
+            "the input must have the rank {}, not {}",
+            rank + 2,
+            shape()
+        );
+        let mut axes =
+            [Axis { input: 1, taps: 1, stride: 1, dilation: 1, before: 0, output: 1 }; 3];
         for at in 3 - rank..3 {
             let (input, taps) = (dims[at + rank - 2], taps[taps.len() + at - 3]);
             let (stride, dilation) = (self.strides[at], self.dilations[at]);
-            ensure!((1..MAX_STEP as usize).contains(&taps), InvalidArgument, "a window cannot have the size {taps}");
+            ensure!(
+                (1..MAX_STEP as usize).contains(&taps),
+                InvalidArgument,
+                "a window cannot have the size {taps}"
+            );
             let span = (taps - 1) * dilation + 1;
             let (before, output) = match self.padding {
                 Padding::Same => {
@@ -134,9 +168,15 @@ impl Sliding {
                     ((output.saturating_sub(1) * stride + span).saturating_sub(input) / 2, output)
                 }
                 Padding::Explicit(margins) => {
-                    // TensorFlow rounds towards zero, so a window that lacks less than two strides gives no output.
+                    // TensorFlow rounds towards zero, so a window that lacks less than two strides
+                    // gives no output.
                     let room = input + margins[at][0] + margins[at][1] + stride;
-                    ensure!(span < room + stride, InvalidArgument, "a window of {span} does not fit {}", shape());
+                    ensure!(
+                        span < room + stride,
+                        InvalidArgument,
+                        "a window of {span} does not fit {}",
+                        shape()
+                    );
                     (margins[at][0], room.saturating_sub(span) / stride)
                 }
             };

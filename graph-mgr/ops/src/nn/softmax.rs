@@ -12,7 +12,10 @@ use crate::support::{pieces, rows_piece};
 const EXP_COST: usize = 8;
 
 pub(super) fn define(ops: &mut Registry) {
-    ops.define("Softmax(logits: T) -> (softmax: T) { T: type }", |spec| floats!(spec, T => single(softmax::<T>)));
+    ops.define(
+        "Softmax(logits: T) -> (softmax: T) { T: type }",
+        |spec| floats!(spec, T => single(softmax::<T>)),
+    );
     ops.define(
         "LogSoftmax(logits: T) -> (logsoftmax: T) { T: type }",
         |spec| floats!(spec, T => single(log_softmax::<T>)),
@@ -42,10 +45,15 @@ const SHORT: usize = 24;
 
 #[inline]
 fn sum<T: Real>(row: &[T]) -> T {
-    if row.len() <= SHORT { row.iter().fold(T::ZERO, |sum, &x| sum + x) } else { Simd::best().sum(row) }
+    if row.len() <= SHORT {
+        row.iter().fold(T::ZERO, |sum, &x| sum + x)
+    } else {
+        Simd::best().sum(row)
+    }
 }
 
-/// Subtracts its maximum from each row. A NaN may be skipped, since it reaches the row's sum anyway.
+/// Subtracts its maximum from each row. A NaN may be skipped, since it reaches the row's sum
+/// anyway.
 fn shift<T: Real>(values: &mut [T], classes: usize) {
     for row in values.chunks_exact_mut(classes) {
         let short = || row.iter().fold(T::LEAST, |max, &x| if x > max { x } else { max });
@@ -80,7 +88,9 @@ fn both<T: Real>(context: &Context, x: &mut Tensor, classes: usize) -> Result<Te
     shift(logs, classes);
     probabilities.copy_from_slice(logs);
     T::exp_in_place(probabilities);
-    for (logs, probabilities) in logs.chunks_exact_mut(classes).zip(probabilities.chunks_exact_mut(classes)) {
+    for (logs, probabilities) in
+        logs.chunks_exact_mut(classes).zip(probabilities.chunks_exact_mut(classes))
+    {
         let log_total = normalise(probabilities).ln();
         logs.iter_mut().for_each(|x| *x -= log_total);
     }
@@ -98,12 +108,18 @@ fn cross_entropy<T: Real>(context: &mut Context) -> Result<()> {
     let full = |x: Tensor| expand(context, &x, &shape);
     let (mut logs, labels) = (full(x)?, full(labels)?);
     let [batch, classes] = args::dims(&logs, "the logits")?;
-    let (mut backprop, mut loss) = (both::<T>(context, &mut logs, classes.max(1))?, context.zeros(T::DTYPE, [batch])?);
+    let (mut backprop, mut loss) =
+        (both::<T>(context, &mut logs, classes.max(1))?, context.zeros(T::DTYPE, [batch])?);
     let (logs, labels) = (logs.as_slice::<T>()?, labels.as_slice::<T>()?);
     for (row, loss) in loss.as_mut_slice::<T>()?.iter_mut().enumerate() {
-        *loss = -Simd::best().dot(&logs[row * classes..][..classes], &labels[row * classes..][..classes]);
+        *loss = -Simd::best()
+            .dot(&logs[row * classes..][..classes], &labels[row * classes..][..classes]);
     }
-    backprop.as_mut_slice::<T>()?.iter_mut().zip(labels).for_each(|(probability, &label)| *probability -= label);
+    backprop
+        .as_mut_slice::<T>()?
+        .iter_mut()
+        .zip(labels)
+        .for_each(|(probability, &label)| *probability -= label);
     context.set_output(0, loss);
     context.set_output(1, backprop);
     Ok(())
@@ -117,11 +133,17 @@ fn sparse_cross_entropy<T: Real>(context: &mut Context) -> Result<()> {
     let (values, losses) = (x.as_mut_slice::<T>()?, loss.as_mut_slice::<T>()?);
     shift(values, classes.max(1));
     for (row, (loss, label)) in losses.iter_mut().zip(labels.iter()).enumerate() {
-        ensure!((label as u64) < classes as u64, InvalidArgument, "the label {label} is not in [0, {classes})");
+        ensure!(
+            (label as u64) < classes as u64,
+            InvalidArgument,
+            "the label {label} is not in [0, {classes})"
+        );
         *loss = -values[row * classes + label as usize];
     }
     T::exp_in_place(values);
-    for ((row, loss), label) in values.chunks_exact_mut(classes.max(1)).zip(losses).zip(labels.iter()) {
+    for ((row, loss), label) in
+        values.chunks_exact_mut(classes.max(1)).zip(losses).zip(labels.iter())
+    {
         *loss += normalise(row).ln();
         row[label as usize] -= T::ONE;
     }

@@ -22,7 +22,10 @@ pub(super) fn define(ops: &mut Registry) {
             let bilinear = match spec.attr("interpolation")? {
                 "NEAREST" => false,
                 "BILINEAR" => true,
-                other => bail!(InvalidArgument, "the interpolation must be NEAREST or BILINEAR, not {other:?}"),
+                other => bail!(
+                    InvalidArgument,
+                    "the interpolation must be NEAREST or BILINEAR, not {other:?}"
+                ),
             };
             let outside = match spec.attr("fill_mode")? {
                 "CONSTANT" => Outside::Constant,
@@ -30,7 +33,10 @@ pub(super) fn define(ops: &mut Registry) {
                 "REFLECT" => Outside::Reflect,
                 "WRAP" => Outside::Wrap,
                 other => {
-                    bail!(InvalidArgument, "the fill mode must be CONSTANT, NEAREST, REFLECT or WRAP, not {other:?}")
+                    bail!(
+                        InvalidArgument,
+                        "the fill mode must be CONSTANT, NEAREST, REFLECT or WRAP, not {other:?}"
+                    )
                 }
             };
             single(move |context| warp(context, bilinear, outside))
@@ -65,7 +71,12 @@ fn warp(context: &Context, bilinear: bool, outside: Outside) -> Result<Tensor> {
     let ([batch, height, width, channels], [count, numbers]) =
         (args::dims(images, "the images")?, args::dims(transforms, "the transforms")?);
     let fits = numbers == 8 && (count == batch || count == 1);
-    ensure!(fits, InvalidArgument, "the transforms must be 1 or {batch} rows of 8, not {}", transforms.shape());
+    ensure!(
+        fits,
+        InvalidArgument,
+        "the transforms must be 1 or {batch} rows of 8, not {}",
+        transforms.shape()
+    );
     let sizes = Shape::from_signed(&args::per_axis(context.input(2), "output_shape", 2)?)?;
     ensure!(!sizes.contains(&0), InvalidArgument, "the output's sizes {sizes} must be positive");
     let fill: f32 = context.inputs().nth(3).map_or(Ok(0.0), Tensor::item)?;
@@ -74,15 +85,20 @@ fn warp(context: &Context, bilinear: bool, outside: Outside) -> Result<Tensor> {
         cast(context, images.clone(), DType::F32)?,
         context.allocate(DType::F32, [batch, sizes[0], sizes[1], channels])?,
     );
-    let (input, transforms) = (input.as_slice::<f32>()?, transforms.as_slice::<f32>()?.as_chunks::<8>().0);
+    let (input, transforms) =
+        (input.as_slice::<f32>()?, transforms.as_slice::<f32>()?.as_chunks::<8>().0);
     for (at, pixel) in output.as_mut_slice::<f32>()?.chunks_exact_mut(channels.max(1)).enumerate() {
-        let (item, y, x) = (at / sizes[1] / sizes[0], (at / sizes[1] % sizes[0]) as f32, (at % sizes[1]) as f32);
+        let (item, y, x) =
+            (at / sizes[1] / sizes[0], (at / sizes[1] % sizes[0]) as f32, (at % sizes[1]) as f32);
         let [a0, a1, a2, b0, b1, b2, c0, c1] = transforms[item % count];
         let depth = c0 * x + c1 * y + 1.0;
-        let (x, y) =
-            (outside.fold((a0 * x + a1 * y + a2) / depth, width), outside.fold((b0 * x + b1 * y + b2) / depth, height));
+        let (x, y) = (
+            outside.fold((a0 * x + a1 * y + a2) / depth, width),
+            outside.fold((b0 * x + b1 * y + b2) / depth, height),
+        );
         for (channel, value) in pixel.iter_mut().enumerate() {
-            let read = |y: f32, x: f32| match (usize::try_from(y as i64), usize::try_from(x as i64)) {
+            let read = |y: f32, x: f32| match (usize::try_from(y as i64), usize::try_from(x as i64))
+            {
                 (Ok(y), Ok(x)) if y < height && x < width => {
                     input[((item * height + y) * width + x) * channels + channel]
                 }

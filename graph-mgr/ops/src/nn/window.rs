@@ -19,7 +19,9 @@ impl Axis {
     #[inline(always)]
     pub fn inside(&self, position: usize) -> Range<usize> {
         let origin = position * self.stride;
-        let taps = |distance: usize| if self.dilation == 1 { distance } else { distance.div_ceil(self.dilation) };
+        let taps = |distance: usize| {
+            if self.dilation == 1 { distance } else { distance.div_ceil(self.dilation) }
+        };
         let end = taps((self.input + self.before).saturating_sub(origin)).min(self.taps);
         taps(self.before.saturating_sub(origin)).min(end)..end
     }
@@ -31,8 +33,8 @@ impl Axis {
     }
 }
 
-/// A window over one input. A *pixel* is a position in the batch and in space, and a *tap* one within the window; both
-/// are counted in row-major order.
+/// A window over one input. A *pixel* is a position in the batch and in space, and a *tap* one
+/// within the window; both are counted in row-major order.
 pub(super) struct Window {
     pub batch: usize,
     pub axes: [Axis; 3],
@@ -43,7 +45,11 @@ pub(super) struct Window {
 
 impl Window {
     pub fn output_shape(&self, channels: usize) -> Result<Shape> {
-        args::joined(&[&[self.batch], &self.axes.map(|axis| axis.output)[3 - self.rank..], &[channels]])
+        args::joined(&[
+            &[self.batch],
+            &self.axes.map(|axis| axis.output)[3 - self.rank..],
+            &[channels],
+        ])
     }
 
     /// The output's pixels for one item of the batch.
@@ -69,16 +75,27 @@ impl Window {
         self.axes.iter().all(|axis| axis.taps == 1 && axis.stride == 1 && axis.input == axis.output)
     }
 
-    /// Cuts `pixels` output pixels from `first` on into *spans*: neighbours in a row whose windows have the same taps
-    /// inside the input. Visits each with its index among those pixels, its first position and its length. From one
-    /// pixel of a span to the next, each tap moves on by [`step`](Self::step).
+    /// Cuts `pixels` output pixels from `first` on into *spans*: neighbours in a row whose windows
+    /// have the same taps inside the input. Visits each with its index among those pixels, its
+    /// first position and its length. From one pixel of a span to the next, each tap moves on by
+    /// [`step`](Self::step).
     #[inline(always)]
-    pub fn spans(&self, first: usize, pixels: usize, mut visit: impl FnMut(usize, [usize; 4], usize)) {
+    pub fn spans(
+        &self,
+        first: usize,
+        pixels: usize,
+        mut visit: impl FnMut(usize, [usize; 4], usize),
+    ) {
         let (axis, [depth, height, width]) = (&self.axes[2], self.axes.map(|axis| axis.output));
-        let room = (axis.input + axis.before + axis.stride).saturating_sub((axis.taps - 1) * axis.dilation + 1);
+        let room = (axis.input + axis.before + axis.stride)
+            .saturating_sub((axis.taps - 1) * axis.dilation + 1);
         let whole = axis.before.div_ceil(axis.stride)..(room / axis.stride).min(width);
-        let [mut n, mut z, mut y, mut x] =
-            [first / width / height / depth, first / width / height % depth, first / width % height, first % width];
+        let [mut n, mut z, mut y, mut x] = [
+            first / width / height / depth,
+            first / width / height % depth,
+            first / width % height,
+            first % width,
+        ];
         let mut done = 0;
         while done < pixels {
             let len = if whole.contains(&x) { (whole.end - x).min(pixels - done) } else { 1 };
@@ -95,7 +112,12 @@ impl Window {
 
     /// Visits the output pixels one by one, each with its index among those and its position.
     #[inline(always)]
-    pub fn each_pixel(&self, first: usize, pixels: usize, mut visit: impl FnMut(usize, [usize; 4])) {
+    pub fn each_pixel(
+        &self,
+        first: usize,
+        pixels: usize,
+        mut visit: impl FnMut(usize, [usize; 4]),
+    ) {
         self.spans(
             first,
             pixels,
@@ -113,15 +135,17 @@ impl Window {
         self.axes[2].stride.saturating_mul(self.channels)
     }
 
-    /// Visits the taps at a position that fall inside the input, a line at a time: the first tap, the input pixel
-    /// under it, and their number. The pixels of a line lie the last axis's dilation apart.
+    /// Visits the taps at a position that fall inside the input, a line at a time: the first tap,
+    /// the input pixel under it, and their number. The pixels of a line lie the last axis's
+    /// dilation apart.
     #[inline(always)]
     pub fn lines(&self, [n, z, y, x]: [usize; 4], mut visit: impl FnMut(usize, usize, usize)) {
         let [depth, height, width] = &self.axes;
         let along = width.inside(x);
         for i in if along.is_empty() { 0..0 } else { depth.inside(z) } {
             for j in height.inside(y) {
-                let row = (n * depth.input + depth.source(z, i)) * height.input + height.source(y, j);
+                let row =
+                    (n * depth.input + depth.source(z, i)) * height.input + height.source(y, j);
                 let tap = (i * height.taps + j) * width.taps + along.start;
                 visit(tap, row * width.input + width.source(x, along.start), along.len());
             }
@@ -142,10 +166,12 @@ impl Window {
         );
     }
 
-    /// Sets each channel of the output's pixels in `y`, from `first` on, by folding the input's values under its taps
-    /// into `start`. `fold` also gets the tap's value in `weights`, which has one for each tap and channel, or none.
+    /// Sets each channel of the output's pixels in `y`, from `first` on, by folding the input's
+    /// values under its taps into `start`. `fold` also gets the tap's value in `weights`, which has
+    /// one for each tap and channel, or none.
     ///
-    /// A block of channels at a time stays in registers. The last block may overlap the one before it.
+    /// A block of channels at a time stays in registers. The last block may overlap the one before
+    /// it.
     #[inline(always)]
     pub fn fold<T: Copy>(
         &self,
@@ -174,8 +200,9 @@ impl Window {
                             for &(tap, pixel) in taps {
                                 let from = pixel + at * step + channel;
                                 let x = &x[from..from + $len];
-                                let weights =
-                                    weights.map_or(x, |weights| &weights[tap + channel..tap + channel + $len]);
+                                let weights = weights.map_or(x, |weights| {
+                                    &weights[tap + channel..tap + channel + $len]
+                                });
                                 for lane in 0..$len {
                                     folded[lane] = fold(folded[lane], x[lane], weights[lane]);
                                 }

@@ -30,13 +30,19 @@ impl Source {
     fn new(spec: &KernelSpec) -> Result<Self> {
         let (node, inputs) = (spec.node(), &spec.node().signature().inputs);
         if !node.signature().stateful {
-            return Ok(inputs.iter().position(|input| input.name == "seed").map_or(Self::Key, Self::Seeds));
+            return Ok(inputs
+                .iter()
+                .position(|input| input.name == "seed")
+                .map_or(Self::Key, Self::Seeds));
         }
         let (key, stream) = match (spec.attr::<i64>("seed")?, spec.attr::<i64>("seed2")?) {
             (0, 0) => (Entropy::new().hash_one(0), Entropy::new().hash_one(1)),
             (seed, seed2) => (seed as u64, seed2 as u64),
         };
-        let drawn = spec.service::<RandomState>().map(|state| state.counter(&node.name)).unwrap_or_default();
+        let drawn = spec
+            .service::<RandomState>()
+            .map(|state| state.counter(&node.name))
+            .unwrap_or_default();
         Ok(Self::Stateful(Philox { key, counter: u128::from(stream) << 64 }, drawn))
     }
 
@@ -50,7 +56,10 @@ impl Source {
                 let &[low, high, ..] = context.input(2).as_slice::<u64>()? else {
                     bail!(InvalidArgument, "the counter must have two elements")
                 };
-                Ok(Philox { key: context.input(1).item()?, counter: u128::from(low) | u128::from(high) << 64 })
+                Ok(Philox {
+                    key: context.input(1).item()?,
+                    counter: u128::from(low) | u128::from(high) << 64,
+                })
             }
         }
     }
@@ -58,7 +67,11 @@ impl Source {
 
 fn check_algorithm(input: &Tensor) -> Result<()> {
     let algorithm = args::int(input, "the algorithm")?;
-    ensure!(PHILOX.contains(&algorithm), Unimplemented, "only Philox is supported, not the algorithm {algorithm}");
+    ensure!(
+        PHILOX.contains(&algorithm),
+        Unimplemented,
+        "only Philox is supported, not the algorithm {algorithm}"
+    );
     Ok(())
 }
 
@@ -74,8 +87,10 @@ fn draw(spec: &KernelSpec, distribution: Option<Distribution>) -> Made {
         let distribution = match distribution {
             Some(distribution) => distribution,
             None => {
-                let (low, high) =
-                    (args::int(context.input(last - 1), "minval")?, args::int(context.input(last), "maxval")?);
+                let (low, high) = (
+                    args::int(context.input(last - 1), "minval")?,
+                    args::int(context.input(last), "maxval")?,
+                );
                 ensure!(
                     low < high || shape.elements() == 0,
                     InvalidArgument,
@@ -90,69 +105,109 @@ fn draw(spec: &KernelSpec, distribution: Option<Distribution>) -> Made {
 }
 
 pub(crate) fn define(ops: &mut Registry) {
-    let (seeds, keyed) = ("seed: int = 0, seed2: int = 0", "key: uint64, counter: uint64, alg: int32");
+    let (seeds, keyed) =
+        ("seed: int = 0, seed2: int = 0", "key: uint64, counter: uint64, alg: int32");
     let bounds = ", minval: dtype, maxval: dtype";
     for (stateful, stateless, inputs, default, distribution) in [
         ("RandomUniform", "RandomUniform", "", " = float32", Some(Distribution::Uniform)),
         ("RandomStandardNormal", "RandomNormal", "", " = float32", Some(Distribution::Normal)),
-        ("TruncatedNormal", "TruncatedNormal", "", " = float32", Some(Distribution::TruncatedNormal)),
+        (
+            "TruncatedNormal",
+            "TruncatedNormal",
+            "",
+            " = float32",
+            Some(Distribution::TruncatedNormal),
+        ),
         ("", "RandomUniformFullInt", "", " = uint64", Some(Distribution::Integers(0, 0))),
         ("", "RandomUniformInt", bounds, "", None),
     ] {
-        let mut define = |signature: String| ops.define(&signature, move |spec| draw(spec, distribution));
+        let mut define =
+            |signature: String| ops.define(&signature, move |spec| draw(spec, distribution));
         if !stateful.is_empty() {
-            define(format!("stateful {stateful}(shape: T) -> (output: dtype) {{ {seeds}, dtype: type, T: type }}"));
+            define(format!(
+                "stateful {stateful}(shape: T) -> (output: dtype) {{ {seeds}, dtype: type, T: type }}"
+            ));
         }
-        let (tail, size) =
-            (format!("-> (output: dtype) {{ dtype: type{default}"), if inputs.is_empty() { " = int32" } else { "" });
+        let (tail, size) = (
+            format!("-> (output: dtype) {{ dtype: type{default}"),
+            if inputs.is_empty() { " = int32" } else { "" },
+        );
         define(format!(
             "Stateless{stateless}(shape: T, seed: Tseed{inputs}) {tail}, T: type{size}, Tseed: type = int64 }}"
         ));
-        define(format!("Stateless{stateless}V2(shape: Tshape, {keyed}{inputs}) {tail}, Tshape: type = int32 }}"));
+        define(format!(
+            "Stateless{stateless}V2(shape: Tshape, {keyed}{inputs}) {tail}, Tshape: type = int32 }}"
+        ));
     }
     let head = "stateful RandomUniformInt(shape: T, minval: Tout, maxval: Tout) -> (output: Tout)";
     ops.define(&format!("{head} {{ {seeds}, Tout: type, T: type }}"), |spec| draw(spec, None));
 
-    ops.define(&format!("stateful RandomShuffle(value: T) -> (output: T) {{ {seeds}, T: type }}"), shuffle);
-    ops.define(&format!("StatelessShuffle(value: T, {keyed}) -> (output: T) {{ T: type }}"), shuffle);
-    let (inputs, tail) =
-        ("logits: T, num_samples: int32", "-> (output: output_dtype) { T: type, output_dtype: type = int64");
+    ops.define(
+        &format!("stateful RandomShuffle(value: T) -> (output: T) {{ {seeds}, T: type }}"),
+        shuffle,
+    );
+    ops.define(
+        &format!("StatelessShuffle(value: T, {keyed}) -> (output: T) {{ T: type }}"),
+        shuffle,
+    );
+    let (inputs, tail) = (
+        "logits: T, num_samples: int32",
+        "-> (output: output_dtype) { T: type, output_dtype: type = int64",
+    );
     ops.define(&format!("stateful Multinomial({inputs}) {tail}, {seeds} }}"), multinomial);
-    ops.define(&format!("StatelessMultinomial({inputs}, seed: Tseed) {tail}, Tseed: type = int64 }}"), multinomial);
+    ops.define(
+        &format!("StatelessMultinomial({inputs}, seed: Tseed) {tail}, Tseed: type = int64 }}"),
+        multinomial,
+    );
 
-    ops.define("stateful StatelessRandomGetAlg() -> (alg: int32)", |_| single(|_| Ok((PHILOX[0] as i32).into())));
-    for (name, algorithm) in [("", ""), ("Alg", ", alg: int32")] {
-        let outputs = format!("(key: uint64, counter: uint64{algorithm}) {{ Tseed: type = int64 }}");
-        ops.define(&format!("StatelessRandomGetKeyCounter{name}(seed: Tseed) -> {outputs}"), |_| {
-            single(|context| {
-                let Philox { key, counter } = from_seeds(context.input(0))?;
-                context.set_output(1, [counter as u64, (counter >> 64) as u64].into());
-                (2..context.output_count()).for_each(|output| context.set_output(output, (PHILOX[0] as i32).into()));
-                Ok([key].into())
-            })
-        });
-    }
-    ops.define("stateful RngReadAndSkip(resource: resource, alg: int32, delta: uint64) -> (value: int64)", |_| {
-        single(|context| {
-            check_algorithm(context.input(1))?;
-            let [mut state] = context.lock_variables([0])?;
-            let [low, high, key, ..] = state.value_mut()?.as_mut_slice::<i64>()? else {
-                bail!(InvalidArgument, "the generator's state must have three elements")
-            };
-            let (before, blocks) = ([*low, *high, *key], context.input(2).item::<u64>()?.wrapping_mul(256));
-            let counter = (u128::from(*low as u64) | u128::from(*high as u64) << 64).wrapping_add(blocks.into());
-            (*low, *high) = (counter as i64, (counter >> 64) as i64);
-            Ok(before.into())
-        })
+    ops.define("stateful StatelessRandomGetAlg() -> (alg: int32)", |_| {
+        single(|_| Ok((PHILOX[0] as i32).into()))
     });
+    for (name, algorithm) in [("", ""), ("Alg", ", alg: int32")] {
+        let outputs =
+            format!("(key: uint64, counter: uint64{algorithm}) {{ Tseed: type = int64 }}");
+        ops.define(
+            &format!("StatelessRandomGetKeyCounter{name}(seed: Tseed) -> {outputs}"),
+            |_| {
+                single(|context| {
+                    let Philox { key, counter } = from_seeds(context.input(0))?;
+                    context.set_output(1, [counter as u64, (counter >> 64) as u64].into());
+                    (2..context.output_count())
+                        .for_each(|output| context.set_output(output, (PHILOX[0] as i32).into()));
+                    Ok([key].into())
+                })
+            },
+        );
+    }
+    ops.define(
+        "stateful RngReadAndSkip(resource: resource, alg: int32, delta: uint64) -> (value: int64)",
+        |_| {
+            single(|context| {
+                check_algorithm(context.input(1))?;
+                let [mut state] = context.lock_variables([0])?;
+                let [low, high, key, ..] = state.value_mut()?.as_mut_slice::<i64>()? else {
+                    bail!(InvalidArgument, "the generator's state must have three elements")
+                };
+                let (before, blocks) =
+                    ([*low, *high, *key], context.input(2).item::<u64>()?.wrapping_mul(256));
+                let counter = (u128::from(*low as u64) | u128::from(*high as u64) << 64)
+                    .wrapping_add(blocks.into());
+                (*low, *high) = (counter as i64, (counter >> 64) as i64);
+                Ok(before.into())
+            })
+        },
+    );
 }
 
 fn shuffle(spec: &KernelSpec) -> Made {
     let source = Source::new(spec)?;
     single(move |context| {
         let x = context.take_input(0);
-        let Some(&rows) = x.dims().first().filter(|&&rows| rows > 1 && !x.is_empty()) else { return Ok(x) };
-        let (mut next, mut order) = (source.take(context, (rows - 1).div_ceil(4))?.words(), Vec::from_iter(0..rows));
+        let Some(&rows) = x.dims().first().filter(|&&rows| rows > 1 && !x.is_empty()) else {
+            return Ok(x);
+        };
+        let (mut next, mut order) =
+            (source.take(context, (rows - 1).div_ceil(4))?.words(), Vec::from_iter(0..rows));
         (0..rows - 1).for_each(|at| order.swap(at, at + next() as usize % (rows - at)));
         take_rows(context, &x, &order)
     })
@@ -161,19 +216,23 @@ fn shuffle(spec: &KernelSpec) -> Made {
 fn multinomial(spec: &KernelSpec) -> Made {
     let (source, dtype) = (Source::new(spec)?, spec.node().output_types()[0]);
     single(move |context| {
-        let ([batch, classes], count) =
-            (args::dims(context.input(0), "the logits")?, args::size(context.input(1), "num_samples")?);
+        let ([batch, classes], count) = (
+            args::dims(context.input(0), "the logits")?,
+            args::size(context.input(1), "num_samples")?,
+        );
         ensure!(classes > 0, InvalidArgument, "the logits have no classes");
         let mut output = context.allocate(DType::I64, [batch, count])?;
-        let mut next =
-            source.take(context, batch.wrapping_mul(count.next_multiple_of(4) * 2).wrapping_mul(256))?.words();
+        let mut next = source
+            .take(context, batch.wrapping_mul(count.next_multiple_of(4) * 2).wrapping_mul(256))?
+            .words();
         let mut logits = cast(context, context.input(0).clone(), DType::F64)?;
         for (picks, row) in output
             .as_mut_slice::<i64>()?
             .chunks_mut(count.max(1))
             .zip(logits.as_mut_slice::<f64>()?.chunks_mut(classes))
         {
-            let (max, mut total) = (row.iter().copied().filter(|x| x.is_finite()).fold(f64::MIN, f64::max), 0.0);
+            let (max, mut total) =
+                (row.iter().copied().filter(|x| x.is_finite()).fold(f64::MIN, f64::max), 0.0);
             for x in &mut *row {
                 total += if x.is_finite() { (*x - max).exp() } else { 0.0 };
                 *x = total;

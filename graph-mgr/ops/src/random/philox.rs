@@ -1,4 +1,5 @@
-//! The Philox4x32-10 generator (Salmon et al., 2011), and TensorFlow's ways from its words to numbers.
+//! The Philox4x32-10 generator (Salmon et al., 2011), and TensorFlow's ways from its words to
+//! numbers.
 
 use std::f64::consts::TAU;
 
@@ -30,7 +31,8 @@ impl Philox {
         let mut words = [0, 32, 64, 96].map(|shift| (self.counter >> shift) as u32);
         let mut key = [self.key as u32, (self.key >> 32) as u32];
         for _ in 0..10 {
-            let (low, high) = (0xd251_1f53 * u64::from(words[0]), 0xcd9e_8d57 * u64::from(words[2]));
+            let (low, high) =
+                (0xd251_1f53 * u64::from(words[0]), 0xcd9e_8d57 * u64::from(words[2]));
             words = [
                 (high >> 32) as u32 ^ words[1] ^ key[0],
                 high as u32,
@@ -63,7 +65,8 @@ pub(super) fn unit_f64(high: u32, low: u32) -> f64 {
 
 /// The Box-Muller transform.
 fn normals_f32(a: u32, b: u32) -> [f32; 2] {
-    let (radius, angle) = ((-2.0 * unit_f32(a).max(1e-7).ln()).sqrt(), (TAU * f64::from(unit_f32(b))) as f32);
+    let (radius, angle) =
+        ((-2.0 * unit_f32(a).max(1e-7).ln()).sqrt(), (TAU * f64::from(unit_f32(b))) as f32);
     [angle.sin() * radius, angle.cos() * radius]
 }
 
@@ -72,14 +75,16 @@ fn normals_f64([a, b, c, d]: [u32; 4]) -> [f64; 2] {
     [angle.sin() * radius, angle.cos() * radius]
 }
 
-/// The first `N` draws that lie within two deviations. Each group of outputs has 256 words for each set aside.
+/// The first `N` draws that lie within two deviations. Each group of outputs has 256 words for each
+/// set aside.
 fn truncated<T: Copy + Default + Into<f64>, const N: usize>(
     from: Philox,
     group: u64,
     draw: impl Fn(&mut dyn FnMut() -> u32) -> [T; 2],
 ) -> [T; N] {
     let mut words = from.skip(group * 64 * N as u64).words();
-    let mut inside = std::iter::repeat_with(|| draw(&mut words)).flatten().filter(|&x| x.into().abs() < 2.0);
+    let mut inside =
+        std::iter::repeat_with(|| draw(&mut words)).flatten().filter(|&x| x.into().abs() < 2.0);
     std::array::from_fn(|_| inside.next().unwrap_or_default())
 }
 
@@ -121,12 +126,12 @@ pub(super) fn sample(
             let [a, b, c, d] = block(at);
             [unit_f64(a, b), unit_f64(c, d)]
         }),
-        (Uniform, DType::F16) => {
-            fill(context, shape, |at| block(at).map(|word| f16::from_f32((word & 0x3ff) as f32 / 1024.0)))
-        }
-        (Uniform, DType::BF16) => {
-            fill(context, shape, |at| block(at).map(|word| bf16::from_f32((word & 0x7f) as f32 / 128.0)))
-        }
+        (Uniform, DType::F16) => fill(context, shape, |at| {
+            block(at).map(|word| f16::from_f32((word & 0x3ff) as f32 / 1024.0))
+        }),
+        (Uniform, DType::BF16) => fill(context, shape, |at| {
+            block(at).map(|word| bf16::from_f32((word & 0x7f) as f32 / 128.0))
+        }),
         (Normal, DType::F64) => fill(context, shape, |at| normals_f64(block(at))),
         (Normal, _) if dtype.is_float() => fill(context, shape, |at| {
             let [a, b, c, d] = block(at);
@@ -136,15 +141,18 @@ pub(super) fn sample(
         (TruncatedNormal, DType::F64) => fill::<f64, 2>(context, shape, |at| {
             truncated(from, at, |next| normals_f64([next(), next(), next(), next()]))
         }),
-        (TruncatedNormal, _) if dtype.is_float() => {
-            fill::<f32, 4>(context, shape, |at| truncated(from, at, |next| normals_f32(next(), next())))
-        }
+        (TruncatedNormal, _) if dtype.is_float() => fill::<f32, 4>(context, shape, |at| {
+            truncated(from, at, |next| normals_f32(next(), next()))
+        }),
         (Integers(start, span), DType::I32 | DType::U32) => {
-            let reduce = |word: u32| word.checked_rem(span as u32).unwrap_or(word).wrapping_add(start as u32);
+            let reduce = |word: u32| {
+                word.checked_rem(span as u32).unwrap_or(word).wrapping_add(start as u32)
+            };
             fill(context, shape, |at| block(at).map(reduce))?.bitcast(dtype)
         }
         (Integers(start, span), DType::I64 | DType::U64) => {
-            let reduce = |word: u64| word.checked_rem(span).unwrap_or(word).wrapping_add(start as u64);
+            let reduce =
+                |word: u64| word.checked_rem(span).unwrap_or(word).wrapping_add(start as u64);
             let pair = |[a, b, c, d]: [u32; 4]| [join(a, b), join(c, d)];
             fill(context, shape, |at| pair(block(at)).map(reduce))?.bitcast(dtype)
         }

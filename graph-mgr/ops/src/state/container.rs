@@ -1,6 +1,7 @@
 //! Handles to the mutable containers of the first kind of loop: stacks and TensorArrays.
 //!
-//! A resource handle owns its container. The older ops name theirs by a string, among the step's resources.
+//! A resource handle owns its container. The older ops name theirs by a string, among the step's
+//! resources.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -16,8 +17,8 @@ struct Named(Tensor);
 
 impl Resource for Named {}
 
-/// A kernel that gives out a handle to the container from `make`, in the form that the op declares. A second output
-/// is the scalar that orders later ops.
+/// A kernel that gives out a handle to the container from `make`, in the form that the op declares.
+/// A second output is the scalar that orders later ops.
 pub(super) fn handles<T: Send + 'static>(
     spec: &KernelSpec,
     make: impl Fn(&Context) -> Result<Arc<Mutex<T>>> + Send + Sync + 'static,
@@ -27,7 +28,8 @@ pub(super) fn handles<T: Send + 'static>(
         (node.name.clone(), node.output_types()[0] == DType::String, node.is_ref_output(0));
     let count = AtomicU64::new(0);
     single(move |context| {
-        (1..context.output_count()).for_each(|flow| context.set_output(flow, Tensor::scalar(0.0f32)));
+        (1..context.output_count())
+            .for_each(|flow| context.set_output(flow, Tensor::scalar(0.0f32)));
         let handle = Tensor::resource(make(context)?);
         if !by_name {
             return Ok(handle);
@@ -45,7 +47,10 @@ pub(super) fn handles<T: Send + 'static>(
 }
 
 /// Locks the container that input 0 refers to.
-pub(super) fn with<T: 'static, R>(context: &Context, action: impl FnOnce(&mut T) -> Result<R>) -> Result<R> {
+pub(super) fn with<T: 'static, R>(
+    context: &Context,
+    action: impl FnOnce(&mut T) -> Result<R>,
+) -> Result<R> {
     let named;
     let container: &Mutex<T> = match context.input(0).as_object() {
         Ok(container) => container,
@@ -58,8 +63,12 @@ pub(super) fn with<T: 'static, R>(context: &Context, action: impl FnOnce(&mut T)
 }
 
 fn by_name(context: &Context) -> Result<Arc<Named>> {
-    let handle = context.variable(0).map_or_else(|_| Ok(context.input(0).clone()), Variable::read)?;
-    let name = handle.as_strings().ok().and_then(<[_]>::last).map(|name| String::from_utf8_lossy(name));
+    let handle =
+        context.variable(0).map_or_else(|_| Ok(context.input(0).clone()), Variable::read)?;
+    let name =
+        handle.as_strings().ok().and_then(<[_]>::last).map(|name| String::from_utf8_lossy(name));
     let found = name.map_or(Ok(None), |name| context.step().resources().get("", &name))?;
-    found.ok_or_else(|| status!(InvalidArgument, "the handle does not refer to a container of this kind and step"))
+    found.ok_or_else(|| {
+        status!(InvalidArgument, "the handle does not refer to a container of this kind and step")
+    })
 }

@@ -13,7 +13,11 @@ pub(crate) mod variant;
 const MAX_ITEMS: usize = 1 << 22;
 
 fn check_items(count: usize) -> rondel_status::Result<usize> {
-    rondel_status::ensure!(count <= MAX_ITEMS, ResourceExhausted, "{count} elements exceed the limit of {MAX_ITEMS}");
+    rondel_status::ensure!(
+        count <= MAX_ITEMS,
+        ResourceExhausted,
+        "{count} elements exceed the limit of {MAX_ITEMS}"
+    );
     Ok(count)
 }
 

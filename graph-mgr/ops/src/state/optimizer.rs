@@ -1,5 +1,5 @@
-//! The update rules of optimisers. Each rule is written once, for one element, and gives up to four ops: on resource
-//! or reference variables, with a dense gradient or with rows of one.
+//! The update rules of optimisers. Each rule is written once, for one element, and gives up to four
+//! ops: on resource or reference variables, with a dense gradient or with rows of one.
 
 use rondel_kernel::VariableGuard;
 
@@ -9,7 +9,8 @@ use crate::support::cast::cast;
 use crate::support::number::{Number, vectorize, wide};
 use crate::support::prelude::*;
 
-/// The loop of a rule over the variable and its slots, the gradient, the scalars and the rule's flag.
+/// The loop of a rule over the variable and its slots, the gradient, the scalars and the rule's
+/// flag.
 type Loop<T> = fn(&mut [&mut [T]], &[T], &[T], bool);
 
 #[derive(Clone, Copy)]
@@ -119,7 +120,8 @@ pub(super) fn define(ops: &mut Registry) {
     for rule in RULES {
         // The forms that TensorFlow has.
         let by_reference = !matches!(rule.name, "KerasMomentum" | "AdamWithAmsgrad");
-        let by_rows = !matches!(rule.name, "GradientDescent" | "Adam" | "AdamWithAmsgrad" | "AdaMax");
+        let by_rows =
+            !matches!(rule.name, "GradientDescent" | "Adam" | "AdamWithAmsgrad" | "AdaMax");
         for (resource, sparse) in [(true, false), (false, false), (true, true), (false, true)] {
             if (resource || by_reference) && (!sparse || by_rows) {
                 ops.define(&signature(&rule, resource, sparse), move |spec| make(spec, rule));
@@ -133,10 +135,12 @@ fn signature(rule: &Rule, resource: bool, sparse: bool) -> String {
         if resource { ("Resource", "resource", "") } else { ("", "ref T", " -> (out: ref T)") };
     let (form, indices, index_type) =
         if sparse { ("Sparse", ", indices: Tindices", ", Tindices: type") } else { ("", "", "") };
-    let typed = |(at, name)| format!("{name}: {}", if at < rule.variables { variable } else { "T" });
+    let typed =
+        |(at, name)| format!("{name}: {}", if at < rule.variables { variable } else { "T" });
     let inputs = rule.arguments.split(' ').enumerate().map(typed).collect::<Vec<_>>().join(", ");
     let (name, inputs) = (rule.name, inputs.replace("grad: T", &format!("grad: T{indices}")));
-    let flag = rule.flag.map_or(String::new(), |(flag, default)| format!(", {flag}: bool = {default}"));
+    let flag =
+        rule.flag.map_or(String::new(), |(flag, default)| format!(", {flag}: bool = {default}"));
     let attrs = format!("T: type{index_type}, use_locking: bool = false{flag}");
     format!("stateful {kind}{form}Apply{name}({inputs}){output} {{ {attrs} }}")
 }
@@ -155,7 +159,9 @@ fn make(spec: &KernelSpec, rule: Rule) -> Made {
     let (arguments, variables) = (&spec.node().signature().inputs, rule.variables);
     let find = |name| arguments.iter().position(|argument| argument.name == name);
     let (gradient, indices) = (find("grad").unwrap_or(arguments.len() - 1), find("indices"));
-    let scalars = (variables..arguments.len()).filter(|&index| index != gradient && Some(index) != indices).collect();
+    let scalars = (variables..arguments.len())
+        .filter(|&index| index != gradient && Some(index) != indices)
+        .collect();
     let flag = rule.flag.map_or(Ok(false), |(flag, _)| spec.attr(flag))?;
     let inputs = Inputs { dtype: spec.attr("T")?, variables, gradient, indices, scalars, flag };
     match wide(inputs.dtype) {
@@ -177,7 +183,12 @@ impl Inputs {
         Ok(())
     }
 
-    fn update<T: Number>(&self, context: &Context, variables: &mut [VariableGuard], rule: Loop<T>) -> Result<()> {
+    fn update<T: Number>(
+        &self,
+        context: &Context,
+        variables: &mut [VariableGuard],
+        rule: Loop<T>,
+    ) -> Result<()> {
         let shape = variables[0].value()?.shape().clone();
         for variable in &*variables {
             let value = variable.value()?;
@@ -192,7 +203,13 @@ impl Inputs {
         }
         if self.dtype == T::DTYPE {
             let slots = variables.iter_mut().map(|variable| variable.value_mut()?.as_mut_slice());
-            return self.apply(context, &shape, slots.collect::<Result<_>>()?, context.input(self.gradient), rule);
+            return self.apply(
+                context,
+                &shape,
+                slots.collect::<Result<_>>()?,
+                context.input(self.gradient),
+                rule,
+            );
         }
         let widen = |tensor: &Tensor| cast(context, tensor.clone(), T::DTYPE);
         let mut values: Vec<Tensor> =
@@ -213,15 +230,22 @@ impl Inputs {
         gradient: &Tensor,
         rule: Loop<T>,
     ) -> Result<()> {
-        let scalar =
-            |input: &Tensor| input.as_scalar().map_or_else(|| cast(context, input.clone(), T::DTYPE)?.item(), Ok);
-        let scalars: List<T> = self.scalars.iter().map(|&index| scalar(context.input(index))).collect::<Result<_>>()?;
+        let scalar = |input: &Tensor| {
+            input.as_scalar().map_or_else(|| cast(context, input.clone(), T::DTYPE)?.item(), Ok)
+        };
+        let scalars: List<T> = self
+            .scalars
+            .iter()
+            .map(|&index| scalar(context.input(index)))
+            .collect::<Result<_>>()?;
         let Some(indices) = self.indices.map(|index| context.input(index)) else {
             args::expect_shape(gradient, "the gradient", shape)?;
             rule(&mut slots, gradient.as_slice()?, &scalars, self.flag);
             return Ok(());
         };
-        let Some((&rows, run)) = shape.split_first() else { bail!(InvalidArgument, "a scalar variable has no rows") };
+        let Some((&rows, run)) = shape.split_first() else {
+            bail!(InvalidArgument, "a scalar variable has no rows")
+        };
         args::expect_shape(
             gradient,
             "the gradient",
@@ -230,7 +254,8 @@ impl Inputs {
         let (indices, width) = (Ints::of(indices)?, run.iter().product::<usize>());
         (0..indices.len()).try_for_each(|at| indices.index(at, rows).map(drop))?;
         for (row, gradient) in indices.iter().zip(gradient.as_slice()?.chunks_exact(width.max(1))) {
-            let mut slots: List<_> = slots.iter_mut().map(|slot| &mut slot[row as usize * width..]).collect();
+            let mut slots: List<_> =
+                slots.iter_mut().map(|slot| &mut slot[row as usize * width..]).collect();
             rule(&mut slots, gradient, &scalars, self.flag);
         }
         Ok(())

@@ -18,7 +18,9 @@ use crate::support::prelude::*;
 pub(super) fn define(ops: &mut Registry) {
     for (version, handle) in [("V3", "resource"), ("V2", "string")] {
         arrays(ops, version, handle);
-        array_access(ops, &|name, rest| format!("stateful TensorArray{name}{version}(handle: {handle}{rest}"));
+        array_access(ops, &|name, rest| {
+            format!("stateful TensorArray{name}{version}(handle: {handle}{rest}")
+        });
     }
 }
 
@@ -47,7 +49,13 @@ impl TensorArray {
     fn write(&mut self, index: i64, value: Tensor) -> Result<()> {
         let (dtype, shape, accumulates) = (value.dtype(), value.shape(), self.accumulates);
         let fits = dtype == self.dtype && self.shape.admits(shape);
-        ensure!(fits, InvalidArgument, "a TensorArray of {}{} cannot hold {dtype}{shape}", self.dtype, self.shape);
+        ensure!(
+            fits,
+            InvalidArgument,
+            "a TensorArray of {}{} cannot hold {dtype}{shape}",
+            self.dtype,
+            self.shape
+        );
         if self.identical_shapes && self.shape.dims().is_none_or(|dims| dims.contains(&None)) {
             self.shape = shape.into();
         }
@@ -57,26 +65,40 @@ impl TensorArray {
         match self.slot(index)? {
             slot @ Slot::Unwritten(_) => *slot = Slot::Written(value),
             Slot::Written(sum) if accumulates => combine_all(Combine::Add, sum, &value)?,
-            _ => bail!(InvalidArgument, "the index {index} of the TensorArray has already been written"),
+            _ => bail!(
+                InvalidArgument,
+                "the index {index} of the TensorArray has already been written"
+            ),
         }
         Ok(())
     }
 
     fn slot(&mut self, index: i64) -> Result<&mut Slot> {
         let len = self.slots.len();
-        let outside = || status!(InvalidArgument, "the index {index} lies outside a TensorArray of {len}");
+        let outside =
+            || status!(InvalidArgument, "the index {index} lies outside a TensorArray of {len}");
         self.slots.get_mut(index as usize).ok_or_else(outside)
     }
 
     fn read(&mut self, context: &Context, dtype: DType, index: i64) -> Result<Tensor> {
-        ensure!(dtype == self.dtype, InvalidArgument, "the TensorArray holds {}, not {dtype}", self.dtype);
+        ensure!(
+            dtype == self.dtype,
+            InvalidArgument,
+            "the TensorArray holds {}, not {dtype}",
+            self.dtype
+        );
         let value = match self.slot(index)?.clone() {
             Slot::Written(value) => value,
             Slot::Unwritten(shape) => match shape.or_else(|| self.shape.to_shape()) {
                 Some(shape) => zeros(context, dtype, shape)?,
-                None => bail!(InvalidArgument, "the index {index} was never written, and its shape is unknown"),
+                None => bail!(
+                    InvalidArgument,
+                    "the index {index} was never written, and its shape is unknown"
+                ),
             },
-            Slot::Cleared(_) => bail!(InvalidArgument, "the index {index} was cleared by an earlier read"),
+            Slot::Cleared(_) => {
+                bail!(InvalidArgument, "the index {index} was cleared by an earlier read")
+            }
         };
         if self.clear_after_read {
             *self.slot(index)? = Slot::Cleared(value.shape().clone());
@@ -84,11 +106,17 @@ impl TensorArray {
         Ok(value)
     }
 
-    fn read_all(&mut self, context: &Context, dtype: DType, indices: impl Iterator<Item = i64>) -> Result<Vec<Tensor>> {
+    fn read_all(
+        &mut self,
+        context: &Context,
+        dtype: DType,
+        indices: impl Iterator<Item = i64>,
+    ) -> Result<Vec<Tensor>> {
         indices.map(|index| self.read(context, dtype, index)).collect()
     }
 
-    /// The array that gathers the gradients of this one for `source`, with `prefix` before each element's shape.
+    /// The array that gathers the gradients of this one for `source`, with `prefix` before each
+    /// element's shape.
     fn gradient(&mut self, source: &str, prefix: &[usize]) -> Result<Arc<Mutex<Self>>> {
         if let Some(found) = self.gradients.get(source) {
             return Ok(found.clone());
@@ -103,17 +131,26 @@ impl TensorArray {
             shape.map(|shape| args::joined(&[prefix, shape])).transpose().map(Slot::Unwritten)
         };
         let slots = self.slots.iter().map(blank).collect::<Result<_>>()?;
-        let prefixed = |dims: &[_]| PartialShape::new(prefix.iter().copied().map(Some).chain(dims.iter().copied()));
+        let prefixed = |dims: &[_]| {
+            PartialShape::new(prefix.iter().copied().map(Some).chain(dims.iter().copied()))
+        };
         let shape = self.shape.dims().map_or(PartialShape::UNKNOWN, prefixed);
-        let gradient =
-            Self { slots, shape, accumulates: true, clear_after_read: true, gradients: BTreeMap::new(), ..*self };
+        let gradient = Self {
+            slots,
+            shape,
+            accumulates: true,
+            clear_after_read: true,
+            gradients: BTreeMap::new(),
+            ..*self
+        };
         Ok(self.gradients.entry(source.into()).or_insert(Arc::new(Mutex::new(gradient))).clone())
     }
 }
 
 fn arrays(ops: &mut Registry, version: &str, handle: &str) {
     let modern = |text| if version == "V3" { text } else { "" };
-    let (flow, identical) = (modern(", flow: float32"), modern(", identical_element_shapes: bool = false"));
+    let (flow, identical) =
+        (modern(", flow: float32"), modern(", identical_element_shapes: bool = false"));
     let signature = format!(
         "stateful TensorArray{version}(size: int32) -> (handle: {handle}{flow}) {{ dtype: type, \
          element_shape: shape = ?, dynamic_size: bool = false, clear_after_read: bool = true, \
@@ -126,19 +163,30 @@ fn arrays(ops: &mut Registry, version: &str, handle: &str) {
             slots: Vec::new(),
             dynamic: spec.attr("dynamic_size")?,
             clear_after_read: spec.attr("clear_after_read")?,
-            identical_shapes: spec.node().attrs.optional("identical_element_shapes")?.unwrap_or(false),
+            identical_shapes: spec
+                .node()
+                .attrs
+                .optional("identical_element_shapes")?
+                .unwrap_or(false),
             accumulates: false,
             gradients: BTreeMap::new(),
         };
         handles(spec, move |context| {
-            let slots = vec![Slot::Unwritten(None); check_items(args::size(context.input(0), "the size")?)?];
+            let slots = vec![
+                Slot::Unwritten(None);
+                check_items(args::size(context.input(0), "the size")?)?
+            ];
             Ok(Arc::new(Mutex::new(TensorArray { slots, ..template.clone() })))
         })
     });
     for (name, prefix) in [(version, ""), (modern("WithShape"), ", shape_to_prepend: int32")] {
-        let outputs = format!("(grad_handle: {handle}{}) {{ source: string }}", modern(", flow_out: float32"));
-        let signature =
-            format!("stateful TensorArrayGrad{name}(handle: {handle}, flow_in: float32{prefix}) -> {outputs}");
+        let outputs = format!(
+            "(grad_handle: {handle}{}) {{ source: string }}",
+            modern(", flow_out: float32")
+        );
+        let signature = format!(
+            "stateful TensorArrayGrad{name}(handle: {handle}, flow_in: float32{prefix}) -> {outputs}"
+        );
         if !name.is_empty() {
             ops.define(&signature, |spec| {
                 let source: String = spec.attr("source")?;
@@ -156,7 +204,9 @@ fn array_access(ops: &mut Registry, signature: &dyn Fn(&str, &str) -> String) {
     let mut writes = |name, inputs, write: fn(&Context, &mut TensorArray) -> Result<()>| {
         let rest = format!(", {inputs}, flow_in: float32) -> (flow_out: float32) {{ T: type }}");
         ops.define(&signature(name, &rest), move |_| {
-            single(move |context| with(context, |array| write(context, array)).map(|()| context.take_input(3)))
+            single(move |context| {
+                with(context, |array| write(context, array)).map(|()| context.take_input(3))
+            })
         });
     };
     writes("Write", "index: int32, value: T", |context, array| {
@@ -166,7 +216,10 @@ fn array_access(ops: &mut Registry, signature: &dyn Fn(&str, &str) -> String) {
         let (indices, rows) = (context.input(1), context.input(2));
         args::expect_rank(rows, "the value", 1)?;
         args::expect_shape(indices, "the indices", &rows.dims()[..1])?;
-        Ints::of(indices)?.iter().enumerate().try_for_each(|(at, index)| array.write(index, row(rows, at)?))
+        Ints::of(indices)?
+            .iter()
+            .enumerate()
+            .try_for_each(|(at, index)| array.write(index, row(rows, at)?))
     });
     writes("Split", "value: T, lengths: int64", |context, array| {
         let parts = split(context, context.input(1), context.input(2))?;
@@ -174,40 +227,50 @@ fn array_access(ops: &mut Registry, signature: &dyn Fn(&str, &str) -> String) {
     });
 
     ops.define(&signature("Size", ", flow_in: float32) -> (size: int32)"), |_| {
-        single(|context| with(context, |array: &mut TensorArray| Ok((array.slots.len() as i32).into())))
-    });
-    ops.define(&signature("Close", ")"), |_| {
-        kernel(|context| with(context, |array: &mut TensorArray| Ok(std::mem::take(&mut array.slots))).map(drop))
-    });
-    ops.define(&signature("Read", ", index: int32, flow_in: float32) -> (value: dtype) { dtype: type }"), |spec| {
-        let dtype = spec.attr("dtype")?;
-        single(move |context| {
-            with(context, |array: &mut TensorArray| {
-                array.read(context, dtype, args::int(context.input(1), "the index")?)
-            })
+        single(|context| {
+            with(context, |array: &mut TensorArray| Ok((array.slots.len() as i32).into()))
         })
     });
+    ops.define(&signature("Close", ")"), |_| {
+        kernel(|context| {
+            with(context, |array: &mut TensorArray| Ok(std::mem::take(&mut array.slots))).map(drop)
+        })
+    });
+    ops.define(
+        &signature("Read", ", index: int32, flow_in: float32) -> (value: dtype) { dtype: type }"),
+        |spec| {
+            let dtype = spec.attr("dtype")?;
+            single(move |context| {
+                with(context, |array: &mut TensorArray| {
+                    array.read(context, dtype, args::int(context.input(1), "the index")?)
+                })
+            })
+        },
+    );
     let rest = ", indices: int32, flow_in: float32) -> (value: dtype) { dtype: type, element_shape: shape = ? }";
     ops.define(&signature("Gather", rest), |spec| {
         let (dtype, hint): (_, PartialShape) = (spec.attr("dtype")?, spec.attr("element_shape")?);
         single(move |context| {
             with(context, |array: &mut TensorArray| {
                 array.shape = array.shape.merge(&hint)?;
-                match (&array.read_all(context, dtype, Ints::of(context.input(1))?.iter())?[..], array.shape.to_shape())
-                {
+                match (
+                    &array.read_all(context, dtype, Ints::of(context.input(1))?.iter())?[..],
+                    array.shape.to_shape(),
+                ) {
                     ([], Some(shape)) => zeros(context, dtype, args::joined(&[&[0], &shape])?),
                     (items, _) => stack(context, &Vec::from_iter(items), 0),
                 }
             })
         })
     });
-    let rest =
-        ", flow_in: float32) -> (value: dtype, lengths: int64) { dtype: type, element_shape_except0: shape = ? }";
+    let rest = ", flow_in: float32) -> (value: dtype, lengths: int64) { dtype: type, element_shape_except0: shape = ? }";
     ops.define(&signature("Concat", rest), |spec| {
-        let (dtype, rest) = (spec.attr("dtype")?, spec.attr::<PartialShape>("element_shape_except0")?.to_shape());
+        let (dtype, rest) =
+            (spec.attr("dtype")?, spec.attr::<PartialShape>("element_shape_except0")?.to_shape());
         kernel(move |context| {
-            let items =
-                with(context, |array: &mut TensorArray| array.read_all(context, dtype, 0..array.slots.len() as i64))?;
+            let items = with(context, |array: &mut TensorArray| {
+                array.read_all(context, dtype, 0..array.slots.len() as i64)
+            })?;
             concat_outputs(context, &items, dtype, rest.clone())
         })
     });

@@ -1,4 +1,5 @@
-//! Resource variables and the older reference variables, which are the same thing behind two kinds of edge.
+//! Resource variables and the older reference variables, which are the same thing behind two kinds
+//! of edge.
 
 use std::sync::Arc;
 
@@ -16,7 +17,10 @@ const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
 pub(super) fn define(ops: &mut Registry) {
     let naming = "container: string = '', shared_name: string = '', dtype: type, shape: shape";
     let extras = "debug_name: string = '', allowed_devices: list(string) = []";
-    ops.define(&format!("stateful VarHandleOp() -> (resource: resource) {{ {naming}, {extras} }}"), handle);
+    ops.define(
+        &format!("stateful VarHandleOp() -> (resource: resource) {{ {naming}, {extras} }}"),
+        handle,
+    );
     for name in ["Variable", "VariableV2"] {
         ops.define(&format!("stateful {name}() -> (ref: ref dtype) {{ {naming} }}"), handle);
     }
@@ -32,7 +36,9 @@ fn handle(spec: &KernelSpec) -> Made {
         return single(move |_| Ok(Tensor::resource(Arc::new(Variable::new(&name, dtype)))));
     }
     let name = if shared.is_empty() { &spec.node().name } else { shared };
-    let variable = spec.resources().get_or_create(spec.attr("container")?, name, || Ok(Variable::new(name, dtype)))?;
+    let variable = spec
+        .resources()
+        .get_or_create(spec.attr("container")?, name, || Ok(Variable::new(name, dtype)))?;
     check_type(&variable, dtype)?;
     let handle = Tensor::resource(variable);
     single(move |_| Ok(handle.clone()))
@@ -54,10 +60,13 @@ fn read(context: &Context, input: usize, dtype: DType) -> Result<Tensor> {
 }
 
 fn reads(ops: &mut Registry) {
-    ops.define("stateful ReadVariableOp(resource: resource) -> (value: dtype) { dtype: type }", |spec| {
-        let dtype = spec.attr("dtype")?;
-        single(move |context| read(context, 0, dtype))
-    });
+    ops.define(
+        "stateful ReadVariableOp(resource: resource) -> (value: dtype) { dtype: type }",
+        |spec| {
+            let dtype = spec.attr("dtype")?;
+            single(move |context| read(context, 0, dtype))
+        },
+    );
     ops.define(
         "stateful _ReadVariablesOp(resources: N*resource) -> (values: dtypes) { N: int, dtypes: list(type) }",
         |spec| {
@@ -72,23 +81,37 @@ fn reads(ops: &mut Registry) {
         "stateful VarIsInitializedOp(resource: resource) -> (is_initialized: bool)",
         "stateful IsVariableInitialized(ref: ref dtype) -> (is_initialized: bool) { dtype: type }",
     ] {
-        ops.define(signature, |_| single(|context| Ok(context.variable(0)?.lock().is_initialized().into())));
+        ops.define(signature, |_| {
+            single(|context| Ok(context.variable(0)?.lock().is_initialized().into()))
+        });
     }
-    ops.define("stateful VariableShape(input: resource) -> (output: out_type) { out_type: type = int32 }", |spec| {
-        let dtype = spec.attr("out_type")?;
-        single(move |context| args::size_vector(context, dtype, context.variable(0)?.read()?.dims()))
-    });
-    let tail = "(resource: resource, indices: Tindices) -> (output: dtype) { dtype: type, Tindices: type";
     ops.define(
-        &format!("stateful ResourceGather{tail}, batch_dims: int = 0, validate_indices: bool = true }}"),
+        "stateful VariableShape(input: resource) -> (output: out_type) { out_type: type = int32 }",
+        |spec| {
+            let dtype = spec.attr("out_type")?;
+            single(move |context| {
+                args::size_vector(context, dtype, context.variable(0)?.read()?.dims())
+            })
+        },
+    );
+    let tail =
+        "(resource: resource, indices: Tindices) -> (output: dtype) { dtype: type, Tindices: type";
+    ops.define(
+        &format!(
+            "stateful ResourceGather{tail}, batch_dims: int = 0, validate_indices: bool = true }}"
+        ),
         |spec| {
             let (dtype, batch_dims) = (spec.attr("dtype")?, spec.attr("batch_dims")?);
-            single(move |context| gather(context, &read(context, 0, dtype)?, context.input(1), None, batch_dims))
+            single(move |context| {
+                gather(context, &read(context, 0, dtype)?, context.input(1), None, batch_dims)
+            })
         },
     );
     ops.define(&format!("stateful ResourceGatherNd{tail} }}"), |spec| {
         let dtype = spec.attr("dtype")?;
-        single(move |context| gather_points(context, &read(context, 0, dtype)?, context.input(1), false))
+        single(move |context| {
+            gather_points(context, &read(context, 0, dtype)?, context.input(1), false)
+        })
     });
 }
 
@@ -119,7 +142,11 @@ fn assign(spec: &KernelSpec) -> Made {
         let mut guard = variable.lock();
         if validate && guard.is_initialized() {
             let (name, old, new) = (variable.name(), guard.value()?.shape(), value.shape());
-            ensure!(old == new, InvalidArgument, "the variable '{name}' has the shape {old}, but the value has {new}");
+            ensure!(
+                old == new,
+                InvalidArgument,
+                "the variable '{name}' has the shape {old}, but the value has {new}"
+            );
         }
         guard.set(value);
         drop(guard);
@@ -137,14 +164,21 @@ fn assignments(ops: &mut Registry) {
         assign,
     );
     for (kind, combine) in [("Add", Combine::Add), ("Sub", Combine::Sub)] {
-        let make = move |_: &KernelSpec| update(move |context, value| combine_all(combine, value, context.input(1)));
+        let make = move |_: &KernelSpec| {
+            update(move |context, value| combine_all(combine, value, context.input(1)))
+        };
         ops.define(&format!("stateful Assign{kind}{by_handle} }}"), make);
-        ops.define(&format!("stateful Assign{kind}{by_reference}, use_locking: bool = false }}"), make);
+        ops.define(
+            &format!("stateful Assign{kind}{by_reference}, use_locking: bool = false }}"),
+            make,
+        );
     }
     let (bounds, attrs) = (Masks::BOUNDS, Masks::ATTRS);
     for signature in [
         format!("stateful ResourceStridedSliceAssign(ref: resource, {bounds}, value: T) {attrs}"),
-        format!("stateful StridedSliceAssign(ref: ref T, {bounds}, value: T) -> (output_ref: ref T) {attrs}"),
+        format!(
+            "stateful StridedSliceAssign(ref: ref T, {bounds}, value: T) -> (output_ref: ref T) {attrs}"
+        ),
     ] {
         ops.define(&signature, |spec| {
             let masks = Masks::new(spec)?;
@@ -152,31 +186,51 @@ fn assignments(ops: &mut Registry) {
         });
     }
     ops.define("stateful DisableCopyOnRead(resource: resource)", |_| kernel(|_| Ok(())));
-    ops.define("stateful DestroyResourceOp(resource: resource) { ignore_lookup_error: bool = true }", |_| {
-        kernel(|context| {
-            context.variable(0).into_iter().for_each(rondel_device::Resource::reset);
-            Ok(())
-        })
-    });
+    ops.define(
+        "stateful DestroyResourceOp(resource: resource) { ignore_lookup_error: bool = true }",
+        |_| {
+            kernel(|context| {
+                context.variable(0).into_iter().for_each(rondel_device::Resource::reset);
+                Ok(())
+            })
+        },
+    );
 }
 
 fn scatters(ops: &mut Registry) {
     let by_reference = "(ref: ref T, indices: Tindices, updates: T) -> (output_ref: ref T)";
-    let attrs = |locking: bool, more| format!("{{ T: type, Tindices: type, use_locking: bool = {locking}{more} }}");
-    for (kind, combine) in POINT_KINDS.into_iter().chain([("Mul", Combine::Mul), ("Div", Combine::Div)]) {
-        let make = move |_: &KernelSpec| update(move |context, value| scatter_rows(context, value, combine));
+    let attrs = |locking: bool, more| {
+        format!("{{ T: type, Tindices: type, use_locking: bool = {locking}{more} }}")
+    };
+    for (kind, combine) in
+        POINT_KINDS.into_iter().chain([("Mul", Combine::Mul), ("Div", Combine::Div)])
+    {
+        let make = move |_: &KernelSpec| {
+            update(move |context, value| scatter_rows(context, value, combine))
+        };
         let by_handle = "(resource: resource, indices: Tindices, updates: dtype) { dtype: type, Tindices: type }";
         ops.define(&format!("stateful ResourceScatter{kind}{by_handle}"), make);
-        ops.define(&format!("stateful Scatter{kind}{by_reference} {}", attrs(kind == "Update", "")), make);
+        ops.define(
+            &format!("stateful Scatter{kind}{by_reference} {}", attrs(kind == "Update", "")),
+            make,
+        );
     }
     for (kind, combine) in POINT_KINDS {
         let make = move |spec: &KernelSpec| {
             let lenient = Points::lenient(spec)?;
-            update(move |context, value| scatter_points(value, context.input(1), context.input(2), combine, lenient))
+            update(move |context, value| {
+                scatter_points(value, context.input(1), context.input(2), combine, lenient)
+            })
         };
         let (by_handle, policy) =
             ("(ref: resource, indices: Tindices, updates: T)", ", bad_indices_policy: string = ''");
-        ops.define(&format!("stateful ResourceScatterNd{kind}{by_handle} {}", attrs(true, policy)), make);
-        ops.define(&format!("stateful ScatterNd{kind}{by_reference} {}", attrs(kind == "Update", policy)), make);
+        ops.define(
+            &format!("stateful ResourceScatterNd{kind}{by_handle} {}", attrs(true, policy)),
+            make,
+        );
+        ops.define(
+            &format!("stateful ScatterNd{kind}{by_reference} {}", attrs(kind == "Update", policy)),
+            make,
+        );
     }
 }

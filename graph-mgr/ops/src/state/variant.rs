@@ -21,13 +21,21 @@ pub(super) fn depth_around(item: &Tensor) -> Result<usize> {
         return Ok(0);
     }
     let depth = item.as_object::<TensorList>().map(|list| list.depth);
-    let depth = depth.or_else(|_| item.as_object::<Optional>().map(|optional| optional.depth)).unwrap_or(0) + 1;
-    ensure!(depth <= MAX_DEPTH, ResourceExhausted, "lists and optionals nest deeper than the limit of {MAX_DEPTH}");
+    let depth =
+        depth.or_else(|_| item.as_object::<Optional>().map(|optional| optional.depth)).unwrap_or(0)
+            + 1;
+    ensure!(
+        depth <= MAX_DEPTH,
+        ResourceExhausted,
+        "lists and optionals nest deeper than the limit of {MAX_DEPTH}"
+    );
     Ok(depth)
 }
 
 pub(super) fn define(ops: &mut Registry) {
-    ops.define("OptionalNone() -> (optional: variant)", |_| single(|_| Ok(Tensor::variant(Optional::default()))));
+    ops.define("OptionalNone() -> (optional: variant)", |_| {
+        single(|_| Ok(Tensor::variant(Optional::default())))
+    });
     ops.define(
         "OptionalFromValue(components: Toutput_types) -> (optional: variant) { Toutput_types: list(type) }",
         |_| {
@@ -41,17 +49,24 @@ pub(super) fn define(ops: &mut Registry) {
         single(|context| Ok(context.input(0).as_object::<Optional>()?.values.is_some().into()))
     });
     let attrs = "{ output_types: list(type), output_shapes: list(shape) }";
-    ops.define(&format!("OptionalGetValue(optional: variant) -> (components: output_types) {attrs}"), |spec| {
-        let types: Vec<DType> = spec.attr("output_types")?;
-        kernel(move |context| {
-            let optional = context.take_input(0);
-            let values = optional.as_object::<Optional>()?.values.as_deref().unwrap_or_default();
-            let fits = values.iter().map(Tensor::dtype).eq(types.iter().copied());
-            ensure!(fits, InvalidArgument, "the optional has no value of the types {types:?}");
-            values.iter().enumerate().for_each(|(index, value)| context.set_output(index, value.clone()));
-            Ok(())
-        })
-    });
+    ops.define(
+        &format!("OptionalGetValue(optional: variant) -> (components: output_types) {attrs}"),
+        |spec| {
+            let types: Vec<DType> = spec.attr("output_types")?;
+            kernel(move |context| {
+                let optional = context.take_input(0);
+                let values =
+                    optional.as_object::<Optional>()?.values.as_deref().unwrap_or_default();
+                let fits = values.iter().map(Tensor::dtype).eq(types.iter().copied());
+                ensure!(fits, InvalidArgument, "the optional has no value of the types {types:?}");
+                values
+                    .iter()
+                    .enumerate()
+                    .for_each(|(index, value)| context.set_output(index, value.clone()));
+                Ok(())
+            })
+        },
+    );
 }
 
 /// Zeros in the shape of a tensor, or of each tensor in a variant.
@@ -59,20 +74,27 @@ pub(crate) fn zeros_like(context: &Context, x: &Tensor) -> Result<Tensor> {
     if x.dtype() != DType::Variant {
         return zeros(context, x.dtype(), x.shape().clone());
     }
-    let (mut result, clear) = (x.clone(), |item: &mut Tensor| zeros_like(context, item).map(|zeros| *item = zeros));
+    let (mut result, clear) =
+        (x.clone(), |item: &mut Tensor| zeros_like(context, item).map(|zeros| *item = zeros));
     match x.as_object::<TensorList>() {
-        Ok(_) => result.as_mut_object::<TensorList>()?.items.iter_mut().flatten().try_for_each(clear)?,
-        Err(_) => result.as_mut_object::<Optional>()?.values.iter_mut().flatten().try_for_each(clear)?,
+        Ok(_) => {
+            result.as_mut_object::<TensorList>()?.items.iter_mut().flatten().try_for_each(clear)?
+        }
+        Err(_) => {
+            result.as_mut_object::<Optional>()?.values.iter_mut().flatten().try_for_each(clear)?
+        }
     }
     Ok(result)
 }
 
-/// The sum of two tensors of one shape, or of the tensors in two variants. What is missing counts as zero.
+/// The sum of two tensors of one shape, or of the tensors in two variants. What is missing counts
+/// as zero.
 pub(crate) fn add(mut sum: Tensor, term: &Tensor) -> Result<Tensor> {
     if sum.dtype() != DType::Variant {
         return combine_all(Combine::Add, &mut sum, term).map(|()| sum);
     }
-    let is_none = |x: &Tensor| x.as_object::<Optional>().is_ok_and(|optional| optional.values.is_none());
+    let is_none =
+        |x: &Tensor| x.as_object::<Optional>().is_ok_and(|optional| optional.values.is_none());
     if is_none(&sum) || is_none(term) {
         return Ok(if is_none(term) { sum } else { term.clone() });
     }
@@ -89,10 +111,22 @@ pub(crate) fn add(mut sum: Tensor, term: &Tensor) -> Result<Tensor> {
         }
     } else {
         let (optional, term) = (sum.as_mut_object::<Optional>()?, term.as_object::<Optional>()?);
-        let (values, terms) = (optional.values.take().unwrap_or_default(), term.values.as_deref().unwrap_or_default());
-        ensure!(values.len() == terms.len(), InvalidArgument, "cannot add optionals of different lengths");
-        optional.values =
-            Some(values.into_iter().zip(terms).map(|(item, term)| add(item, term)).collect::<Result<_>>()?);
+        let (values, terms) = (
+            optional.values.take().unwrap_or_default(),
+            term.values.as_deref().unwrap_or_default(),
+        );
+        ensure!(
+            values.len() == terms.len(),
+            InvalidArgument,
+            "cannot add optionals of different lengths"
+        );
+        optional.values = Some(
+            values
+                .into_iter()
+                .zip(terms)
+                .map(|(item, term)| add(item, term))
+                .collect::<Result<_>>()?,
+        );
         optional.depth = optional.depth.max(term.depth);
     }
     Ok(sum)

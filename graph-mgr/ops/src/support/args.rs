@@ -49,7 +49,11 @@ impl<'a> Ints<'a> {
     #[inline]
     pub fn index(&self, at: usize, size: usize) -> Result<usize> {
         let index = self.get(at);
-        ensure!((index as u64) < size as u64, InvalidArgument, "indices[{at}] = {index} is not in [0, {size})");
+        ensure!(
+            (index as u64) < size as u64,
+            InvalidArgument,
+            "indices[{at}] = {index} is not in [0, {size})"
+        );
         Ok(index as usize)
     }
 }
@@ -57,7 +61,12 @@ impl<'a> Ints<'a> {
 #[cold]
 fn convert(tensor: &Tensor) -> Result<Vec<i64>> {
     let dtype = tensor.dtype();
-    ensure!(dtype.is_integer(), InvalidArgument, "expected integers, but got {dtype}{}", tensor.shape());
+    ensure!(
+        dtype.is_integer(),
+        InvalidArgument,
+        "expected integers, but got {dtype}{}",
+        tensor.shape()
+    );
     Ok(match dtype {
         DType::I8 => tensor.as_slice::<i8>()?.iter().map(|&value| value.into()).collect(),
         DType::I16 => tensor.as_slice::<i16>()?.iter().map(|&value| value.into()).collect(),
@@ -70,19 +79,30 @@ fn convert(tensor: &Tensor) -> Result<Vec<i64>> {
 
 /// One integer. Old graphs give it as a vector of one.
 pub(crate) fn int(tensor: &Tensor, what: &str) -> Result<i64> {
-    ensure!(tensor.len() == 1, InvalidArgument, "{what} must be a scalar, but has the shape {}", tensor.shape());
+    ensure!(
+        tensor.len() == 1,
+        InvalidArgument,
+        "{what} must be a scalar, but has the shape {}",
+        tensor.shape()
+    );
     Ok(Ints::of(tensor)?.get(0))
 }
 
 /// One integer that is not negative.
 pub(crate) fn size(tensor: &Tensor, what: &str) -> Result<usize> {
     let value = int(tensor, what)?;
-    usize::try_from(value).map_err(|_| status!(InvalidArgument, "{what} must not be negative, but is {value}"))
+    usize::try_from(value)
+        .map_err(|_| status!(InvalidArgument, "{what} must not be negative, but is {value}"))
 }
 
 /// A vector of integers, or a scalar as a vector of one.
 pub(crate) fn ints(tensor: &Tensor, what: &str) -> Result<List<i64>> {
-    ensure!(tensor.rank() <= 1, InvalidArgument, "{what} must be a vector, but has the shape {}", tensor.shape());
+    ensure!(
+        tensor.rank() <= 1,
+        InvalidArgument,
+        "{what} must be a vector, but has the shape {}",
+        tensor.shape()
+    );
     Ok(Ints::of(tensor)?.iter().collect())
 }
 
@@ -91,7 +111,11 @@ pub(crate) fn axis_set(axes: impl Iterator<Item = i64>, rank: usize) -> Result<L
     let mut named = List::from_elem(false, rank);
     for given in axes {
         let axis = axis(given, rank)?;
-        ensure!(!std::mem::replace(&mut named[axis], true), InvalidArgument, "the axis {axis} is given twice");
+        ensure!(
+            !std::mem::replace(&mut named[axis], true),
+            InvalidArgument,
+            "the axis {axis} is given twice"
+        );
     }
     Ok(named)
 }
@@ -99,7 +123,12 @@ pub(crate) fn axis_set(axes: impl Iterator<Item = i64>, rank: usize) -> Result<L
 /// A vector with an integer for each of `count` axes.
 pub(crate) fn per_axis(tensor: &Tensor, what: &str, count: usize) -> Result<List<i64>> {
     let values = ints(tensor, what)?;
-    ensure!(values.len() == count, InvalidArgument, "{what} must have {count} elements, but has {}", values.len());
+    ensure!(
+        values.len() == count,
+        InvalidArgument,
+        "{what} must have {count} elements, but has {}",
+        values.len()
+    );
     Ok(values)
 }
 
@@ -109,7 +138,9 @@ pub(crate) fn margins(tensor: &Tensor, what: &str, count: usize) -> Result<List<
     let values = Ints::of(tensor)?;
     let valid = values.iter().all(|value| (0..=Shape::MAX_ELEMENTS as i64).contains(&value));
     ensure!(valid, InvalidArgument, "{what} must be sizes, but are {tensor:#}");
-    Ok((0..count).map(|axis| [values.get(2 * axis) as usize, values.get(2 * axis + 1) as usize]).collect())
+    Ok((0..count)
+        .map(|axis| [values.get(2 * axis) as usize, values.get(2 * axis + 1) as usize])
+        .collect())
 }
 
 pub(crate) fn shape(tensor: &Tensor) -> Result<Shape> {
@@ -119,13 +150,23 @@ pub(crate) fn shape(tensor: &Tensor) -> Result<Shape> {
 /// An axis, counted from the end if it is negative.
 pub(crate) fn axis(axis: i64, rank: usize) -> Result<usize> {
     let count = rank as i64;
-    ensure!((-count..count).contains(&axis), InvalidArgument, "the axis {axis} is not in [-{rank}, {rank})");
+    ensure!(
+        (-count..count).contains(&axis),
+        InvalidArgument,
+        "the axis {axis} is not in [-{rank}, {rank})"
+    );
     Ok(if axis < 0 { axis + count } else { axis } as usize)
 }
 
 /// The dimensions of a tensor that must have `N`.
 pub(crate) fn dims<const N: usize>(tensor: &Tensor, what: &str) -> Result<[usize; N]> {
-    let wrong = |_| status!(InvalidArgument, "{what} must have the rank {N}, but has the shape {}", tensor.shape());
+    let wrong = |_| {
+        status!(
+            InvalidArgument,
+            "{what} must have the rank {N}, but has the shape {}",
+            tensor.shape()
+        )
+    };
     tensor.dims().try_into().map_err(wrong)
 }
 
@@ -141,7 +182,13 @@ pub(crate) fn expect_rank(tensor: &Tensor, what: &str, least: usize) -> Result<(
 
 pub(crate) fn expect_shape(tensor: &Tensor, what: &str, dims: &[usize]) -> Result<()> {
     let same = tensor.rank() == dims.len() && tensor.dims().iter().zip(dims).all(|(a, b)| a == b);
-    ensure!(same, InvalidArgument, "{what} must have the shape {}, not {}", Shape::from(dims), tensor.shape());
+    ensure!(
+        same,
+        InvalidArgument,
+        "{what} must have the shape {}, not {}",
+        Shape::from(dims),
+        tensor.shape()
+    );
     Ok(())
 }
 
@@ -164,7 +211,13 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Shape> {
     let mut shape = Shape::from(long);
     for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
         let fits = *size == other || *size == 1 || other == 1;
-        ensure!(fits, InvalidArgument, "Incompatible shapes: {} and {}", Shape::from(a), Shape::from(b));
+        ensure!(
+            fits,
+            InvalidArgument,
+            "Incompatible shapes: {} and {}",
+            Shape::from(a),
+            Shape::from(b)
+        );
         *size = if *size == 1 { other } else { *size };
     }
     shape.checked_elements()?;
@@ -178,9 +231,14 @@ pub(crate) fn int_tensor(
     shape: Shape,
     values: &mut dyn Iterator<Item = i64>,
 ) -> Result<Tensor> {
-    fn fill<T: Element + TryFrom<i64>>(tensor: &mut Tensor, values: &mut dyn Iterator<Item = i64>) -> Result<()> {
+    fn fill<T: Element + TryFrom<i64>>(
+        tensor: &mut Tensor,
+        values: &mut dyn Iterator<Item = i64>,
+    ) -> Result<()> {
         for (slot, value) in tensor.as_mut_slice::<T>()?.iter_mut().zip(values) {
-            *slot = value.try_into().map_err(|_| status!(InvalidArgument, "{value} does not fit {}", T::DTYPE))?;
+            *slot = value
+                .try_into()
+                .map_err(|_| status!(InvalidArgument, "{value} does not fit {}", T::DTYPE))?;
         }
         Ok(())
     }

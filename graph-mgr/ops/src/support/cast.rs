@@ -7,7 +7,11 @@ use rondel_tensor::{DType, Element, Tensor, bf16, f16};
 
 use super::number::wide;
 
-fn each<A: Element, B: Element>(from: &Tensor, to: &mut Tensor, convert: impl Fn(A) -> B) -> Result<()> {
+fn each<A: Element, B: Element>(
+    from: &Tensor,
+    to: &mut Tensor,
+    convert: impl Fn(A) -> B,
+) -> Result<()> {
     let (from, to) = (from.as_slice()?, to.as_mut_slice()?);
     to.iter_mut().zip(from).for_each(|(to, &from)| *to = convert(from));
     Ok(())
@@ -47,7 +51,8 @@ fn direct(from: DType, to: DType) -> Option<Conversion> {
     }
 }
 
-/// `tensor` as another type. Floats round to nearest, and saturate on their way to an integer; integers wrap.
+/// `tensor` as another type. Floats round to nearest, and saturate on their way to an integer;
+/// integers wrap.
 pub(crate) fn cast(context: &Context, tensor: Tensor, to: DType) -> Result<Tensor> {
     let from = tensor.dtype();
     if from == to {

@@ -1,4 +1,5 @@
-//! Updating runs of one tensor by runs of another, for any type: what assignments, scatters and segments do.
+//! Updating runs of one tensor by runs of another, for any type: what assignments, scatters and
+//! segments do.
 
 use rondel_simd::{Element, ElementType, Merge, Reducer};
 use rondel_status::{Result, bail, ensure};
@@ -30,20 +31,31 @@ pub(crate) enum How {
 impl<'a> Combiner<'a> {
     pub fn new(combine: Combine, to: &'a mut Tensor, from: &'a Tensor) -> Result<Self> {
         let dtype = to.dtype();
-        ensure!(dtype == from.dtype(), InvalidArgument, "cannot update {dtype} by {}", from.dtype());
-        let reduce = |merge| element_type(dtype).map(|element| How::Reduce(Reducer::new(element, merge)));
+        ensure!(
+            dtype == from.dtype(),
+            InvalidArgument,
+            "cannot update {dtype} by {}",
+            from.dtype()
+        );
+        let reduce =
+            |merge| element_type(dtype).map(|element| How::Reduce(Reducer::new(element, merge)));
         let how = match combine {
             Combine::Update => return Mover::new(to, from).map(Self::Move),
-            Combine::Add if dtype == DType::Bool => How::Reduce(Reducer::new(ElementType::U8, Merge::Max)),
+            Combine::Add if dtype == DType::Bool => {
+                How::Reduce(Reducer::new(ElementType::U8, Merge::Max))
+            }
             Combine::Add => reduce(Merge::Sum)?,
             Combine::Mul => reduce(Merge::Product)?,
             Combine::Min => reduce(Merge::Min)?,
             Combine::Max => reduce(Merge::Max)?,
-            Combine::Sub | Combine::Div => How::Loop(inverse(element_type(dtype)?, combine == Combine::Div)),
+            Combine::Sub | Combine::Div => {
+                How::Loop(inverse(element_type(dtype)?, combine == Combine::Div))
+            }
         };
         let (size, from) = (dtype.size().unwrap_or(1), from.as_bytes()?);
         if combine == Combine::Div && dtype.is_integer() {
-            let nonzero = from.chunks_exact(size).all(|divisor| divisor.iter().any(|&byte| byte != 0));
+            let nonzero =
+                from.chunks_exact(size).all(|divisor| divisor.iter().any(|&byte| byte != 0));
             ensure!(nonzero, InvalidArgument, "Integer division by zero");
         }
         Ok(Self::Compute { to: to.as_bytes_mut()?, from, size, how })
@@ -54,8 +66,10 @@ impl<'a> Combiner<'a> {
         match self {
             Self::Move(mover) => mover.run(to_start, from_start, len),
             Self::Compute { to, from, size, how } => {
-                let (to, from) =
-                    (&mut to[to_start * *size..][..len * *size], &from[from_start * *size..][..len * *size]);
+                let (to, from) = (
+                    &mut to[to_start * *size..][..len * *size],
+                    &from[from_start * *size..][..len * *size],
+                );
                 match how {
                     How::Reduce(reducer) => reducer.merge(to, from),
                     How::Loop(apply) => apply(to, from),
@@ -67,7 +81,13 @@ impl<'a> Combiner<'a> {
 
 /// Combines two whole tensors of one shape.
 pub(crate) fn combine_all(combine: Combine, to: &mut Tensor, from: &Tensor) -> Result<()> {
-    ensure!(to.shape() == from.shape(), InvalidArgument, "the shapes {} and {} differ", to.shape(), from.shape());
+    ensure!(
+        to.shape() == from.shape(),
+        InvalidArgument,
+        "the shapes {} and {} differ",
+        to.shape(),
+        from.shape()
+    );
     Combiner::new(combine, to, from)?.run(0, 0, from.len());
     Ok(())
 }
@@ -93,8 +113,11 @@ fn element_type(dtype: DType) -> Result<ElementType> {
 /// The loop of a subtraction or a division.
 fn inverse(element: ElementType, divide: bool) -> fn(&mut [u8], &[u8]) {
     fn each<T: Element>(to: &mut [u8], from: &[u8], apply: impl Fn(T::Wide, T::Wide) -> T::Wide) {
-        let (to, from): (&mut [T], &[T]) = (bytemuck::cast_slice_mut(to), bytemuck::cast_slice(from));
-        to.iter_mut().zip(from).for_each(|(to, from)| *to = T::narrow(apply(to.widen(), from.widen())));
+        let (to, from): (&mut [T], &[T]) =
+            (bytemuck::cast_slice_mut(to), bytemuck::cast_slice(from));
+        to.iter_mut()
+            .zip(from)
+            .for_each(|(to, from)| *to = T::narrow(apply(to.widen(), from.widen())));
     }
     macro_rules! loops {
         ($($int:ty),*; $($float:ty),*) => {

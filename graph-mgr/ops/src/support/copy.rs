@@ -1,4 +1,5 @@
-//! Moving elements without looking at them, so that one copy of the code serves all types of a size.
+//! Moving elements without looking at them, so that one copy of the code serves all types of a
+//! size.
 
 use rondel_kernel::Context;
 use rondel_status::{Result, ensure};
@@ -6,17 +7,26 @@ use rondel_tensor::{ByteString, DType, Shape, Tensor};
 
 use super::args::List;
 
-/// The most strings in a tensor that an op makes. They live outside the device's allocator and its limit.
+/// The most strings in a tensor that an op makes. They live outside the device's allocator and its
+/// limit.
 const MAX_STRINGS: usize = 1 << 26;
 
 /// A tensor of numbers, booleans or strings, all of which the caller writes.
 pub(crate) fn blank(context: &Context, dtype: DType, shape: Shape) -> Result<Tensor> {
-    if dtype == DType::String { zeros(context, dtype, shape) } else { context.allocate(dtype, shape) }
+    if dtype == DType::String {
+        zeros(context, dtype, shape)
+    } else {
+        context.allocate(dtype, shape)
+    }
 }
 
 pub(crate) fn zeros(context: &Context, dtype: DType, shape: Shape) -> Result<Tensor> {
     let fits = dtype != DType::String || shape.elements() <= MAX_STRINGS;
-    ensure!(fits, ResourceExhausted, "the shape {shape} exceeds the limit of {MAX_STRINGS} strings");
+    ensure!(
+        fits,
+        ResourceExhausted,
+        "the shape {shape} exceeds the limit of {MAX_STRINGS} strings"
+    );
     context.zeros(dtype, shape)
 }
 
@@ -45,7 +55,12 @@ impl<'a> Mover<'a> {
     pub fn new(to: &'a mut Tensor, from: &'a Tensor) -> Result<Self> {
         use bytemuck::{cast_slice, cast_slice_mut};
         let dtype = to.dtype();
-        ensure!(dtype == from.dtype(), InvalidArgument, "expected a tensor of {dtype}, but got {}", from.dtype());
+        ensure!(
+            dtype == from.dtype(),
+            InvalidArgument,
+            "expected a tensor of {dtype}, but got {}",
+            from.dtype()
+        );
         if dtype == DType::String {
             return Ok(Self::Strings(to.as_mut_strings()?, from.as_strings()?));
         }
@@ -75,7 +90,9 @@ impl<'a> Mover<'a> {
         for (axis, &len) in dims.iter().enumerate().filter(|(_, len)| **len > 1) {
             let (to, from) = (to_layout.strides[axis], from_layout.strides[axis]);
             match axes.last_mut() {
-                Some(outer) if (outer.to, outer.from) == (to * len as isize, from * len as isize) => {
+                Some(outer)
+                    if (outer.to, outer.from) == (to * len as isize, from * len as isize) =>
+                {
                     *outer = Axis { len: outer.len * len, to, from };
                 }
                 _ => axes.push(Axis { len, to, from }),
@@ -95,20 +112,35 @@ struct Axis {
     from: isize,
 }
 
-fn copy_axes<T: Clone>(to: &mut [T], to_start: usize, from: &[T], from_start: usize, axes: &[Axis]) {
-    /// A strided source is read in bands this wide, so that its cache lines serve the next rows too.
+fn copy_axes<T: Clone>(
+    to: &mut [T],
+    to_start: usize,
+    from: &[T],
+    from_start: usize,
+    axes: &[Axis],
+) {
+    /// A strided source is read in bands this wide, so that its cache lines serve the next rows
+    /// too.
     const BAND: usize = 32;
-    let step = |start: usize, stride: isize, count: usize| start.wrapping_add_signed(stride * count as isize);
+    let step = |start: usize, stride: isize, count: usize| {
+        start.wrapping_add_signed(stride * count as isize)
+    };
     let outer = axes[0];
-    let rows = (0..outer.len).map(|row| (step(to_start, outer.to, row), step(from_start, outer.from, row)));
+    let rows = (0..outer.len)
+        .map(|row| (step(to_start, outer.to, row), step(from_start, outer.from, row)));
     match axes[1..] {
-        [Axis { len, to: 1, from: 1 }] => rows.for_each(|(a, b)| to[a..][..len].clone_from_slice(&from[b..][..len])),
-        [Axis { len, to: 1, from: 0 }] => rows.for_each(|(a, b)| to[a..][..len].fill(from[b].clone())),
+        [Axis { len, to: 1, from: 1 }] => {
+            rows.for_each(|(a, b)| to[a..][..len].clone_from_slice(&from[b..][..len]))
+        }
+        [Axis { len, to: 1, from: 0 }] => {
+            rows.for_each(|(a, b)| to[a..][..len].fill(from[b].clone()))
+        }
         [inner] => {
             for band in (0..inner.len).step_by(BAND) {
                 for (a, b) in rows.clone() {
                     for column in band..inner.len.min(band + BAND) {
-                        to[step(a, inner.to, column)].clone_from(&from[step(b, inner.from, column)]);
+                        to[step(a, inner.to, column)]
+                            .clone_from(&from[step(b, inner.from, column)]);
                     }
                 }
             }
@@ -135,7 +167,8 @@ impl Layout {
         Self { start: 0, strides }
     }
 
-    /// That of a tensor which repeats along the axes that it lacks or has only one of, to `rank` axes.
+    /// That of a tensor which repeats along the axes that it lacks or has only one of, to `rank`
+    /// axes.
     pub fn broadcast(dims: &[usize], rank: usize) -> Self {
         let (mut strides, mut stride) = (List::from_elem(0, rank), 1);
         for (slot, &size) in strides.iter_mut().rev().zip(dims.iter().rev()) {
@@ -158,11 +191,23 @@ impl Layout {
 }
 
 /// A box of `from` as a tensor. If it is one run, it shares the buffer.
-pub(crate) fn extract(context: &Context, from: &Tensor, layout: &Layout, shape: Shape) -> Result<Tensor> {
+pub(crate) fn extract(
+    context: &Context,
+    from: &Tensor,
+    layout: &Layout,
+    shape: Shape,
+) -> Result<Tensor> {
     let count = shape.checked_elements()?;
     let dense = Layout::dense(&shape);
-    if count > 0 && (0..shape.rank()).all(|axis| shape[axis] == 1 || layout.strides[axis] == dense.strides[axis]) {
-        return if count == from.len() { from.clone().reshape(shape) } else { from.view(layout.start, shape) };
+    if count > 0
+        && (0..shape.rank())
+            .all(|axis| shape[axis] == 1 || layout.strides[axis] == dense.strides[axis])
+    {
+        return if count == from.len() {
+            from.clone().reshape(shape)
+        } else {
+            from.view(layout.start, shape)
+        };
     }
     let mut to = blank(context, from.dtype(), shape.clone())?;
     Mover::new(&mut to, from)?.copy(&dense, layout, &shape);
@@ -171,26 +216,48 @@ pub(crate) fn extract(context: &Context, from: &Tensor, layout: &Layout, shape: 
 
 /// `tensor` repeated to `shape`, to which it must broadcast.
 pub(crate) fn expand(context: &Context, tensor: &Tensor, shape: &Shape) -> Result<Tensor> {
-    let fits = tensor.dims().iter().rev().zip(shape.iter().rev()).all(|(&from, &to)| from == to || from == 1);
-    ensure!(fits && tensor.rank() <= shape.rank(), InvalidArgument, "cannot broadcast {} to {shape}", tensor.shape());
+    let fits = tensor
+        .dims()
+        .iter()
+        .rev()
+        .zip(shape.iter().rev())
+        .all(|(&from, &to)| from == to || from == 1);
+    ensure!(
+        fits && tensor.rank() <= shape.rank(),
+        InvalidArgument,
+        "cannot broadcast {} to {shape}",
+        tensor.shape()
+    );
     extract(context, tensor, &Layout::broadcast(tensor.dims(), shape.rank()), shape.clone())
 }
 
 /// `tensor` with its axes in another order, which must be a permutation.
 pub(crate) fn transpose(context: &Context, tensor: &Tensor, order: &[usize]) -> Result<Tensor> {
     let dense = Layout::dense(tensor.dims());
-    let (shape, strides) = order.iter().map(|&axis| (tensor.dims()[axis], dense.strides[axis])).unzip();
+    let (shape, strides) =
+        order.iter().map(|&axis| (tensor.dims()[axis], dense.strides[axis])).unzip();
     extract(context, tensor, &Layout { start: 0, strides }, shape)
 }
 
 /// A tensor of `shape` that repeats the one element of `value`.
 pub(crate) fn filled(context: &Context, shape: Shape, value: &Tensor) -> Result<Tensor> {
-    ensure!(value.len() == 1, InvalidArgument, "the value must be a scalar, but has the shape {}", value.shape());
+    ensure!(
+        value.len() == 1,
+        InvalidArgument,
+        "the value must be a scalar, but has the shape {}",
+        value.shape()
+    );
     extract(context, value, &Layout::broadcast(&[], shape.rank()), shape)
 }
 
 /// The part `start..start + len` of an axis.
-pub(crate) fn narrow(context: &Context, tensor: &Tensor, axis: usize, start: usize, len: usize) -> Result<Tensor> {
+pub(crate) fn narrow(
+    context: &Context,
+    tensor: &Tensor,
+    axis: usize,
+    start: usize,
+    len: usize,
+) -> Result<Tensor> {
     let (mut layout, mut shape) = (Layout::dense(tensor.dims()), tensor.shape().clone());
     layout.skip(axis, start);
     shape[axis] = len;

@@ -26,16 +26,25 @@ pub(crate) mod prelude {
 pub(crate) type Made = Result<Box<dyn Kernel>>;
 
 /// A kernel with one output.
-pub(crate) fn single(compute: impl Fn(&mut Context<'_>) -> Result<Tensor> + Send + Sync + 'static) -> Made {
+pub(crate) fn single(
+    compute: impl Fn(&mut Context<'_>) -> Result<Tensor> + Send + Sync + 'static,
+) -> Made {
     kernel(move |context| compute(context).map(|output| context.set_output(0, output)))
 }
 
-/// The elements of a simple loop that are worth a task of their own: ten microseconds or so, from the second cache.
+/// The elements of a simple loop that are worth a task of their own: ten microseconds or so, from
+/// the second cache.
 pub(crate) const GRAIN: usize = 1 << 16;
 
-/// Runs `body` over pieces of `data` of `piece` elements, with each one's first index, in parallel if there are several.
+/// Runs `body` over pieces of `data` of `piece` elements, with each one's first index, in parallel
+/// if there are several.
 #[inline]
-pub(crate) fn pieces<T: Send>(pool: &Pool, data: &mut [T], piece: usize, body: &(dyn Fn(usize, &mut [T]) + Sync)) {
+pub(crate) fn pieces<T: Send>(
+    pool: &Pool,
+    data: &mut [T],
+    piece: usize,
+    body: &(dyn Fn(usize, &mut [T]) + Sync),
+) {
     match data.len() {
         0 => {}
         len if len <= piece => body(0, data),
@@ -43,8 +52,8 @@ pub(crate) fn pieces<T: Send>(pool: &Pool, data: &mut [T], piece: usize, body: &
     }
 }
 
-/// A number for each channel, repeated if there are so few that a loop along them would not fill its vectors, and if
-/// the `len` elements that they apply to pay for that.
+/// A number for each channel, repeated if there are so few that a loop along them would not fill
+/// its vectors, and if the `len` elements that they apply to pay for that.
 pub(crate) fn repeated<T: Copy>(channels: &[T], len: usize) -> Cow<'_, [T]> {
     const PERIOD: usize = 256;
     if channels.is_empty() || channels.len() >= PERIOD / 2 || len < 2 * PERIOD {

@@ -12,7 +12,8 @@ use super::Made;
 use super::cast::cast;
 use crate::math::gemm::multiply_plainly;
 
-/// Runs a loop with the widest vectors if it is on `f32`. Other types are not worth three copies of the code.
+/// Runs a loop with the widest vectors if it is on `f32`. Other types are not worth three copies of
+/// the code.
 #[inline(always)]
 pub(crate) fn vectorize<T: Element>(work: impl FnOnce()) {
     if const { matches!(T::DTYPE, DType::F32) } { rondel_simd::vectorize(work) } else { work() }
@@ -49,7 +50,9 @@ number!(rondel_gemm::multiply: f32, f64);
 number!(multiply_plainly: i32, i64, u64);
 
 /// A floating-point [`Number`].
-pub(crate) trait Real: Number + num_traits::Float + AddAssign + SubAssign + MulAssign {
+pub(crate) trait Real:
+    Number + num_traits::Float + AddAssign + SubAssign + MulAssign
+{
     fn exp_in_place(values: &mut [Self]);
 
     fn from_count(count: usize) -> Self {
@@ -79,7 +82,8 @@ pub(crate) fn wide(dtype: DType) -> DType {
     }
 }
 
-/// The [`Number`] that a mean sums in. Integers take 64 bits, since a sum may overflow where the mean does not.
+/// The [`Number`] that a mean sums in. Integers take 64 bits, since a sum may overflow where the
+/// mean does not.
 pub(crate) fn summed_in(dtype: DType) -> DType {
     if wide(dtype) == DType::I32 { DType::I64 } else { wide(dtype) }
 }
@@ -112,12 +116,14 @@ pub(crate) fn computed_in(spec: &KernelSpec, dtype: DType, wider: DType, inner: 
     })
 }
 
-/// Adapts a kernel for `f64` to a node whose `T` is an integer type, for ops that are too large to compile for those.
-/// It is exact below 2^53. The node must have one output and no list of inputs.
+/// Adapts a kernel for `f64` to a node whose `T` is an integer type, for ops that are too large to
+/// compile for those. It is exact below 2^53. The node must have one output and no list of inputs.
 pub(crate) fn as_doubles(spec: &KernelSpec, inner: Made) -> Made {
     let (inner, dtype): (Box<dyn Kernel>, DType) = (inner?, spec.attr("T")?);
     let inputs = spec.node().signature().inputs.iter();
-    let converted = Vec::from_iter(inputs.map(|input| matches!(&input.dtype, ArgType::Attr(name) if **name == *"T")));
+    let converted = Vec::from_iter(
+        inputs.map(|input| matches!(&input.dtype, ArgType::Attr(name) if **name == *"T")),
+    );
     kernel(move |context| {
         for index in (0..converted.len()).filter(|&index| converted[index]) {
             let integers = context.take_input(index);
@@ -131,7 +137,8 @@ pub(crate) fn as_doubles(spec: &KernelSpec, inner: Made) -> Made {
     })
 }
 
-/// Makes a kernel with `$T` bound to the one of the listed types that computes `$dtype`. Each group has its own body.
+/// Makes a kernel with `$T` bound to the one of the listed types that computes `$dtype`. Each group
+/// has its own body.
 macro_rules! typed {
     ($spec:expr, $dtype:expr, $T:ident: $($($type:ty)|+ => $body:expr),+ $(,)?) => {{
         let dtype: rondel_tensor::DType = $dtype;

@@ -1,5 +1,6 @@
-//! Calls every op with arbitrary types, shapes, values and attributes. Each call must end in an error, or in outputs of
-//! the declared types. The draws lean towards what fits together, so that calls get past the first checks.
+//! Calls every op with arbitrary types, shapes, values and attributes. Each call must end in an
+//! error, or in outputs of the declared types. The draws lean towards what fits together, so that
+//! calls get past the first checks.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,7 +26,10 @@ struct Draw {
 
 impl Draw {
     fn below(&mut self, count: usize) -> usize {
-        self.state = self.state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        self.state = self
+            .state
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1_442_695_040_888_963_407);
         (self.state >> 33) as usize % count
     }
 
@@ -41,7 +45,8 @@ impl Draw {
     }
 
     fn dims(&mut self, rank: usize) -> Shape {
-        let mut shape: Shape = (0..rank).map(|_| self.of(&[0, 1, 1, 2, 2, 2, 2, 2, 2, 3])).collect();
+        let mut shape: Shape =
+            (0..rank).map(|_| self.of(&[0, 1, 1, 2, 2, 2, 2, 2, 2, 3])).collect();
         if shape.contains(&0) && self.below(4) == 0 {
             let axis = self.below(rank);
             shape[axis] <<= 40; // It takes no memory, and must take no time.
@@ -53,7 +58,8 @@ impl Draw {
         let rank = if op.contains("3D") { 5 } else { 4 };
         if spec.is_list && spec.kind == AttrKind::Int && self.below(8) > 0 {
             let (pairs, ends) = if spec.name == "explicit_paddings" { (2, 0) } else { (1, 1) };
-            let value = |at| if at < pairs || at >= (rank - 1) * pairs { ends } else { self.int().max(1) };
+            let value =
+                |at| if at < pairs || at >= (rank - 1) * pairs { ends } else { self.int().max(1) };
             return (0..rank * pairs).map(value).collect::<Vec<i64>>().into();
         }
         if spec.is_list {
@@ -64,12 +70,20 @@ impl Draw {
 
     fn value(&mut self, op: &str, spec: &AttrSpec) -> Attr {
         let name = &*spec.name;
-        let is_index =
-            name.len() > 1 && name.starts_with('T') || ["Index", "shape_type"].contains(&name) || op.contains("Random");
+        let is_index = name.len() > 1 && name.starts_with('T')
+            || ["Index", "shape_type"].contains(&name)
+            || op.contains("Random");
         match spec.kind {
-            AttrKind::Type if self.below(6) == 0 => DType::from_number(self.below(24) as i32).into(),
-            AttrKind::Type => if is_index { self.of(&[DType::I32, DType::I64, DType::F32]) } else { DType::F32 }.into(),
-            AttrKind::Int if name == "N" || name.starts_with("num") || name.starts_with("Nord") => self.below(4).into(),
+            AttrKind::Type if self.below(6) == 0 => {
+                DType::from_number(self.below(24) as i32).into()
+            }
+            AttrKind::Type => {
+                if is_index { self.of(&[DType::I32, DType::I64, DType::F32]) } else { DType::F32 }
+                    .into()
+            }
+            AttrKind::Int if name == "N" || name.starts_with("num") || name.starts_with("Nord") => {
+                self.below(4).into()
+            }
             AttrKind::Int => self.int().into(),
             AttrKind::Float => self.of(&[0.0, 0.5, 1.0, -1.0, f32::NAN]).into(),
             AttrKind::Bool => (self.below(2) == 0).into(),
@@ -81,7 +95,15 @@ impl Draw {
                     "data_format" => &["NHWC", "NCHW"],
                     "mode" => &["REFLECT", "SYMMETRIC"],
                     "fused_ops" => &["BiasAdd", "Add", "Relu", "Mul"],
-                    "equation" => &["ab,bc->ac", "...a,...a->...", "aa->a", "...->...", "a...->aa...", "a,b->", "->"],
+                    "equation" => &[
+                        "ab,bc->ac",
+                        "...a,...a->...",
+                        "aa->a",
+                        "...->...",
+                        "a...->aa...",
+                        "a,b->",
+                        "->",
+                    ],
                     _ => &["", "%s", "IGNORE", "("],
                 })
                 .into(),
@@ -100,10 +122,12 @@ impl Draw {
             _ => [rank, 2].into(),
         };
         let bytes: Vec<u8> = match dtype.size() {
-            _ if dtype == DType::F32 => {
-                (0..shape.elements()).flat_map(|_| self.of(&[0.0, 1.0, -2.5, 3.0, f32::NAN]).to_ne_bytes()).collect()
-            }
-            Some(size) => (0..shape.elements()).flat_map(|_| self.int().to_le_bytes().into_iter().take(size)).collect(),
+            _ if dtype == DType::F32 => (0..shape.elements())
+                .flat_map(|_| self.of(&[0.0, 1.0, -2.5, 3.0, f32::NAN]).to_ne_bytes())
+                .collect(),
+            Some(size) => (0..shape.elements())
+                .flat_map(|_| self.int().to_le_bytes().into_iter().take(size))
+                .collect(),
             None if dtype == DType::String => return Tensor::zeros(dtype, shape).unwrap(),
             None => return self.object(dtype),
         };
@@ -111,10 +135,18 @@ impl Draw {
     }
 
     fn object(&mut self, dtype: DType) -> Tensor {
-        let made: Vec<_> =
-            self.objects.iter().rev().filter(|object| object.dtype() == dtype).take(16).cloned().collect();
+        let made: Vec<_> = self
+            .objects
+            .iter()
+            .rev()
+            .filter(|object| object.dtype() == dtype)
+            .take(16)
+            .cloned()
+            .collect();
         match dtype {
-            _ if !made.is_empty() && (dtype == DType::Variant || self.below(2) == 0) => self.of(&made),
+            _ if !made.is_empty() && (dtype == DType::Variant || self.below(2) == 0) => {
+                self.of(&made)
+            }
             DType::Resource => self.variable(DType::F32),
             _ => Tensor::variant(()),
         }
@@ -139,21 +171,34 @@ impl Draw {
         }
         let node = Node::new(op.into(), OPS.signature(op)?.clone(), attrs, &[]).ok()?;
         let kernel = OPS.create(&KernelSpec::new(&node, device, &Services::default())).ok()?;
-        let input = |(at, &dtype)| if node.is_ref_input(at) { self.variable(dtype) } else { self.tensor(dtype) };
+        let input = |(at, &dtype)| {
+            if node.is_ref_input(at) { self.variable(dtype) } else { self.tensor(dtype) }
+        };
         let inputs: Vec<Tensor> = node.input_types().iter().enumerate().map(input).collect();
-        let typed = |(at, (tensor, &dtype)): (usize, (&Tensor, _))| tensor.dtype() == dtype || node.is_ref_input(at);
+        let typed = |(at, (tensor, &dtype)): (usize, (&Tensor, _))| {
+            tensor.dtype() == dtype || node.is_ref_input(at)
+        };
         inputs.iter().zip(node.input_types()).enumerate().all(typed).then_some(())?;
 
         let mut slots: Vec<_> = inputs.iter().cloned().map(Some).collect();
         let mut outputs = vec![None; node.output_types().len()];
-        let fault = match call_kernel(&*kernel, device, &Step::builder(0).build(), &mut slots, &mut outputs) {
-            Err(error) => {
-                (error.code() == Code::Internal || error.message().contains("dead")).then_some(error.to_string())?
-            }
+        let fault = match call_kernel(
+            &*kernel,
+            device,
+            &Step::builder(0).build(),
+            &mut slots,
+            &mut outputs,
+        ) {
+            Err(error) => (error.code() == Code::Internal || error.message().contains("dead"))
+                .then_some(error.to_string())?,
             Ok(()) => {
                 let outputs: Vec<Tensor> = outputs.into_iter().flatten().collect();
-                self.objects.extend(outputs.iter().filter(|output| output.dtype().size().is_none()).cloned());
-                let wrong = |&at: &usize| outputs[at].dtype() != node.output_types()[at] && !node.is_ref_output(at);
+                self.objects.extend(
+                    outputs.iter().filter(|output| output.dtype().size().is_none()).cloned(),
+                );
+                let wrong = |&at: &usize| {
+                    outputs[at].dtype() != node.output_types()[at] && !node.is_ref_output(at)
+                };
                 format!("output {} has the wrong type", (0..outputs.len()).find(wrong)?)
             }
         };

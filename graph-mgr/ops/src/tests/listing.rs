@@ -48,8 +48,11 @@ fn the_list_of_ops_is_fresh() {
     for (title, define) in families {
         let mut ops = rondel_kernel::Registry::new();
         define(&mut ops);
-        let lines: Vec<_> =
-            ops.signatures().iter().map(|signature| signature.to_string().replace('\n', "\\n")).collect();
+        let lines: Vec<_> = ops
+            .signatures()
+            .iter()
+            .map(|signature| signature.to_string().replace('\n', "\\n"))
+            .collect();
         page += &format!("\n## {title} ({})\n\n```text\n{}\n```\n", lines.len(), lines.join("\n"));
         listed += lines.len();
     }

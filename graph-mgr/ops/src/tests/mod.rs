@@ -1,4 +1,5 @@
-//! What TensorFlow's answers cannot check. Those are the conformance cases, in the workspace's `tests`.
+//! What TensorFlow's answers cannot check. Those are the conformance cases, in the workspace's
+//! `tests`.
 
 mod arbitrary;
 mod corners;
@@ -20,10 +21,17 @@ fn client(threads: usize) -> Client {
     Client::builder().pool(Pool::new(threads)).memory_limit(16 << 20).build().unwrap()
 }
 
-fn run_with(services: &Services, op: &str, attrs: Attrs, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+fn run_with(
+    services: &Services,
+    op: &str,
+    attrs: Attrs,
+    inputs: Vec<Tensor>,
+) -> Result<Vec<Tensor>> {
     let (types, client) = (Vec::from_iter(inputs.iter().map(Tensor::dtype)), client(1));
-    let (node, device) =
-        (Node::new(op.into(), OPS.signature(op).unwrap().clone(), attrs, &types)?, &client.devices()[0]);
+    let (node, device) = (
+        Node::new(op.into(), OPS.signature(op).unwrap().clone(), attrs, &types)?,
+        &client.devices()[0],
+    );
     let kernel = OPS.create(&KernelSpec::new(&node, device, services))?;
     let (mut inputs, mut outputs) =
         (Vec::from_iter(inputs.into_iter().map(Some)), vec![None; node.output_types().len()]);
@@ -38,7 +46,8 @@ fn run(op: &str, attrs: Attrs, inputs: Vec<Tensor>) -> Tensor {
 /// Values between -1 and 1 that follow no pattern.
 fn noise(shape: impl Into<Shape>) -> Tensor {
     let shape = shape.into();
-    let values: Vec<f32> = (0..shape.elements()).map(|at| (at * at % 2003) as f32 / 1001.0 - 1.0).collect();
+    let values: Vec<f32> =
+        (0..shape.elements()).map(|at| (at * at % 2003) as f32 / 1001.0 - 1.0).collect();
     Tensor::from_slice(shape, &values).unwrap()
 }
 
@@ -49,7 +58,8 @@ fn sliding(stride: i64, padding: &str) -> Attrs {
 #[test]
 fn results_do_not_depend_on_the_number_of_threads() {
     let (x, filter) = (noise([3, 24, 24, 48]), noise([3, 3, 48, 48]));
-    let sizes = |x: &Tensor| Tensor::vector(&Vec::from_iter(x.dims().iter().map(|&size| size as i32)));
+    let sizes =
+        |x: &Tensor| Tensor::vector(&Vec::from_iter(x.dims().iter().map(|&size| size as i32)));
     for (op, attrs, inputs) in [
         ("MatMul", Attrs::new(), vec![noise([300, 200]), noise([200, 200])]),
         ("Sum", Attrs::new(), vec![x.clone(), 1.into()]),
@@ -57,20 +67,28 @@ fn results_do_not_depend_on_the_number_of_threads() {
         ("Conv2DBackpropInput", sliding(1, "SAME"), vec![sizes(&x), filter.clone(), x.clone()]),
         ("Conv2DBackpropFilter", sliding(1, "SAME"), vec![x.clone(), sizes(&filter), x.clone()]),
     ] {
-        let on = |threads| OPS.evaluate(&client(threads).devices()[0], op, attrs.clone(), inputs.clone()).unwrap();
+        let on = |threads| {
+            OPS.evaluate(&client(threads).devices()[0], op, attrs.clone(), inputs.clone()).unwrap()
+        };
         assert_eq!(on(1), on(3), "{op}");
     }
 }
 
 #[test]
 fn an_input_that_nobody_shares_is_overwritten() {
-    for (op, others) in
-        [("Relu", vec![]), ("Mul", vec![2.0f32.into()]), ("BiasAdd", vec![noise([8])]), ("Softmax", vec![])]
-    {
+    for (op, others) in [
+        ("Relu", vec![]),
+        ("Mul", vec![2.0f32.into()]),
+        ("BiasAdd", vec![noise([8])]),
+        ("Softmax", vec![]),
+    ] {
         let x = noise([4, 8]);
         let address = x.as_bytes().unwrap().as_ptr();
         assert_eq!(
-            run(op, Attrs::new(), [x].into_iter().chain(others).collect()).as_bytes().unwrap().as_ptr(),
+            run(op, Attrs::new(), [x].into_iter().chain(others).collect())
+                .as_bytes()
+                .unwrap()
+                .as_ptr(),
             address,
             "{op}"
         );
@@ -81,7 +99,10 @@ fn an_input_that_nobody_shares_is_overwritten() {
 fn channels_first_is_channels_last_transposed() {
     let first = |x: &Tensor| run("Transpose", Attrs::new(), vec![x.clone(), [0, 3, 1, 2].into()]);
     let (x, filter) = (noise([2, 7, 6, 3]), noise([3, 2, 3, 4]));
-    let attrs = Attrs::new().with("strides", vec![1, 1, 2, 2]).with("padding", "SAME").with("data_format", "NCHW");
+    let attrs = Attrs::new()
+        .with("strides", vec![1, 1, 2, 2])
+        .with("padding", "SAME")
+        .with("data_format", "NCHW");
     let expected = first(&run("Conv2D", sliding(2, "SAME"), vec![x.clone(), filter.clone()]));
     assert_eq!(run("Conv2D", attrs, vec![first(&x), filter]), expected);
 }
@@ -90,7 +111,8 @@ fn channels_first_is_channels_last_transposed() {
 fn a_complex_tensor_cannot_be_cast() {
     let (complex, real) = (Tensor::zeros(DType::COMPLEX64, [2]).unwrap(), noise([2]));
     for (x, to) in [(complex, DType::F32), (real, DType::COMPLEX64)] {
-        let error = run_with(&Services::default(), "Cast", Attrs::new().with("DstT", to), vec![x]).unwrap_err();
+        let error = run_with(&Services::default(), "Cast", Attrs::new().with("DstT", to), vec![x])
+            .unwrap_err();
         assert_eq!(error.code(), Code::Unimplemented);
     }
 }
@@ -101,9 +123,15 @@ fn checkpoints_stay_inside_the_permitted_folders() {
         (tempfile::tempdir().unwrap(), Arc::<FileAccess>::default(), Services::default());
     services.insert(access.clone());
     let inside = root.path().join("inside");
-    let named =
-        |name: &str| vec![Tensor::string(inside.join(name).to_str().unwrap()), Tensor::string("w"), Tensor::string("")];
-    let save = |name| run_with(&services, "SaveV2", Attrs::new(), [named(name), vec![7.into()]].concat());
+    let named = |name: &str| {
+        vec![
+            Tensor::string(inside.join(name).to_str().unwrap()),
+            Tensor::string("w"),
+            Tensor::string(""),
+        ]
+    };
+    let save =
+        |name| run_with(&services, "SaveV2", Attrs::new(), [named(name), vec![7.into()]].concat());
     assert_eq!(save("model").unwrap_err().code(), Code::PermissionDenied);
 
     let _permit = access.permit_writing(&inside).unwrap();
@@ -118,9 +146,17 @@ fn checkpoints_stay_inside_the_permitted_folders() {
         vec![named("temp/part").remove(0), named("model").remove(0)],
     )
     .unwrap();
-    let restored = run_with(&services, "RestoreV2", Attrs::new().with("dtypes", vec![DType::I32]), named("model"));
+    let restored = run_with(
+        &services,
+        "RestoreV2",
+        Attrs::new().with("dtypes", vec![DType::I32]),
+        named("model"),
+    );
     assert_eq!(restored.unwrap(), [Tensor::scalar(7)]);
-    assert_eq!([root.path(), &inside].map(|folder| std::fs::read_dir(folder).unwrap().count()), [1, 2]);
+    assert_eq!(
+        [root.path(), &inside].map(|folder| std::fs::read_dir(folder).unwrap().count()),
+        [1, 2]
+    );
 }
 
 proptest! {

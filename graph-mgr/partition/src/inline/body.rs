@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use rondel_device::DeviceName;
-use rondel_graph::{Attr, Attrs, FunctionDef, FunctionRef, NodeDef, Role, Signature, TensorName, did_you_mean};
+use rondel_graph::{
+    Attr, Attrs, FunctionDef, FunctionRef, NodeDef, Role, Signature, TensorName, did_you_mean,
+};
 use rondel_status::{Result, ResultExt, ensure, status};
 
 use super::{Inliner, Scope, Use, after, limits, output_name};
@@ -14,7 +16,8 @@ use crate::colocate::colocate;
 pub(super) struct Callee {
     pub def: Arc<FunctionDef>,
     pub attrs: Attrs,
-    /// Whether all its stateful nodes run, as they do for the oldest form of call, which has no control returns.
+    /// Whether all its stateful nodes run, as they do for the oldest form of call, which has no
+    /// control returns.
     pub runs_all_effects: bool,
 }
 
@@ -36,7 +39,11 @@ impl Inliner<'_> {
             )
         })?;
         def.signature.fill_defaults(&mut attrs);
-        Ok(Callee { runs_all_effects: how == Use::Direct && def.control_returns.is_empty(), def, attrs })
+        Ok(Callee {
+            runs_all_effects: how == Use::Direct && def.control_returns.is_empty(),
+            def,
+            attrs,
+        })
     }
 
     /// Copies the body under `prefix`, on `device` where its nodes leave that open.
@@ -51,8 +58,9 @@ impl Inliner<'_> {
         let name = &callee.def.signature.name;
         limits::ensure_depth(scope.depth, name)?;
         limits::ensure_size(self.nodes.len() + callee.def.nodes.len() <= self.limit)?;
-        let (nodes, instance) =
-            self.copy(callee, prefix, device, args, &scope).context(|| format!("the function '{name}'"))?;
+        let (nodes, instance) = self
+            .copy(callee, prefix, device, args, &scope)
+            .context(|| format!("the function '{name}'"))?;
         self.expand(nodes, &Scope { depth: scope.depth + 1, ..scope })?;
         Ok(instance)
     }
@@ -97,7 +105,9 @@ impl Inliner<'_> {
         }
         let effects = effects.into_iter().map(|node| format!("^{prefix}/{node}")).collect();
 
-        let inputs = |node: &NodeDef| node.inputs.iter().map(|input| names.resolve(input)).collect::<Result<Vec<_>>>();
+        let inputs = |node: &NodeDef| {
+            node.inputs.iter().map(|input| names.resolve(input)).collect::<Result<Vec<_>>>()
+        };
         let inputs = nodes
             .iter()
             .map(|node| inputs(node).context(|| format!("node '{}'", node.name)))
@@ -107,12 +117,16 @@ impl Inliner<'_> {
             if node.inputs.is_empty() {
                 node.inputs.extend(scope.pivot.as_deref().map(after));
             }
-            if let (Role::Enter, Ok(frame)) = (Role::of(&node.op), node.attrs.get::<String>("frame_name")) {
+            if let (Role::Enter, Ok(frame)) =
+                (Role::of(&node.op), node.attrs.get::<String>("frame_name"))
+            {
                 node.attrs.set("frame_name", format!("{prefix}/{frame}")); // Each copy of a loop is a loop of its own.
             }
             if node.device.is_empty() {
                 node.device = device.into();
-            } else if let (Ok(own), Ok(outer)) = (node.device.parse::<DeviceName>(), device.parse::<DeviceName>()) {
+            } else if let (Ok(own), Ok(outer)) =
+                (node.device.parse::<DeviceName>(), device.parse::<DeviceName>())
+            {
                 node.device = own.or(&outer).to_string();
             }
         }
@@ -120,7 +134,10 @@ impl Inliner<'_> {
     }
 
     fn signature_of(&self, node: &NodeDef) -> Option<&Signature> {
-        self.library.get(&node.op).map(|function| &function.signature).or_else(|| Some(&**self.ops.find(&node.op)?))
+        self.library
+            .get(&node.op)
+            .map(|function| &function.signature)
+            .or_else(|| Some(&**self.ops.find(&node.op)?))
     }
 }
 
@@ -130,7 +147,11 @@ fn bind<'a>(callee: &'a Callee, mut args: &'a [String]) -> Result<HashMap<&'a st
     let lens = inputs.iter().map(|input| input.len(&callee.attrs)).collect::<Result<Vec<_>>>()?;
     let (wanted, given) = (lens.iter().sum::<usize>(), args.len());
     ensure!(wanted == given, InvalidArgument, "it takes {wanted} arguments, but was given {given}");
-    Ok(inputs.iter().zip(lens).map(|(input, len)| (&*input.name, args.split_off(..len).unwrap_or_default())).collect())
+    Ok(inputs
+        .iter()
+        .zip(lens)
+        .map(|(input, len)| (&*input.name, args.split_off(..len).unwrap_or_default()))
+        .collect())
 }
 
 /// Replaces placeholders by the caller's values.
@@ -142,9 +163,12 @@ fn substitute(attrs: &Attrs, values: &Attrs) -> Result<Attrs> {
                 .cloned()
                 .ok_or_else(|| status!(InvalidArgument, "the call lacks the attribute '{name}'"))?,
             Attr::Function(inner) => {
-                FunctionRef { name: inner.name.clone(), attrs: substitute(&inner.attrs, values)? }.into()
+                FunctionRef { name: inner.name.clone(), attrs: substitute(&inner.attrs, values)? }
+                    .into()
             }
-            Attr::List(items) => Attr::List(items.iter().map(|item| one(item, values)).collect::<Result<_>>()?),
+            Attr::List(items) => {
+                Attr::List(items.iter().map(|item| one(item, values)).collect::<Result<_>>()?)
+            }
             other => other.clone(),
         })
     }
@@ -161,14 +185,20 @@ struct Names<'a> {
 }
 
 impl Names<'_> {
-    /// An input of the body is `^node`, `argument`, `argument:index`, `node:output` or `node:output:index`. For bodies
-    /// that were written like graphs, `node` and `node:index` work too.
+    /// An input of the body is `^node`, `argument`, `argument:index`, `node:output` or
+    /// `node:output:index`. For bodies that were written like graphs, `node` and `node:index` work
+    /// too.
     fn resolve(&self, input: &str) -> Result<Vec<String>> {
         let unknown = || status!(InvalidArgument, "'{input}' names no argument or node's output");
         if let Some(name) = input.strip_prefix('^') {
             return match self.args.get(name) {
-                // The argument may come straight from a Switch, whose control edges are live on both branches.
-                Some(tensors) => Ok(tensors.iter().chain(&self.scope.pivot).map(|tensor| after(tensor)).collect()),
+                // The argument may come straight from a Switch, whose control edges are live on
+                // both branches.
+                Some(tensors) => Ok(tensors
+                    .iter()
+                    .chain(&self.scope.pivot)
+                    .map(|tensor| after(tensor))
+                    .collect()),
                 None => Ok(vec![format!("^{}/{name}", self.prefix)]),
             };
         }
@@ -180,22 +210,33 @@ impl Names<'_> {
                 .map(<[_]>::to_vec)
                 .ok_or_else(unknown);
         }
-        let (name, output) = head.split_once(':').map_or((head, None), |(name, output)| (name, Some(output)));
+        let (name, output) =
+            head.split_once(':').map_or((head, None), |(name, output)| (name, Some(output)));
         let node = self.nodes.get(name).ok_or_else(unknown)?;
 
-        // The ops that use the library have one list of outputs. An unknown op is reported later, if it is needed.
+        // The ops that use the library have one list of outputs. An unknown op is reported later,
+        // if it is needed.
         let (mut first, mut len) = (0, 1);
         if let (Some(output), Some(signature)) = (output, self.inliner.signature_of(node)) {
             let mut attrs = node.attrs.clone();
             signature.fill_defaults(&mut attrs);
-            let position = signature.outputs.iter().position(|arg| arg.name == output).ok_or_else(unknown)?;
-            first = signature.outputs[..position].iter().map(|arg| arg.len(&attrs)).sum::<Result<_>>()?;
+            let position =
+                signature.outputs.iter().position(|arg| arg.name == output).ok_or_else(unknown)?;
+            first = signature.outputs[..position]
+                .iter()
+                .map(|arg| arg.len(&attrs))
+                .sum::<Result<_>>()?;
             len = if index.is_some() { 1 } else { signature.outputs[position].len(&attrs)? };
         }
-        let (name, first) = (format!("{}/{name}", self.prefix), index.unwrap_or(0).saturating_add(first));
+        let (name, first) =
+            (format!("{}/{name}", self.prefix), index.unwrap_or(0).saturating_add(first));
         let is_caller = self.inliner.use_of(node).is_some();
         Ok((first..first.saturating_add(len))
-            .map(|index| if is_caller { output_name(&name, index) } else { format!("{name}:{index}") })
+            .map(
+                |index| {
+                    if is_caller { output_name(&name, index) } else { format!("{name}:{index}") }
+                },
+            )
             .collect())
     }
 }
@@ -205,10 +246,12 @@ impl Callee {
     pub(super) fn unchanged_arguments(&self) -> Vec<bool> {
         const MAX_COPIES: usize = 8;
         let def = &self.def;
-        // Without control returns, an `Identity` with control inputs may be all that keeps a side effect alive.
+        // Without control returns, an `Identity` with control inputs may be all that keeps a side
+        // effect alive.
         let is_copy = |node: &&NodeDef| {
             node.op == "Identity"
-                && (node.inputs.len() == 1 || node.inputs.len() > 1 && !def.control_returns.is_empty())
+                && (node.inputs.len() == 1
+                    || node.inputs.len() > 1 && !def.control_returns.is_empty())
         };
         let copies: HashMap<&str, &str> =
             def.nodes.iter().filter(is_copy).map(|node| (&*node.name, &*node.inputs[0])).collect();

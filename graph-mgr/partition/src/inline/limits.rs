@@ -45,8 +45,13 @@ impl Census<'_> {
     /// Whatever cannot be read here is left for the inliner to report.
     fn added_by(&mut self, nodes: &[NodeDef]) -> Result<usize> {
         let inliner = self.inliner;
-        let mut used = nodes.iter().filter_map(|node| inliner.functions(node, inliner.use_of(node)?).ok()).flatten();
-        used.try_fold(0usize, |total, function| Ok(total.saturating_add(self.size_of(function.name)?)))
+        let mut used = nodes
+            .iter()
+            .filter_map(|node| inliner.functions(node, inliner.use_of(node)?).ok())
+            .flatten();
+        used.try_fold(0usize, |total, function| {
+            Ok(total.saturating_add(self.size_of(function.name)?))
+        })
     }
 
     fn size_of(&mut self, name: String) -> Result<usize> {

@@ -29,7 +29,13 @@ impl Site<'_> {
 
 impl Inliner<'_> {
     /// `is_mixed` says that some of the node's inputs may be dead while others are live.
-    pub(super) fn lower(&mut self, node: &NodeDef, how: Use, scope: &Scope, is_mixed: bool) -> Result<()> {
+    pub(super) fn lower(
+        &mut self,
+        node: &NodeDef,
+        how: Use,
+        scope: &Scope,
+        is_mixed: bool,
+    ) -> Result<()> {
         let callees = self
             .functions(node, how)?
             .into_iter()
@@ -56,13 +62,19 @@ impl Inliner<'_> {
         }
         let mut whole = NodeDef::new(&node.name, "NoOp");
         for (index, result) in results.into_iter().enumerate() {
-            let output =
-                self.glue(node, format_args!("out_{index}"), "Identity", [result].into_iter().chain(effects.clone()));
+            let output = self.glue(
+                node,
+                format_args!("out_{index}"),
+                "Identity",
+                [result].into_iter().chain(effects.clone()),
+            );
             whole.inputs.push(after(&output));
         }
-        whole
-            .inputs
-            .extend(effects.into_iter().chain(site.gate.iter().chain(&scope.pivot).take(1).map(|gate| after(gate))));
+        whole.inputs.extend(
+            effects
+                .into_iter()
+                .chain(site.gate.iter().chain(&scope.pivot).take(1).map(|gate| after(gate))),
+        );
         if node.attrs.raw(TARGET).is_some() {
             whole.attrs.set(TARGET, true);
         }
@@ -77,30 +89,43 @@ impl Inliner<'_> {
                 *arg = self.glue(node, format_args!("arg_{index}"), "Identity", site.gated(arg));
             }
         }
-        let scope = site.gate.as_deref().map_or_else(|| site.scope.clone(), |gate| site.inside(gate));
+        let scope =
+            site.gate.as_deref().map_or_else(|| site.scope.clone(), |gate| site.inside(gate));
         self.instantiate(callee, &format!("{}/_call", node.name), &node.device, &args, scope)
     }
 
     fn conditional(&mut self, site: &Site<'_>, branches: &[Callee], how: Use) -> Result<Instance> {
         let node = site.node;
-        ensure!(!site.args.is_empty() && !branches.is_empty(), InvalidArgument, "it needs a selector and a branch");
+        ensure!(
+            !site.args.is_empty() && !branches.is_empty(),
+            InvalidArgument,
+            "it needs a selector and a branch"
+        );
         // Even a boolean may be a vector, which is true unless it is empty.
-        let choice =
-            self.glue(node, "choice", if how == Use::If { "ToBool" } else { "Identity" }, site.gated(&site.args[0]));
+        let choice = self.glue(
+            node,
+            "choice",
+            if how == Use::If { "ToBool" } else { "Identity" },
+            site.gated(&site.args[0]),
+        );
         let mut switch = |(index, data): (usize, &String)| {
             let op = if how == Use::If { "Switch" } else { "_SwitchN" };
-            let name = self.glue(node, format_args!("switch_{index}"), op, [data.clone(), choice.clone()]);
+            let name =
+                self.glue(node, format_args!("switch_{index}"), op, [data.clone(), choice.clone()]);
             if how == Use::Case {
                 self.set("num_outs", branches.len());
             }
             name
         };
-        let switches: Vec<String> = [&choice].into_iter().chain(&site.args[1..]).enumerate().map(&mut switch).collect();
+        let switches: Vec<String> =
+            [&choice].into_iter().chain(&site.args[1..]).enumerate().map(&mut switch).collect();
 
         let (mut results, mut ends, mut has_effects) = (Vec::new(), Vec::new(), false);
         for (index, branch) in branches.iter().enumerate() {
-            let args: Vec<String> = switches.iter().map(|switch| format!("{switch}:{index}")).collect();
-            let pivot = self.glue(node, format_args!("pivot_{index}"), "Identity", [args[0].clone()]);
+            let args: Vec<String> =
+                switches.iter().map(|switch| format!("{switch}:{index}")).collect();
+            let pivot =
+                self.glue(node, format_args!("pivot_{index}"), "Identity", [args[0].clone()]);
             let instance = self.instantiate(
                 branch,
                 &format!("{}/_branch_{index}", node.name),
@@ -124,17 +149,24 @@ impl Inliner<'_> {
         );
 
         let merge = |index: usize| {
-            self.glue(node, format_args!("merge_{index}"), "Merge", results.iter().map(|branch| branch[index].clone()))
+            self.glue(
+                node,
+                format_args!("merge_{index}"),
+                "Merge",
+                results.iter().map(|branch| branch[index].clone()),
+            )
         };
         let results = (0..results[0].len()).map(merge).collect();
         Ok(Instance {
             results,
-            effects: Vec::from_iter(has_effects.then(|| after(&self.glue(node, "merge", "Merge", ends)))),
+            effects: Vec::from_iter(
+                has_effects.then(|| after(&self.glue(node, "merge", "Merge", ends))),
+            ),
         })
     }
 
-    /// An argument that the body returns unchanged enters once, as a constant of the frame. The first never does,
-    /// since it drives the iterations.
+    /// An argument that the body returns unchanged enters once, as a constant of the frame. The
+    /// first never does, since it drives the iterations.
     fn looping(&mut self, site: &Site<'_>, cond: &Callee, body: &Callee) -> Result<Instance> {
         let (node, count) = (site.node, site.args.len());
         let mut args = site.args.clone();
@@ -148,8 +180,9 @@ impl Inliner<'_> {
             self.set("value", Tensor::scalar(0));
             self.set("dtype", DType::I32);
         }
-        let unchanged =
-            Some(body.unchanged_arguments()).filter(|unchanged| unchanged.len() == count).unwrap_or_default();
+        let unchanged = Some(body.unchanged_arguments())
+            .filter(|unchanged| unchanged.len() == count)
+            .unwrap_or_default();
         let varies = |index: usize| index == 0 || unchanged.get(index) != Some(&true);
         let name = |role: &str, index: usize| format!("{}/_{role}_{index}", node.name);
         let width = node.attrs.optional("parallel_iterations")?.unwrap_or(10i64);
@@ -161,8 +194,18 @@ impl Inliner<'_> {
             self.set("is_constant", !varies(index));
             self.set("parallel_iterations", width);
             cond_args.push(match varies(index) {
-                true => self.glue(node, format_args!("merge_{index}"), "Merge", [enter, name("next", index)]),
-                false => self.glue(node, format_args!("merge_{index}"), "Identity", [enter, after(&name("merge", 0))]),
+                true => self.glue(
+                    node,
+                    format_args!("merge_{index}"),
+                    "Merge",
+                    [enter, name("next", index)],
+                ),
+                false => self.glue(
+                    node,
+                    format_args!("merge_{index}"),
+                    "Identity",
+                    [enter, after(&name("merge", 0))],
+                ),
             });
         }
         let test = self.instantiate(
@@ -174,7 +217,13 @@ impl Inliner<'_> {
         )?;
         ensure!(test.results.len() == 1, InvalidArgument, "its condition must return one tensor");
         let mut going = test.results[0].clone();
-        if cond.def.signature.outputs.iter().any(|output| output.dtype != ArgType::Fixed(DType::Bool)) {
+        if cond
+            .def
+            .signature
+            .outputs
+            .iter()
+            .any(|output| output.dtype != ArgType::Fixed(DType::Bool))
+        {
             going = self.glue(node, "to_bool", "ToBool", [going]);
         }
         let going = self.glue(node, "going", "LoopCond", [going].into_iter().chain(test.effects));
@@ -183,10 +232,20 @@ impl Inliner<'_> {
         let mut body_args = Vec::new();
         for (index, merge) in cond_args.into_iter().enumerate() {
             body_args.push(match varies(index) {
-                true => self.glue(node, format_args!("switch_{index}"), "Switch", [merge, going.clone()]) + ":1",
-                false => {
-                    self.glue(node, format_args!("switch_{index}"), "Identity", [name("enter", index), after(&pivot)])
+                true => {
+                    self.glue(
+                        node,
+                        format_args!("switch_{index}"),
+                        "Switch",
+                        [merge, going.clone()],
+                    ) + ":1"
                 }
+                false => self.glue(
+                    node,
+                    format_args!("switch_{index}"),
+                    "Identity",
+                    [name("enter", index), after(&pivot)],
+                ),
             });
         }
         let mut step = self.instantiate(
@@ -203,7 +262,8 @@ impl Inliner<'_> {
             step.results.len()
         );
         step.results.extend(body_args.drain(count..));
-        let effects = (!step.effects.is_empty()).then(|| after(&self.glue(node, "body_end", "NoOp", step.effects)));
+        let effects = (!step.effects.is_empty())
+            .then(|| after(&self.glue(node, "body_end", "NoOp", step.effects)));
 
         let mut results = Vec::new();
         for (index, next) in step.results.into_iter().enumerate() {

@@ -1,8 +1,9 @@
 //! Replaces calls by their bodies, and If, Case and While by Switch, Merge and frames.
 //!
-//! After this pass there are no functions, so one placer, one partitioner and one executor serve them all, across
-//! devices too. A call `n` leaves a `NoOp` called `n` for control edges, and `n/_out_<k>` for each output. Every name
-//! that is made here has a part that starts with an underscore, which TensorFlow's names never do.
+//! After this pass there are no functions, so one placer, one partitioner and one executor serve
+//! them all, across devices too. A call `n` leaves a `NoOp` called `n` for control edges, and
+//! `n/_out_<k>` for each output. Every name that is made here has a part that starts with an
+//! underscore, which TensorFlow's names never do.
 
 mod body;
 mod limits;
@@ -38,7 +39,8 @@ impl Use {
     }
 }
 
-/// Whether a node with this op is a call, a conditional or a loop, which inlining replaces. It then needs no kernel.
+/// Whether a node with this op is a call, a conditional or a loop, which inlining replaces. It then
+/// needs no kernel.
 pub fn is_inlined(op: &str, library: &Library) -> bool {
     Use::of(op, library).is_some()
 }
@@ -54,16 +56,25 @@ struct Inliner<'a> {
 /// What surrounds a list of nodes.
 #[derive(Clone, Default)]
 struct Scope {
-    /// A node that is live, in the right frame, exactly when the list should run. Nodes without inputs hang on it.
+    /// A node that is live, in the right frame, exactly when the list should run. Nodes without
+    /// inputs hang on it.
     pivot: Option<String>,
     depth: usize,
 }
 
 /// Expands every use of the library in `nodes`, and drops what turns out to be unused.
-pub(crate) fn inline(mut nodes: Vec<NodeDef>, library: &Library, ops: &dyn Signatures) -> Result<Vec<NodeDef>> {
-    let mut inliner = Inliner { library, ops, nodes: Vec::new(), limit: nodes.len() + MAX_INLINED_NODES };
-    let callers: HashSet<String> =
-        nodes.iter().filter(|node| inliner.use_of(node).is_some()).map(|node| node.name.clone()).collect();
+pub(crate) fn inline(
+    mut nodes: Vec<NodeDef>,
+    library: &Library,
+    ops: &dyn Signatures,
+) -> Result<Vec<NodeDef>> {
+    let mut inliner =
+        Inliner { library, ops, nodes: Vec::new(), limit: nodes.len() + MAX_INLINED_NODES };
+    let callers: HashSet<String> = nodes
+        .iter()
+        .filter(|node| inliner.use_of(node).is_some())
+        .map(|node| node.name.clone())
+        .collect();
     if callers.is_empty() {
         return Ok(nodes);
     }
@@ -87,14 +98,21 @@ impl Inliner<'_> {
         Use::of(&node.op, self.library)
     }
 
-    /// The functions that a node uses: the callee, the branches by index, or the condition and the body.
+    /// The functions that a node uses: the callee, the branches by index, or the condition and the
+    /// body.
     fn functions(&self, node: &NodeDef, how: Use) -> Result<Vec<FunctionRef>> {
-        let named = |names: &[&str]| names.iter().map(|name| node.attrs.get::<&FunctionRef>(name).cloned()).collect();
+        let named = |names: &[&str]| {
+            names.iter().map(|name| node.attrs.get::<&FunctionRef>(name).cloned()).collect()
+        };
         match how {
-            Use::Direct => Ok(vec![FunctionRef { name: node.op.clone(), attrs: node.attrs.clone() }]),
+            Use::Direct => {
+                Ok(vec![FunctionRef { name: node.op.clone(), attrs: node.attrs.clone() }])
+            }
             Use::Call => named(&["f"]),
             Use::If => named(&["else_branch", "then_branch"]),
-            Use::Case => Ok(node.attrs.get::<Vec<&FunctionRef>>("branches")?.into_iter().cloned().collect()),
+            Use::Case => {
+                Ok(node.attrs.get::<Vec<&FunctionRef>>("branches")?.into_iter().cloned().collect())
+            }
             Use::While => named(&["cond", "body"]),
         }
     }
@@ -102,20 +120,22 @@ impl Inliner<'_> {
     /// Adds `nodes`, whose names are final, expanding those that use the library.
     fn expand(&mut self, nodes: Vec<NodeDef>, scope: &Scope) -> Result<()> {
         // Only these make some tensors dead while others of the same scope are live.
-        let is_mixed = nodes.iter().any(|node| matches!(Role::of(&node.op), Role::Switch | Role::Recv));
+        let is_mixed =
+            nodes.iter().any(|node| matches!(Role::of(&node.op), Role::Switch | Role::Recv));
         for node in nodes {
             match self.use_of(&node) {
                 None => self.nodes.push(node),
                 Some(how) if scope.depth > 0 => self.lower(&node, how, scope, is_mixed)?,
-                Some(how) => {
-                    self.lower(&node, how, scope, is_mixed).context(|| format!("node '{}' ({})", node.name, node.op))?
-                }
+                Some(how) => self
+                    .lower(&node, how, scope, is_mixed)
+                    .context(|| format!("node '{}' ({})", node.name, node.op))?,
             }
         }
         Ok(())
     }
 
-    /// Adds a node that serves `caller`, and returns its name. It asks for no device, so it follows its inputs.
+    /// Adds a node that serves `caller`, and returns its name. It asks for no device, so it follows
+    /// its inputs.
     fn glue(
         &mut self,
         caller: &NodeDef,

@@ -14,23 +14,36 @@ use crate::{Hosts, TfConfig};
 
 fn call_from(server: &Server, caller: &str, method: &str, request: &impl Message) -> Result<()> {
     let remote_addr = Some(SocketAddr::new(caller.parse().unwrap(), 1));
-    let head = http::Request::post(path(method)).extension(TcpConnectInfo { local_addr: None, remote_addr });
+    let head = http::Request::post(path(method))
+        .extension(TcpConnectInfo { local_addr: None, remote_addr });
     let request = head.body(Encoded::new(request).into_request()?).unwrap();
-    grpc::check_status(tokio().block_on(Service(server.worker.clone()).call(request)).unwrap().headers())
+    grpc::check_status(
+        tokio().block_on(Service(server.worker.clone()).call(request)).unwrap().headers(),
+    )
 }
 
 #[test]
 fn only_loopback_the_cluster_and_allowed_hosts_may_call() {
-    let cluster = ClusterSpec::new().job("ps", ["127.0.0.1:0"]).job("worker", ["192.0.2.1:2222", "[2001:db8::1]:2222"]);
-    let server = Server::builder(cluster, "ps", 0).allow("198.51.100.0/25".parse().unwrap()).start().unwrap();
+    let cluster = ClusterSpec::new()
+        .job("ps", ["127.0.0.1:0"])
+        .job("worker", ["192.0.2.1:2222", "[2001:db8::1]:2222"]);
+    let server = Server::builder(cluster, "ps", 0)
+        .allow("198.51.100.0/25".parse().unwrap())
+        .start()
+        .unwrap();
     assert!(server.addresses().iter().all(|address| address.ip() == Ipv4Addr::LOCALHOST));
     let status = |caller| call_from(&server, caller, "GetStatus", &Empty {});
-    for caller in ["127.0.0.1", "::1", "192.0.2.1", "::ffff:192.0.2.1", "2001:db8::1", "198.51.100.127"] {
+    for caller in
+        ["127.0.0.1", "::1", "192.0.2.1", "::ffff:192.0.2.1", "2001:db8::1", "198.51.100.127"]
+    {
         assert_eq!(status(caller), Ok(()), "{caller}");
     }
     for caller in ["192.0.2.2", "2001:db8::2", "198.51.100.128"] {
         let error = status(caller).unwrap_err();
-        assert!(error.code() == Code::PermissionDenied && error.message().ends_with(&format!("--allow {caller}")));
+        assert!(
+            error.code() == Code::PermissionDenied
+                && error.message().ends_with(&format!("--allow {caller}"))
+        );
     }
 }
 
@@ -38,10 +51,22 @@ fn only_loopback_the_cluster_and_allowed_hosts_may_call() {
 fn the_hosts_of_a_sessions_cluster_may_call_while_it_lives() {
     let (server, guest) = (alone().start().unwrap(), "192.0.2.9");
     let session = propagation(0, &["127.0.0.1:0".into(), format!("{guest}:2222")]);
-    assert_eq!(call_from(&server, guest, "CreateWorkerSession", &session).unwrap_err().code(), Code::PermissionDenied);
+    assert_eq!(
+        call_from(&server, guest, "CreateWorkerSession", &session).unwrap_err().code(),
+        Code::PermissionDenied
+    );
     call_from(&server, "127.0.0.1", "CreateWorkerSession", &session).unwrap();
-    call_from(&server, guest, "DeleteWorkerSession", &DeleteSessionRequest { session: session.session }).unwrap();
-    assert_eq!(call_from(&server, guest, "GetStatus", &Empty {}).unwrap_err().code(), Code::PermissionDenied);
+    call_from(
+        &server,
+        guest,
+        "DeleteWorkerSession",
+        &DeleteSessionRequest { session: session.session },
+    )
+    .unwrap();
+    assert_eq!(
+        call_from(&server, guest, "GetStatus", &Empty {}).unwrap_err().code(),
+        Code::PermissionDenied
+    );
 }
 
 #[test]
@@ -60,7 +85,10 @@ fn a_wrong_configuration_names_its_fault() {
         (r#"{"task": {"type": "ps", "index": -1}}"#, "-1 is not the index"),
     ] {
         let error = text.parse::<TfConfig>().unwrap_err();
-        assert!(error.message().starts_with("TF_CONFIG") && error.message().contains(words), "{error}");
+        assert!(
+            error.message().starts_with("TF_CONFIG") && error.message().contains(words),
+            "{error}"
+        );
     }
     let taken = alone().start().unwrap();
     let ps = |address: &str| ClusterSpec::new().job("ps", [address]);

@@ -9,7 +9,8 @@ use tonic::body::Body;
 use super::*;
 use crate::grpc::End;
 
-/// A damaged request may rightly wait, for a tensor or for a group's members. It is cancelled after this long.
+/// A damaged request may rightly wait, for a tensor or for a group's members. It is cancelled after
+/// this long.
 const WAIT: Duration = Duration::from_millis(10);
 
 const STEP: i64 = 3;
@@ -43,7 +44,9 @@ impl Damage {
             Self::Flip(at, bit) => bytes[at.index(len)] ^= 1 << bit,
             Self::Remove(at) => _ = bytes.remove(at.index(len)),
             Self::Cut(at) => bytes.truncate(at.index(len)),
-            Self::Enlarge(at) => _ = bytes.splice(at.index(len)..=at.index(len), [255; 9].into_iter().chain([1])),
+            Self::Enlarge(at) => {
+                _ = bytes.splice(at.index(len)..=at.index(len), [255; 9].into_iter().chain([1]))
+            }
         }
     }
 }
@@ -53,16 +56,39 @@ fn valid_requests(master: &Master, graph: &str) -> Vec<(&'static str, Vec<u8>)> 
     let group = CompleteGroupRequest { group: 1, size: 1, device_type: "CPU".into(), device };
     master.call::<Empty>("CompleteGroup", &group).unwrap();
     let (shape, device) = (crate::tensors::shape(&[2, 3]), DEVICE.to_owned());
-    let instance = CompleteInstanceRequest { dtype: 1, shape, group: 1, size: 1, device, ..Default::default() };
+    let instance = CompleteInstanceRequest {
+        dtype: 1,
+        shape,
+        group: 1,
+        size: 1,
+        device,
+        ..Default::default()
+    };
     let options = Some(ExecutorOptions { record_timeline: true, record_partition_graphs: true });
-    let step = RunGraphRequest { options, ..master.step(graph, STEP, &[("x", 12), ("y", 4)], &["quotient"]) };
+    let step = RunGraphRequest {
+        options,
+        ..master.step(graph, STEP, &[("x", 12), ("y", 4)], &["quotient"])
+    };
     let (source, incarnation) = (DEVICE.to_owned(), master.incarnation);
-    let buffer = RecvBufRequest { step: STEP, key: "1:0".into(), bytes: 4, source, incarnation, ..Default::default() };
+    let buffer = RecvBufRequest {
+        step: STEP,
+        key: "1:0".into(),
+        bytes: 4,
+        source,
+        incarnation,
+        ..Default::default()
+    };
     vec![
         ("RegisterGraph", master.division().encode_to_vec()),
         ("RunGraph", step.encode_to_vec()),
-        ("RunGraph", RunGraphRequest { is_partial: true, is_last_partial: true, ..step }.encode_to_vec()),
-        ("RecvTensor", RecvTensorRequest { step: STEP, key: master.key("x"), request_id: 0 }.encode_to_vec()),
+        (
+            "RunGraph",
+            RunGraphRequest { is_partial: true, is_last_partial: true, ..step }.encode_to_vec(),
+        ),
+        (
+            "RecvTensor",
+            RecvTensorRequest { step: STEP, key: master.key("x"), request_id: 0 }.encode_to_vec(),
+        ),
         ("RecvBuf", buffer.encode_to_vec()),
         // No graph runs in this session, so nothing calls its damaged address.
         ("CreateWorkerSession", propagation(0, &["127.0.0.1:0".into()]).encode_to_vec()),
@@ -79,7 +105,11 @@ fn attempt(master: &Master, method: &str, request: Vec<u8>) -> Option<Bytes> {
     let call = peers::call(master.channel.clone(), &path, Encoded::raw(request.into()));
     let wait = if method == "RegisterGraph" { PATIENCE } else { WAIT };
     let answer = master.tokio.block_on(async { tokio::time::timeout(wait, call).await }).ok()?;
-    answer.inspect_err(|error| assert!(![Code::Unavailable, Code::Internal].contains(&error.code()), "{error}")).ok()
+    answer
+        .inspect_err(|error| {
+            assert!(![Code::Unavailable, Code::Internal].contains(&error.code()), "{error}")
+        })
+        .ok()
 }
 
 #[test]
@@ -91,24 +121,34 @@ fn a_damaged_request_fails_alone() {
     master.await_load(1, 1);
 
     let cases = (prop::sample::select(requests), prop::collection::vec(Damage::any(), 1..3));
-    let outcome = TestRunner::new(Config { cases: 2 * Config::default().cases, ..Config::default() }).run(
-        &cases,
-        |((method, mut request), damages)| {
-            damages.iter().for_each(|damage| damage.apply(&mut request));
-            let step = RunGraphRequest::decode(&*request).map_or(STEP, |request| request.step);
-            let session = CreateSessionRequest::decode(&*request).unwrap_or_default().session;
-            if let Some(answer) = attempt(&master, method, request).filter(|_| method == "RegisterGraph") {
-                let damaged = RegisterGraphResponse::decode(answer).unwrap().graph;
-                attempt(&master, "RunGraph", master.step(&damaged, STEP, &[("x", 1), ("y", 1)], &[]).encode_to_vec());
-            }
-            // A cancellation is behind its request on the connection, so after one more call the count can only fall.
-            master.call::<Empty>("DeleteWorkerSession", &DeleteSessionRequest { session }).unwrap();
-            master.await_until(|load| load.calls == 1);
-            [step, STEP].into_iter().for_each(|step| master.clean_up(step));
-            master.await_load(1, 1);
-            Ok(())
-        },
-    );
+    let outcome =
+        TestRunner::new(Config { cases: 2 * Config::default().cases, ..Config::default() }).run(
+            &cases,
+            |((method, mut request), damages)| {
+                damages.iter().for_each(|damage| damage.apply(&mut request));
+                let step = RunGraphRequest::decode(&*request).map_or(STEP, |request| request.step);
+                let session = CreateSessionRequest::decode(&*request).unwrap_or_default().session;
+                if let Some(answer) =
+                    attempt(&master, method, request).filter(|_| method == "RegisterGraph")
+                {
+                    let damaged = RegisterGraphResponse::decode(answer).unwrap().graph;
+                    attempt(
+                        &master,
+                        "RunGraph",
+                        master.step(&damaged, STEP, &[("x", 1), ("y", 1)], &[]).encode_to_vec(),
+                    );
+                }
+                // A cancellation is behind its request on the connection, so after one more call
+                // the count can only fall.
+                master
+                    .call::<Empty>("DeleteWorkerSession", &DeleteSessionRequest { session })
+                    .unwrap();
+                master.await_until(|load| load.calls == 1);
+                [step, STEP].into_iter().for_each(|step| master.clean_up(step));
+                master.await_load(1, 1);
+                Ok(())
+            },
+        );
     outcome.unwrap();
     master.run(&master.step(&graph, i64::MAX, &[("x", 12), ("y", 4)], &[])).unwrap();
     assert_eq!(bystander.tensor(), Ok(3.into()));
@@ -133,7 +173,11 @@ fn a_call_holds_exactly_one_plain_message_within_the_limit() {
         (&[&[0, 128, 0, 0, 0], &[1]], Code::ResourceExhausted),
         (&[&[1, 0, 0, 0, 0]], Code::Unimplemented),
     ] {
-        assert_eq!(tokio.block_on(grpc::read(body(pieces))).unwrap_err().code(), code, "{pieces:?}");
+        assert_eq!(
+            tokio.block_on(grpc::read(body(pieces))).unwrap_err().code(),
+            code,
+            "{pieces:?}"
+        );
     }
 }
 

@@ -1,4 +1,5 @@
-//! A real server on loopback, driven as a master would. `tests/tf-worker` drives it with TensorFlow itself.
+//! A real server on loopback, driven as a master would. `tests/tf-worker` drives it with TensorFlow
+//! itself.
 
 mod access;
 mod malformed;
@@ -59,15 +60,21 @@ impl Call {
 impl Master {
     fn new() -> Self {
         let (server, tokio) = (alone().start().unwrap(), tokio());
-        let channel = tokio.block_on(async { peers::connect(&server.addresses()[0].to_string()) }).unwrap();
+        let channel =
+            tokio.block_on(async { peers::connect(&server.addresses()[0].to_string()) }).unwrap();
         let mut master = Self { server, tokio, channel, incarnation: 0 };
-        master.incarnation = master.call::<GetStatusResponse>("GetStatus", &Empty {}).unwrap().devices[0].incarnation;
+        master.incarnation =
+            master.call::<GetStatusResponse>("GetStatus", &Empty {}).unwrap().devices[0]
+                .incarnation;
         master
     }
 
     fn start_at(&self, path: &str, request: Encoded) -> Call {
         let (channel, path) = (self.channel.clone(), path.to_owned());
-        Call(self.tokio.spawn(async move { peers::call(channel, &path, request).await }), self.tokio.handle().clone())
+        Call(
+            self.tokio.spawn(async move { peers::call(channel, &path, request).await }),
+            self.tokio.handle().clone(),
+        )
     }
 
     fn start(&self, method: &str, request: &impl Message) -> Call {
@@ -103,12 +110,19 @@ impl Master {
         self.call::<RegisterGraphResponse>("RegisterGraph", request).unwrap().graph
     }
 
-    fn step(&self, graph: &str, step: i64, feeds: &[(&str, i32)], fetches: &[&str]) -> RunGraphRequest {
+    fn step(
+        &self,
+        graph: &str,
+        step: i64,
+        feeds: &[(&str, i32)],
+        fetches: &[&str],
+    ) -> RunGraphRequest {
         let feed = |&(edge, value): &(&str, i32)| NamedTensor {
             name: self.key(edge),
             tensor: rondel_formats::encode_tensor(&value.into()).unwrap().into(),
         };
-        let (feeds, fetches) = (feeds.iter().map(feed).collect(), fetches.iter().map(|edge| self.key(edge)).collect());
+        let (feeds, fetches) =
+            (feeds.iter().map(feed).collect(), fetches.iter().map(|edge| self.key(edge)).collect());
         RunGraphRequest { graph: graph.into(), step, feeds, fetches, ..Default::default() }
     }
 
@@ -122,7 +136,8 @@ impl Master {
     }
 
     fn assert_works(&self) {
-        let step = self.step(&self.register(&self.division()), 77, &[("x", 12), ("y", 4)], &["quotient"]);
+        let step =
+            self.step(&self.register(&self.division()), 77, &[("x", 12), ("y", 4)], &["quotient"]);
         assert_eq!(self.run(&step), Ok(vec![3.into()]));
         self.clean_up(77);
     }
@@ -147,7 +162,12 @@ fn path(method: &str) -> String {
 }
 
 /// Adds a `_Send` of an int32 `value`, or else a `_Recv`.
-fn transfer(graph: &mut GraphBuilder, route: (&str, u64, &str), edge: &str, value: Option<Output>) -> Output {
+fn transfer(
+    graph: &mut GraphBuilder,
+    route: (&str, u64, &str),
+    edge: &str,
+    value: Option<Output>,
+) -> Output {
     let node = match value {
         Some(value) => graph.op("_Send").input(value),
         None => graph.op("_Recv").attr("tensor_type", DType::I32),
@@ -160,12 +180,18 @@ fn transfer(graph: &mut GraphBuilder, route: (&str, u64, &str), edge: &str, valu
 }
 
 fn registration(graph: GraphBuilder) -> RegisterGraphRequest {
-    RegisterGraphRequest { graph: rondel_formats::encode_graph(&graph.finish()).unwrap().into(), ..Default::default() }
+    RegisterGraphRequest {
+        graph: rondel_formats::encode_graph(&graph.finish()).unwrap().into(),
+        ..Default::default()
+    }
 }
 
 /// A session that makes the task number `task` of the job `tower`, whose tasks are at `addresses`.
 fn propagation(task: i32, addresses: &[String]) -> CreateSessionRequest {
-    let tasks = (0..).zip(addresses).map(|(index, address)| TaskEntry { index, address: address.clone() }).collect();
+    let tasks = (0..)
+        .zip(addresses)
+        .map(|(index, address)| TaskEntry { index, address: address.clone() })
+        .collect();
     let cluster = Some(ClusterDef { jobs: vec![JobDef { name: "tower".into(), tasks }] });
     let server = Some(ServerDef { cluster, job: "tower".into(), task });
     CreateSessionRequest { session: "brought".into(), server, ..Default::default() }

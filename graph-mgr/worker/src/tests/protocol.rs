@@ -27,7 +27,10 @@ fn a_failed_step_gives_its_cause_to_pending_and_later_receives() {
     let master = Master::new();
     let (graph, early) = (master.register(&master.division()), master.pull(1, "quotient"));
     master.await_load(1, 1);
-    let request = RunGraphRequest { errors_in_body: true, ..master.step(&graph, 1, &[("x", 1), ("y", 0)], &[]) };
+    let request = RunGraphRequest {
+        errors_in_body: true,
+        ..master.step(&graph, 1, &[("x", 1), ("y", 0)], &[])
+    };
     let response: RunGraphResponse = master.call("RunGraph", &request).unwrap();
     assert_eq!(response.code, Code::InvalidArgument.number());
     assert!(response.message.ends_with("[[{{node culprit}}]]"), "{}", response.message);
@@ -48,7 +51,11 @@ fn a_step_whose_master_gives_up_or_restarts_leaves_nothing() {
         ..Default::default()
     };
     master.call::<Empty>("CreateWorkerSession", &session("old", 1)).unwrap();
-    let graph = RegisterGraphRequest { session: "old".into(), session_was_created: true, ..master.division() };
+    let graph = RegisterGraphRequest {
+        session: "old".into(),
+        session_was_created: true,
+        ..master.division()
+    };
     let unfed = master.step(&master.register(&graph), 1, &[], &[]);
     let unfed = RunGraphRequest { session: "old".into(), session_was_created: true, ..unfed };
 
@@ -62,17 +69,24 @@ fn a_step_whose_master_gives_up_or_restarts_leaves_nothing() {
     master.call::<Empty>("CreateWorkerSession", &session("new", 2)).unwrap();
     assert!(call.wait::<Empty>().unwrap_err().message().contains("its master has restarted"));
     master.await_load(0, 0);
-    assert_eq!((master.run(&unfed).unwrap_err().code(), master.server.load().sessions), (Code::Aborted, 1));
+    assert_eq!(
+        (master.run(&unfed).unwrap_err().code(), master.server.load().sessions),
+        (Code::Aborted, 1)
+    );
 }
 
 #[test]
 fn a_partial_run_fetches_before_all_is_fed() {
     let master = Master::new();
     let graph = master.register(&master.division());
-    let first = RunGraphRequest { is_partial: true, ..master.step(&graph, 1, &[("x", 12)], &["negative"]) };
+    let first =
+        RunGraphRequest { is_partial: true, ..master.step(&graph, 1, &[("x", 12)], &["negative"]) };
     assert_eq!(master.run(&first), Ok(vec![(-12).into()]));
     let last = master.step(&graph, 1, &[("y", 4)], &["quotient"]);
-    assert_eq!(master.run(&RunGraphRequest { is_partial: true, is_last_partial: true, ..last }), Ok(vec![3.into()]));
+    assert_eq!(
+        master.run(&RunGraphRequest { is_partial: true, is_last_partial: true, ..last }),
+        Ok(vec![3.into()])
+    );
     master.clean_up(1);
 
     // One that is never finished goes with its clean-up.
@@ -85,21 +99,32 @@ fn a_partial_run_fetches_before_all_is_fed() {
 fn repeated_and_stale_requests_are_refused_with_the_codes_that_masters_expect() {
     let master = Master::new();
     let graph = master.register(&master.division());
-    let step = RunGraphRequest { request_id: 5, ..master.step(&graph, 1, &[("x", 12), ("y", 4)], &[]) };
+    let step =
+        RunGraphRequest { request_id: 5, ..master.step(&graph, 1, &[("x", 12), ("y", 4)], &[]) };
     let pull = RecvTensorRequest { step: 1, key: master.key("quotient"), request_id: 6 };
     master.run(&step).unwrap();
     assert_eq!(master.start("RecvTensor", &pull).tensor(), Ok(3.into()));
 
     let stale = Key::new(DEVICE, !master.incarnation, DEVICE, "negative").to_string();
     let with_key = |key: String| RecvTensorRequest { step: 1, key, request_id: 0 };
-    let buffer = RecvBufRequest { source: DEVICE.into(), incarnation: !master.incarnation, ..Default::default() };
+    let buffer = RecvBufRequest {
+        source: DEVICE.into(),
+        incarnation: !master.incarnation,
+        ..Default::default()
+    };
     let mut unknown = GraphBuilder::new();
     unknown.on(DEVICE).op("Teleport").finish();
-    master.call::<Empty>("DeregisterGraph", &DeregisterGraphRequest { graph, ..Default::default() }).unwrap();
+    master
+        .call::<Empty>("DeregisterGraph", &DeregisterGraphRequest { graph, ..Default::default() })
+        .unwrap();
     for (call, code, words) in [
         (master.start("RunGraph", &step), Code::Aborted, "received twice"),
         (master.start("RecvTensor", &pull), Code::Aborted, "received twice"),
-        (master.start("RunGraph", &RunGraphRequest { request_id: 0, ..step }), Code::Aborted, "Graph handle is not"),
+        (
+            master.start("RunGraph", &RunGraphRequest { request_id: 0, ..step }),
+            Code::Aborted,
+            "Graph handle is not",
+        ),
         (master.start("RecvTensor", &with_key(stale)), Code::Aborted, "restart"),
         (master.start("RecvTensor", &with_key("a;b".into())), Code::InvalidArgument, "a;b"),
         (master.start("RecvBuf", &buffer), Code::FailedPrecondition, "restart"),
@@ -116,8 +141,10 @@ fn sessions_rename_tasks_which_then_pull_from_each_other() {
     let tasks = [Master::new(), Master::new()];
     let addresses = tasks.each_ref().map(|task| task.server.addresses()[0].to_string());
     let devices = [0, 1].map(|task| format!("/job:tower/replica:0/task:{task}/device:CPU:0"));
-    let (there, back) =
-        ((&*devices[0], tasks[0].incarnation, &*devices[1]), (&*devices[1], tasks[1].incarnation, DEVICE));
+    let (there, back) = (
+        (&*devices[0], tasks[0].incarnation, &*devices[1]),
+        (&*devices[1], tasks[1].incarnation, DEVICE),
+    );
 
     let mut graphs = [GraphBuilder::new(), GraphBuilder::new()];
     // It spans several HTTP/2 frames.
@@ -130,7 +157,11 @@ fn sessions_rename_tasks_which_then_pull_from_each_other() {
     let start = |((index, task), graph): ((i32, &Master), GraphBuilder)| {
         task.call::<Empty>("CreateWorkerSession", &propagation(index, &addresses)).unwrap();
         let (session, session_was_created) = ("brought".to_owned(), true);
-        let graph = RegisterGraphRequest { session: session.clone(), session_was_created, ..registration(graph) };
+        let graph = RegisterGraphRequest {
+            session: session.clone(),
+            session_was_created,
+            ..registration(graph)
+        };
         let step = task.step(&task.register(&graph), 1, &[], &[]);
         task.start("RunGraph", &RunGraphRequest { session, session_was_created, ..step })
     };
@@ -138,7 +169,8 @@ fn sessions_rename_tasks_which_then_pull_from_each_other() {
         call.wait::<Empty>().unwrap();
     }
     let key = Key::new(back.0, back.1, back.2, "back").to_string();
-    let pulled = tasks[1].start("RecvTensor", &RecvTensorRequest { step: 1, key, request_id: 0 }).tensor();
+    let pulled =
+        tasks[1].start("RecvTensor", &RecvTensorRequest { step: 1, key, request_id: 0 }).tensor();
     assert!(pulled.unwrap().as_slice::<i32>().unwrap() == values);
 }
 
@@ -154,11 +186,15 @@ fn five_thousand_clients_that_time_out_or_vanish_leave_nothing() {
         let start = |client: usize| {
             // Pairs of them share a step.
             let step = ((round * AT_ONCE + client) / 2) as i64;
-            let request = Encoded::new(&RecvTensorRequest { step, key: key.clone(), request_id: 0 });
+            let request =
+                Encoded::new(&RecvTensorRequest { step, key: key.clone(), request_id: 0 });
             let _in_tokio = clients.enter();
             let channel = peers::connect(&address).unwrap();
             let also = channel.clone();
-            (clients.spawn(async move { peers::call(also, &path("RecvTensor"), request).await }), channel)
+            (
+                clients.spawn(async move { peers::call(also, &path("RecvTensor"), request).await }),
+                channel,
+            )
         };
         let calls = Vec::from_iter((0..AT_ONCE).map(start));
         master.await_load(AT_ONCE, AT_ONCE / 2);
@@ -179,7 +215,9 @@ fn one_connection_parks_and_cancels_thousands_of_calls() {
     master.await_load(3001, 3001);
     calls.iter().for_each(|call| call.0.abort());
     master.await_load(1, 1);
-    master.run(&master.step(&master.register(&master.division()), -5, &[("x", 6), ("y", 3)], &[])).unwrap();
+    master
+        .run(&master.step(&master.register(&master.division()), -5, &[("x", 6), ("y", 3)], &[]))
+        .unwrap();
     assert_eq!(spared.tensor(), Ok(2.into()));
 }
 
@@ -189,7 +227,10 @@ fn a_message_beyond_2_gib_is_an_error() {
     let content = Bytes::from(vec![0; MAX_MESSAGE]);
     assert!(Encoded::raw(content.clone()).into_body(End::Ok).is_ok());
     let error = Encoded::raw(content).inside(1, &Empty {}).into_body(End::Ok).err().unwrap();
-    assert!(error.code() == Code::ResourceExhausted && error.message().contains("2 GiB"), "{error}");
+    assert!(
+        error.code() == Code::ResourceExhausted && error.message().contains("2 GiB"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -199,18 +240,27 @@ fn health_is_served_and_other_services_say_what_to_do() {
         let request = Encoded::new(&HealthCheckRequest { service: service.into() });
         master.start_at("/grpc.health.v1.Health/Check", request).wait::<HealthCheckResponse>()
     };
-    assert_eq!(["", "tensorflow.WorkerService"].map(|service| health(service).unwrap().status), [1, 1]);
+    assert_eq!(
+        ["", "tensorflow.WorkerService"].map(|service| health(service).unwrap().status),
+        [1, 1]
+    );
     assert_eq!(health("other").unwrap_err().code(), Code::NotFound);
-    for path in ["/tensorflow.MasterService/CreateSession", "/tensorflow.eager.EagerService/CreateContext"] {
+    for path in
+        ["/tensorflow.MasterService/CreateSession", "/tensorflow.eager.EagerService/CreateContext"]
+    {
         let error = master.start_at(path, Encoded::default()).wait::<Empty>().unwrap_err();
-        assert!(error.code() == Code::Unimplemented && error.message().contains("tf.compat.v1"), "{error}");
+        assert!(
+            error.code() == Code::Unimplemented && error.message().contains("tf.compat.v1"),
+            "{error}"
+        );
     }
 }
 
 #[test]
 fn a_server_that_stops_fails_its_calls_as_unavailable() {
     let master = Master::new();
-    let call = master.start("RunGraph", &master.step(&master.register(&master.division()), 1, &[], &[]));
+    let call =
+        master.start("RunGraph", &master.step(&master.register(&master.division()), 1, &[], &[]));
     master.await_load(1, 1);
     drop(master.server);
     assert_eq!(call.wait::<Empty>().unwrap_err().code(), Code::Unavailable);

@@ -39,7 +39,8 @@ impl<T> Mutex<T> {
     }
 }
 
-/// loom's condition variable. Deadlines never pass under loom, so a lost wake-up shows as a deadlock.
+/// loom's condition variable. Deadlines never pass under loom, so a lost wake-up shows as a
+/// deadlock.
 #[derive(Debug, Default)]
 pub struct Condvar(loom::sync::Condvar);
 

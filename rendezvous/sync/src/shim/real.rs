@@ -17,7 +17,11 @@ impl Condvar {
     }
 
     /// Sleeps until notified or until `deadline`. Also returns whether the deadline passed.
-    pub fn wait<'a, T>(&self, mut guard: MutexGuard<'a, T>, deadline: Deadline) -> (MutexGuard<'a, T>, bool) {
+    pub fn wait<'a, T>(
+        &self,
+        mut guard: MutexGuard<'a, T>,
+        deadline: Deadline,
+    ) -> (MutexGuard<'a, T>, bool) {
         let timed_out = match deadline.instant() {
             Some(instant) => self.0.wait_until(&mut guard, instant).timed_out(),
             None => {

@@ -1,4 +1,5 @@
-//! Convolutions in which each channel has filters of its own. They have too little to sum for a matrix product.
+//! Convolutions in which each channel has filters of its own. They have too little to sum for a
+//! matrix product.
 
 use rondel_device::Pool;
 
@@ -7,7 +8,8 @@ use crate::nn::fused::Epilogue;
 use crate::support::number::{Real, vectorize};
 use crate::support::{pieces, rows_piece};
 
-/// Adds the products of `a` and `b` to `sums`. The shortest of the three repeats each element `times`.
+/// Adds the products of `a` and `b` to `sums`. The shortest of the three repeats each element
+/// `times`.
 #[inline(always)]
 fn add_products<T: Real>(sums: &mut [T], a: &[T], b: &[T], times: usize) {
     if times == 1 {
@@ -21,7 +23,14 @@ fn add_products<T: Real>(sums: &mut [T], a: &[T], b: &[T], times: usize) {
     }
 }
 
-pub(super) fn forward<T: Real>(pool: &Pool, conv: &Conv, x: &[T], filter: &[T], y: &mut [T], epilogue: &Epilogue<T>) {
+pub(super) fn forward<T: Real>(
+    pool: &Pool,
+    conv: &Conv,
+    x: &[T],
+    filter: &[T],
+    y: &mut [T],
+    epilogue: &Epilogue<T>,
+) {
     let (window, channels, filters) = (&conv.window, conv.groups, conv.filters);
     let times = filters / channels;
     pieces(pool, y, rows_piece(filters, window.taps() / 4), &|start, y| {
@@ -29,14 +38,22 @@ pub(super) fn forward<T: Real>(pool: &Pool, conv: &Conv, x: &[T], filter: &[T], 
         if times == 1 {
             vectorize::<T>(
                 #[inline(always)]
-                || window.fold(x, Some(filter), first, y, T::ZERO, |sum, x, weight| sum + x * weight),
+                || {
+                    window
+                        .fold(x, Some(filter), first, y, T::ZERO, |sum, x, weight| sum + x * weight)
+                },
             );
         } else {
             y.fill(T::ZERO);
             window.each_pixel(first, y.len() / filters, |at, position| {
                 let y = &mut y[at * filters..][..filters];
                 window.each_tap(position, |tap, pixel| {
-                    add_products(y, &x[pixel * channels..][..channels], &filter[tap * filters..][..filters], times);
+                    add_products(
+                        y,
+                        &x[pixel * channels..][..channels],
+                        &filter[tap * filters..][..filters],
+                        times,
+                    );
                 });
             });
         }
@@ -44,7 +61,13 @@ pub(super) fn forward<T: Real>(pool: &Pool, conv: &Conv, x: &[T], filter: &[T], 
     });
 }
 
-pub(super) fn input_gradient<T: Real>(pool: &Pool, conv: &Conv, filter: &[T], dy: &[T], dx: &mut [T]) {
+pub(super) fn input_gradient<T: Real>(
+    pool: &Pool,
+    conv: &Conv,
+    filter: &[T],
+    dy: &[T],
+    dx: &mut [T],
+) {
     let (window, channels, filters) = (&conv.window, conv.groups, conv.filters);
     let (item, outputs) = (window.inputs() * channels, window.outputs());
     pieces(pool, dx, rows_piece(item, window.taps()), &|start, dx| {
@@ -60,7 +83,13 @@ pub(super) fn input_gradient<T: Real>(pool: &Pool, conv: &Conv, filter: &[T], dy
 }
 
 /// Adds to `sums` what the output's pixels from `first` on contribute.
-pub(super) fn filter_gradient<T: Real>(conv: &Conv, x: &[T], first: usize, dy: &[T], sums: &mut [T]) {
+pub(super) fn filter_gradient<T: Real>(
+    conv: &Conv,
+    x: &[T],
+    first: usize,
+    dy: &[T],
+    sums: &mut [T],
+) {
     let (window, channels, filters) = (&conv.window, conv.groups, conv.filters);
     window.each_pixel(first, dy.len() / filters, |at, position| {
         let dy = &dy[at * filters..][..filters];

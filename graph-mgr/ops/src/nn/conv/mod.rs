@@ -23,7 +23,10 @@ pub(super) fn define(ops: &mut Registry) {
                   data_format: string = 'NHWC', dilations: list(int) = [1, 1, 1, 1]";
     let solid = "T: type, strides: list(int), padding: string, data_format: string = 'NDHWC', \
                  dilations: list(int) = [1, 1, 1, 1, 1]";
-    let (dense, sized) = (format!("{planar}, use_cudnn_on_gpu: bool = true"), format!("{solid}, Tshape: type = int32"));
+    let (dense, sized) = (
+        format!("{planar}, use_cudnn_on_gpu: bool = true"),
+        format!("{solid}, Tshape: type = int32"),
+    );
     let fused = format!("{planar}, {}", Fusion::ATTRS);
     let fused_dense = format!(
         "{dense}, TArgs: list(type), num_host_args: int = 0, filter_format: string = 'HWIO', {}",
@@ -38,7 +41,12 @@ pub(super) fn define(ops: &mut Registry) {
         ("Conv2DBackpropInputV2", both, &dense, Input),
         ("Conv2DBackpropFilter", filter_sizes, &dense, Filter),
         ("Conv2DBackpropFilterV2", both, &dense, Filter),
-        ("_FusedConv2D", "input: T, filter: T, args: TArgs, host_args: num_host_args*float32", &fused_dense, Output),
+        (
+            "_FusedConv2D",
+            "input: T, filter: T, args: TArgs, host_args: num_host_args*float32",
+            &fused_dense,
+            Output,
+        ),
         ("Conv3D", forward, solid, Output),
         ("Conv3DBackpropInputV2", "input_sizes: Tshape, filter: T, out_backprop: T", &sized, Input),
         ("Conv3DBackpropFilterV2", filter_sizes, solid, Filter),
@@ -68,7 +76,8 @@ fn with_batch_axes(inner: Box<dyn rondel_kernel::Kernel>, count: usize) -> Made 
         let x = context.take_input(0);
         args::expect_rank(&x, "the input", count)?;
         let (batch, image) = x.dims().split_at(count);
-        context.set_input(0, x.clone().reshape(args::joined(&[&[batch.iter().product()], image])?)?);
+        context
+            .set_input(0, x.clone().reshape(args::joined(&[&[batch.iter().product()], image])?)?);
         inner.compute(context)?;
         if let Some(y) = context.take_output(0) {
             let shape = args::joined(&[batch, &y.dims()[1..]])?;
@@ -80,7 +89,9 @@ fn with_batch_axes(inner: Box<dyn rondel_kernel::Kernel>, count: usize) -> Made 
 
 fn make(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
     match spec.attr("T")? {
-        DType::I32 if !spec.node().op().starts_with("_Fused") => as_doubles(spec, make_for::<f64>(spec, rank, unknown)),
+        DType::I32 if !spec.node().op().starts_with("_Fused") => {
+            as_doubles(spec, make_for::<f64>(spec, rank, unknown))
+        }
         _ => floats!(spec, T => make_for::<T>(spec, rank, unknown)),
     }
 }
@@ -90,7 +101,8 @@ fn make_for<T: Real>(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
         (Sliding::new(spec, rank)?, Fusion::new(spec)?, spec.node().op().contains("Depthwise"));
     single(move |context| {
         let (conv, [first, second], mut result) = prepare(context, &sliding, depthwise, unknown)?;
-        let (first, second, shape) = (first.as_slice::<T>()?, second.as_slice::<T>()?, result.shape().clone());
+        let (first, second, shape) =
+            (first.as_slice::<T>()?, second.as_slice::<T>()?, result.shape().clone());
         let values = result.as_mut_slice::<T>()?;
         match unknown {
             Unknown::Output => {
@@ -102,11 +114,16 @@ fn make_for<T: Real>(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
             Unknown::Input => conv.input_gradient(context, first, second, values)?,
             Unknown::Filter => conv.filter_gradient(context, first, second, values)?,
         }
-        if unknown == Unknown::Filter { Ok(result) } else { sliding.format.restore(context, result) }
+        if unknown == Unknown::Filter {
+            Ok(result)
+        } else {
+            sliding.format.restore(context, result)
+        }
     })
 }
 
-/// Checks the shapes. Returns the two known tensors, and room for the third, which for a gradient holds zeros.
+/// Checks the shapes. Returns the two known tensors, and room for the third, which for a gradient
+/// holds zeros.
 fn prepare(
     context: &Context,
     sliding: &Sliding,
@@ -118,29 +135,54 @@ fn prepare(
         sizes if sizes.dtype().is_integer() => args::shape(sizes),
         tensor => Ok(tensor.shape().clone()),
     };
-    let (mut input, filter, rank, format) = (shape_in(0)?, shape_in(1)?, sliding.rank, sliding.format);
+    let (mut input, filter, rank, format) =
+        (shape_in(0)?, shape_in(1)?, sliding.rank, sliding.format);
     format.reorder(&mut input);
-    ensure!(filter.rank() == rank + 2, InvalidArgument, "the filter must have the rank {}, not {filter}", rank + 2);
+    ensure!(
+        filter.rank() == rank + 2,
+        InvalidArgument,
+        "the filter must have the rank {}, not {filter}",
+        rank + 2
+    );
     if unknown == Unknown::Input && input.rank() == rank {
         // Just the spatial sizes are given.
-        input = args::joined(&[context.input(2).dims().get(..1).unwrap_or_default(), &input, &[filter[rank]]])?;
+        input = args::joined(&[
+            context.input(2).dims().get(..1).unwrap_or_default(),
+            &input,
+            &[filter[rank]],
+        ])?;
     }
     let window = sliding.over(&input, &filter[..rank])?;
     let (channels, depth, count) = (window.channels, filter[rank], filter[rank + 1]);
     let groups = if depthwise { channels } else { channels.checked_div(depth).unwrap_or(0) };
-    let fits =
-        if depthwise { depth == channels } else { groups > 0 && groups * depth == channels && count % groups == 0 };
-    ensure!(fits, InvalidArgument, "the filter {filter} does not fit an input of {channels} channels");
+    let fits = if depthwise {
+        depth == channels
+    } else {
+        groups > 0 && groups * depth == channels && count % groups == 0
+    };
+    ensure!(
+        fits,
+        InvalidArgument,
+        "the filter {filter} does not fit an input of {channels} channels"
+    );
     let conv = Conv { window, groups, filters: if depthwise { depth * count } else { count } };
-    let (output, dtype) =
-        (conv.window.output_shape(conv.filters)?, context.input(usize::from(unknown == Unknown::Input)).dtype());
+    let (output, dtype) = (
+        conv.window.output_shape(conv.filters)?,
+        context.input(usize::from(unknown == Unknown::Input)).dtype(),
+    );
     if unknown == Unknown::Output {
-        return Ok((conv, [format.read(context, 0)?, context.input(1).clone()], context.allocate(dtype, output)?));
+        return Ok((
+            conv,
+            [format.read(context, 0)?, context.input(1).clone()],
+            context.allocate(dtype, output)?,
+        ));
     }
     let gradient = format.read(context, 2)?;
     args::expect_shape(&gradient, "the output's gradient", &output)?;
     Ok(match unknown {
-        Unknown::Input => (conv, [context.input(1).clone(), gradient], context.zeros(dtype, input)?),
+        Unknown::Input => {
+            (conv, [context.input(1).clone(), gradient], context.zeros(dtype, input)?)
+        }
         _ => (conv, [format.read(context, 0)?, gradient], context.zeros(dtype, filter)?),
     })
 }

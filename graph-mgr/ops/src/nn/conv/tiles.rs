@@ -1,7 +1,8 @@
 //! Convolutions as matrix products.
 //!
-//! A tile of output pixels at a time has its windows copied out as *patches*, the rows of a matrix that the filter
-//! multiplies. So scratch memory stays near the size of the second cache, whatever the input's size.
+//! A tile of output pixels at a time has its windows copied out as *patches*, the rows of a matrix
+//! that the filter multiplies. So scratch memory stays near the size of the second cache, whatever
+//! the input's size.
 
 use super::depthwise;
 use crate::math::gemm::{Matrix, MatrixMut, multiply_on};
@@ -18,7 +19,8 @@ const TILE_PIXELS: usize = 96;
 /// The filter's gradient is summed in at most this many parts, which may run in parallel.
 const FILTER_PARTS: usize = 8;
 
-/// Copies between slices of one length, which is not zero. A short one takes two moves that may overlap, and no call.
+/// Copies between slices of one length, which is not zero. A short one takes two moves that may
+/// overlap, and no call.
 #[inline(always)]
 fn copy_run<T: Copy>(to: &mut [T], from: &[T]) {
     macro_rules! both_ends {
@@ -40,8 +42,9 @@ fn copy_run<T: Copy>(to: &mut [T], from: &[T]) {
 /// Takes the start of a piece, the piece, and scratch memory.
 type Task<'a, T> = dyn Fn(usize, &mut [T], &mut [T]) + Sync + 'a;
 
-/// A convolution whose channels fall into groups. The filter is a matrix with a row for each tap and channel of one
-/// group, and a column for each output channel. A depthwise filter is that too, with a group for each channel.
+/// A convolution whose channels fall into groups. The filter is a matrix with a row for each tap
+/// and channel of one group, and a column for each output channel. A depthwise filter is that too,
+/// with a group for each channel.
 pub(super) struct Conv {
     pub window: Window,
     pub groups: usize,
@@ -64,7 +67,8 @@ impl Conv {
     /// A group's columns of a matrix with a column for each output channel.
     fn columns<'a, T>(&self, matrix: &'a [T], group: usize) -> Matrix<'a, T> {
         let width = self.filters / self.groups;
-        Matrix::new(matrix, matrix.len() / self.filters, self.filters).slice_columns(group * width..(group + 1) * width)
+        Matrix::new(matrix, matrix.len() / self.filters, self.filters)
+            .slice_columns(group * width..(group + 1) * width)
     }
 
     /// As [`columns`](Self::columns), for writing.
@@ -75,15 +79,27 @@ impl Conv {
         matrix.split_off_columns(width)
     }
 
-    /// Visits the runs that the patch at a position takes from the input: the start of each in both, and its length.
+    /// Visits the runs that the patch at a position takes from the input: the start of each in
+    /// both, and its length.
     #[inline(always)]
-    fn runs(&self, position: [usize; 4], group: usize, depth: usize, mut visit: impl FnMut(usize, usize, usize)) {
+    fn runs(
+        &self,
+        position: [usize; 4],
+        group: usize,
+        depth: usize,
+        mut visit: impl FnMut(usize, usize, usize),
+    ) {
         let Self { window, groups, .. } = self;
         let dilation = window.axes[2].dilation;
         window.lines(position, |tap, pixel, count| {
-            let (runs, len) = if *groups == 1 && dilation == 1 { (1, count * depth) } else { (count, depth) };
+            let (runs, len) =
+                if *groups == 1 && dilation == 1 { (1, count * depth) } else { (count, depth) };
             for run in 0..runs {
-                visit((tap + run) * depth, (pixel + run * dilation) * window.channels + group * depth, len);
+                visit(
+                    (tap + run) * depth,
+                    (pixel + run * dilation) * window.channels + group * depth,
+                    len,
+                );
             }
         });
     }
@@ -110,19 +126,28 @@ impl Conv {
                 patches.fill(T::ZERO);
             }
             self.runs(position, group, depth, |to, from, len| {
-                (0..count)
-                    .for_each(|at| copy_run(&mut patches[at * patch + to..][..len], &x[at * step + from..][..len]));
+                (0..count).for_each(|at| {
+                    copy_run(&mut patches[at * patch + to..][..len], &x[at * step + from..][..len])
+                });
             });
         });
         Matrix::new(scratch, pixels, patch)
     }
 
     /// Runs `body` on pieces of `data` in parallel, each with `scratch` elements of its own.
-    fn tasks<T: Real>(context: &Context, data: &mut [T], piece: usize, scratch: usize, body: &Task<T>) -> Result<()> {
+    fn tasks<T: Real>(
+        context: &Context,
+        data: &mut [T],
+        piece: usize,
+        scratch: usize,
+        body: &Task<T>,
+    ) -> Result<()> {
         let (device, failure) = (context.device(), std::sync::OnceLock::new());
         pieces(context.pool(), data, piece, &|start, piece| {
             let scratch = device.allocate(T::DTYPE, [scratch].into());
-            if let Err(error) = scratch.and_then(|mut it| it.as_mut_slice().map(|it| body(start, piece, it))) {
+            if let Err(error) =
+                scratch.and_then(|mut it| it.as_mut_slice().map(|it| body(start, piece, it)))
+            {
                 _ = failure.set(error);
             }
         });
@@ -153,18 +178,32 @@ impl Conv {
         Self::tasks(context, y, tile * self.filters, scratch, &|start, y, scratch| {
             let (first, pixels) = (start / self.filters, y.len() / self.filters);
             if self.groups == 1 {
-                let (patches, filter) = (self.patches(x, first, pixels, 0, scratch), self.columns(filter, 0));
-                return multiply_on(pool, y, patches, filter, &|at, values| epilogue.apply(start + at, values));
+                let (patches, filter) =
+                    (self.patches(x, first, pixels, 0, scratch), self.columns(filter, 0));
+                return multiply_on(pool, y, patches, filter, &|at, values| {
+                    epilogue.apply(start + at, values)
+                });
             }
             for group in 0..self.groups {
                 let patches = self.patches(x, first, pixels, group, scratch);
-                T::multiply(&mut self.columns_mut(y, group), patches, self.columns(filter, group), false);
+                T::multiply(
+                    &mut self.columns_mut(y, group),
+                    patches,
+                    self.columns(filter, group),
+                    false,
+                );
             }
             epilogue.apply(start, y);
         })
     }
 
-    pub fn input_gradient<T: Real>(&self, context: &Context, filter: &[T], dy: &[T], dx: &mut [T]) -> Result<()> {
+    pub fn input_gradient<T: Real>(
+        &self,
+        context: &Context,
+        filter: &[T],
+        dy: &[T],
+        dx: &mut [T],
+    ) -> Result<()> {
         if self.is_depthwise() {
             depthwise::input_gradient(context.pool(), self, filter, dy, dx);
             return Ok(());
@@ -173,48 +212,81 @@ impl Conv {
         let (item, outputs) = (self.window.inputs() * self.window.channels, self.window.outputs());
         let ((patch, tile), step) = (self.sizes(dy.len() / self.filters), self.window.step());
         let depth = self.window.channels / self.groups;
-        Self::tasks(context, dx, (tile / outputs).max(1) * item, tile.saturating_mul(patch), &|start, dx, scratch| {
-            let (first, end) = (start / item * outputs, (start + dx.len()) / item * outputs);
-            for (first, group) in
-                (first..end).step_by(tile).flat_map(|at| (0..self.groups).map(move |group| (at, group)))
-            {
-                let pixels = tile.min(end - first);
-                let dy = self.columns(&dy[first * self.filters..][..pixels * self.filters], group);
-                let filter = self.columns(filter, group).transposed();
-                T::multiply(&mut MatrixMut::new(scratch, pixels, patch), dy, filter, false);
-                self.window.spans(first, pixels, |index, position, count| {
-                    let mut runs = List::new();
-                    self.runs(position, group, depth, |from, to, len| runs.push((from, to - start, len)));
-                    for at in 0..count {
-                        for &(from, to, len) in &runs {
-                            let terms = &scratch[(index + at) * patch + from..][..len];
-                            dx[to + at * step..][..len].iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
+        Self::tasks(
+            context,
+            dx,
+            (tile / outputs).max(1) * item,
+            tile.saturating_mul(patch),
+            &|start, dx, scratch| {
+                let (first, end) = (start / item * outputs, (start + dx.len()) / item * outputs);
+                for (first, group) in (first..end)
+                    .step_by(tile)
+                    .flat_map(|at| (0..self.groups).map(move |group| (at, group)))
+                {
+                    let pixels = tile.min(end - first);
+                    let dy =
+                        self.columns(&dy[first * self.filters..][..pixels * self.filters], group);
+                    let filter = self.columns(filter, group).transposed();
+                    T::multiply(&mut MatrixMut::new(scratch, pixels, patch), dy, filter, false);
+                    self.window.spans(first, pixels, |index, position, count| {
+                        let mut runs = List::new();
+                        self.runs(position, group, depth, |from, to, len| {
+                            runs.push((from, to - start, len))
+                        });
+                        for at in 0..count {
+                            for &(from, to, len) in &runs {
+                                let terms = &scratch[(index + at) * patch + from..][..len];
+                                dx[to + at * step..][..len]
+                                    .iter_mut()
+                                    .zip(terms)
+                                    .for_each(|(sum, &term)| *sum += term);
+                            }
                         }
-                    }
-                });
-            }
-        })
+                    });
+                }
+            },
+        )
     }
 
-    pub fn filter_gradient<T: Real>(&self, context: &Context, x: &[T], dy: &[T], gradient: &mut [T]) -> Result<()> {
+    pub fn filter_gradient<T: Real>(
+        &self,
+        context: &Context,
+        x: &[T],
+        dy: &[T],
+        gradient: &mut [T],
+    ) -> Result<()> {
         let (pixels, size) = (dy.len() / self.filters, gradient.len());
         let (patch, tile) = self.sizes(pixels);
         let share = pixels.div_ceil(tile).div_ceil(FILTER_PARTS) * tile;
         let mut parts = context.zeros(T::DTYPE, [pixels.div_ceil(share), size])?;
-        Self::tasks(context, parts.as_mut_slice()?, size, tile.saturating_mul(patch), &|start, sum, scratch| {
-            let (first, end) = (start / size * share, pixels.min((start / size + 1) * share));
-            if self.is_depthwise() {
-                return depthwise::filter_gradient(self, x, first, &dy[first * self.filters..end * self.filters], sum);
-            }
-            for (first, group) in
-                (first..end).step_by(tile).flat_map(|at| (0..self.groups).map(move |group| (at, group)))
-            {
-                let pixels = tile.min(end - first);
-                let dy = self.columns(&dy[first * self.filters..][..pixels * self.filters], group);
-                let patches = self.patches(x, first, pixels, group, scratch).transposed();
-                T::multiply(&mut self.columns_mut(sum, group), patches, dy, true);
-            }
-        })?;
+        Self::tasks(
+            context,
+            parts.as_mut_slice()?,
+            size,
+            tile.saturating_mul(patch),
+            &|start, sum, scratch| {
+                let (first, end) = (start / size * share, pixels.min((start / size + 1) * share));
+                if self.is_depthwise() {
+                    return depthwise::filter_gradient(
+                        self,
+                        x,
+                        first,
+                        &dy[first * self.filters..end * self.filters],
+                        sum,
+                    );
+                }
+                for (first, group) in (first..end)
+                    .step_by(tile)
+                    .flat_map(|at| (0..self.groups).map(move |group| (at, group)))
+                {
+                    let pixels = tile.min(end - first);
+                    let dy =
+                        self.columns(&dy[first * self.filters..][..pixels * self.filters], group);
+                    let patches = self.patches(x, first, pixels, group, scratch).transposed();
+                    T::multiply(&mut self.columns_mut(sum, group), patches, dy, true);
+                }
+            },
+        )?;
         for part in parts.as_slice::<T>()?.chunks_exact(size) {
             gradient.iter_mut().zip(part).for_each(|(sum, &term)| *sum += term);
         }
