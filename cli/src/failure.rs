@@ -68,7 +68,8 @@ pub fn counted(count: usize, noun: &str) -> String {
 
 /// Names come from files, and must not be able to steer a terminal.
 pub fn harmless(text: impl Display) -> String {
-    let (text, is_unsafe) = (text.to_string(), |c: char| c.is_control() && c != '\n' && c != '\t');
+    let text = text.to_string();
+    let is_unsafe = |c: char| c.is_control() && c != '\n' && c != '\t';
     if !text.contains(is_unsafe) {
         return text;
     }

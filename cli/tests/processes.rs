@@ -22,10 +22,8 @@ fn rondel(words: &str) -> Command {
 /// Starts a process for each command, as Open MPI would, which names a job and gives no address.
 fn start(commands: &[&str]) -> Vec<Child> {
     static JOBS: AtomicUsize = AtomicUsize::new(0);
-    let (name, size) = (
-        format!("test-{}-{}", std::process::id(), JOBS.fetch_add(1, Relaxed)),
-        commands.len().to_string(),
-    );
+    let name = format!("test-{}-{}", std::process::id(), JOBS.fetch_add(1, Relaxed));
+    let size = commands.len().to_string();
     let start = |(rank, words): (usize, &&str)| {
         let mut command = rondel(words);
         command.env("OMPI_COMM_WORLD_RANK", rank.to_string()).env("PMIX_NAMESPACE", &name);

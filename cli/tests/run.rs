@@ -77,7 +77,8 @@ fn the_readmes_first_command_trains_the_classifier() {
 
 #[test]
 fn bad_files_and_names_get_one_error_that_names_them() {
-    let (folder, digits) = (Folder::new(), case("models/train-digits/graph.pb"));
+    let folder = Folder::new();
+    let digits = case("models/train-digits/graph.pb");
     let whole = std::fs::read(&digits).unwrap();
     for (name, bytes) in [
         ("empty.pb", &[][..]),
@@ -104,7 +105,8 @@ fn bad_files_and_names_get_one_error_that_names_them() {
 
 /// A loop that never ends, and sends an outfeed first.
 fn endless() -> GraphBuilder {
-    let (mut graph, mut cond) = (GraphBuilder::new(), GraphBuilder::new());
+    let mut graph = GraphBuilder::new();
+    let mut cond = GraphBuilder::new();
     let always = cond.constant(true);
     graph.define(cond.into_function("cond(i: int32) -> (going: bool)".parse().unwrap(), [always]));
     graph.define(
@@ -169,7 +171,8 @@ fn write_batch_graph(folder: &Folder) {
         .finish();
     let [zero, three] = [0i64, 3].map(|value| b.constant(value));
     b.op("Assign").name("init").inputs([&state, &zero]).finish();
-    let (scaled, sum) = (b.apply("Mul", &[&state, &three]), b.apply("Sum", &[&x, &zero]));
+    let scaled = b.apply("Mul", &[&state, &three]);
+    let sum = b.apply("Sum", &[&x, &zero]);
     let next = b.apply("AddV2", &[&scaled, &sum]);
     b.op("Assign").name("update").inputs([state, next]).finish();
     b.op("AddV2").name("double").inputs([&x, &x]).finish();
@@ -208,7 +211,8 @@ fn batches_are_joined_in_the_files_order_and_a_restore_resumes_at_the_same_batch
 /// differently.
 #[test]
 fn a_checkpoint_of_the_first_format_resumes_its_variables_its_draws_and_its_batches() {
-    let (folder, mut builder) = (Folder::new(), GraphBuilder::new());
+    let folder = Folder::new();
+    let mut builder = GraphBuilder::new();
     let [total, _never_set] = ["total", "never_set"].map(|name| {
         builder
             .op("VariableV2")
@@ -219,8 +223,8 @@ fn a_checkpoint_of_the_first_format_resumes_its_variables_its_draws_and_its_batc
     });
     let [zero, thousand] = [0, 1000].map(|value| builder.constant(value));
     builder.op("Assign").name("init").inputs([&total, &zero]).finish();
-    let (rows, scalar) =
-        (builder.placeholder("x", DType::I32, PartialShape::UNKNOWN), builder.constant([0; 0]));
+    let rows = builder.placeholder("x", DType::I32, PartialShape::UNKNOWN);
+    let scalar = builder.constant([0; 0]);
     let draw =
         builder.op("RandomUniformInt").inputs([&scalar, &zero, &thousand]).attr("seed", 1).finish();
     let sum = builder.apply("Sum", &[&rows, &zero]);
@@ -232,10 +236,8 @@ fn a_checkpoint_of_the_first_format_resumes_its_variables_its_draws_and_its_batc
     let line =
         "run graph.pb --init init --feed x=x.npy --batch 2 --shuffle 5 --epochs 2 --fetch train";
     let stored = root().join("cli/tests/stored/1/checkpoint").display().to_string();
-    let (unbroken, resumed) = (
-        folder.succeeds(line, ""),
-        folder.command(&format!("{line} --restore GRAPH"), &stored).output().unwrap(),
-    );
+    let unbroken = folder.succeeds(line, "");
+    let resumed = folder.command(&format!("{line} --restore GRAPH"), &stored).output().unwrap();
     assert!(
         String::from_utf8_lossy(&resumed.stderr).contains("resuming with step 4, up to step 8"),
         "{resumed:?}"
@@ -245,7 +247,8 @@ fn a_checkpoint_of_the_first_format_resumes_its_variables_its_draws_and_its_batc
 
 #[test]
 fn a_saved_model_that_is_saved_halfway_trains_to_the_same_bits() {
-    let (folder, model) = (Folder::new(), case("models/saved-module-training"));
+    let folder = Folder::new();
+    let model = case("models/saved-module-training");
     let train = |options: &str| {
         folder.succeeds(
             &format!("run GRAPH/model --signature train --feed x=GRAPH/x.npy --feed y=GRAPH/y.npy {options}"),

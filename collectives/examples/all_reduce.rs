@@ -10,7 +10,8 @@ use std::process::ExitCode;
 use rondel_collectives::{Group, ReduceOp, Result};
 
 fn sum(group: &mut Group, rounds: u64) -> Result<()> {
-    let (rank, size) = (group.rank(), group.size());
+    let rank = group.rank();
+    let size = group.size();
     println!("rank {rank} of {size} joined, on {} host(s)", group.hosts());
     for _ in 0..rounds {
         for len in [1, 1 << 20] {

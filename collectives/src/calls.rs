@@ -26,8 +26,8 @@ impl Group {
         values: &mut [u8],
         op: ReduceOp,
     ) -> Result<()> {
-        let (arithmetic, algorithm) =
-            (Arithmetic::new(element, op, self.size()), self.settings.algorithm);
+        let arithmetic = Arithmetic::new(element, op, self.size());
+        let algorithm = self.settings.algorithm;
         self.run(call.op(op, algorithm), |engine| {
             algorithms::all_reduce(
                 &mut engine.mesh,
@@ -46,8 +46,8 @@ impl Group {
         op: ReduceOp,
         root: usize,
     ) -> Result<()> {
-        let (arithmetic, algorithm) =
-            (Arithmetic::new(T::TYPE, op, self.size()), self.settings.algorithm);
+        let arithmetic = Arithmetic::new(T::TYPE, op, self.size());
+        let algorithm = self.settings.algorithm;
         let call = Call::of::<T>(Kind::Reduce, values.len()).op(op, algorithm).root(root);
         self.check_root(call, root)?;
         self.run(call, |engine| {
@@ -73,7 +73,8 @@ impl Group {
 
     /// Fills `all` with every rank's `mine`, in rank order. All are equally long.
     pub fn all_gather<T: Element>(&mut self, mine: &[T], all: &mut [T]) -> Result<()> {
-        let (call, part) = (Call::of::<T>(Kind::AllGather, mine.len()), size_of_val(mine));
+        let call = Call::of::<T>(Kind::AllGather, mine.len());
+        let part = size_of_val(mine);
         self.check_parts(call, all.len(), mine.len())?;
         self.run(call, |engine| {
             algorithms::all_gather(
@@ -87,7 +88,8 @@ impl Group {
 
     /// Returns every rank's `mine`, of any lengths, joined in rank order; and those lengths.
     pub fn all_gather_uneven<T: Element>(&mut self, mine: &[T]) -> Result<(Vec<T>, Vec<usize>)> {
-        let (mut all, mut counts) = (Vec::new(), vec![0u64; self.size()]);
+        let mut all = Vec::new();
+        let mut counts = vec![0u64; self.size()];
         self.run(Call::of::<T>(Kind::AllGatherUneven, 0), |engine| {
             let mesh = &mut engine.mesh;
             algorithms::all_gather(
@@ -137,7 +139,8 @@ impl Group {
 
     /// Sends the `r`th part of `input` to rank `r`, and fills the `r`th part of `output` from it.
     pub fn all_to_all<T: Element>(&mut self, input: &[T], output: &mut [T]) -> Result<()> {
-        let (call, count) = (Call::of::<T>(Kind::AllToAll, input.len()), input.len() / self.size());
+        let call = Call::of::<T>(Kind::AllToAll, input.len());
+        let count = input.len() / self.size();
         self.check_parts(call, input.len(), count)?;
         self.check_parts(call, output.len(), count)?;
         let part = |rank: usize| rank * count * size_of::<T>()..(rank + 1) * count * size_of::<T>();
@@ -162,7 +165,9 @@ impl Group {
         output: &mut [T],
         received: &[usize],
     ) -> Result<()> {
-        let (call, rank, size) = (Call::of::<T>(Kind::AllToAllUneven, 0), self.rank(), self.size());
+        let call = Call::of::<T>(Kind::AllToAllUneven, 0);
+        let rank = self.rank();
+        let size = self.size();
         for (counts, len) in [(sent, input.len()), (received, output.len())] {
             if counts.len() != size
                 || counts.iter().try_fold(0, |sum: usize, &count| sum.checked_add(count))
@@ -178,21 +183,24 @@ impl Group {
             let lens = counts.iter().map(|count| count * size_of::<T>());
             Vec::from_iter(lens.scan(0, |end, len| Some(std::mem::replace(end, *end + len)..*end)))
         };
-        let (outgoing, incoming, word) =
-            (parts(sent), parts(received), |rank: usize| 8 * rank..8 * (rank + 1));
-        let (ours, mut theirs) =
-            (Vec::from_iter(sent.iter().map(|&count| count as u64)), vec![0u64; size]);
+        let outgoing = parts(sent);
+        let incoming = parts(received);
+        let word = |rank: usize| 8 * rank..8 * (rank + 1);
+        let ours = Vec::from_iter(sent.iter().map(|&count| count as u64));
+        let mut theirs = vec![0u64; size];
         self.run(call, |engine| {
             let mesh = &mut engine.mesh;
             algorithms::deal(mesh, cast_slice(&ours), &word, cast_slice_mut(&mut theirs), &word)?;
             if let Some(from) = (0..size).find(|&from| theirs[from] != received[from] as u64) {
-                let (sent, expected) = (theirs[from], received[from]);
+                let sent = theirs[from];
+                let expected = received[from];
                 return Err(mesh.fail(status!(
                     InvalidArgument,
                     "rank {from} sends {sent} elements to rank {rank}, which expects {expected}"
                 )));
             }
-            let (input, output) = (cast_slice(input), cast_slice_mut(output));
+            let input = cast_slice(input);
+            let output = cast_slice_mut(output);
             algorithms::deal(mesh, input, &|to| outgoing[to].clone(), output, &|from| {
                 incoming[from].clone()
             })
@@ -202,11 +210,9 @@ impl Group {
     /// Fills the `all` of `root` with every rank's `mine`, in rank order. The other ranks' `all` is
     /// ignored.
     pub fn gather<T: Element>(&mut self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
-        let (call, part, is_root) = (
-            Call::of::<T>(Kind::Gather, mine.len()).root(root),
-            size_of_val(mine),
-            self.rank() == root,
-        );
+        let call = Call::of::<T>(Kind::Gather, mine.len()).root(root);
+        let part = size_of_val(mine);
+        let is_root = self.rank() == root;
         self.check_root(call, root)?;
         if is_root {
             self.check_parts(call, all.len(), mine.len())?;
@@ -227,11 +233,9 @@ impl Group {
     /// Fills each rank's `mine` with its part of the `all` of `root`. The other ranks' `all` is
     /// ignored.
     pub fn scatter<T: Element>(&mut self, all: &[T], mine: &mut [T], root: usize) -> Result<()> {
-        let (call, part, is_root) = (
-            Call::of::<T>(Kind::Scatter, mine.len()).root(root),
-            size_of_val(mine),
-            self.rank() == root,
-        );
+        let call = Call::of::<T>(Kind::Scatter, mine.len()).root(root);
+        let part = size_of_val(mine);
+        let is_root = self.rank() == root;
         self.check_root(call, root)?;
         if is_root {
             self.check_parts(call, all.len(), mine.len())?;

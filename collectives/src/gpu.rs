@@ -84,10 +84,8 @@ impl GpuGroup {
         };
 
         let key = CliqueKey::new((0..group.size() as u32).map(GlobalDeviceId))?;
-        let (local, deadline) = (
-            [(GlobalDeviceId(group.rank() as u32), gpu.clone())],
-            Deadline::after(group.settings.timeout),
-        );
+        let local = [(GlobalDeviceId(group.rank() as u32), gpu.clone())];
+        let deadline = Deadline::after(group.settings.timeout);
         let clique =
             Cliques::new(nccl).acquire_with(key, local, deadline, &CancelToken::new(), |request| {
                 group.nccl_id(request)
@@ -196,13 +194,14 @@ impl GpuGroup {
     /// NCCL hangs on calls that differ, and on ranks that stay away. The group names both.
     fn agree(&mut self, call: &str) -> Result<()> {
         const WIDTH: usize = 72;
-        let (mine, mut all) = (format!("{call:WIDTH$.WIDTH$}"), vec![0; WIDTH * self.group.size()]);
+        let mine = format!("{call:WIDTH$.WIDTH$}");
+        let mut all = vec![0; WIDTH * self.group.size()];
         self.group.all_gather(mine.as_bytes(), &mut all)?;
         if let Some((rank, theirs)) =
             all.chunks(WIDTH).enumerate().find(|(_, theirs)| *theirs != mine.as_bytes())
         {
-            let (me, theirs) =
-                (self.group.rank(), String::from_utf8_lossy(theirs.trim_ascii_end()));
+            let me = self.group.rank();
+            let theirs = String::from_utf8_lossy(theirs.trim_ascii_end());
             bail!(
                 InvalidArgument,
                 "the calls differ: rank {me} called {call}, but rank {rank} called {theirs}"

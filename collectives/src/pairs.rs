@@ -46,8 +46,9 @@ struct Message {
 
 impl Message {
     fn open<T: Element>(group: &Group, kind: Kind, peer: usize, count: usize) -> Result<Self> {
-        let (call, size, timeout) =
-            (Call::of::<T>(kind, count).root(peer), group.size(), group.settings.timeout);
+        let call = Call::of::<T>(kind, count).root(peer);
+        let size = group.size();
+        let timeout = group.settings.timeout;
         let what = describe(call.0);
         ensure!(
             peer < size,
@@ -119,7 +120,9 @@ impl Message {
             bytemuck::try_pod_read_unaligned(header).unwrap_or([u64::MAX; 2]).map(u64::from_le);
         if piece == 0 && theirs != self.sent.0 {
             let theirs = describe(theirs);
-            let (peer, rank, mine) = (self.peer, self.group.mailbox.rank(), describe(self.call.0));
+            let peer = self.peer;
+            let rank = self.group.mailbox.rank();
+            let mine = describe(self.call.0);
             let cause = status!(
                 InvalidArgument,
                 "the ranks' calls differ: rank {peer} called {theirs}, but rank {rank} called {mine}"
@@ -191,7 +194,9 @@ fn receive_from<T: Element, B: AsMut<[T]> + Send + 'static>(
     else {
         return;
     };
-    let (mailbox, peer, key) = (message.group.mailbox.clone(), message.peer, message.key(piece));
+    let mailbox = message.group.mailbox.clone();
+    let peer = message.peer;
+    let key = message.key(piece);
     mailbox.recv(peer, &key, move |data| {
         let Some((message, values, _)) = &mut flight.parts else { return };
         if message
@@ -242,7 +247,8 @@ impl Group {
         let flight = Arc::new(flight);
         let Some((message, values, _)) = &flight.parts else { return request };
         for piece in message.pieces() {
-            let (key, shared) = (message.key(piece), flight.clone());
+            let key = message.key(piece);
+            let shared = flight.clone();
             let done = move |result: Result<()>| {
                 shared.parts.iter().for_each(|(message, ..)| drop(message.note(result.clone())))
             };

@@ -149,7 +149,8 @@ impl Group {
                 return request;
             }
         };
-        let (engine, in_flight) = (self.engine.take(), worker.in_flight.clone());
+        let engine = self.engine.take();
+        let in_flight = worker.in_flight.clone();
         in_flight.fetch_add(1, Relaxed);
         worker.push(Box::new(move |view| {
             (view.engine, view.settings) = (engine.or(view.engine.take()), settings);

@@ -108,11 +108,10 @@ pub fn simulate_all_reduce(
         (1..=MAX_RANKS).contains(&size) && bytes <= MAX_BYTES && size * bytes <= MAX_WORK;
     ensure!(within_limits, InvalidArgument, "cannot simulate {size} ranks with {bytes} bytes each");
     let labels: Vec<_> = (0..size).map(|rank| rank / ranks_per_host).collect();
-    let (mut values, mut scratch) = (vec![0f32; bytes / 4], Scratch::default());
-    let (values, arithmetic) = (
-        bytemuck::cast_slice_mut(&mut values),
-        Arithmetic::new(ElementType::F32, ReduceOp::Sum, size),
-    );
+    let mut values = vec![0f32; bytes / 4];
+    let mut scratch = Scratch::default();
+    let values = bytemuck::cast_slice_mut(&mut values);
+    let arithmetic = Arithmetic::new(ElementType::F32, ReduceOp::Sum, size);
     let cost = simulate(&labels, |wire| {
         algorithms::all_reduce(wire, &mut scratch.wide, algorithm, arithmetic, values)
     })?;
@@ -126,15 +125,20 @@ pub(crate) fn simulate(
     hosts: &[usize],
     mut call: impl FnMut(&mut Recorder<'_>) -> Result<()>,
 ) -> Result<Cost> {
-    let (size, topology) = (hosts.len(), Topology::new(hosts.iter().copied()));
+    let size = hosts.len();
+    let topology = Topology::new(hosts.iter().copied());
     let zeros = vec![0u64; topology.max_message() / 8];
-    let (mut cost, mut leaving, mut scripts) = (Cost::default(), vec![0; size], Vec::new());
+    let mut cost = Cost::default();
+    let mut leaving = vec![0; size];
+    let mut scripts = Vec::new();
     for rank in 0..size {
-        let (events, zeros) = (VecDeque::new(), bytemuck::cast_slice(&zeros));
+        let events = VecDeque::new();
+        let zeros = bytemuck::cast_slice(&zeros);
         let mut recorder =
             Recorder { rank, topology: &topology, events, zeros, received: vec![0; size] };
         call(&mut recorder)?;
-        let (mut peers, mut sent) = (BTreeSet::new(), 0);
+        let mut peers = BTreeSet::new();
+        let mut sent = 0;
         for &event in &recorder.events {
             let (Event::Send { to: peer, .. }
             | Event::Recv { from: peer, .. }
@@ -159,7 +163,8 @@ pub(crate) fn simulate(
 fn replay(mut scripts: Vec<VecDeque<Event>>) -> Result<usize> {
     // Each message in a link has its length and the step in which it arrives.
     let mut links = HashMap::<(usize, usize), VecDeque<(usize, usize)>>::new();
-    let (mut clocks, mut moved) = (vec![0; scripts.len()], true);
+    let mut clocks = vec![0; scripts.len()];
+    let mut moved = true;
     while std::mem::take(&mut moved) {
         for (rank, script) in scripts.iter_mut().enumerate() {
             while let Some(&event) = script.front() {
@@ -182,7 +187,7 @@ fn replay(mut scripts: Vec<VecDeque<Event>>) -> Result<usize> {
                         clocks[rank] = step.max(clocks[rank]);
                     }
                     Event::Release { from } => {
-                        drop(links.entry((from, rank)).or_default().pop_front())
+                        links.entry((from, rank)).or_default().pop_front();
                     }
                 }
                 script.pop_front();
@@ -227,13 +232,17 @@ mod tests {
             element in prop::sample::select(vec![ElementType::Bf16, ElementType::F64]),
             root: prop::sample::Index,
         ) {
-            let (size, mut scratch, mut values) = (hosts.len(), Scratch::default(), vec![0u64; words]);
-            let (values, arithmetic) = (bytemuck::cast_slice_mut(&mut values), Arithmetic::new(element, ReduceOp::Mean, size));
+            let size = hosts.len();
+            let mut scratch = Scratch::default();
+            let mut values = vec![0u64; words];
+            let values = bytemuck::cast_slice_mut(&mut values);
+            let arithmetic = Arithmetic::new(element, ReduceOp::Mean, size);
             for algorithm in [Algorithm::Auto, Algorithm::Ring, Algorithm::Reproducible] {
                 simulate(&hosts, |wire| algorithms::all_reduce(wire, &mut scratch.wide, algorithm, arithmetic, values))?;
             }
             simulate(&hosts, |wire| algorithms::broadcast(wire, values, root.index(size)))?;
-            let (start, zeros) = (|rank: usize| 8 * words * rank * rank / size / size, vec![0; 8 * words]);
+            let start = |rank: usize| 8 * words * rank * rank / size / size;
+            let zeros = vec![0; 8 * words];
             simulate(&hosts, |wire| algorithms::all_gather(wire, &zeros[start(wire.rank)..start(wire.rank + 1)], values, &start))?;
         }
     }

@@ -144,8 +144,8 @@ impl ClientBuilder {
 
     /// Opens the devices.
     pub fn build(self) -> Result<Client> {
-        let (count, limit) =
-            (self.cpus.len().saturating_add(self.accelerators.len()), Client::MAX_DEVICES);
+        let count = self.cpus.len().saturating_add(self.accelerators.len());
+        let limit = Client::MAX_DEVICES;
         ensure!(count <= limit, InvalidArgument, "{count} devices exceed the limit of {limit}");
         ensure!(
             u32::try_from(self.cpus.end).is_ok(),

@@ -34,7 +34,8 @@ impl Device {
     ) -> Self {
         let full_name = name.to_string();
         let incarnation = RandomState::new().hash_one(&full_name).max(1); // Its keys come from the system.
-        let (resources, outfeed) = (Arc::default(), OutfeedQueue::new(&full_name));
+        let resources = Arc::default();
+        let outfeed = OutfeedQueue::new(&full_name);
         Self {
             name,
             full_name,

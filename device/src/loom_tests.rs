@@ -31,7 +31,8 @@ fn push(queue: &OutfeedQueue, cancel: &CancelToken) -> Pending<bool> {
 fn push_against_close() {
     model(|| {
         let queue = OutfeedQueue::new("cpu");
-        let (listener, closing) = (queue.listen(1).unwrap(), queue.clone());
+        let listener = queue.listen(1).unwrap();
+        let closing = queue.clone();
         thread::spawn(move || closing.close());
         let pushes = [(); 2].map(|()| push(&queue, &CancelToken::new()));
         let admitted = pushes
@@ -49,7 +50,8 @@ fn push_against_close() {
 #[test]
 fn a_parking_push_against_cancellation() {
     model(|| {
-        let (queue, cancel) = (OutfeedQueue::new("cpu"), CancelToken::new());
+        let queue = OutfeedQueue::new("cpu");
+        let cancel = CancelToken::new();
         let _listener = queue.listen(1).unwrap();
         push(&queue, &cancel);
         let cancelling = cancel.clone();
@@ -61,7 +63,8 @@ fn a_parking_push_against_cancellation() {
 #[test]
 fn a_push_that_parks_behind_a_batch_against_the_batch_ending() {
     model(|| {
-        let (queue, cancel) = (OutfeedQueue::new("cpu"), CancelToken::new());
+        let queue = OutfeedQueue::new("cpu");
+        let cancel = CancelToken::new();
         let listener = queue.listen(1000).unwrap();
         (0..2).for_each(|_| drop(push(&queue, &cancel)));
         assert_eq!(listener.next_batch(Deadline::NEVER).unwrap().len(), 2);

@@ -125,8 +125,9 @@ fn item(consumer: u32) -> OutfeedItem {
 
 #[test]
 fn a_parked_producer_ends_by_cancellation_or_with_the_client() {
-    let (client, cancel, (sender, seen)) =
-        (Client::builder().build().unwrap(), CancelToken::new(), mpsc::channel());
+    let client = Client::builder().build().unwrap();
+    let cancel = CancelToken::new();
+    let (sender, seen) = mpsc::channel();
     let queue = client.devices()[0].outfeed().clone();
     let listener = queue.listen(1).unwrap();
     for (consumer, cancel) in [(1, &cancel), (2, &cancel), (3, &CancelToken::new())] {
@@ -177,7 +178,8 @@ proptest! {
         tuples in prop::collection::vec(prop::collection::vec(tensors(), 0..3), 0..20),
         limit in 0..20_000usize,
     ) {
-        let (queue, mut taken) = (OutfeedQueue::new("cpu"), Vec::new());
+        let queue = OutfeedQueue::new("cpu");
+        let mut taken = Vec::new();
         let listener = queue.listen(limit).unwrap();
         let items = Vec::from_iter((1..).zip(tuples).map(|(consumer, values)| OutfeedItem { consumer, values }));
         items.iter().for_each(|item| queue.push(item.clone(), &CancelToken::new(), Box::new(Result::unwrap)));

@@ -124,7 +124,8 @@ impl Context {
     /// Adds a function, which [`call`](Self::call) and other functions can then use. Its name must
     /// be new, or stand for an equal function.
     pub fn register(&self, function: FunctionDef) -> Result<()> {
-        let (name, function) = (function.signature.name.clone(), Arc::new(function));
+        let name = function.signature.name.clone();
+        let function = Arc::new(function);
         let known =
             self.library.lock().entry(name.clone()).or_insert_with(|| function.clone()).clone();
         ensure!(known == function, AlreadyExists, "another function is already called '{name}'");

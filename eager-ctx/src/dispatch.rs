@@ -128,7 +128,8 @@ impl Form<'_> {
                 )
             })?,
         };
-        let (node, devices) = (self.node(&signature)?, runtime.client().devices());
+        let node = self.node(&signature)?;
+        let devices = runtime.client().devices();
         let device = &devices[self.device];
         if !as_function && !library.contains_key(self.op) {
             let kernel =

@@ -57,7 +57,8 @@ impl Context {
     /// input's.
     #[inline(always)]
     fn prepare(&self, call: Call<'_>) -> Result<Cow<'_, Arc<Prepared>>> {
-        let (mut few, mut many) = ([(DType::Bool, 0); FEW_INPUTS], Vec::new());
+        let mut few = [(DType::Bool, 0); FEW_INPUTS];
+        let mut many = Vec::new();
         let kinds = few.get_mut(..call.inputs.len()).unwrap_or_else(|| {
             many.resize(call.inputs.len(), (DType::Bool, 0));
             &mut many
@@ -91,7 +92,8 @@ impl Context {
         let is_elsewhere =
             |(_, input): &(_, &(DType, usize))| input.1 != device && input.0 != DType::Resource;
         for (index, &(dtype, home)) in inputs.iter().enumerate().filter(is_elsewhere) {
-            let (home, device) = (&self.devices()[home], &self.devices()[device]);
+            let home = &self.devices()[home];
+            let device = &self.devices()[device];
             let mismatch =
                 format_args!("input {index} of {op} is on {home}, but the op runs on {device}");
             match (policy, dtype) {
@@ -143,7 +145,8 @@ impl Context {
         if let Some(queues) = &self.queues {
             return self.enqueue(queues, prepared.into_owned(), step, inputs);
         }
-        let (mut outputs, mut handles) = (Slots::new(), SmallVec::new());
+        let mut outputs = Slots::new();
+        let mut handles = SmallVec::new();
         self.core.run(&prepared, step, inputs.iter().copied(), &mut outputs)?;
         for (output, (_, device)) in outputs.iter_mut().zip(&prepared.outputs) {
             handles.push(Handle::ready(output.take().expect("a run sets every output"), device));
@@ -163,8 +166,9 @@ impl Context {
             .iter()
             .map(|(dtype, device)| Handle::pending(*dtype, device, self.core.steps.timeout));
         let (handles, fillers): (SmallVec<_>, Vec<_>) = pending.unzip();
-        let (core, inputs, job) =
-            (self.core.clone(), Vec::from_iter(inputs.iter().copied().cloned()), prepared.clone());
+        let core = self.core.clone();
+        let inputs = Vec::from_iter(inputs.iter().copied().cloned());
+        let job = prepared.clone();
         queues.push(&prepared.devices, self.core.steps.deadline(), move || {
             let mut outputs = Slots::new();
             let outcome = core

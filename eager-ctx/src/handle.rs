@@ -133,7 +133,8 @@ impl Handle {
 impl Slot {
     fn wait(&self, device: &Device) -> Result<Tensor> {
         let deadline = self.timeout.map_or(Deadline::NEVER, Deadline::after);
-        let (mut outcome, mut timed_out) = (self.outcome.lock(), false);
+        let mut outcome = self.outcome.lock();
+        let mut timed_out = false;
         loop {
             if let Some(outcome) = &*outcome {
                 return outcome.clone();

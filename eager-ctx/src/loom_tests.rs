@@ -13,7 +13,8 @@ use crate::steps::Steps;
 fn reset_against_lookup_of_the_global_rendezvous() {
     model(|| {
         let steps = Arc::new(Steps::new(None, None));
-        let (old, resetting) = (steps.table.find_or_create(GLOBAL_STEP), steps.clone());
+        let old = steps.table.find_or_create(GLOBAL_STEP);
+        let resetting = steps.clone();
         let reset = thread::spawn(move || resetting.reset_global());
         let found = steps.table.find_or_create(GLOBAL_STEP);
         reset.join().unwrap();

@@ -99,7 +99,8 @@ impl Queues {
 
 impl Progress {
     fn wait_below(&self, limit: usize, deadline: Deadline) -> Result<MutexGuard<'_, Tally>> {
-        let (mut tally, mut timed_out) = (self.tally.lock(), false);
+        let mut tally = self.tally.lock();
+        let mut timed_out = false;
         while tally.in_flight >= limit {
             ensure!(
                 !timed_out,

@@ -31,7 +31,8 @@ fn f(ctx: &Context, x: i32, y: i32) -> Result<i32> {
 #[test]
 fn kernels_are_cached_by_type_and_wrong_calls_explain_themselves() {
     let ctx = Context::new().unwrap();
-    let (int, float) = (ctx.constant(2), ctx.constant(2.0f32));
+    let int = ctx.constant(2);
+    let float = ctx.constant(2.0f32);
     for x in [&int, &float, &int] {
         assert_eq!(ctx.add(x, x).unwrap().dtype(), x.dtype());
     }
@@ -93,7 +94,8 @@ fn each_placement_policy_decides_about_foreign_inputs() {
 
 #[test]
 fn async_calls_return_while_a_kernel_is_blocked_and_an_error_poisons_its_dependents() {
-    let (gate, client) = (Arc::new(Barrier::new(2)), Client::builder().build().unwrap());
+    let gate = Arc::new(Barrier::new(2));
+    let client = Client::builder().build().unwrap();
     let held = gate.clone();
     let runtime = Runtime::builder(client).ops(|ops| {
         ops.define("Hold() -> (y: int32)", move |_| {
@@ -107,9 +109,10 @@ fn async_calls_return_while_a_kernel_is_blocked_and_an_error_poisons_its_depende
     });
     let ctx =
         Context::builder().runtime(runtime.build().unwrap()).mode(Mode::Async).build().unwrap();
-    let (zero, one) = (ctx.op("Hold").output().unwrap(), ctx.constant(1));
-    let (poisoned, healthy) =
-        (ctx.neg(&ctx.div(&one, &zero).unwrap()).unwrap(), ctx.add(&one, &zero).unwrap());
+    let zero = ctx.op("Hold").output().unwrap();
+    let one = ctx.constant(1);
+    let poisoned = ctx.neg(&ctx.div(&one, &zero).unwrap()).unwrap();
+    let healthy = ctx.add(&one, &zero).unwrap();
     assert!(!zero.is_ready() && !healthy.is_ready());
     gate.wait();
 
@@ -149,7 +152,8 @@ fn the_global_rendezvous_is_counted_reset_and_cleaned_up() {
     ctx.reset_global_rendezvous();
     assert_eq!((held.status(), Arc::strong_count(&held)), (Err(status!(Aborted, "Cleanup -1")), 1));
     assert_eq!(f(&ctx, 4, 2), Ok(4));
-    let (global, step) = (ctx.global_rendezvous(), ctx.steps().find_or_create(7));
+    let global = ctx.global_rendezvous();
+    let step = ctx.steps().find_or_create(7);
     drop(ctx);
     assert_eq!(
         (global.status().is_err(), step.status()),
@@ -179,7 +183,8 @@ fn the_creator_comes_before_the_remote_manager_which_remote_devices_need() {
     };
     assert_eq!(runtime().build().err().map(|error| error.code()), Some(Code::InvalidArgument));
 
-    let (remote, creator) = (Arc::new(Recorder::default()), Arc::new(Recorder::default()));
+    let remote = Arc::new(Recorder::default());
+    let creator = Arc::new(Recorder::default());
     let builder =
         || Context::builder().runtime(runtime().remote_rendezvous(remote.clone()).build().unwrap());
     let calls = creator.clone();
@@ -235,8 +240,10 @@ fn a_lonely_collective_ends_at_the_timeout_or_with_the_context() {
 proptest::proptest! {
     #[test]
     fn shorthands_equal_plain_rust(pairs in proptest::collection::vec((-99..99i32, -99..99i32), 0..20)) {
-        let (ctx, (xs, ys)): (_, (Vec<_>, Vec<_>)) = (Context::new().unwrap(), pairs.iter().copied().unzip());
-        let (x, y) = (ctx.constant(&xs[..]), ctx.constant(&ys[..]));
+        let ctx = Context::new().unwrap();
+        let (xs, ys): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
+        let x = ctx.constant(&xs[..]);
+        let y = ctx.constant(&ys[..]);
         let total = ctx.sum(&ctx.maximum(&ctx.mul(&x, &y).unwrap(), &ctx.sub(&x, &y).unwrap()).unwrap()).unwrap();
         proptest::prop_assert_eq!(total.item(), Ok(pairs.iter().map(|(x, y)| (x * y).max(x - y)).sum::<i32>()));
     }

@@ -22,8 +22,9 @@ pub(crate) fn wrap(
     library: Library,
     ops: &dyn Signatures,
 ) -> Result<Vec<NodeDef>> {
-    let (mut builder, mut def, count) =
-        (GraphBuilder::new(), NodeDef::new(name, call.op()), call.output_types().len());
+    let mut builder = GraphBuilder::new();
+    let mut def = NodeDef::new(name, call.op());
+    let count = call.output_types().len();
     for (index, (&dtype, device)) in call.input_types().iter().zip(devices.inputs).enumerate() {
         let arg = builder.op("_Arg").name(&format!("{name}/_input_{index}")).device(device);
         def.inputs.push(arg.attr("index", index).attr("T", dtype).finish().to_string());

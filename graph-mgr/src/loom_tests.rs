@@ -8,8 +8,8 @@ use crate::*;
 #[test]
 fn deregister_against_execute() {
     model(|| {
-        let (client, cell) =
-            (Client::builder().threads(1).build().unwrap(), Arc::new(std::sync::OnceLock::new()));
+        let client = Client::builder().threads(1).build().unwrap();
+        let cell = Arc::new(std::sync::OnceLock::new());
         let own = Arc::downgrade(&cell);
         let runtime = Runtime::builder(client).ops(|ops| {
             ops.define("stateful CheckHeld()", move |_| {
@@ -26,12 +26,14 @@ fn deregister_against_execute() {
             });
         });
         let manager = cell.get_or_init(|| GraphMgr::new(runtime.build().unwrap()));
-        let (mut builder, mut options) = (GraphBuilder::new(), CompileOptions::default());
+        let mut builder = GraphBuilder::new();
+        let mut options = CompileOptions::default();
         builder.on("/job:localhost/replica:0/task:0/device:CPU:0").apply("CheckHeld", &[]);
         options.optimize = false;
         let handle = manager.register("s", builder.finish(), &options).unwrap();
 
-        let (other, same_handle) = (cell.clone(), handle.clone());
+        let other = cell.clone();
+        let same_handle = handle.clone();
         let deregister =
             thread::spawn(move || other.get().unwrap().deregister(&same_handle).unwrap());
         let (promise, mut outcome) = oneshot();

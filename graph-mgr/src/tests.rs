@@ -107,7 +107,8 @@ fn a_failed_registration_names_its_node_and_leaves_nothing() {
     assert!(partial.message().starts_with("Missing device name in: vague"), "{partial}");
 
     let late_failure = register(placed(|b, _| {
-        let (noise, token) = (random(b), b.constant(0));
+        let noise = random(b);
+        let token = b.constant(0);
         b.op("Outfeed").inputs([&token, &noise]).attr("consumer", 0).finish();
         noise
     }));
@@ -187,13 +188,12 @@ fn accumulator() -> Session {
             .attr("shape", PartialShape::from([]))
             .finish()
     };
-    let (total, count, _) = (
-        variable("VarHandleOp", "total"),
-        variable("VariableV2", "count"),
-        variable("VarHandleOp", "unset"),
-    );
-    let (zero, one, x) =
-        (b.constant(0.0f32), b.constant(1.0f32), b.on("/cpu:1").placeholder("x", DType::F32, []));
+    let total = variable("VarHandleOp", "total");
+    let count = variable("VariableV2", "count");
+    let _ = variable("VarHandleOp", "unset");
+    let zero = b.constant(0.0f32);
+    let one = b.constant(1.0f32);
+    let x = b.on("/cpu:1").placeholder("x", DType::F32, []);
     let inits =
         [b.apply("AssignVariableOp", &[&total, &zero]), b.apply("Assign", &[&count, &zero])];
     b.op("NoOp").name("init").after(&inits[0]).after(&inits[1]).finish();
@@ -219,7 +219,9 @@ fn accumulate(session: &Session, steps: usize) -> Vec<Tensor> {
 
 #[test]
 fn a_run_that_is_saved_and_restored_equals_an_unbroken_one() {
-    let (folder, unbroken, resumed) = (tempfile::tempdir().unwrap(), accumulator(), accumulator());
+    let folder = tempfile::tempdir().unwrap();
+    let unbroken = accumulator();
+    let resumed = accumulator();
     let prefix = folder.path().join("new/model");
     unbroken.run(&[], &[], &["init"]).unwrap();
     accumulate(&unbroken, 3);
@@ -277,7 +279,8 @@ proptest::proptest! {
 
     #[test]
     fn concurrent_steps_keep_their_own_tensors(values in proptest::collection::vec(-99..99i16, 1..12)) {
-        let (manager, (sender, outcomes)) = (manager(), mpsc::channel());
+        let manager = manager();
+        let (sender, outcomes) = mpsc::channel();
         let handle = manager.register("s", placed(|b, x| b.apply("Neg", &[x])), &CompileOptions::default()).unwrap();
         for id in 0..values.len() {
             let sender = sender.clone();

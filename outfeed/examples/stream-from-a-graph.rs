@@ -9,7 +9,8 @@ use rondel_outfeed::{Receiver, Value};
 const ESTIMATES: u32 = 1;
 
 fn estimates(of: f64) -> Result<Vec<f64>> {
-    let (runtime, (sender, seen)) = (Runtime::with_cpus(2)?, mpsc::channel());
+    let runtime = Runtime::with_cpus(2)?;
+    let (sender, seen) = mpsc::channel();
     let on_item = move |device: &str, _consumer, values: Vec<Tensor>| {
         println!("{device}: {:#}", values[0]);
         _ = sender.send(values[0].item()?);
@@ -19,9 +20,10 @@ fn estimates(of: f64) -> Result<Vec<f64>> {
     receiver.start()?;
 
     let mut graph = GraphBuilder::new();
-    let (target, half) =
-        (graph.on("/cpu:1").placeholder("target", DType::F64, []), graph.constant(0.5));
-    let (mut x, mut token) = (graph.constant(1.0), Receiver::create_token(&mut graph));
+    let target = graph.on("/cpu:1").placeholder("target", DType::F64, []);
+    let half = graph.constant(0.5);
+    let mut x = graph.constant(1.0);
+    let mut token = Receiver::create_token(&mut graph);
     for _ in 0..5 {
         let quotient = graph.apply("RealDiv", &[&target, &x]);
         let sum = graph.apply("AddV2", &[&x, &quotient]);

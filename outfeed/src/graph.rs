@@ -54,7 +54,8 @@ impl Receiver {
             values.iter().map(|value| (value.dtype, value.shape.clone())).collect();
         let previous =
             self.consumers.0.lock().entry(consumer).or_insert_with(|| layout.clone()).clone();
-        let (new, old) = (describe(&layout), describe(&previous));
+        let new = describe(&layout);
+        let old = describe(&previous);
         ensure!(
             layout == previous,
             InvalidArgument,

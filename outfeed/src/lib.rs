@@ -100,7 +100,8 @@ impl Receiver {
     /// Starts delivery. Until then, items gather in the queues.
     pub fn start(&mut self) -> Result<()> {
         for listener in &self.listeners[self.threads.len()..] {
-            let (shared, listener) = (self.shared.clone(), listener.clone());
+            let shared = self.shared.clone();
+            let listener = listener.clone();
             self.threads.push(
                 thread::Builder::new()
                     .name("rondel-outfeed".into())

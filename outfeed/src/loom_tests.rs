@@ -5,7 +5,8 @@ use super::*;
 #[test]
 fn a_full_queue_against_shutdown() {
     model(|| {
-        let (queue, seen) = (OutfeedQueue::new("cpu"), Arc::new(Mutex::new(Vec::new())));
+        let queue = OutfeedQueue::new("cpu");
+        let seen = Arc::new(Mutex::new(Vec::new()));
         let record = seen.clone();
         let note = move |_: &str, consumer, _| {
             record.lock().push(consumer);

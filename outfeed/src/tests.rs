@@ -39,8 +39,9 @@ fn a_failing_callback_is_reported_and_blocks_no_producer() {
 
 #[test]
 fn a_callback_may_drop_the_receiver() {
-    let (queue, slot, (sender, seen)) =
-        (OutfeedQueue::new("cpu"), Arc::new(Mutex::new(None::<Receiver>)), mpsc::channel());
+    let queue = OutfeedQueue::new("cpu");
+    let slot = Arc::new(Mutex::new(None::<Receiver>));
+    let (sender, seen) = mpsc::channel();
     let own = slot.clone();
     let callback = move |_: &str, consumer, _| {
         drop(own.lock().take());
@@ -54,7 +55,8 @@ fn a_callback_may_drop_the_receiver() {
 
 #[test]
 fn it_outlives_its_client_and_a_queue_has_one_receiver_at_a_time() {
-    let (client, (sender, seen)) = (Client::builder().cpus(2).build().unwrap(), mpsc::channel());
+    let client = Client::builder().cpus(2).build().unwrap();
+    let (sender, seen) = mpsc::channel();
     drop(Receiver::new(|_, _, _| Ok(()), [&client], 0).unwrap());
     let receiver = Receiver::new(
         move |device, _, _| sender.send(device.to_owned()).map_err(unheard),
@@ -75,8 +77,8 @@ fn it_outlives_its_client_and_a_queue_has_one_receiver_at_a_time() {
 #[cfg(feature = "graph")]
 #[test]
 fn a_consumer_keeps_its_first_shape_and_zero_is_reserved() {
-    let (receiver, mut builder) =
-        (Receiver::on_queues(|_, _, _| Ok(()), [], 0).unwrap(), rondel_graph::GraphBuilder::new());
+    let receiver = Receiver::on_queues(|_, _, _| Ok(()), [], 0).unwrap();
+    let mut builder = rondel_graph::GraphBuilder::new();
     let token = Receiver::create_token(&mut builder);
     let mut add = |consumer, len| {
         receiver.add_outfeed(&mut builder, &token, consumer, &[Value::new("x", DType::F32, [len])])
@@ -93,7 +95,8 @@ proptest! {
 
     #[test]
     fn order_and_the_byte_limit_hold(sizes in prop::collection::vec(0..900usize, 0..40), limit in 0..2000usize) {
-        let (queue, (sender, seen)) = (OutfeedQueue::new("cpu"), mpsc::channel());
+        let queue = OutfeedQueue::new("cpu");
+        let (sender, seen) = mpsc::channel();
         let mut receiver = Receiver::on_queues(move |_, consumer, _| sender.send(consumer).map_err(unheard), [&queue], limit).unwrap();
         let items = Vec::from_iter((1..).zip(&sizes).map(|(consumer, &bytes)| item(consumer, bytes)));
         let alone: Vec<usize> = items.iter().map(OutfeedItem::bytes).collect();

@@ -36,7 +36,9 @@ impl Key {
             destination,
             edge_name,
         ));
-        let (source, destination, name) = (source.into(), destination.into(), edge_name.into());
+        let source = source.into();
+        let destination = destination.into();
+        let name = edge_name.into();
         Self {
             edge: Arc::new(Edge { hash, incarnation, source, destination, name }),
             frame: FrameIter::default(),
@@ -89,7 +91,9 @@ impl FromStr for Key {
     fn from_str(text: &str) -> Result<Self> {
         let parse = || {
             let mut parts = text.splitn(4, ';');
-            let (source, incarnation, destination) = (parts.next()?, parts.next()?, parts.next()?);
+            let source = parts.next()?;
+            let incarnation = parts.next()?;
+            let destination = parts.next()?;
             let (name, position) = parts.next()?.rsplit_once(';')?;
             let (frame, iteration) = position.split_once(':')?;
             let frame =

@@ -112,7 +112,8 @@ impl<T: Send + 'static> Rendezvous<T> {
     pub fn recv(&self, key: &Key, deadline: Deadline) -> Result<Message<T>> {
         let mut recv = self.recv_async(key);
         recv.outcome.wait(deadline).unwrap_or_else(|_| {
-            let (edge, source) = (key.edge_name(), key.source());
+            let edge = key.edge_name();
+            let source = key.source();
             self.cancel(
                 key,
                 recv.ticket,
@@ -174,8 +175,8 @@ impl<T: Send + 'static> Exchange<T> for Rendezvous<T> {
     fn abort(&self, cause: Status) {
         let mut state = self.0.lock();
         let first = state.aborted.get_or_insert(cause).clone();
-        let (waiters, _messages) =
-            (std::mem::take(&mut state.waiters), std::mem::take(&mut state.messages));
+        let waiters = std::mem::take(&mut state.waiters);
+        let _messages = std::mem::take(&mut state.messages);
         drop(state);
         for (_, done) in waiters.into_items() {
             done(Err(first.clone()));

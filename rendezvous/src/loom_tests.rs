@@ -34,7 +34,8 @@ fn send_against_recv() {
 #[test]
 fn send_against_cancel_loses_no_message() {
     model(|| {
-        let (rendezvous, (promise, mut outcome)) = (Arc::new(Rendezvous::new()), oneshot());
+        let rendezvous = Arc::new(Rendezvous::new());
+        let (promise, mut outcome) = oneshot();
         let sender = spawn(&rendezvous, |r| r.send(&key(), Message::live(1)).unwrap());
         let ticket = rendezvous.recv_with(&key(), Box::new(move |message| promise.set(message)));
         let cancelled = rendezvous.cancel(&key(), ticket, status!(Cancelled, "no"));
@@ -47,7 +48,8 @@ fn send_against_cancel_loses_no_message() {
 #[test]
 fn send_recv_cancel_and_abort_in_every_order() {
     model(|| {
-        let (rendezvous, (promise, mut outcome)) = (Arc::new(Rendezvous::new()), oneshot());
+        let rendezvous = Arc::new(Rendezvous::new());
+        let (promise, mut outcome) = oneshot();
         let sender = spawn(&rendezvous, |r| r.send(&key(), Message::live(1)));
         let aborter = spawn(&rendezvous, |r| r.abort(status!(Aborted, "stop")));
         let ticket = rendezvous.recv_with(&key(), Box::new(move |message| promise.set(message)));

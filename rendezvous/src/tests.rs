@@ -39,7 +39,8 @@ fn a_recv_that_times_out_names_the_edge_and_leaves_nothing() {
 
 #[test]
 fn a_recv_can_be_awaited_or_dropped() {
-    let (rendezvous, key) = (Rendezvous::new(), key("x"));
+    let rendezvous = Rendezvous::new();
+    let key = key("x");
     let dropped = rendezvous.recv_async(&key);
     let mut kept = pin!(rendezvous.recv_async(&key));
     let mut context = Context::from_waker(Waker::noop());
@@ -52,7 +53,8 @@ fn a_recv_can_be_awaited_or_dropped() {
 #[test]
 fn the_first_abort_fails_waiting_and_later_calls_and_callbacks_may_re_enter() {
     let rendezvous = Arc::new(Rendezvous::new());
-    let ((sender, seen), again) = (mpsc::channel(), rendezvous.clone());
+    let (sender, seen) = mpsc::channel();
+    let again = rendezvous.clone();
     let done =
         move |outcome| sender.send((outcome, again.send(&key("y"), Message::live(0)))).unwrap();
     rendezvous.recv_with(&key("x"), Box::new(done));
@@ -66,7 +68,8 @@ fn the_first_abort_fails_waiting_and_later_calls_and_callbacks_may_re_enter() {
 #[test]
 fn the_table_keeps_one_reference_and_removal_aborts() {
     let table = StepTable::<u8>::new();
-    let (first, second) = (table.find_or_create(5), table.find_or_create(5));
+    let first = table.find_or_create(5);
+    let second = table.find_or_create(5);
     assert!(Arc::ptr_eq(&first, &second));
     let weak = Arc::downgrade(&first);
     assert_eq!(weak.strong_count(), 3);
@@ -75,7 +78,8 @@ fn the_table_keeps_one_reference_and_removal_aborts() {
     drop(second);
     assert_eq!(weak.strong_count(), 1);
 
-    let (step, global) = (table.find_or_create(5), table.find_or_create(GLOBAL_STEP));
+    let step = table.find_or_create(5);
+    let global = table.find_or_create(GLOBAL_STEP);
     table.clear();
     assert_eq!((step.status(), global.status()), (Err(status!(Aborted, "Cleanup 5")), Ok(())));
     assert_eq!((table.len(), Arc::strong_count(&step)), (1, 1));
@@ -99,15 +103,18 @@ proptest! {
 
     #[test]
     fn messages_arrive_exactly_once_and_in_order(calls in prop::collection::vec((0..3usize, any::<bool>(), any::<bool>()), 0..80)) {
-        let (rendezvous, (sender, seen)) = (Rendezvous::new(), mpsc::channel());
-        let (mut sent, mut asked) = ([vec![], vec![], vec![]], [0usize; 3]);
+        let rendezvous = Rendezvous::new();
+        let (sender, seen) = mpsc::channel();
+        let mut sent = [vec![], vec![], vec![]];
+        let mut asked = [0usize; 3];
         for (value, (lane, is_send, is_dead)) in calls.into_iter().enumerate() {
             let key = key(&lane.to_string());
             if is_send {
                 sent[lane].push(Message { value, is_dead });
                 rendezvous.send(&key, Message { value, is_dead }).unwrap();
             } else {
-                let (sender, turn) = (sender.clone(), asked[lane]);
+                let sender = sender.clone();
+                let turn = asked[lane];
                 asked[lane] += 1;
                 rendezvous.recv_with(&key, Box::new(move |message| sender.send((lane, turn, message)).unwrap()));
             }

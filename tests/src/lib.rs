@@ -138,10 +138,8 @@ impl Case {
         steps: u64,
         timeout: Duration,
     ) -> Result<Vec<Tensor>> {
-        let (session, options) = (
-            builder.open(Model::load(self.path(&self.spec["graph"]))?)?,
-            StepOptions::new().timeout(timeout),
-        );
+        let session = builder.open(Model::load(self.path(&self.spec["graph"]))?)?;
+        let options = StepOptions::new().timeout(timeout);
         let mut values =
             self.feeds().map(|(_, file)| rondel_npy::read(file)).collect::<Result<Vec<_>>>()?;
         let types: Vec<(&str, DType)> =

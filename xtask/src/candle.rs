@@ -13,7 +13,8 @@ const LOSS_TOLERANCE: f64 = 1e-4;
 const LEAST_ACCURACY: f64 = 0.85;
 
 pub fn all() -> Result<()> {
-    let (folder, outputs) = (root().join("bindings/candle"), target().join("candle"));
+    let folder = root().join("bindings/candle");
+    let outputs = target().join("candle");
     cargo(["fmt", "--check"]).current_dir(&folder).run()?;
     // With clippy as the compiler of the binding, candle is built once, not checked as well.
     cargo(["test", "--locked"])
@@ -24,7 +25,8 @@ pub fn all() -> Result<()> {
 
     let digits = outputs.join("debug/examples/digits");
     let alone = train(&mut command(&digits), 1)?;
-    let (mut launch, mut mpirun) = (command(debug_binary()?), conda::open_mpi()?);
+    let mut launch = command(debug_binary()?);
+    let mut mpirun = conda::open_mpi()?;
     launch.args(["launch", "-n", "2", "--"]);
     mpirun.args(["--oversubscribe", "-n", "2"]);
     for (name, mut launcher) in [("rondel launch", launch), ("mpirun", mpirun)] {
@@ -45,7 +47,8 @@ fn train(command: &mut Command, ranks: usize) -> Result<Vec<f64>> {
     let after = |label: &str| -> Vec<f64> {
         said.lines().filter_map(|line| line.split_once(label)?.1.parse().ok()).collect()
     };
-    let (losses, accuracies) = (after(": loss "), after(&format!(" of {ranks}: accuracy ")));
+    let losses = after(": loss ");
+    let accuracies = after(&format!(" of {ranks}: accuracy "));
     let learnt =
         accuracies.len() == ranks && accuracies.iter().all(|&accuracy| accuracy >= LEAST_ACCURACY);
     ensure!(learnt && !losses.is_empty(), "{ranks} rank(s) did not learn the digits:\n{said}");

@@ -57,7 +57,8 @@ pub fn main(args: &Args) -> Result<()> {
         .collect::<Result<Vec<_>, _>>()?;
     let names = Vec::from_iter(sources.iter().flat_map(|source| properties_in(source)));
 
-    let (programs, mut properties) = (suite::programs(&["--workspace"])?, Vec::new());
+    let programs = suite::programs(&["--workspace"])?;
+    let mut properties = Vec::new();
     for program in &programs {
         for name in program.tests()? {
             let is_wanted = args
@@ -71,9 +72,10 @@ pub fn main(args: &Args) -> Result<()> {
     }
     ensure!(!properties.is_empty(), "no property matches");
 
-    let (end, total) =
-        (Instant::now() + Duration::try_from_secs_f64(args.minutes * 60.0)?, properties.len());
-    let (mut runs, mut findings) = (0, 0);
+    let end = Instant::now() + Duration::try_from_secs_f64(args.minutes * 60.0)?;
+    let total = properties.len();
+    let mut runs = 0;
+    let mut findings = 0;
     while let Some(next) = (0..properties.len())
         .min_by_key(|&at| properties[at].spent)
         .filter(|_| Instant::now() < end)
@@ -92,7 +94,8 @@ pub fn main(args: &Args) -> Result<()> {
 
 impl Property<'_> {
     fn run(&mut self) -> Result<()> {
-        let (seed, start) = (RandomState::new().hash_one(0), Instant::now());
+        let seed = RandomState::new().hash_one(0);
+        let start = Instant::now();
         let log = target().join(format!("fuzz-{}.log", std::process::id()));
         let output = File::create(&log)?;
         let mut test = command("sh");

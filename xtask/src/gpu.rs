@@ -31,8 +31,8 @@ pub fn check_libraries() -> Result<()> {
 
 pub fn pack() -> Result<()> {
     cargo(["build", "--release"].into_iter().chain(PROGRAM)).run()?;
-    let (archive, program) =
-        (target().join("rondel-gpu-check.tar.gz"), target().join("rondel-gpu-check"));
+    let archive = target().join("rondel-gpu-check.tar.gz");
+    let program = target().join("rondel-gpu-check");
     let mut tar = command("tar");
     tar.arg("-czf").arg(&archive).arg("-C").arg(target().join("release")).arg("rondel-gpu-check");
     tar.arg("-C").arg(root().join("tests")).arg("conformance/cases").run()?;

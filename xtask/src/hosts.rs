@@ -41,7 +41,8 @@ pub fn main(args: &Args) -> Result<()> {
     if args.bench {
         return bench();
     }
-    let (binary, all) = (debug_binary()?, <Check as clap::ValueEnum>::value_variants());
+    let binary = debug_binary()?;
+    let all = <Check as clap::ValueEnum>::value_variants();
     let rondel = format!("'{}'", binary.display());
     let launch = |transport| {
         format!(r#"RONDEL_TRANSPORT={transport} exec {rondel} launch -n 2 -- {rondel} "$@""#)

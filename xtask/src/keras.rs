@@ -9,7 +9,8 @@ use crate::tools::{TENSORFLOW, Venv};
 
 pub fn main() -> Result<()> {
     let rondel = debug_binary()?;
-    let (venv, scratch) = (Venv::new("tensorflow", TENSORFLOW)?, target().join("keras"));
+    let venv = Venv::new("tensorflow", TENSORFLOW)?;
+    let scratch = target().join("keras");
     if scratch.exists() {
         fs::remove_dir_all(&scratch)?;
     }

@@ -10,7 +10,8 @@ use crate::loom;
 use crate::shell::{Run, command, root, target};
 
 pub fn all() -> Result<()> {
-    let (copy, build) = (target().join("mutants/workspace"), target().join("mutants/build"));
+    let copy = target().join("mutants/workspace");
+    let build = target().join("mutants/build");
     copy_workspace(&copy)?;
     let mut patches = fs::read_dir(root().join("xtask/mutants"))?
         .map(|entry| Ok(entry?.path()))

@@ -61,7 +61,8 @@ pub fn main(args: &Args) -> Result<()> {
                 let times = rounds.iter().map(|round| number(&round[side][row], "median_us"));
                 median(times.collect::<Result<Vec<_>>>()?).context("no rounds")
             };
-            let (ours, theirs) = (time(0)?, time(1)?);
+            let ours = time(0)?;
+            let theirs = time(1)?;
             println!("| {} | {ours:.1} | {theirs:.1} | {:.1} |", record[key], theirs / ours);
         }
     }
@@ -70,11 +71,13 @@ pub fn main(args: &Args) -> Result<()> {
 
 /// Returns the environment's interpreter. It sees conda-forge's PyTorch, which brings no CUDA.
 fn install(release: bool) -> Result<PathBuf> {
-    let (base, folder) = (conda::prefix(conda::TORCH)?.join("bin/python"), target().join("python"));
+    let base = conda::prefix(conda::TORCH)?.join("bin/python");
+    let folder = target().join("python");
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
-    let (wheels, python) = (folder.join("wheels"), folder.join("venv/bin/python"));
+    let wheels = folder.join("wheels");
+    let python = folder.join("venv/bin/python");
     let mut build = Venv::new("maturin", &["maturin>=1.16,<2"])?.command("maturin");
     build
         .args(["build", "--manifest-path", MANIFEST, "--target-dir"])

@@ -33,7 +33,8 @@ impl Venv {
 
     fn create(maker: &mut Command, name: &str, packages: &[&str]) -> Result<Self> {
         let venv = Self(folder().join(name));
-        let (stamp, wanted) = (venv.0.join("packages.txt"), packages.join("\n"));
+        let stamp = venv.0.join("packages.txt");
+        let wanted = packages.join("\n");
         if std::fs::read_to_string(&stamp).ok().as_ref() != Some(&wanted) {
             maker.arg(&venv.0).run()?;
             venv.python()
@@ -77,7 +78,8 @@ pub fn prepared(mut command: Command) -> Command {
 
 /// A program from crates.io, built on first use.
 pub fn cargo_install(name: &str) -> Result<PathBuf> {
-    let (root, program) = (folder().join(name), folder().join(name).join("bin").join(name));
+    let root = folder().join(name);
+    let program = folder().join(name).join("bin").join(name);
     if !program.exists() {
         cargo(["install", "--locked", name, "--root"]).arg(root).run()?;
     }

@@ -52,7 +52,8 @@ pub fn main(args: &Args) -> Result<()> {
         let figure = |worker| {
             figures.get(&(worker, metric.into())).cloned().and_then(median).context(metric)
         };
-        let (ours, theirs) = (figure(&rondel)?, figure("stock")?);
+        let ours = figure(&rondel)?;
+        let theirs = figure("stock")?;
         let ratio = if rises { ours / theirs } else { theirs / ours };
         println!("| {metric} | {ours} {unit} | {theirs} {unit} | {ratio:.2} |");
     }

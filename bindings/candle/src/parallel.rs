@@ -139,8 +139,8 @@ impl Exchange {
 
         let (mut rest, marks) = bucket.split_at_mut(len);
         for ((name, var), mark) in variables.iter().zip(marks) {
-            let (part, tensor) =
-                (rest.split_off_mut(..var.elem_count()).expect("it was counted"), get(var));
+            let part = rest.split_off_mut(..var.elem_count()).expect("it was counted");
+            let tensor = get(var);
             *mark = if tensor.is_some() { T::one() } else { T::zero() };
             match tensor {
                 Some(tensor) if (tensor.dtype(), tensor.dims()) != (var.dtype(), var.dims()) => {
@@ -173,7 +173,9 @@ impl Exchange {
 
 /// Returns the buckets, and the bytes of the largest.
 fn plan(variables: &[(String, Var)], limit: usize) -> (Vec<Range<usize>>, usize) {
-    let (mut buckets, mut filled, mut largest) = (Vec::<Range<usize>>::new(), 0, 0);
+    let mut buckets = Vec::<Range<usize>>::new();
+    let mut filled = 0;
+    let mut largest = 0;
     for (index, (_, var)) in variables.iter().enumerate() {
         let bytes = (var.elem_count() + 1) * var.dtype().size_in_bytes();
         match buckets.last_mut() {
@@ -198,7 +200,8 @@ fn compare_with_rank_0(group: &mut Group, lines: &[String]) -> Result<()> {
     let text = if group.rank() == 0 { lines.join("\n") } else { String::new() };
     let first = group.all_gather_uneven(text.as_bytes()).map_err(Error::wrap)?.0;
     let first = String::from_utf8_lossy(&first);
-    let (mut theirs, mut mine) = (first.lines(), lines.iter().map(String::as_str));
+    let mut theirs = first.lines();
+    let mut mine = lines.iter().map(String::as_str);
     loop {
         match (theirs.next(), mine.next()) {
             (None, None) => return group.barrier().map_err(Error::wrap),

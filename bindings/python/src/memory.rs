@@ -68,7 +68,8 @@ impl Span {
         output: &mut Self,
         work: impl FnOnce(&[T], &mut [T]) -> Result<()>,
     ) -> Result<()> {
-        let (ours, theirs) = (self.start.addr().get(), output.start.addr().get());
+        let ours = self.start.addr().get();
+        let theirs = output.start.addr().get();
         let input: &[T] = bytemuck::try_cast_slice(self.bytes()).map_err(misaligned)?;
         if ours < theirs + output.len && theirs < ours + self.len {
             let copy = input.to_vec();

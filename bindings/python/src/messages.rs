@@ -83,8 +83,9 @@ impl Messages {
 
     pub fn send(&self, values: Span, to: usize, tag: i64, timeout: Duration) -> Result<Transfer> {
         let (flight, transfer) = self.take_off("send", Some(to), tag, timeout)?;
-        let (number, len, message) =
-            (self.sent.fetch_add(1, Relaxed), values.bytes().len(), Arc::new((values, flight)));
+        let number = self.sent.fetch_add(1, Relaxed);
+        let len = values.bytes().len();
+        let message = Arc::new((values, flight));
         let done = |message: Arc<(Span, Flight)>| move |outcome| message.1.note(outcome);
         let offer = [number, len as u64].map(u64::to_le_bytes).concat();
         self.mailbox.send(to, &key(OFFER, tag.cast_unsigned()), offer, done(message.clone()));
@@ -132,8 +133,8 @@ impl Messages {
             DeadlineExceeded,
             "{call} with tag {tag}: timed out after {timeout:?} waiting for {whom}"
         );
-        let (_alarm, (promise, pending)) =
-            (Box::new(self.mailbox.fail_at(timeout.into(), late)?), oneshot());
+        let _alarm = Box::new(self.mailbox.fail_at(timeout.into(), late)?);
+        let (promise, pending) = oneshot();
         let flight =
             Flight { outcome: Mutex::new(Ok(peer.unwrap_or(0))), promise: Some(promise), _alarm };
         Ok((flight, Transfer { mailbox: self.mailbox.clone(), state: Mutex::new((pending, None)) }))
@@ -171,7 +172,8 @@ impl Messages {
 
     fn take(&self, (values, flight): Receive, from: usize, offer: &[u8]) {
         *flight.outcome.lock() = Ok(from);
-        let (rank, room) = (self.mailbox.rank(), values.bytes().len());
+        let rank = self.mailbox.rank();
+        let room = values.bytes().len();
         let [number, len] =
             bytemuck::try_pod_read_unaligned(offer).unwrap_or([u64::MAX; 2]).map(u64::from_le);
         if len != room as u64 {

@@ -47,8 +47,8 @@ pub fn main() -> Result<()> {
     let mut receiver = Receiver::new(|_, _, _| Ok(()), [runtime.client()], 64 << 10)?;
     receiver.start()?;
     let mut graph = GraphBuilder::new();
-    let (divisor, x) =
-        (graph.on("/cpu:0").placeholder("divisor", DType::I32, []), graph.constant([6; 100]));
+    let divisor = graph.on("/cpu:0").placeholder("divisor", DType::I32, []);
+    let x = graph.constant([6; 100]);
     let sent = graph.apply("Neg", &[&x]);
     let quotient = graph.on("/cpu:1").apply("FloorDiv", &[&sent, &divisor]);
     let sum = graph.on("/cpu:0").apply("AddV2", &[&quotient, &sent]);
@@ -57,15 +57,13 @@ pub fn main() -> Result<()> {
     let session = Session::builder().runtime(runtime).optimize(false).build(graph.finish())?;
 
     for step in 1..=STEPS {
-        let (cancel, [fails, is_cancelled]) =
-            (CancelToken::new(), [0, 10].map(|turn| step % 20 == turn));
+        let cancel = CancelToken::new();
+        let [fails, is_cancelled] = [0, 10].map(|turn| step % 20 == turn);
         if is_cancelled {
             cancel.cancel(status!(Cancelled, "as planned"));
         }
-        let (feeds, options) = (
-            [("divisor", Tensor::from(i32::from(!fails)))],
-            StepOptions::new().cancelled_by(cancel),
-        );
+        let feeds = [("divisor", Tensor::from(i32::from(!fails)))];
+        let options = StepOptions::new().cancelled_by(cancel);
         let outcome = session.run_with(&feeds, &[&sum], &[&token], &options);
         ensure!(
             outcome.is_err() == (fails || is_cancelled),

@@ -19,7 +19,8 @@ const DURATION: Duration =
 
 /// The results of `run`, which is called once to warm up, and then for [`DURATION`].
 fn repeat<T>(mut run: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
-    let (start, mut results) = (run().map(|_| Instant::now())?, Vec::new());
+    let start = run().map(|_| Instant::now())?;
+    let mut results = Vec::new();
     while results.is_empty() || start.elapsed() < DURATION {
         results.push(run()?);
     }
@@ -55,7 +56,8 @@ fn eager_add() -> Result<()> {
 /// As in the JAX program: a loop that sends `x` in order and adds one to it, timed until the last
 /// item is delivered.
 fn outfeed(workload: &str, elements: usize, count: usize) -> Result<()> {
-    let (runtime, (sender, finished)) = (Runtime::with_cpus(1)?, mpsc::channel());
+    let runtime = Runtime::with_cpus(1)?;
+    let (sender, finished) = mpsc::channel();
     let is_last = move |_: &str, _, values: Vec<Tensor>| {
         if values[0].as_slice::<f32>()?[0] == count as f32 {
             _ = sender.send(());
@@ -65,13 +67,15 @@ fn outfeed(workload: &str, elements: usize, count: usize) -> Result<()> {
     let mut receiver = Receiver::new(is_last, [runtime.client()], 8 << 20)?;
     receiver.start()?;
 
-    let (mut cond, mut body, mut graph) =
-        (GraphBuilder::new(), GraphBuilder::new(), GraphBuilder::new());
+    let mut cond = GraphBuilder::new();
+    let mut body = GraphBuilder::new();
+    let mut graph = GraphBuilder::new();
     let limit = cond.constant(count as i32);
     let going = cond.apply("Less", &["i", &limit]);
     let token =
         receiver.add_outfeed(&mut body, "i", 1, &[Value::new("x", DType::F32, [elements])])?;
-    let (step, one) = (body.constant(1), body.constant(1.0f32));
+    let step = body.constant(1);
+    let one = body.constant(1.0f32);
     let next = [body.apply("AddV2", &[&token, &step]), body.apply("AddV2", &["x", &one])];
     graph.define(
         cond.into_function("cond(i: int32, x: float32) -> (going: bool)".parse()?, [going]),
@@ -97,7 +101,8 @@ fn outfeed(workload: &str, elements: usize, count: usize) -> Result<()> {
 
 /// On each of `devices`, a chain of `length` products of square matrices.
 fn products(devices: usize, threads: usize, size: usize, length: usize) -> Result<Callable> {
-    let (mut graph, mut ends) = (GraphBuilder::new(), Vec::new());
+    let mut graph = GraphBuilder::new();
+    let mut ends = Vec::new();
     let values: Vec<f32> = (0..size * size).map(|i| (i % 7) as f32 / (3 * size) as f32).collect();
     for device in 0..devices {
         let matrix = graph
@@ -139,7 +144,8 @@ fn callers(name: &str, step: &Callable) -> Result<()> {
     const TURN: Duration = Duration::from_millis(30);
     const RETURNS: &str = "steps return their failures";
     let count = || {
-        let (start, mut steps) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut steps = 0;
         while start.elapsed() < TURN {
             steps += step.call(&[]).map(|_| 1)?;
         }

@@ -140,7 +140,8 @@ fn plain(len: usize) -> Result<Vec<f32>> {
 }
 
 fn median_us(group: &mut Group, values: &mut [f32]) -> Result<f64> {
-    let (rank, size) = (group.rank(), group.size());
+    let rank = group.rank();
+    let size = group.size();
     let calls = (BYTES_PER_SIZE / size_of_val(values).max(1)).clamp(MIN_CALLS, MAX_CALLS);
     let mut times = Vec::with_capacity(calls);
     for call in 0..calls {

@@ -62,7 +62,8 @@ fn bench(args: &Args, process: &Process) -> Outcome {
 
     let start = Instant::now();
     let measure = || {
-        let (mut times, mut before) = (Vec::new(), Instant::now());
+        let mut times = Vec::new();
+        let mut before = Instant::now();
         while (times.len() as u64) < count.unwrap_or(MIN_STEPS).max(1)
             || count.is_none() && before < start + DURATION
         {
@@ -81,7 +82,8 @@ fn bench(args: &Args, process: &Process) -> Outcome {
             .chain([ours])
             .collect::<Result<Vec<_>>>()
     });
-    let (elapsed, mut times) = (start.elapsed(), times?.concat());
+    let elapsed = start.elapsed();
+    let mut times = times?.concat();
     if !process.reports() {
         return Ok(());
     }
@@ -89,7 +91,10 @@ fn bench(args: &Args, process: &Process) -> Outcome {
 
     let micros =
         |fraction: f64| times[(times.len() as f64 * fraction) as usize].as_nanos() as f64 / 1e3;
-    let (median, low, high, steps) = (micros(0.5), micros(0.1), micros(0.9), times.len());
+    let median = micros(0.5);
+    let low = micros(0.1);
+    let high = micros(0.9);
+    let steps = times.len();
     let rate = (steps as f64 / elapsed.as_secs_f64() * 10.0).round() / 10.0;
     let workload = args.run.graph.path.display().to_string();
     if args.json {

@@ -10,7 +10,8 @@ pub fn draw(partitions: &[Partition]) -> String {
         "digraph partitions {".to_owned(),
         "  node [shape=box, style=rounded, fontsize=10];".to_owned(),
     ];
-    let (mut sends, mut recvs) = (HashMap::new(), Vec::new());
+    let mut sends = HashMap::new();
+    let mut recvs = Vec::new();
     for (part, partition) in partitions.iter().enumerate() {
         lines.push(format!(
             "  subgraph cluster_{part} {{\n    label=\"{}\";",

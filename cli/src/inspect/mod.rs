@@ -44,7 +44,9 @@ pub fn main(args: &Args) -> Outcome {
     // From the graph alone, so that no variable is restored and no node runs.
     let session =
         args.graph.session(args.graph.runtime(&model, &Default::default())?).build(model.graph)?;
-    let (graph, ops, signatures) = (session.graph(), session.runtime().ops(), &model.signatures);
+    let graph = session.graph();
+    let ops = session.runtime().ops();
+    let signatures = &model.signatures;
     let survey = Survey::new(graph, ops);
     let partitions = partitions(args, &session, signatures, &survey);
     if args.dot {
@@ -56,14 +58,14 @@ pub fn main(args: &Args) -> Outcome {
     } else {
         format!(", tags {}", model.tags.join(","))
     };
-    let (nodes, functions) =
-        (counted(graph.nodes.len(), "node"), counted(graph.library.len(), "function"));
+    let nodes = counted(graph.nodes.len(), "node");
+    let functions = counted(graph.library.len(), "function");
     print(format_args!("{}: {nodes}, {functions}{tags}", args.graph.path.display()))?;
     let limit = if args.all { usize::MAX } else { MAX_LISTED };
     let declared = |ops: &[&str]| {
         let describe = |node: &rondel_graph::NodeDef| {
-            let (dtype, shape) =
-                (node.attrs.get::<DType>("dtype"), node.attrs.get::<PartialShape>("shape"));
+            let dtype = node.attrs.get::<DType>("dtype");
+            let shape = node.attrs.get::<PartialShape>("shape");
             format!(
                 "{}: {}{}",
                 node.name,

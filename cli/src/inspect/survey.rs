@@ -27,7 +27,8 @@ impl<'a> Survey<'a> {
             Vec::from_iter(graph.nodes.iter().filter(|node| !used.contains(&*node.name)));
         // Those that the author named come before TensorFlow's own, which lie deep in scopes.
         outputs.sort_by_key(|node| node.name.matches('/').count());
-        let (mut devices, mut unsupported) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut devices = BTreeMap::new();
+        let mut unsupported = BTreeMap::<_, Vec<_>>::new();
         for node in
             graph.nodes.iter().chain(graph.library.values().flat_map(|function| &function.nodes))
         {
@@ -61,7 +62,8 @@ impl<'a> Survey<'a> {
             .into_iter()
             .filter_map(|tensor| Some((*self.nodes.get(source(tensor))?, false)))
             .collect();
-        let (mut seen, mut called) = (HashSet::new(), HashSet::new());
+        let mut seen = HashSet::new();
+        let mut called = HashSet::new();
         while let Some((node, in_function)) = stack.pop() {
             missing.extend(self.unsupported.get_key_value(&*node.op).map(|(op, _)| *op));
             let inputs = node

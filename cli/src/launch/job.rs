@@ -85,8 +85,10 @@ impl Job<'_> {
         interrupt: &AtomicUsize,
         keep_going: bool,
     ) -> Option<(Option<u16>, End)> {
-        let (mut running, mut failure, mut failed_at, mut next) =
-            (self.ranks.len(), None, Instant::now(), None);
+        let mut running = self.ranks.len();
+        let mut failure = None;
+        let mut failed_at = Instant::now();
+        let mut next = None;
         while running > 0 {
             if let Ok((rank, end)) = ends.recv_timeout(TICK) {
                 running -= 1;

@@ -54,17 +54,21 @@ fn run(args: &Args) -> Result<Option<(Option<u16>, End)>> {
     for signal in [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT].map(Signal::as_raw) {
         signal_hook::flag::register_usize(signal, interrupt.clone(), signal as usize)?;
     }
-    let (variables, over) = (variables(args.ranks)?, AtomicBool::new(false));
+    let variables = variables(args.ranks)?;
+    let over = AtomicBool::new(false);
     thread::scope(|scope| {
-        let (mut job, (report, ends)) = (Job { ranks: Vec::new(), over: &over }, mpsc::channel());
+        let mut job = Job { ranks: Vec::new(), over: &over };
+        let (report, ends) = mpsc::channel();
         for rank in 0..args.ranks {
             let mut child = start(&args.command, rank, &variables)
                 .context(|| format!("starting {}", args.command[0].display()))?;
-            let (pid, streams) =
-                (Pid::from_child(&child), child.stdout.take().zip(child.stderr.take()));
+            let pid = Pid::from_child(&child);
+            let streams = child.stdout.take().zip(child.stderr.take());
             job.ranks.push(child);
             let label = if args.no_labels { String::new() } else { format!("[{rank}] ") };
-            let (label_too, report, over) = (label.clone(), report.clone(), &over);
+            let label_too = label.clone();
+            let report = report.clone();
+            let over = &over;
             if let Some((stdout, stderr)) = streams {
                 thread::Builder::new()
                     .spawn_scoped(scope, move || forward(stdout, io::stdout(), &label, over))?;

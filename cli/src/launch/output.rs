@@ -15,7 +15,8 @@ const MAX_LINE: usize = 1 << 20;
 
 /// Copies whole lines, until the stream ends or falls silent after the job is `over`.
 pub fn forward(mut from: impl Read + AsFd, mut to: impl Write, label: &str, over: &AtomicBool) {
-    let (mut chunk, mut line) = ([0; 8192], Vec::new());
+    let mut chunk = [0; 8192];
+    let mut line = Vec::new();
     let mut emit = |line: &mut Vec<u8>| {
         let end = if line.ends_with(b"\n") { "" } else { "\n" };
         to.write_all(&[label.as_bytes(), &std::mem::take(line), end.as_bytes()].concat()).is_ok()

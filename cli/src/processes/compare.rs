@@ -78,7 +78,8 @@ fn digest(path: &Path, ends: u64) -> std::io::Result<String> {
     if !path.is_dir() && !path.metadata()?.is_file() {
         return Ok("a stream".into());
     }
-    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    let mut file = File::open(path)?;
+    let mut bytes = Vec::new();
     let len = file.metadata()?.len();
     file.by_ref().take(ends).read_to_end(&mut bytes)?;
     file.seek(SeekFrom::Start(len.saturating_sub(ends).max(bytes.len() as u64)))?;

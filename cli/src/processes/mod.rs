@@ -66,12 +66,14 @@ pub fn together(
     interrupt: &CancelToken,
     work: impl FnOnce(&Process) -> Outcome,
 ) -> Outcome {
-    let (join, token) = (Join::from_env()?, interrupt.clone());
+    let join = Join::from_env()?;
+    let token = interrupt.clone();
     if join.size() == 1 {
         return work(&Process::default());
     }
     let job = Job::new(Group::join(join.interrupt(Arc::new(move || token.check())))?);
-    let (process, handle) = (Process(Some(job.clone())), job.clone());
+    let process = Process(Some(job.clone()));
+    let handle = job.clone();
     // A process with no device has no step to be interrupted in.
     let _interrupt =
         (job.rank() > 0).then(|| interrupt.on_cancel(move |cause| handle.abort(cause)));

@@ -28,7 +28,8 @@ pub struct Batches {
 
 impl Data {
     pub fn open(args: &Args) -> Result<Self> {
-        let (mut values, mut sliced) = (Vec::new(), Vec::new());
+        let mut values = Vec::new();
+        let mut sliced = Vec::new();
         for (index, (name, file)) in args.feed.iter().enumerate() {
             let array =
                 Array::open_preferring(file, name).context(|| format!("the feed '{name}'"))?;
@@ -49,9 +50,11 @@ impl Data {
             InvalidArgument,
             "--batch needs a feed with rows, but all are scalars"
         );
-        let (first, rows) = (&names[sliced[0].0], sliced[0].1.shape()[0]);
+        let first = &names[sliced[0].0];
+        let rows = sliced[0].1.shape()[0];
         for (index, array) in &sliced {
-            let (name, other) = (&names[*index], array.shape()[0]);
+            let name = &names[*index];
+            let other = array.shape()[0];
             ensure!(
                 other == rows,
                 InvalidArgument,
@@ -112,8 +115,8 @@ impl Data {
 
 impl Batches {
     fn rows_at(&mut self, position: u64) -> Vec<usize> {
-        let (epoch, start) =
-            (position / self.per_epoch, (position % self.per_epoch) as usize * self.size);
+        let epoch = position / self.per_epoch;
+        let start = (position % self.per_epoch) as usize * self.size;
         let range = start..self.rows.min(start + self.size);
         let Some(seed) = self.shuffle else { return range.collect() };
         self.order.take_if(|order| order.0 != epoch);
@@ -129,7 +132,8 @@ fn shuffled(rows: usize, seed: u64, epoch: u64) -> Vec<usize> {
         let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
         x ^ (x >> 31)
     };
-    let (mut order, mut state) = (Vec::from_iter(0..rows), mix(mix(seed) ^ epoch));
+    let mut order = Vec::from_iter(0..rows);
+    let mut state = mix(mix(seed) ^ epoch);
     for last in (1..rows).rev() {
         state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
         order.swap(last, ((u128::from(mix(state)) * (last as u128 + 1)) >> 64) as usize);
@@ -156,7 +160,8 @@ mod tests {
         #[test]
         fn each_epoch_visits_each_row_once_from_any_start(rows in 1..50usize, size in 1..9usize, shuffle: Option<u64>, epoch in 0..5u64) {
             let new = || Batches { rows, size, per_epoch: rows.div_ceil(size) as u64, shuffle, order: None };
-            let (mut unbroken, per_epoch) = (new(), new().per_epoch);
+            let mut unbroken = new();
+            let per_epoch = new().per_epoch;
             let all: Vec<_> = (0..(epoch + 1) * per_epoch).map(|position| unbroken.rows_at(position)).collect();
             let resumed: Vec<_> = (epoch * per_epoch..(epoch + 1) * per_epoch).map(|position| new().rows_at(position)).collect();
             prop_assert!(all.ends_with(&resumed));

@@ -33,10 +33,8 @@ pub fn main(args: &Args) -> Outcome {
 }
 
 fn run(args: &Args, process: &Process, interrupt: &CancelToken) -> Outcome {
-    let (out, trace) = (
-        args.out.clone().filter(|_| process.reports()),
-        args.trace.as_ref().map(|path| process.own_file(path)),
-    );
+    let out = args.out.clone().filter(|_| process.reports());
+    let trace = args.trace.as_ref().map(|path| process.own_file(path));
     [&out, &trace].into_iter().flatten().try_for_each(|path| check_writable(path))?;
     let collector = Arc::new(Collector::new());
     let mut options = step_options(args).cancelled_by(interrupt.clone());
@@ -111,8 +109,8 @@ fn run_steps(
         ));
     }
     let progress = Arc::new(Progress::new(if reports { &steps } else { &(0..0) }, &args.watch));
-    let (display, clients) =
-        (progress.clone(), (!args.watch.is_empty()).then(|| job.session.runtime().client()));
+    let display = progress.clone();
+    let clients = (!args.watch.is_empty()).then(|| job.session.runtime().client());
     let mut receiver =
         Receiver::new(move |_, _, values| display.show(&values), clients, WATCH_QUEUE_BYTES)?;
     receiver.start()?;

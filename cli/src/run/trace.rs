@@ -30,7 +30,8 @@ pub fn write(path: &Path, collector: &Collector) -> Result<()> {
     }
     let write = || {
         let mut file = BufWriter::new(File::create(path)?);
-        let (mut timeline, mut separator) = (Timeline::default(), "");
+        let mut timeline = Timeline::default();
+        let mut separator = "";
         file.write_all(b"{\"traceEvents\": [")?;
         for record in events.iter().flat_map(|event| timeline.records(event, events[0].start)) {
             write!(file, "{}\n{record}", std::mem::replace(&mut separator, ","))?;
@@ -48,8 +49,10 @@ struct Timeline(BTreeMap<(u32, bool), Vec<Instant>>);
 impl Timeline {
     fn records(&mut self, event: &NodeEvent, zero: Instant) -> Vec<Value> {
         let micros = |instant: Instant| (instant - zero).as_nanos() as f64 / 1e3;
-        let (id, mut records) = (event.device.global_id().0, Vec::new());
-        let (pid, tracks) = (u64::from(id) + 1, self.0.entry((id, event.deferred)).or_default());
+        let id = event.device.global_id().0;
+        let mut records = Vec::new();
+        let pid = u64::from(id) + 1;
+        let tracks = self.0.entry((id, event.deferred)).or_default();
         let track = tracks.iter().position(|&free| free <= event.start).unwrap_or(tracks.len());
         let tid = track + if event.deferred { FIRST_WAIT_TRACK } else { 1 };
         if track == tracks.len() {
@@ -67,7 +70,8 @@ impl Timeline {
             "_Send" | "_Recv" | "_HostSend" | "_HostRecv" | "Outfeed" => "transfer",
             _ => "compute",
         };
-        let (start, end) = (micros(event.start), micros(event.end));
+        let start = micros(event.start);
+        let end = micros(event.end);
         let args =
             json!({"op": &*event.op, "step": event.step, "output_bytes": event.output_bytes});
         let duration = (event.end - event.start).as_nanos() as f64 / 1e3;

@@ -20,7 +20,9 @@ pub fn run(mut members: Vec<Member>) {
 
 /// Finishes `members`, which may be only some of the group, from the inputs of all.
 pub fn run_on(members: Vec<Member>, mut inputs: Tensors) {
-    let (device, op, size) = (&members[0].device, members[0].call.op.clone(), members[0].call.size);
+    let device = &members[0].device;
+    let op = members[0].call.op.clone();
+    let size = members[0].call.size;
     let here = members.len();
     let whole = match &op {
         Op::AllReduce(reduction) | Op::ReduceScatter(reduction) => {

@@ -120,7 +120,9 @@ impl CollectiveExecutor {
             call.timeout.and_then(|timeout| Some((timeout, Instant::now().checked_add(timeout)?)))
         {
             let own = CancelToken::new();
-            let (executor, key, expired) = (self.clone(), call.key, own.clone());
+            let executor = self.clone();
+            let key = call.key;
+            let expired = own.clone();
             let expire = move || {
                 let awaited =
                     executor.waits_for(key).unwrap_or_else(|| format!("the members of {key}"));
@@ -155,8 +157,10 @@ impl CollectiveExecutor {
     }
 
     fn resolve(&self, cluster: &dyn Cluster, member: Member) {
-        let (device, token, group, size) =
-            (member.device.clone(), member.token.clone(), member.call.key.group, member.call.size);
+        let device = member.device.clone();
+        let token = member.token.clone();
+        let group = member.call.key.group;
+        let size = member.call.size;
         // The answer may never come, so it races with the token for the member.
         let slot = Arc::new(Mutex::new(Some(member)));
         let take = move || slot.lock().take();
@@ -194,7 +198,8 @@ fn rank_order(mut peers: Arc<[Peer]>, member: &Member) -> Result<Arc<[Peer]>> {
     if !peers.is_sorted_by_key(|peer| &peer.name) {
         Arc::make_mut(&mut peers).sort_by(|a, b| a.name.cmp(&b.name));
     }
-    let (size, device) = (member.call.size, &member.device);
+    let size = member.call.size;
+    let device = &member.device;
     ensure!(
         peers.len() == size,
         InvalidArgument,

@@ -28,7 +28,8 @@ pub struct Group {
 
 impl Group {
     fn admit(&self, member: &Member) -> Result<()> {
-        let (device, size) = (&member.device, self.size);
+        let device = &member.device;
+        let size = self.size;
         let mut devices = self.devices.lock();
         ensure!(
             member.call.size == size,
@@ -71,14 +72,16 @@ pub struct Instance {
 }
 
 fn find(executor: &CollectiveExecutor, member: &Member) -> Result<InstanceHandle> {
-    let (tables, key, size) = (&executor.tables, member.call.key, member.call.size);
+    let tables = &executor.tables;
+    let key = member.call.key;
+    let size = member.call.size;
     tables.instances.try_get_or_create(key, rondel_sync::Deadline::NEVER, |_| {
         let group = |_: &i64| Group {
             size,
             devices: Mutex::new([member.device.clone()].into_iter().collect()),
         };
-        let (group, options) =
-            (tables.groups.get_or_create(key.group, group)?, executor.options.clone());
+        let group = tables.groups.get_or_create(key.group, group)?;
+        let options = executor.options.clone();
         Ok(Instance { group, options, tickets: AtomicU64::new(0), state: Mutex::default() })
     })
 }
@@ -89,7 +92,8 @@ pub fn arrive(executor: &CollectiveExecutor, mut member: Member, peers: Option<A
         Ok(instance) => instance,
         Err(status) => return member.finish(Err(status)),
     };
-    let (ticket, token) = (instance.tickets.fetch_add(1, Relaxed), member.token.clone());
+    let ticket = instance.tickets.fetch_add(1, Relaxed);
+    let token = member.token.clone();
     let admitted = instance.group.admit(&member).map_err(|status| status.context(member.call.key));
     let handle = instance.clone();
     (member.ticket, member.waiting) =

@@ -14,12 +14,13 @@ fn sum(value: i32) -> Call {
 #[test]
 fn two_arrivals_meet_once() {
     model(|| {
-        let (client, executor) =
-            (Client::builder().cpus(2).threads(1).build().unwrap(), CollectiveExecutor::new());
+        let client = Client::builder().cpus(2).threads(1).build().unwrap();
+        let executor = CollectiveExecutor::new();
         let results = Arc::new(Mutex::new(Vec::new()));
         let [first, second] = [0, 1].map(|index| {
-            let (executor, device, results) =
-                (executor.clone(), client.devices()[index].clone(), results.clone());
+            let executor = executor.clone();
+            let device = client.devices()[index].clone();
+            let results = results.clone();
             move || {
                 executor.start(&device, sum(index as i32 + 1), &CancelToken::new(), move |result| {
                     results.lock().push(result)
@@ -37,9 +38,10 @@ fn two_arrivals_meet_once() {
 #[test]
 fn cancellation_against_an_arrival() {
     model(|| {
-        let (client, executor) =
-            (Client::builder().threads(1).build().unwrap(), CollectiveExecutor::new());
-        let (token, result) = (CancelToken::new(), Arc::new(Mutex::new(None)));
+        let client = Client::builder().threads(1).build().unwrap();
+        let executor = CollectiveExecutor::new();
+        let token = CancelToken::new();
+        let result = Arc::new(Mutex::new(None));
         let other = thread::spawn({
             let token = token.clone();
             move || token.cancel(status!(Cancelled, "stop"))

@@ -66,10 +66,8 @@ impl Meeting {
         };
         let (routes, members) = Routes::open(self);
         for (member, buffer) in members.into_iter().zip(buffers) {
-            let (machine, link) = (
-                Machine::new(schedule.clone(), member.rank),
-                RingLink(routes.clone(), buffer.values().dtype(), B::READS_IN_PLACE),
-            );
+            let machine = Machine::new(schedule.clone(), member.rank);
+            let link = RingLink(routes.clone(), buffer.values().dtype(), B::READS_IN_PLACE);
             routes.turn.record(rondel_ring::run(machine, buffer, link, |buffer| {
                 let result = buffer.and_then(|buffer| result_of(buffer, &member));
                 member.finish(result);
@@ -86,7 +84,8 @@ impl Meeting {
             Some(peers) => peers.chunk_by(|a, b| a.process == b.process).map(<[_]>::len).collect(),
             None => vec![call.size],
         };
-        let (len, element_size) = (call.shape.elements(), call.dtype.size().unwrap_or(1));
+        let len = call.shape.elements();
+        let element_size = call.dtype.size().unwrap_or(1);
         let rings = match &reduction.subdivisions {
             Subdivisions::Offsets(offsets) if !offsets.is_empty() => Rings::new(&hosts, offsets),
             Subdivisions::PerDevice(limit) => {
@@ -115,14 +114,16 @@ impl HostBuffer {
         let mut values = member
             .take_input()
             .ok_or_else(|| status!(InvalidArgument, "a reduction needs an input"))?;
-        let (call, device) = (&member.call, member.device.clone());
+        let call = &member.call;
+        let device = member.device.clone();
         let (Op::AllReduce(reduction) | Op::ReduceScatter(reduction)) = &call.op else {
             bail!(InvalidArgument, "{call} is no reduction");
         };
         if widen && matches!(call.dtype, DType::F16 | DType::BF16) {
             values = convert(&device, &values, DType::F32)?;
         }
-        let (reducer, divisor) = (reduction.reducer(values.dtype())?, reduction.divisor(call.size));
+        let reducer = reduction.reducer(values.dtype())?;
+        let divisor = reduction.divisor(call.size);
         Ok(Self { device, values, reducer, divisor })
     }
 
@@ -144,7 +145,8 @@ impl HostBuffer {
 }
 
 fn convert(device: &Device, input: &Tensor, dtype: DType) -> Result<Tensor> {
-    let (mut output, simd) = (device.allocate(dtype, input.shape().clone())?, Simd::best());
+    let mut output = device.allocate(dtype, input.shape().clone())?;
+    let simd = Simd::best();
     match (input.dtype(), dtype) {
         (DType::F16, _) => simd.widen::<f16>(input.as_slice()?, output.as_mut_slice()?),
         (DType::BF16, _) => simd.widen::<bf16>(input.as_slice()?, output.as_mut_slice()?),

@@ -46,7 +46,8 @@ pub struct Routes {
 impl Routes {
     /// The routes of a meeting, which any member's token aborts.
     pub fn open(meeting: Meeting) -> (Arc<Self>, Vec<Member>) {
-        let (key, mut devices) = (meeting.call().key, vec![None; meeting.call().size]);
+        let key = meeting.call().key;
+        let mut devices = vec![None; meeting.call().size];
         let Meeting { members, peers, options, turn, .. } = meeting;
         members.iter().for_each(|member| devices[member.rank] = Some(member.device.clone()));
         let remote = options.cluster.clone().zip(peers);
@@ -176,8 +177,8 @@ impl Routes {
     /// Runs a gather, an all-to-all or a broadcast, by sending each part straight to whoever needs
     /// it.
     pub fn exchange(meeting: Meeting) {
-        let (call, source) =
-            (meeting.call().clone(), meeting.source.filter(|&source| source < meeting.call().size));
+        let call = meeting.call().clone();
+        let source = meeting.source.filter(|&source| source < meeting.call().size);
         let senders = match (&call.op, source) {
             (Op::Broadcast, Some(source)) => source..source + 1,
             (Op::Broadcast, None) => {
@@ -185,14 +186,16 @@ impl Routes {
             }
             _ => 0..call.size,
         };
-        let (mut shape, splits) = (call.shape.to_vec(), call.op == Op::AllToAll);
+        let mut shape = call.shape.to_vec();
+        let splits = call.op == Op::AllToAll;
         if splits {
             shape[0] /= call.size;
         }
         let (routes, members) = Self::open(meeting);
         let buffer = |from, to| format!("{}:to:{from}:{to}", routes.instance());
         for mut member in members {
-            let (rank, input) = (member.rank, member.take_input());
+            let rank = member.rank;
+            let input = member.take_input();
             // The member finishes when the last transfer lets go of this.
             let gathering = Arc::new(Gathering {
                 parts: Mutex::new(Ok(vec![None; senders.len()])),
@@ -212,8 +215,9 @@ impl Routes {
                 }
             }
             for (index, from) in senders.clone().enumerate() {
-                let (gathering, len, shape) =
-                    (gathering.clone(), shape.iter().product(), shape.clone());
+                let gathering = gathering.clone();
+                let len = shape.iter().product();
+                let shape = shape.clone();
                 let received = move |part: Result<Tensor>| match part
                     .and_then(|part| part.reshape(&shape[..]))
                 {

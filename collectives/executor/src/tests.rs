@@ -98,7 +98,8 @@ struct Job {
 impl Job {
     fn new(size: usize, setting: Setting) -> Self {
         let client = Client::builder().cpus(size).build().unwrap();
-        let (mut cluster, token) = (Arc::default(), CancelToken::new());
+        let mut cluster = Arc::default();
+        let token = CancelToken::new();
         let executors = match setting {
             Setting::Local(algorithm) => {
                 vec![CollectiveExecutor::new().with_algorithm(algorithm); size]
@@ -188,7 +189,8 @@ fn halves_accumulate_in_f32() {
 #[test]
 fn a_large_unique_input_is_reused_and_a_shared_one_is_left_alone() {
     for setting in SETTINGS {
-        let (job, shared) = (Job::new(2, setting), Tensor::vector(&vec![1.0f32; 300_000]));
+        let job = Job::new(2, setting);
+        let shared = Tensor::vector(&vec![1.0f32; 300_000]);
         let unique = Tensor::vector(&vec![2.0f32; 300_000]);
         let address = unique.as_bytes().unwrap().as_ptr();
         let [_, result] = [job.start(0, sum(2, shared.clone())), job.start(1, sum(2, unique))]

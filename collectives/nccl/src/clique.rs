@@ -114,13 +114,16 @@ impl Clique {
 
     /// The length of the shorter of input and output.
     fn check(&self, collective: Collective, buffers: &[(&Tensor, &Tensor)]) -> Result<usize> {
-        let (size, local, given) = (self.key().ids().len(), self.0.ranks.len(), buffers.len());
+        let size = self.key().ids().len();
+        let local = self.0.ranks.len();
+        let given = buffers.len();
         ensure!(
             given == local,
             InvalidArgument,
             "{given} pairs of buffers were given for {local} local ranks"
         );
-        let (dtype, count) = (buffers[0].0.dtype(), buffers[0].0.len().min(buffers[0].1.len()));
+        let dtype = buffers[0].0.dtype();
+        let count = buffers[0].0.len().min(buffers[0].1.len());
         ensure!(collective.supports(dtype), Unimplemented, "NCCL has no {collective:?} of {dtype}");
         let lengths = match collective {
             Collective::ReduceScatter(_) => (count.saturating_mul(size), count),
@@ -245,7 +248,8 @@ impl Running {
 
     /// Waits until it has finished. At the deadline it aborts the clique.
     pub fn wait(mut self, deadline: Deadline) -> Result<()> {
-        let (clique, collective) = (self.clique.clone(), self.collective);
+        let clique = self.clique.clone();
+        let collective = self.collective;
         clique.wait(format_args!("the other ranks' {collective:?}"), deadline, || self.poll())
     }
 }

@@ -136,7 +136,8 @@ impl Communicators for Ranks {
         self.launches += 1;
         let bytes = count * dtype.size().unwrap_or(0);
         for (&rank, &stream) in self.ranks.iter().zip(streams) {
-            let (board, topic) = (self.board.clone(), self.launches.to_string());
+            let board = self.board.clone();
+            let topic = self.launches.to_string();
             let parts =
                 if matches!(collective, Collective::ReduceScatter(_)) { board.size } else { 1 };
             self.fake.enqueue(stream, bytes * parts, move |input| {

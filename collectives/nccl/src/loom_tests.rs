@@ -102,7 +102,8 @@ fn the_last_drop_against_a_new_user() {
 fn an_abort_against_the_set_up() {
     model(|| {
         let (cliques, counts) = start();
-        let (ours, theirs) = (entry(&cliques), entry(&cliques));
+        let ours = entry(&cliques);
+        let theirs = entry(&cliques);
         let aborter = thread::spawn(move || theirs.abort(status!(Cancelled, "enough")));
         let _either = set_up(ours.clone(), &counts);
         aborter.join().unwrap();
@@ -118,7 +119,8 @@ fn a_failed_set_up_reaches_its_waiter() {
         let fail = |clique: Clique| {
             clique.set_up(Deadline::NEVER, &CancelToken::new(), || Err(status!(Unavailable, "no")))
         };
-        let (ours, theirs) = (entry(&cliques), entry(&cliques));
+        let ours = entry(&cliques);
+        let theirs = entry(&cliques);
         let other = thread::spawn(move || fail(theirs));
         assert_eq!(fail(ours).unwrap_err().code(), Code::Unavailable);
         assert_eq!(other.join().unwrap().unwrap_err().code(), Code::Unavailable);

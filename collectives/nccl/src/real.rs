@@ -69,10 +69,12 @@ pub(crate) struct Real {
 impl Real {
     pub fn open() -> Result<Self> {
         let library = Library::find(&["libnccl.so.2"], "nvidia-nccl-cu13")?;
-        let (call, mut version) = (Functions::resolve(&library)?, 0);
+        let call = Functions::resolve(&library)?;
+        let mut version = 0;
         // SAFETY: it writes one integer.
         unsafe { (call.ncclGetVersion)(&mut version) };
-        let (real, path) = (Self { call, version }, library.path().display());
+        let real = Self { call, version };
+        let path = library.path().display();
         ensure!(
             version >= OLDEST_VERSION,
             FailedPrecondition,
@@ -210,7 +212,8 @@ impl Communicators for Ranks {
         count: usize,
         streams: &[RawStream],
     ) -> Result<()> {
-        let (call, data) = (&self.nccl.call, data_type(dtype));
+        let call = &self.nccl.call;
+        let data = data_type(dtype);
         self.nccl.group(|| {
             self.comms.iter().zip(&self.gpus).zip(streams).try_for_each(|((&comm, gpu), raw)| {
                 let RawStream { stream, input, output, .. } = *raw;

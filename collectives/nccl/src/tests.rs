@@ -47,7 +47,8 @@ impl Process {
 
     /// Shares ids through a file, as a user's callback might.
     fn sharing_ids(folder: &Path, ids: &[u32]) -> Self {
-        let (Self { cliques, local }, file) = (Self::new(folder, ids), folder.join("id"));
+        let Self { cliques, local } = Self::new(folder, ids);
+        let file = folder.join("id");
         let callback = move |request: &IdRequest<'_>| {
             if request.is_leader {
                 fs::write(&file, request.nccl.unique_id()?.0).unwrap();
@@ -226,9 +227,11 @@ fn a_failed_set_up_leaves_nothing() {
 #[test]
 fn a_stuck_collective_ends_at_its_deadline_or_by_an_abort_or_a_drop() {
     for code in [Code::DeadlineExceeded, Code::Aborted, Code::Cancelled] {
-        let (folder, over) = (tempfile::tempdir().unwrap(), Barrier::new(2));
+        let folder = tempfile::tempdir().unwrap();
+        let over = Barrier::new(2);
         let [ours, idle] = [0, 1].map(|id| Process::sharing_ids(folder.path(), &[id]));
-        let (gpu, x) = (&ours.local[0].1, ours.local[0].1.upload(&Tensor::scalar(1)).unwrap());
+        let gpu = &ours.local[0].1;
+        let x = ours.local[0].1.upload(&Tensor::scalar(1)).unwrap();
         let error = thread::scope(|scope| {
             scope.spawn(|| (idle.acquire(&[0, 1], soon()), over.wait()));
             let clique = ours.acquire(&[0, 1], soon()).unwrap();
@@ -272,8 +275,10 @@ proptest! {
         part in 0..4usize,
     ) {
         let folder = tempfile::tempdir().unwrap();
-        let (process, size) = (Process::new(folder.path(), &ids), ids.len());
-        let (clique, len) = (process.acquire(&ids, soon()).unwrap(), part * size);
+        let process = Process::new(folder.path(), &ids);
+        let size = ids.len();
+        let clique = process.acquire(&ids, soon()).unwrap();
+        let len = part * size;
         let input = |id: u32| (0..len as i32).map(|i| i * 10 + id as i32).collect::<Vec<_>>();
         let sums: Vec<i32> = (0..len).map(|i| ids.iter().map(|&id| input(id)[i]).sum()).collect();
         let joined: Vec<_> = ids.iter().flat_map(|&id| input(id)).collect();

@@ -196,7 +196,8 @@ impl<B: Buffer> Shared<B> {
         let range = core.machine.schedule().range(field);
         let result = match action {
             Action::Recv(transfer) => {
-                let (shared, pass) = (self.clone(), transfer.pass);
+                let shared = self.clone();
+                let pass = transfer.pass;
                 let done = move |chunk| shared.post(Event::Received(field, pass, chunk));
                 return core.link.recv(&transfer, Box::new(done));
             }

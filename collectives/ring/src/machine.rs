@@ -184,7 +184,8 @@ impl Machine {
         loop {
             let Field { pass, state, .. } = self.fields[index];
             let hops = self.hops(index, self.position(index));
-            let (reducing, last) = (pass == Pass::Reduce, hops == size - 1);
+            let reducing = pass == Pass::Reduce;
+            let last = hops == size - 1;
             let (next, action) = match state {
                 State::Init if hops > 0 => (State::Recv, Some(Action::Recv(self.incoming(index)))),
                 State::Recv if reducing => (State::Reduce, Some(Action::Reduce(index))),
@@ -231,7 +232,8 @@ impl Machine {
 
     fn hop(&self, field: usize, position: usize) -> Transfer {
         let order = self.schedule.rings().order(field % self.positions.len());
-        let (from, to) = (order[position], order[(position + 1) % order.len()]);
+        let from = order[position];
+        let to = order[(position + 1) % order.len()];
         let pass = self.fields[field].pass;
         let step = pass as usize * (order.len() - 1) + self.hops(field, position);
         Transfer { field, pass, range: self.schedule.range(field), from, to, position, step }

@@ -58,8 +58,8 @@ impl Network {
         let matched: Vec<_> =
             (0..wires.sends.len()).filter_map(|send| Some((send, receiver(send)?))).collect();
         let Some(&(send, recv)) = matched.get(choice % matched.len().max(1)) else { return false };
-        let ((_, chunk, sent), (_, received)) =
-            (wires.sends.remove(send), wires.recvs.remove(recv));
+        let (_, chunk, sent) = wires.sends.remove(send);
+        let (_, received) = wires.recvs.remove(recv);
         drop(wires);
         received(fault.map_or(Ok(chunk), Err));
         sent(Ok(()));
@@ -89,7 +89,8 @@ impl Link<Vec<i64>> for Network {
     fn abort(&self, cause: &Status) {
         let mut wires = self.0.lock();
         let cause = wires.aborted.get_or_insert(cause.clone()).clone();
-        let (sends, recvs) = (std::mem::take(&mut wires.sends), std::mem::take(&mut wires.recvs));
+        let sends = std::mem::take(&mut wires.sends);
+        let recvs = std::mem::take(&mut wires.recvs);
         drop(wires);
         sends.into_iter().for_each(|(_, _, done)| done(Err(cause.clone())));
         recvs.into_iter().for_each(|(_, done)| done(Err(cause.clone())));
@@ -100,7 +101,8 @@ pub type Reports = Arc<Mutex<Vec<Result<Vec<i64>>>>>;
 
 /// Starts one rank for each input.
 pub fn start(schedule: &Schedule, inputs: Vec<Vec<i64>>) -> (Network, Vec<Run>, Reports) {
-    let (network, reports) = (Network::default(), Reports::default());
+    let network = Network::default();
+    let reports = Reports::default();
     let start = |(rank, input)| {
         let reports = reports.clone();
         let done =

@@ -81,7 +81,9 @@ proptest! {
 
     #[test]
     fn a_failure_at_any_transfer_ends_every_rank((schedule, inputs) in problem(), before in vec(any::<usize>(), 0..60)) {
-        let (size, right, fault) = (inputs.len(), Ok(negated_sum(&inputs)), status!(Unavailable, "cut"));
+        let size = inputs.len();
+        let right = Ok(negated_sum(&inputs));
+        let fault = status!(Unavailable, "cut");
         let (network, _runs, reports) = start(&schedule, inputs);
         for choice in before {
             network.deliver(choice, None);

@@ -22,7 +22,9 @@ pub fn deal(
     incoming: Layout<'_>,
 ) -> Result<()> {
     open_if_large(wire)?;
-    let (rank, size, piece_len) = (wire.rank(), wire.size(), wire.topology().max_message());
+    let rank = wire.rank();
+    let size = wire.size();
+    let piece_len = wire.topology().max_message();
     let longest =
         others(wire).map(|peer| outgoing(peer).len().max(incoming(peer).len())).max().unwrap_or(0);
     for index in 0..pieces(longest, piece_len).len() {
@@ -53,7 +55,9 @@ pub fn all_gather(
     all: &mut [u8],
     start: &dyn Fn(usize) -> usize,
 ) -> Result<()> {
-    let (rank, size, hosts) = (wire.rank(), wire.size(), wire.topology().host_sizes().len());
+    let rank = wire.rank();
+    let size = wire.size();
+    let hosts = wire.topology().host_sizes().len();
     let part = |rank: usize| start(rank)..start(rank + 1);
     let shares_network_links =
         1 < hosts && hosts < size && all.len() / size >= BANDWIDTH_BYTES_PER_RANK;
@@ -68,12 +72,13 @@ pub fn all_gather(
     // Each part goes once around the ring.
     barrier(wire)?;
     all[part(rank)].copy_from_slice(mine);
-    let (order, piece_len) =
-        (wire.topology().ranks_by_host().to_vec(), wire.topology().max_message());
+    let order = wire.topology().ranks_by_host().to_vec();
+    let piece_len = wire.topology().max_message();
     let position = order.iter().position(|&member| member == rank).expect("every rank has a host");
     let behind = |distance: usize| order[(position + size - distance) % size];
     for distance in 0..size - 1 {
-        let (sent, received) = (part(behind(distance)), part(behind(distance + 1)));
+        let sent = part(behind(distance));
+        let received = part(behind(distance + 1));
         for index in 0..sent.len().max(received.len()).div_ceil(piece_len) {
             let nth = |range: &Range<usize>| {
                 Some(piece(range.clone(), piece_len, index)).filter(|piece| !piece.is_empty())
@@ -86,8 +91,10 @@ pub fn all_gather(
 }
 
 pub fn broadcast(wire: &mut impl Wire, values: &mut [u8], root: usize) -> Result<()> {
-    let (rank, size, len, piece_len) =
-        (wire.rank(), wire.size(), values.len(), wire.topology().max_message());
+    let rank = wire.rank();
+    let size = wire.size();
+    let len = values.len();
+    let piece_len = wire.topology().max_message();
     if size <= 3 || size <= SMALL_GROUP && len <= piece_len {
         return match rank == root {
             true => {
@@ -106,7 +113,8 @@ pub fn broadcast(wire: &mut impl Wire, values: &mut [u8], root: usize) -> Result
         |rank| order.iter().position(|&member| member == rank).expect("every rank has a host");
     let (parent, children) = family(size, (position(rank) + size - position(root)) % size);
     let rank_at = |node: usize| order[(node + position(root)) % size];
-    let (parent, children): (_, Vec<_>) = (parent.map(rank_at), children.map(rank_at).collect());
+    let parent = parent.map(rank_at);
+    let children: Vec<_> = children.map(rank_at).collect();
     for piece in values.chunks_mut(piece_len) {
         parent.map_or(Ok(()), |parent| wire.copy(parent, piece))?;
         children.iter().try_for_each(|&child| wire.send(child, piece))?;
@@ -116,7 +124,8 @@ pub fn broadcast(wire: &mut impl Wire, values: &mut [u8], root: usize) -> Result
 
 /// A node's parent and children in a balanced binary tree whose nodes are numbered in pre-order.
 fn family(size: usize, node: usize) -> (Option<usize>, impl Iterator<Item = usize>) {
-    let (mut parent, mut subtree) = (None, 0..size);
+    let mut parent = None;
+    let mut subtree = 0..size;
     loop {
         let middle = subtree.start + 1 + subtree.len() / 2;
         let halves = [subtree.start + 1..middle, middle..subtree.end];

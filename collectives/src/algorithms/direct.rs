@@ -42,9 +42,10 @@ fn with_all(wire: &mut impl Wire, len: usize, fold: impl FnOnce(&[&[u8]])) -> Re
 
 /// Every rank sends all its values to every other, one piece ahead of the piece that it folds.
 pub fn exchange(wire: &mut impl Wire, arithmetic: Arithmetic, values: &mut [u8]) -> Result<()> {
-    let (rank, reducer) = (wire.rank(), arithmetic.complete());
-    let (longest, one_host) =
-        (wire.topology().max_message(), wire.topology().host_sizes().len() == 1);
+    let rank = wire.rank();
+    let reducer = arithmetic.complete();
+    let longest = wire.topology().max_message();
+    let one_host = wire.topology().host_sizes().len() == 1;
     let mut ahead =
         pieces(values.len(), if one_host { longest.min(CACHED_PIECE_BYTES) } else { longest });
     for (index, range) in ahead.clone().enumerate() {
@@ -82,11 +83,9 @@ impl Parts {
 /// Each rank folds its own part of each segment, and sends the result to all. The three stages of
 /// successive segments overlap, so data goes out and comes back while it is in the cache.
 pub fn all_reduce(wire: &mut impl Wire, arithmetic: Arithmetic, values: &mut [u8]) -> Result<()> {
-    let (rank, reducer, parts) = (
-        wire.rank(),
-        arithmetic.complete(),
-        Parts::new(values.len(), wire.size(), piece_len(wire)),
-    );
+    let rank = wire.rank();
+    let reducer = arithmetic.complete();
+    let parts = Parts::new(values.len(), wire.size(), piece_len(wire));
     for stage in 0..parts.segments + 2 {
         let behind =
             |lag: usize| stage.checked_sub(lag).filter(|&segment| segment < parts.segments);
@@ -114,7 +113,9 @@ pub fn reduce_scatter(
     mine: &mut [u8],
 ) -> Result<()> {
     open_if_large(wire)?;
-    let (rank, reducer, len) = (wire.rank(), arithmetic.complete(), mine.len());
+    let rank = wire.rank();
+    let reducer = arithmetic.complete();
+    let len = mine.len();
     for range in pieces(len, piece_len(wire)) {
         let part = |rank: usize| &all[rank * len..][range.clone()];
         others(wire).try_for_each(|peer| wire.send(peer, part(peer)))?;

@@ -47,10 +47,12 @@ fn steps(size: usize, rank: usize, len: usize, halving: bool) -> Vec<Step> {
     let mut kept = 0..len;
     let pairings: Vec<_> = (0..size.ilog2())
         .map(|bit| {
-            let (peer, mut given) = (rank ^ 1 << bit, kept.clone());
+            let peer = rank ^ 1 << bit;
+            let mut given = kept.clone();
             if halving {
                 let middle = kept.end.min(kept.start + (kept.len() / 2).next_multiple_of(LINE));
-                let (low, high) = (kept.start..middle, middle..kept.end);
+                let low = kept.start..middle;
+                let high = middle..kept.end;
                 (kept, given) = if rank < peer { (low, high) } else { (high, low) };
             }
             Step { peer, send: Some(given), recv: Some(kept.clone()), merge: true }

@@ -30,9 +30,12 @@ pub fn pays(mesh: &Mesh, bytes: usize) -> bool {
 }
 
 pub fn all_reduce(mesh: &mut Mesh, arithmetic: Arithmetic, values: &mut [u8]) -> Result<bool> {
-    let (rank, size, threads) = (mesh.rank(), mesh.size(), mesh.is_threads());
+    let rank = mesh.rank();
+    let size = mesh.size();
+    let threads = mesh.is_threads();
     let part_len = (SEGMENT_BYTES / size.next_power_of_two()).max(MIN_PART_BYTES);
-    let (parts, others) = (Parts::new(values.len(), size, part_len), others(mesh));
+    let parts = Parts::new(values.len(), size, part_len);
+    let others = others(mesh);
     mesh.lend(values, |loan| {
         let peers = (0..size).filter(|&peer| peer != rank).collect();
         let fold = Fold { rank, peers, parts, reducer: arithmetic.complete() };

@@ -31,8 +31,8 @@ fn claim_line(byte: &u8) {
 /// Copies to a `target` that another core has just read.
 pub fn copy(target: &mut [u8], source: &[u8]) {
     assert_eq!(target.len(), source.len());
-    let ((lines, rest), (source_lines, source_rest)) =
-        (target.as_chunks_mut::<LINE>(), source.as_chunks::<LINE>());
+    let (lines, rest) = target.as_chunks_mut::<LINE>();
+    let (source_lines, source_rest) = source.as_chunks::<LINE>();
     vectorize(
         #[inline(always)]
         || {

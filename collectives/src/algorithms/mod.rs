@@ -202,8 +202,10 @@ pub enum Method {
 
 #[inline]
 pub fn choose(topology: &Topology, algorithm: Algorithm, bytes: usize) -> Method {
-    let (size, hosts) = (topology.ranks_by_host().len(), topology.host_sizes().len());
-    let (small, large) = (size <= SMALL_GROUP, bytes / size >= BANDWIDTH_BYTES_PER_RANK);
+    let size = topology.ranks_by_host().len();
+    let hosts = topology.host_sizes().len();
+    let small = size <= SMALL_GROUP;
+    let large = bytes / size >= BANDWIDTH_BYTES_PER_RANK;
     match algorithm {
         Algorithm::Ring => Method::Ring,
         // Between two ranks, an exchange moves no more than any other algorithm.

@@ -20,12 +20,13 @@ pub fn all_reduce(
     arithmetic: Arithmetic,
     values: &mut [u8],
 ) -> Result<()> {
-    let (topology, element) = (wire.topology(), arithmetic.element());
+    let topology = wire.topology();
+    let element = arithmetic.element();
     let order = topology.ranks_by_host();
     let position =
         order.iter().position(|&rank| rank == wire.rank()).expect("every rank has a host");
-    let (previous, next) =
-        (order[(position + order.len() - 1) % order.len()], order[(position + 1) % order.len()]);
+    let previous = order[(position + order.len() - 1) % order.len()];
+    let next = order[(position + 1) % order.len()];
     let field_bytes = topology.max_message() / if is_half(element) { 2 } else { 1 };
     // With a second subdivision, one field travels while another is merged. Both take the same way
     // round.
@@ -53,11 +54,13 @@ struct Segment<'a, W> {
 
 impl<W: Wire> Segment<'_, W> {
     fn run(&mut self, mut machine: Machine) -> Result<()> {
-        let (element, mut awaited) = (self.arithmetic.element(), BTreeMap::<_, Transfer>::new());
+        let element = self.arithmetic.element();
+        let mut awaited = BTreeMap::<_, Transfer>::new();
         let widened = |pass| is_half(element) && pass == Pass::Reduce;
         loop {
             while let Some(action) = machine.poll() {
-                let (field, range) = (action.field(), machine.schedule().range(action.field()));
+                let field = action.field();
+                let range = machine.schedule().range(action.field());
                 let mine =
                     &mut self.values[range.start * element.size()..range.end * element.size()];
                 let wide = self.wide.bytes(if is_half(element) { 2 * mine.len() } else { 0 });

@@ -17,8 +17,8 @@ fn block_on<F: Future>(future: F) -> F::Output {
         }
     }
 
-    let (mut future, waker) =
-        (std::pin::pin!(future), Waker::from(Arc::new(Unpark(std::thread::current()))));
+    let mut future = std::pin::pin!(future);
+    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(output) => return output,
@@ -40,13 +40,14 @@ fn started_and_blocking_calls_keep_their_order() {
             _ => between = group.start_all_reduce(between, ReduceOp::Max).wait().unwrap(),
         }
         assert_eq!(between, [2]);
-        let (copied, reduced) =
-            (group.start_broadcast([rank], 1), group.start_reduce([rank], ReduceOp::Sum, 0));
-        let (gathered, dealt) = (group.start_all_gather([rank]), group.start_all_to_all([rank; 3]));
-        let (part, barrier) =
-            (group.start_reduce_scatter([1, 2, 3], ReduceOp::Sum), group.start_barrier());
-        let (collected, share) =
-            (group.start_gather([rank], 1), group.start_scatter([4, 5, 6], [0], 2));
+        let copied = group.start_broadcast([rank], 1);
+        let reduced = group.start_reduce([rank], ReduceOp::Sum, 0);
+        let gathered = group.start_all_gather([rank]);
+        let dealt = group.start_all_to_all([rank; 3]);
+        let part = group.start_reduce_scatter([1, 2, 3], ReduceOp::Sum);
+        let barrier = group.start_barrier();
+        let collected = group.start_gather([rank], 1);
+        let share = group.start_scatter([4, 5, 6], [0], 2);
         let uneven = group.start_all_gather_uneven(vec![rank; group.rank()]);
         block_on(async {
             assert_eq!(
@@ -70,9 +71,11 @@ fn started_and_blocking_calls_keep_their_order() {
 #[test]
 fn messages_pass_in_order_beside_collectives() {
     everywhere(&[1, 2, 7], |mut group| {
-        let (rank, size) = (group.rank(), group.size());
+        let rank = group.rank();
+        let size = group.size();
         // In a group of seven, these two have no control link yet.
-        let (next, previous) = ((rank + 3) % size, (rank + 3 * size - 3) % size);
+        let next = (rank + 3) % size;
+        let previous = (rank + 3 * size - 3) % size;
         let large = |rank: usize| [rank as u32, 1, 2].repeat(200_000);
         group.send(&[rank], next).unwrap();
         group.send::<f32>(&[], next).unwrap();
@@ -121,7 +124,8 @@ fn a_message_of_another_type_or_none_at_all_fails_the_group() {
 #[test]
 fn subgroups_are_independent() {
     everywhere(&[5], |mut group| {
-        let (rank, mut value) = (group.rank(), [group.rank()]);
+        let rank = group.rank();
+        let mut value = [group.rank()];
         let mut half = group.split(rank as u64 % 2).unwrap();
         let mut reversed = group.subgroup(&[4, 3, 2, 1, 0]).unwrap();
         assert_eq!((half.rank(), half.size(), reversed.rank()), (rank / 2, 3 - rank % 2, 4 - rank));
@@ -153,8 +157,8 @@ fn dropping_a_group_ends_its_requests() {
     let both = Barrier::new(2);
     everywhere(&[2], |mut group| {
         if group.rank() == 0 {
-            let (mut sum, message) =
-                (group.start_all_reduce([1], ReduceOp::Sum), group.start_recv([0u8], 1));
+            let mut sum = group.start_all_reduce([1], ReduceOp::Sum);
+            let message = group.start_recv([0u8], 1);
             assert!(sum.wait_timeout(Duration::from_millis(1)).is_none());
             drop(group);
             expect_error(sum.wait(), Code::Aborted, &["dropped"]);
@@ -183,7 +187,8 @@ fn a_failure_spares_the_call_that_its_rank_had_completed() {
 fn no_thread_writes_to_a_buffer_whose_call_has_failed() {
     for delay in 0..20 {
         on_threads(Links::Threads, 3, |mut group| {
-            let (handle, mut values) = (group.handle(), vec![0u8; 4 << 20]);
+            let handle = group.handle();
+            let mut values = vec![0u8; 4 << 20];
             if group.rank() == 0 {
                 std::thread::spawn(move || {
                     std::thread::sleep(Duration::from_micros(500 * delay));

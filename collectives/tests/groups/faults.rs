@@ -27,7 +27,8 @@ fn recover(mut group: Group, lost: usize, failed_call: &str) {
 fn kill_mid_call(victim: usize, shared: bool, algorithm: Algorithm) -> Duration {
     let mut group = Group::from_env().unwrap();
     group.set_algorithm(algorithm);
-    let (mut plain, mut buffer) = (vec![0f32; 1 << 20], group.alloc::<f32>(1 << 20).unwrap());
+    let mut plain = vec![0f32; 1 << 20];
+    let mut buffer = group.alloc::<f32>(1 << 20).unwrap();
     if group.rank() == victim {
         std::thread::spawn(|| {
             std::thread::sleep(Duration::from_millis(50));
@@ -165,8 +166,8 @@ fn calls_that_differ_fail_on_every_rank_and_show_both() {
     ];
     in_processes(BOTH, &[2, 9], || {
         let mut world = Group::from_env().unwrap();
-        let (everyone, odd): (Vec<_>, _) =
-            ((0..world.size()).collect(), world.rank() == world.size() - 1);
+        let everyone: Vec<_> = (0..world.size()).collect();
+        let odd = world.rank() == world.size() - 1;
         for (call, both) in CASES {
             expect_error(
                 call(&mut world.subgroup(&everyone).unwrap(), odd),
@@ -248,7 +249,8 @@ fn under_signals(slack: Duration) {
     (0..5).for_each(|_| group.all_reduce(&mut values, ReduceOp::Sum).unwrap());
     assert_eq!(values[250..252], [32, 0]);
 
-    let (timeout, start) = (Duration::from_millis(400), Instant::now());
+    let timeout = Duration::from_millis(400);
+    let start = Instant::now();
     group.set_timeout(timeout);
     if group.rank() == 0 {
         expect_error(group.barrier(), Code::DeadlineExceeded, &["rank 1"]);

@@ -63,7 +63,8 @@ fn wait_for(seconds: u64) {
         };
         std::fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(read).sum()
     };
-    let (mut group, before) = (Group::from_env().unwrap(), nanoseconds_run());
+    let mut group = Group::from_env().unwrap();
+    let before = nanoseconds_run();
     std::thread::sleep(Duration::from_secs(seconds * group.rank() as u64));
     group.barrier().unwrap();
     let ran = nanoseconds_run() - before;
@@ -142,7 +143,8 @@ fn peers_map_a_shared_buffer_for_reading_only_and_it_has_no_name() {
 }
 
 fn check_scratch(len: usize) {
-    let (mut values, mut group) = (vec![1u8; len], Group::from_env().unwrap());
+    let mut values = vec![1u8; len];
+    let mut group = Group::from_env().unwrap();
     let resident = || memory("RssAnon") + memory("RssShmem");
     for algorithm in [Algorithm::Auto, Algorithm::Ring] {
         group.set_algorithm(algorithm);

@@ -23,8 +23,11 @@ fn total(size: usize, len: usize) -> Vec<i32> {
 }
 
 fn check_reductions(group: &mut Group, len: usize) {
-    let (rank, size) = (group.rank(), group.size());
-    let (mine, sum, root) = (input(rank, len), total(size, len), len % size);
+    let rank = group.rank();
+    let size = group.size();
+    let mine = input(rank, len);
+    let sum = total(size, len);
+    let root = len % size;
     let mut shared = group.alloc::<i32>(len + 3).unwrap();
     for algorithm in ALGORITHMS {
         group.set_algorithm(algorithm);
@@ -50,11 +53,15 @@ fn check_reductions(group: &mut Group, len: usize) {
 }
 
 fn check_the_rest(group: &mut Group, len: usize) {
-    let (rank, size) = (group.rank(), group.size());
-    let (root, mine, whole) = (len % size, input(rank, len), input(rank, size * len));
+    let rank = group.rank();
+    let size = group.size();
+    let root = len % size;
+    let mine = input(rank, len);
+    let whole = input(rank, size * len);
     let joined: Vec<_> = (0..size).map(|rank| input(rank, len)).collect::<Vec<_>>().concat();
     let my_part = |whole: Vec<i32>| whole[rank * len..][..len].to_vec();
-    let (mut part, mut all) = (mine.clone(), vec![-1; size * len]);
+    let mut part = mine.clone();
+    let mut all = vec![-1; size * len];
 
     group.broadcast(&mut part, root).unwrap();
     assert!(part == input(root, len));

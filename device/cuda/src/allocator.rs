@@ -107,7 +107,8 @@ impl Allocator {
         compute: Arc<Stream>,
         limit: usize,
     ) -> Arc<Self> {
-        let (limit, state) = (limit.min(usize::MAX / 2), Mutex::default());
+        let limit = limit.min(usize::MAX / 2);
+        let state = Mutex::default();
         let allocator =
             Arc::new(Self { device, card: card.clone(), platform, compute, limit, state });
         let mut allocators = card.allocators.lock();
@@ -118,7 +119,9 @@ impl Allocator {
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
         let mut state = self.state.lock();
-        let (device, limit, in_use) = (&self.device, self.limit, state.stats.bytes_in_use);
+        let device = &self.device;
+        let limit = self.limit;
+        let in_use = state.stats.bytes_in_use;
         ensure!(
             bytes <= limit.saturating_sub(in_use),
             ResourceExhausted,
@@ -154,8 +157,8 @@ impl Allocator {
     }
 
     fn release(&self, block: Box<Block>) {
-        let ((class, size), is_free) =
-            (class_of(block.bytes), block.history.is_free_for(&self.compute));
+        let (class, size) = class_of(block.bytes);
+        let is_free = block.history.is_free_for(&self.compute);
         let mut state = self.state.lock();
         state.stats.bytes_in_use -= size;
         state.stats.cached_bytes += size;

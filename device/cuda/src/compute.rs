@@ -232,7 +232,8 @@ impl Gpu {
         input: &Tensor,
         dims: [usize; 3],
     ) -> Result<()> {
-        let (dtype, [outer, axis, inner]) = (float(input)?, dims);
+        let dtype = float(input)?;
+        let [outer, axis, inner] = dims;
         let finds = matches!(reduction, Reduction::ArgMin | Reduction::ArgMax);
         let index_type = if result.dtype() == DType::I32 { DType::I32 } else { DType::I64 };
         expect(input, dtype, &dims)?;
@@ -295,7 +296,8 @@ impl Gpu {
         ids: &[i64],
         segments: usize,
     ) -> Result<()> {
-        let (dtype, inner) = (float(input)?, result.len().checked_div(segments).unwrap_or(0));
+        let dtype = float(input)?;
+        let inner = result.len().checked_div(segments).unwrap_or(0);
         ensure!(
             ids.iter().all(|&id| id < segments as i64),
             InvalidArgument,
@@ -348,7 +350,8 @@ impl Gpu {
 
     /// Matrix products, accumulated in at least single precision and never in TF32.
     pub fn matmul(&self, result: &Tensor, a: &Tensor, b: &Tensor, product: &MatMul) -> Result<()> {
-        let (dtype, &MatMul { batch, m, n, k, shared, .. }) = (float(result)?, product);
+        let dtype = float(result)?;
+        let &MatMul { batch, m, n, k, shared, .. } = product;
         expect(result, dtype, &[batch, m, n])?;
         expect(a, dtype, &[if shared[0] { 1 } else { batch }, m, k])?;
         expect(b, dtype, &[if shared[1] { 1 } else { batch }, k, n])?;

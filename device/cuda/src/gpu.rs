@@ -67,7 +67,9 @@ impl Gpu {
         limit: usize,
     ) -> Result<Self> {
         let stream = |index: usize| Stream::new(&card.driver, 3 * number + index);
-        let (compute, incoming, outgoing) = (stream(0)?, stream(1)?, stream(2)?);
+        let compute = stream(0)?;
+        let incoming = stream(1)?;
+        let outgoing = stream(2)?;
         let staging = Arc::new(Staging::new(card.driver.clone()));
         let allocator = Allocator::new(name, card, platform, compute.clone(), limit);
         Ok(Self {
@@ -130,7 +132,8 @@ impl Gpu {
         output: &Tensor,
         work: impl FnOnce(RawStream) -> Result<()>,
     ) -> Result<()> {
-        let (input, output) = (self.place(input)?, self.place(output)?);
+        let input = self.place(input)?;
+        let output = self.place(output)?;
         let accesses = [Access::Read(input.history), Access::Write(output.history)];
         let stream = self.compute.lend(&accesses)?.0;
         let queued = work(RawStream { stream, input: input.address, output: output.address });
@@ -160,7 +163,8 @@ impl Gpu {
         let fits = (result.dtype(), result.len()) == (source.dtype(), source.len());
         let describe = |tensor: &Tensor| format!("{}{}", tensor.dtype(), tensor.shape());
         ensure!(fits, InvalidArgument, "cannot copy {} to {}", describe(source), describe(result));
-        let (to, bytes) = (self.place(result)?, result.byte_len());
+        let to = self.place(result)?;
+        let bytes = result.byte_len();
         let Some(from) = self.locate(source) else {
             return self.copy_from_host(to, source.as_bytes()?);
         };
@@ -200,7 +204,8 @@ impl Gpu {
     }
 
     fn start_download(&self, tensor: &Tensor) -> Result<Download> {
-        let (from, bytes) = (self.place(tensor)?, tensor.byte_len());
+        let from = self.place(tensor)?;
+        let bytes = tensor.byte_len();
         let result = Tensor::zeros(tensor.dtype(), tensor.shape().clone())?;
         let mut pinned = self.staging.take(bytes)?;
         self.outgoing.enqueue(&[Access::Read(from.history)], |driver, stream| {
@@ -214,7 +219,8 @@ impl Gpu {
     #[inline]
     fn locate<'a>(&self, tensor: &'a Tensor) -> Option<Place<'a>> {
         let buffer: &Buffer = (&**tensor.device_buffer()? as &dyn Any).downcast_ref()?;
-        let (block, offset) = (buffer.block(), tensor.device_offset());
+        let block = buffer.block();
+        let offset = tensor.device_offset();
         let is_ours = Arc::ptr_eq(&buffer.owner.platform, &self.allocator.platform);
         let place = Place {
             address: block.address + offset as u64,

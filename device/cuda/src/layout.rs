@@ -30,7 +30,8 @@ impl<'a> Strided<'a> {
 
     /// The tensor repeated to fill `dims`, by NumPy's rule.
     pub fn broadcast(tensor: &'a Tensor, dims: &[usize]) -> Result<Self> {
-        let (mut strides, mut step) = (Strides::from_elem(0, dims.len()), 1);
+        let mut strides = Strides::from_elem(0, dims.len());
+        let mut step = 1;
         let mut fits = tensor.rank() <= dims.len();
         for ((stride, &wanted), &size) in
             strides.iter_mut().zip(dims).rev().zip(tensor.dims().iter().rev())
@@ -45,7 +46,8 @@ impl<'a> Strided<'a> {
 
     /// The strides of a row-major array.
     pub fn strides_of(dims: &[usize]) -> Strides {
-        let (mut strides, mut step) = (Strides::from_elem(0, dims.len()), 1isize);
+        let mut strides = Strides::from_elem(0, dims.len());
+        let mut step = 1isize;
         for (stride, &size) in strides.iter_mut().zip(dims).rev() {
             *stride = step;
             step = step.wrapping_mul(size as isize);
@@ -55,7 +57,8 @@ impl<'a> Strided<'a> {
 
     /// Fails unless a walk over `dims`, none of which is zero, stays within the tensor.
     pub(crate) fn check(&self, dims: &[usize]) -> Result<()> {
-        let (mut low, mut high) = (self.start as i128, self.start as i128);
+        let mut low = self.start as i128;
+        let mut high = self.start as i128;
         for (&size, &stride) in dims.iter().zip(&self.strides) {
             *(if stride < 0 { &mut low } else { &mut high }) += (size as i128 - 1) * stride as i128;
         }

@@ -70,7 +70,8 @@ impl Platform {
     pub fn add_gpus(&self, client: ClientBuilder, count: usize) -> ClientBuilder {
         // One more than a client takes is enough for it to refuse them.
         (0..count.min(rondel_device::Client::MAX_DEVICES + 1)).fold(client, |client, index| {
-            let (platform, card) = (self.clone(), (self.first_card + index) % self.cards());
+            let platform = self.clone();
+            let card = (self.first_card + index) % self.cards();
             client.accelerator("GPU", move |name| {
                 Ok(platform.gpu(card, &name.to_string())? as Arc<dyn Streams>)
             })

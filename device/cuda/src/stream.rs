@@ -182,7 +182,8 @@ impl Stream {
 
     fn note(self: &Arc<Self>, accesses: &[Access<'_>], number: u64) {
         for (history, writes) in accesses.iter().map(|access| access.parts()) {
-            let (mut uses, write) = (history.0.lock(), if writes { number } else { 0 });
+            let mut uses = history.0.lock();
+            let write = if writes { number } else { 0 };
             match uses.iter_mut().find(|used| used.stream.number == self.number) {
                 Some(used) => {
                     (used.any, used.write) = (used.any.max(number), used.write.max(write))

@@ -39,8 +39,10 @@ fn the_fake_catches_a_missing_event_whatever_the_timing() {
     for (seed, ordered) in (0..8).flat_map(|seed| [(seed, true), (seed, false)]) {
         let fake = Fake::new(1, seed);
         let driver = &*fake.driver(0);
-        let (first, second) = (driver.create_stream().unwrap(), driver.create_stream().unwrap());
-        let (address, event) = (driver.allocate(8).unwrap(), driver.create_event().unwrap());
+        let first = driver.create_stream().unwrap();
+        let second = driver.create_stream().unwrap();
+        let address = driver.allocate(8).unwrap();
+        let event = driver.create_event().unwrap();
         write(driver, first, address);
         driver.record(event, first).unwrap();
         if ordered {
@@ -59,7 +61,8 @@ fn the_fake_catches_a_missing_event_whatever_the_timing() {
 fn the_fake_catches_an_early_free_whatever_the_timing() {
     for seed in 0..8 {
         let driver = &*Fake::new(1, seed).driver(0);
-        let (stream, address) = (driver.create_stream().unwrap(), driver.allocate(8).unwrap());
+        let stream = driver.create_stream().unwrap();
+        let address = driver.allocate(8).unwrap();
         write(driver, stream, address);
         std::thread::sleep(Duration::from_micros(seed * 100));
         driver.free(address);
@@ -71,8 +74,8 @@ fn the_fake_catches_an_early_free_whatever_the_timing() {
 fn a_missing_copy_is_caught() {
     let fake = Fake::new(2, 0);
     let [near, far, _] = three(&fake);
-    let (host, there) =
-        (Tensor::from([1.0f32, 2.0]), far.upload(&Tensor::from([1.0f32, 2.0])).unwrap());
+    let host = Tensor::from([1.0f32, 2.0]);
+    let there = far.upload(&Tensor::from([1.0f32, 2.0])).unwrap();
     let result = near.allocate(DType::F32, [2].into()).unwrap();
     for input in [&host, &there] {
         assert!(
@@ -129,8 +132,10 @@ fn a_full_card_empties_the_caches_and_then_refuses() {
 fn a_download_may_read_from_its_callback_and_outlive_its_device() {
     let fake = Fake::new(1, 0);
     let client = fake.platform().add_gpus(Client::builder(), 1).build().unwrap();
-    let (gpu, values) = (Gpu::shared(&client.devices()[1]).unwrap(), Tensor::from([7i64; 100]));
-    let (there, (promise, mut both)) = (gpu.upload(&values).unwrap(), oneshot());
+    let gpu = Gpu::shared(&client.devices()[1]).unwrap();
+    let values = Tensor::from([7i64; 100]);
+    let there = gpu.upload(&values).unwrap();
+    let (promise, mut both) = oneshot();
     client.devices()[1].to_host(
         there.clone(),
         Box::new(move |first| promise.set((first, gpu.read(&there, soon())))),
@@ -150,7 +155,8 @@ fn a_download_may_read_from_its_callback_and_outlive_its_device() {
 fn a_stuck_stream_fails_a_read_at_its_deadline() {
     let fake = Fake::new(1, 0);
     let gpu = fake.platform().gpu(0, "gpu").unwrap();
-    let (x, (release, mut released)) = (gpu.upload(&Tensor::scalar(1u8)).unwrap(), oneshot());
+    let x = gpu.upload(&Tensor::scalar(1u8)).unwrap();
+    let (release, mut released) = oneshot();
     gpu.lend(&x, &x, |raw| fake.enqueue(raw, 1, move |_| vec![released.wait(soon()).unwrap()]))
         .unwrap();
     assert_eq!(

@@ -103,7 +103,8 @@ macro_rules! level {
             }
 
             let mut room = [const { MaybeUninit::<V>::uninit() }; DEPTH * WIDEST];
-            let (width, is_far) = ($widest * V::LANES, b.rows * b.columns * size_of::<V::Lane>() > FAR_BYTES);
+            let width = $widest * V::LANES;
+            let is_far = b.rows * b.columns * size_of::<V::Lane>() > FAR_BYTES;
             let panel_at = |step: usize, column: usize| {
                 b.slice_rows(step.min(b.rows)..b.rows.min(step + DEPTH)).slice_columns(column..b.columns.min(column + width))
             };
@@ -167,8 +168,11 @@ unsafe fn panel<V: Vector>(
     once: bool,
     room: &mut [MaybeUninit<V>; DEPTH * WIDEST],
 ) -> (*const V::Lane, usize) {
-    let ([down, along], vectors, lanes) = (b.strides, b.columns.div_ceil(V::LANES), V::LANES);
-    let (from, to) = (b.data.as_ptr(), room.as_mut_ptr().cast::<V>());
+    let [down, along] = b.strides;
+    let vectors = b.columns.div_ceil(V::LANES);
+    let lanes = V::LANES;
+    let from = b.data.as_ptr();
+    let to = room.as_mut_ptr().cast::<V>();
     if along == 1
         && b.columns == vectors * lanes
         && (once || b.rows * down * size_of::<V::Lane>() <= NEAR_BYTES)
@@ -236,13 +240,15 @@ impl<V: Vector> Pass<'_, V> {
     /// and its stride in bytes.
     #[inline(always)]
     fn strip(&self, tile: usize) -> Option<(*const V::Lane, usize)> {
-        let (next, size) = (self.next, size_of::<V::Lane>());
+        let next = self.next;
+        let size = size_of::<V::Lane>();
         if next.rows == 0 {
             return None;
         }
         let next = if next.strides[1] == 1 { next } else { next.transposed() };
         let across = (next.columns * size).div_ceil(LINE).max(1);
-        let (row, column) = (tile / across * (DEPTH / 2), tile % across * (LINE / size));
+        let row = tile / across * (DEPTH / 2);
+        let column = tile % across * (LINE / size);
         (row < next.rows).then(|| {
             (
                 next.data.as_ptr().wrapping_add(row * next.strides[0] + column),
@@ -304,7 +310,8 @@ impl<V: Vector> Pass<'_, V> {
                             let to = to.add(at * V::LANES);
                             (if self.accumulate { sums[at].add(V::load(to)) } else { sums[at] }).store(to);
                         }
-                        let (to, sum) = (to.add((VECTORS - 1) * V::LANES), sums[VECTORS - 1]);
+                        let to = to.add((VECTORS - 1) * V::LANES);
+                        let sum = sums[VECTORS - 1];
                         match (last == V::LANES, self.accumulate) {
                             (true, false) => sum.store(to),
                             (true, true) => sum.add(V::load(to)).store(to),

@@ -25,7 +25,8 @@ fn check<T: Float + Copy + PartialEq + std::fmt::Debug + From<i16>>(
         };
         if transposed { block(columns, rows).transposed() } else { block(rows, columns) }
     }
-    let (a, b) = (operand(&whole, m, k, margin, flags[0]), operand(&whole, k, n, margin, flags[1]));
+    let a = operand(&whole, m, k, margin, flags[0]);
+    let b = operand(&whole, k, n, margin, flags[1]);
     let expected = |at: usize| match (at / (n + margin), at % (n + margin)) {
         (i, j) if i < m && j < n => {
             (0..k).map(|p| a.get(i, p) * b.get(p, j)).sum::<i16>() + i16::from(flags[2])
@@ -38,8 +39,8 @@ fn check<T: Float + Copy + PartialEq + std::fmt::Debug + From<i16>>(
         let mut found = vec![T::from(1); expected.len()];
         let mut block =
             MatrixMut::new(&mut found, m + 1, n + margin).split_off_rows(m).split_off_columns(n);
-        let (a, b) =
-            (operand(&numbers, m, k, margin, flags[0]), operand(&numbers, k, n, margin, flags[1]));
+        let a = operand(&numbers, m, k, margin, flags[0]);
+        let b = operand(&numbers, k, n, margin, flags[1]);
         T::multiply(level, &mut block, a, b, flags[2]);
         assert_eq!(found, expected, "{level:?}");
     }
@@ -57,8 +58,10 @@ proptest! {
     #[test]
     fn splitting_the_output_changes_no_bit(rows in 0..=13usize, columns in 0..=70usize) {
         let values = Vec::from_iter((0..300 * 70).map(|at| (at as f32).sin()));
-        let (a, b) = (Matrix::new(&values, 13, 300), Matrix::new(&values, 300, 70));
-        let (mut whole, mut parts) = ([0.0; 13 * 70], [0.0; 13 * 70]);
+        let a = Matrix::new(&values, 13, 300);
+        let b = Matrix::new(&values, 300, 70);
+        let mut whole = [0.0; 13 * 70];
+        let mut parts = [0.0; 13 * 70];
         multiply(&mut MatrixMut::new(&mut whole, 13, 70), a, b, false);
 
         let mut rest = MatrixMut::new(&mut parts, 13, 70);

@@ -200,7 +200,8 @@ mod x86 {
         _mm256_maskload_ps(from, words(count)),
         _mm256_maskstore_ps(to, words(count), a),
         {
-            let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let low = _mm256_unpacklo_ps(a, b);
+            let high = _mm256_unpackhi_ps(a, b);
             [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
         }
     }
@@ -211,7 +212,8 @@ mod x86 {
         _mm256_maskload_pd(from, words(2 * count)),
         _mm256_maskstore_pd(to, words(2 * count), a),
         {
-            let (low, high) = (_mm256_unpacklo_pd(a, b), _mm256_unpackhi_pd(a, b));
+            let low = _mm256_unpacklo_pd(a, b);
+            let high = _mm256_unpackhi_pd(a, b);
             [_mm256_permute2f128_pd::<0x20>(low, high), _mm256_permute2f128_pd::<0x31>(low, high)]
         }
     }

@@ -49,7 +49,8 @@ impl Archive {
 
     fn member(&mut self, index: usize) -> Result<Source> {
         let member = self.zip.by_index(index).map_err(zip_error)?;
-        let (size, limit) = (member.size(), MAX_INFLATED_BYTES);
+        let size = member.size();
+        let limit = MAX_INFLATED_BYTES;
         if let (CompressionMethod::Stored, Some(start)) =
             (member.compression(), member.data_start())
             && size > VERIFIED_BYTES

@@ -104,7 +104,8 @@ impl Array {
             if self.header.fortran {
                 return self.read_columns(rows.iter().copied().zip(0..).collect(), bytes);
             }
-            let (row_bytes, mut done) = (bytes.len() / rows.len(), 0);
+            let row_bytes = bytes.len() / rows.len();
+            let mut done = 0;
             for run in rows.chunk_by(|a, b| a + 1 == *b) {
                 self.data.read_at(
                     (run[0] * row_bytes) as u64,
@@ -117,7 +118,8 @@ impl Array {
     }
 
     fn batch_shape(&self, count: usize, end: usize) -> Result<Shape> {
-        let (label, mut shape) = (&self.label, self.shape().clone());
+        let label = &self.label;
+        let mut shape = self.shape().clone();
         ensure!(shape.rank() > 0, InvalidArgument, "{label}: a scalar has no rows");
         ensure!(
             end <= shape[0],
@@ -133,7 +135,8 @@ impl Array {
     /// row and its place.
     fn read_columns(&self, mut rows: Vec<(usize, usize)>, target: &mut [u8]) -> Result<()> {
         rows.sort_unstable();
-        let (width, dims) = (self.header.width, &self.shape()[..]);
+        let width = self.header.width;
+        let dims = &self.shape()[..];
         let columns: usize = dims[1..].iter().product();
         let near = |a: &(usize, usize), b: &(usize, usize)| {
             (b.0 - a.0) * width <= NEAR_BYTES

@@ -42,7 +42,8 @@ impl Source {
 
     /// Reads a stream into memory.
     pub fn drain(stream: impl Read) -> Result<Self> {
-        let (mut bytes, limit) = (Vec::new(), MAX_INFLATED_BYTES);
+        let mut bytes = Vec::new();
+        let limit = MAX_INFLATED_BYTES;
         stream.take(limit + 1).read_to_end(&mut bytes)?;
         ensure!(
             bytes.len() as u64 <= limit,

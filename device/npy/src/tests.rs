@@ -86,7 +86,8 @@ fn bad_files_are_named_for_what_they_are() {
 #[test]
 fn archives_keep_any_name_and_survive_a_failed_write() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, one) = (folder.path().join("out.npz"), Tensor::scalar(1));
+    let path = folder.path().join("out.npz");
+    let one = Tensor::scalar(1);
     let names = ["a/b:0", "../up", "é \"x\"", "x.npy", "x", ""];
     write_npz(&path, names.map(|name| (name, &one))).unwrap();
     let error = write_npz(&path, [("handle", &Tensor::variant(0))]).unwrap_err();
@@ -146,7 +147,8 @@ proptest! {
         edits in prop::collection::vec((any::<Index>(), 2..23usize, select(&[0, 1, 8, 0xffff, 1 << 27, u32::MAX - 1, u32::MAX])), 1..4),
         deflated: bool,
     ) {
-        let (folder, tensor) = (tempfile::tempdir()?, Tensor::from([1.5f32; 40]));
+        let folder = tempfile::tempdir()?;
+        let tensor = Tensor::from([1.5f32; 40]);
         let path = folder.path().join("a.npz");
         write_npz(&path, [("a", &tensor)])?;
         let mut bytes = if deflated { compressed("a.npy", &encode(&tensor)?) } else { std::fs::read(&path)? };

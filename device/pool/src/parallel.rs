@@ -89,7 +89,8 @@ impl Pool {
         let body = unsafe {
             std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(body)
         };
-        let (claimed, finished) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let claimed = AtomicUsize::new(0);
+        let finished = AtomicUsize::new(0);
         let shared = Arc::new(Loop {
             body,
             count,

@@ -8,7 +8,8 @@ use crate::Pool;
 
 #[test]
 fn queued_tasks_outlive_a_panic_and_the_pool() {
-    let (pool, (sender, seen)) = (Pool::new(1), mpsc::channel());
+    let pool = Pool::new(1);
+    let (sender, seen) = mpsc::channel();
     pool.spawn(|| panic!("only this task ends"));
     pool.spawn(move || sender.send(1).unwrap());
     drop(pool);
@@ -17,8 +18,10 @@ fn queued_tasks_outlive_a_panic_and_the_pool() {
 
 #[test]
 fn a_timer_fires_after_its_moment_unless_dropped() {
-    let (pool, (sender, seen)) = (Pool::new(1), mpsc::channel());
-    let (when, withdrawn) = (Instant::now() + Duration::from_millis(5), sender.clone());
+    let pool = Pool::new(1);
+    let (sender, seen) = mpsc::channel();
+    let when = Instant::now() + Duration::from_millis(5);
+    let withdrawn = sender.clone();
     let late =
         pool.spawn_at(when + Duration::from_secs(3600), move || withdrawn.send(false).unwrap());
     let _timer = pool.spawn_at(when, move || sender.send(Instant::now() >= when).unwrap());
@@ -37,7 +40,8 @@ fn a_panic_in_a_loop_reaches_the_caller() {
 proptest! {
     #[test]
     fn nested_loops_visit_each_element_once(threads in 1..4usize, len in 0..300usize, outer in 0..50usize, inner in 1..9usize) {
-        let (pool, mut data) = (Pool::new(threads), vec![0; len]);
+        let pool = Pool::new(threads);
+        let mut data = vec![0; len];
         pool.for_each_chunk(&mut data, outer, |start, chunk| {
             pool.for_each_chunk(chunk, inner, |offset, piece| (start + offset..).zip(piece).for_each(|(i, x)| *x += i + 1));
         });

@@ -43,7 +43,8 @@ struct State {
 
 impl Workers {
     pub fn new(limit: usize) -> Self {
-        let (busy, has_tasks) = (AtomicUsize::new(0), AtomicBool::new(false));
+        let busy = AtomicUsize::new(0);
+        let has_tasks = AtomicBool::new(false);
         Self { limit, busy, has_tasks, state: Mutex::default(), wake: Condvar::new() }
     }
 

@@ -174,7 +174,8 @@ macro_rules! floats {
             fn lesser(self, other: Self) -> Self {
                 // The two selections differ only for a NaN or for zeros of both signs. A NaN's bits
                 // and a minus sign both survive the `or`.
-                let (a, b) = (if self < other { self } else { other }, if other < self { other } else { self });
+                let a = if self < other { self } else { other };
+                let b = if other < self { other } else { self };
                 Self::from_bits(a.to_bits() | b.to_bits())
             }
 

@@ -19,16 +19,18 @@ fn fold<T: Copy, W: Copy>(
     term: impl Fn(T, T) -> W,
     op: impl Fn(W, W) -> W,
 ) -> W {
-    let ((a_rows, a_tail), (b_rows, b_tail)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a_rows, a_tail) = a.as_chunks::<LANES>();
+    let (b_rows, b_tail) = b.as_chunks::<LANES>();
     let mut total = start;
     if !a_rows.is_empty() {
-        let ((a_sets, a_rows), (b_sets, b_rows)) =
-            (a_rows.as_chunks::<SETS>(), b_rows.as_chunks::<SETS>());
+        let (a_sets, a_rows) = a_rows.as_chunks::<SETS>();
+        let (b_sets, b_rows) = b_rows.as_chunks::<SETS>();
         let mut lanes = [start; LANES];
         if !a_sets.is_empty() {
             let mut sets = [start; SETS * LANES];
             for (a, b) in a_sets.iter().zip(b_sets) {
-                let (a, b) = (a.as_flattened(), b.as_flattened());
+                let a = a.as_flattened();
+                let b = b.as_flattened();
                 for i in 0..SETS * LANES {
                     sets[i] = op(sets[i], term(a[i], b[i]));
                 }

@@ -192,10 +192,12 @@ impl Reducer {
 
     #[inline(never)]
     fn fold_half<T: Element<Wide = f32>>(self, output: &mut [u8], operands: Operands<'_>) {
-        let (mut partial, mut operand) = ([0.0; BLOCK], [0.0; BLOCK]);
+        let mut partial = [0.0; BLOCK];
+        let mut operand = [0.0; BLOCK];
         for (index, output) in cast_slice_mut::<u8, T>(output).chunks_mut(BLOCK).enumerate() {
             let range = index * BLOCK..index * BLOCK + output.len();
-            let (partial, operand) = (&mut partial[..output.len()], &mut operand[..output.len()]);
+            let partial = &mut partial[..output.len()];
+            let operand = &mut operand[..output.len()];
             self.simd.widen(operands.get(0, range.clone()).unwrap_or(output), partial);
             for i in 1..operands.len() {
                 self.simd.widen(operands.get(i, range.clone()).unwrap_or(output), operand);

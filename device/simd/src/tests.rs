@@ -77,7 +77,8 @@ fn half_conversions_equal_the_half_crates() {
         let ties = halves.windows(2).map(|pair| to(pair[0]) / 2.0 + to(pair[1]) / 2.0);
         let floats: Vec<f32> = ties.chain(all_kinds_of_f32()).chain([65519.9, 65520.0]).collect();
         for simd in Simd::available() {
-            let (mut wide, mut narrow) = (vec![0.0; halves.len()], vec![T::zeroed(); floats.len()]);
+            let mut wide = vec![0.0; halves.len()];
+            let mut narrow = vec![T::zeroed(); floats.len()];
             simd.widen(halves, &mut wide);
             simd.narrow(&floats, &mut narrow);
             assert!(halves.iter().zip(wide).all(|(&x, y)| same(to(x), y)));
@@ -90,7 +91,8 @@ fn half_conversions_equal_the_half_crates() {
 
 #[test]
 fn halves_accumulate_in_f32() {
-    let (mut mine, one) = ([bf16::from_f32(256.0)], [bf16::ONE]);
+    let mut mine = [bf16::from_f32(256.0)];
+    let one = [bf16::ONE];
     Reducer::new(ElementType::Bf16, Merge::Sum).fold_in_place(
         cast_slice_mut(&mut mine),
         0,
@@ -108,7 +110,8 @@ fn merges_commute_to_the_bit() {
     for simd in Simd::available() {
         for merge in [Merge::Sum, Merge::Product, Merge::Min, Merge::Max] {
             let reducer = Reducer::new(ElementType::F32, merge).with_simd(simd);
-            let (mut ab, mut ba) = (a.clone(), b.clone());
+            let mut ab = a.clone();
+            let mut ba = b.clone();
             reducer.merge(cast_slice_mut(&mut ab), cast_slice(&b));
             reducer.merge(cast_slice_mut(&mut ba), cast_slice(&a));
             assert_eq!(cast_slice::<_, u32>(&ab), cast_slice::<_, u32>(&ba));

@@ -76,7 +76,8 @@ impl Items {
     }
 
     fn pack(&mut self, value: &Tensor) {
-        let (mut elements, len) = ([0; TINY], value.byte_len());
+        let mut elements = [0; TINY];
+        let len = value.byte_len();
         elements[..len].copy_from_slice(value.as_bytes().expect("it holds numbers, on the host"));
         self.words.extend([value.dtype().number() as u64, value.rank() as u64]);
         self.words.extend(value.dims().iter().map(|&size| size as u64));
@@ -89,8 +90,8 @@ impl Items {
     /// hardly waits for it.
     pub fn take(&mut self, count: usize) -> Self {
         if count == self.len() {
-            let (heads, words) =
-                (VecDeque::with_capacity(2 * count), VecDeque::with_capacity(2 * self.words.len()));
+            let heads = VecDeque::with_capacity(2 * count);
+            let words = VecDeque::with_capacity(2 * self.words.len());
             return std::mem::replace(self, Self { heads, words, whole: VecDeque::new() });
         }
         let heads: VecDeque<_> = self.heads.drain(..count).collect();
@@ -106,11 +107,11 @@ impl Items {
     pub fn unpack(mut self) -> Result<Vec<OutfeedItem>> {
         let mut words = &*self.words.make_contiguous();
         let item = |head: &Head| {
-            let (mut own, mut values) =
-                (words.split_off(..head.words as usize).unwrap_or_default(), Vec::new());
+            let mut own = words.split_off(..head.words as usize).unwrap_or_default();
+            let mut values = Vec::new();
             while let [dtype, rank, rest @ ..] = own {
-                let (dtype, (dims, rest)) =
-                    (DType::from_number(*dtype as i32), rest.split_at(*rank as usize));
+                let dtype = DType::from_number(*dtype as i32);
+                let (dims, rest) = rest.split_at(*rank as usize);
                 let mut value =
                     Tensor::zeros(dtype, Shape::from_iter(dims.iter().map(|&size| size as usize)))?;
                 let elements = value.as_bytes_mut()?;

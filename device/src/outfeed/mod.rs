@@ -80,8 +80,8 @@ impl State {
     }
 
     fn take_batch(&mut self) -> Items {
-        let (most, room) =
-            (self.last_items.unwrap_or(usize::MAX), self.limit.unwrap_or(0) / BATCH_SHARE);
+        let most = self.last_items.unwrap_or(usize::MAX);
+        let room = self.limit.unwrap_or(0) / BATCH_SHARE;
         let mut count = 0;
         for bytes in self.admitted.sizes().take(most) {
             match count {
@@ -106,7 +106,8 @@ impl OutfeedQueue {
 
     /// An empty queue. `device` names it in errors.
     pub fn new(device: &str) -> Self {
-        let (device, news) = (device.into(), AtomicBool::new(false));
+        let device = device.into();
+        let news = AtomicBool::new(false);
         Self(Arc::new(Shared { device, news, state: Mutex::default(), changed: Condvar::new() }))
     }
 
@@ -266,7 +267,8 @@ impl Listener {
         if !self.is_behind.load(Relaxed) && spin_until(SPIN, || shared.news.load(Relaxed)) {
             spin_until(LINGER, || false);
         }
-        let (mut state, mut timed_out) = (shared.state.lock(), false);
+        let mut state = shared.state.lock();
+        let mut timed_out = false;
         state.end_batch();
         if state.admitted.is_empty() && !state.parked.is_empty() {
             self.queue.admit_parked(state);

@@ -48,7 +48,8 @@ impl Shape {
     /// [`MAX_ELEMENTS`](Self::MAX_ELEMENTS).
     #[inline]
     pub fn checked_elements(&self) -> Result<usize> {
-        let (rank, limit) = (self.rank(), Self::MAX_ELEMENTS);
+        let rank = self.rank();
+        let limit = Self::MAX_ELEMENTS;
         ensure!(
             rank <= Self::MAX_RANK,
             InvalidArgument,

@@ -82,7 +82,8 @@ fn text_elides_the_middle_and_escapes_strings() {
 proptest! {
     #[test]
     fn a_write_to_a_view_shows_nowhere_else(values in vec(any::<i16>(), 1..60), a: usize, b: usize) {
-        let (a, b) = (a % values.len(), b % values.len());
+        let a = a % values.len();
+        let b = b % values.len();
         let range = a.min(b)..a.max(b);
         let whole = Tensor::vector(&values);
         let mut view = whole.view(range.start, [range.len()]).unwrap();
@@ -93,7 +94,8 @@ proptest! {
 
     #[test]
     fn the_allocator_counts_and_bounds_its_cache(sizes in vec((1..100_000usize, any::<bool>()), 1..60), shelves: bool) {
-        let (host, mut live) = (HostAllocator::default(), Vec::new());
+        let host = HostAllocator::default();
+        let mut live = Vec::new();
         let allocator: &dyn Allocator = if shelves { &**host.for_this_thread() } else { &host };
         for (count, (bytes, release)) in (1..).zip(sizes) {
             let block = allocator.allocate(bytes).unwrap();
@@ -115,7 +117,8 @@ proptest! {
 
     #[test]
     fn a_merge_admits_what_both_admit(a in vec(-1..2i64, 2), b in vec(-1..2i64, 2), shape in vec(0..2usize, 2)) {
-        let (a, b) = (PartialShape::from_signed(&a), PartialShape::from_signed(&b));
+        let a = PartialShape::from_signed(&a);
+        let b = PartialShape::from_signed(&b);
         prop_assert_eq!(a.merge(&b).is_ok_and(|both| both.admits(&shape)), a.admits(&shape) && b.admits(&shape));
     }
 }

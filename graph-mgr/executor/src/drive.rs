@@ -109,7 +109,8 @@ impl Partition {
 
     /// Runs ready tasks until there are none, or until others should have a turn.
     pub fn drive(&mut self, member: &mut Member<'_>, part: usize) -> Pause {
-        let (crew, plan) = (member.crew, member.crew.plan(part));
+        let crew = member.crew;
+        let plan = member.crew.plan(part);
         for round in 1..=TURN {
             self.read_mail(crew, part);
             self.run_straight(crew, part);
@@ -175,7 +176,8 @@ impl Partition {
     /// Runs short tasks for about [`LONG`]. Returns whether it stopped early.
     #[inline(never)]
     fn run_short(&mut self, crew: &Arc<Crew>, part: usize) -> bool {
-        let (plan, cancel) = (crew.plan(part), crew.step.cancel_token());
+        let plan = crew.plan(part);
+        let cancel = crew.step.cancel_token();
         let is_sampled = self.steps.is_multiple_of(SAMPLE_EVERY) || crew.collector.is_some();
         let mut spent = 0;
         while spent < LONG && !cancel.is_cancelled() {
@@ -206,8 +208,8 @@ impl Partition {
             {
                 let inputs = &mut self.flow.slots[inputs];
                 let outcome = read_references(plan, task, inputs).map(|()| {
-                    let (task, value) =
-                        (Task { item: recv.item, iteration: ROOT }, [inputs[0].take()]);
+                    let task = Task { item: recv.item, iteration: ROOT };
+                    let value = [inputs[0].take()];
                     self.post.outgoing.push((
                         recv.part as usize,
                         Mail { task, outcome: Ok(Outputs::from_buf(value)) },

@@ -17,8 +17,8 @@ fn pending_counts_against_two_late_inputs() {
         let [x, y] = ["x", "y"].map(|key| get(&mut builder, key));
         let sum = builder.apply("Add", &[&x, &y]);
         fetch(&mut builder, 0, &sum);
-        let (executor, rendezvous) =
-            (executor(&ops, 1, vec![builder]), Arc::new(Rendezvous::new()));
+        let executor = executor(&ops, 1, vec![builder]);
+        let rendezvous = Arc::new(Rendezvous::new());
         let step = Step::builder(1).rendezvous(rendezvous.clone()).build();
         thread::spawn(move || {
             for (key, value) in [("x", 1), ("y", 2)] {
@@ -33,8 +33,10 @@ fn pending_counts_against_two_late_inputs() {
 fn the_barrier_waits_for_a_partition_on_another_thread() {
     let ops = ops();
     model(move || {
-        let (mut sender, mut receiver) = (GraphBuilder::new(), GraphBuilder::new());
-        let (fed, received) = (arg(&mut sender, 0), get(&mut receiver, "x"));
+        let mut sender = GraphBuilder::new();
+        let mut receiver = GraphBuilder::new();
+        let fed = arg(&mut sender, 0);
+        let received = get(&mut receiver, "x");
         put(&mut sender, "x", &fed);
         fetch(&mut receiver, 0, &received);
         let executor = executor(&ops, 2, vec![receiver, sender]);
@@ -49,7 +51,8 @@ fn the_barrier_waits_for_a_partition_on_another_thread() {
 fn the_barrier_reports_the_first_error_once() {
     let ops = ops();
     model(move || {
-        let (mut waiting, mut failing) = (GraphBuilder::new(), GraphBuilder::new());
+        let mut waiting = GraphBuilder::new();
+        let mut failing = GraphBuilder::new();
         get(&mut waiting, "never");
         failing.op("Fail").finish();
         let (promise, mut outcome) = oneshot();
@@ -71,8 +74,10 @@ fn the_barrier_reports_the_first_error_once() {
 fn a_linked_send_against_its_receiver_parking() {
     let ops = ops();
     model(move || {
-        let (mut sender, mut receiver) = (GraphBuilder::new(), GraphBuilder::new());
-        let (fed, received) = (arg(&mut sender, 0), recv(&mut receiver, "x"));
+        let mut sender = GraphBuilder::new();
+        let mut receiver = GraphBuilder::new();
+        let fed = arg(&mut sender, 0);
+        let received = recv(&mut receiver, "x");
         let doubled = sender.apply("Add", &[&fed, &fed]);
         send(&mut sender, "x", &doubled);
         fetch(&mut receiver, 0, &received);
@@ -91,7 +96,8 @@ fn a_linked_send_against_its_receiver_parking() {
 fn a_cancellation_against_parking_for_a_link() {
     let ops = ops();
     model(move || {
-        let (executor, step) = (executor(&ops, 1, deadlock()), Step::builder(1).build());
+        let executor = executor(&ops, 1, deadlock());
+        let step = Step::builder(1).build();
         let token = step.cancel_token().clone();
         thread::spawn(move || token.cancel(status!(Cancelled, "enough")));
         assert_eq!(

@@ -213,7 +213,9 @@ impl Plan {
         id: NodeId,
         kernel: Option<Arc<dyn Kernel>>,
     ) -> Result<()> {
-        let (node, item, frame) = (&graph[id], self.items.len(), frames.input_frame(id));
+        let node = &graph[id];
+        let item = self.items.len();
+        let frame = frames.input_frame(id);
         self.links.offer(
             node,
             item as u32,
@@ -261,7 +263,8 @@ impl Plan {
             (None, _) => Action::Pass,
         };
 
-        let (inputs, controls) = (node.inputs.len() as u32, node.controls.len() as u32);
+        let inputs = node.inputs.len() as u32;
+        let controls = node.controls.len() as u32;
         self.counts.push(if node.role() == Role::Merge {
             ensure!(inputs > 0, InvalidArgument, "a Merge needs an input");
             // Dead tensors never come round a loop, so a loop's Merge dies with its Enter.
@@ -280,10 +283,8 @@ impl Plan {
             graph[input.node].is_ref_output(input.output) && !node.is_ref_input(index as usize)
         };
         let references: Box<[u32]> = (0..inputs).filter(is_read).collect();
-        let (frame, is_timed) = (
-            &mut self.frames[frame],
-            matches!((&action, node.role()), (Action::Kernel(_), Role::Compute)),
-        );
+        let frame = &mut self.frames[frame];
+        let is_timed = matches!((&action, node.role()), (Action::Kernel(_), Role::Compute));
         self.items.push(Item {
             action,
             first_slot: frame.slots as u32,

@@ -100,9 +100,11 @@ pub(crate) fn run<'a>(
 
 #[inline(never)]
 fn run_items(call: &mut Call<'_>, flow: &mut Flow, scratch: &mut [Option<Tensor>]) -> Stop {
-    let (plan, cancel) = (call.crew.plan(call.part), call.crew.step.cancel_token());
-    let (items, first_slot, mut spent) =
-        (flow.frame(plan, call.task).items.clone(), flow.first_slot(call.task), 0u32);
+    let plan = call.crew.plan(call.part);
+    let cancel = call.crew.step.cancel_token();
+    let items = flow.frame(plan, call.task).items.clone();
+    let first_slot = flow.first_slot(call.task);
+    let mut spent = 0u32;
     while spent < LONG {
         let slots = &mut flow.slots[first_slot..];
         for item in &plan.items[call.task.item as usize..items.end] {
@@ -120,7 +122,8 @@ fn run_items(call: &mut Call<'_>, flow: &mut Flow, scratch: &mut [Option<Tensor>
                     let (earlier, later) = slots.split_at_mut(end);
                     let direct = later.get_mut((item.only_slot as usize).wrapping_sub(end));
                     let direct = direct.filter(|_| item.only_slot > 0).map(std::slice::from_mut);
-                    let (inputs, is_direct) = (&mut earlier[first..], direct.is_some());
+                    let inputs = &mut earlier[first..];
+                    let is_direct = direct.is_some();
                     let outputs = direct.unwrap_or_else(|| &mut scratch[..item.outputs as usize]);
                     let outcome =
                         kernel.compute(&mut Context::new(inputs, outputs, &plan.device, call));
@@ -146,7 +149,8 @@ fn run_items(call: &mut Call<'_>, flow: &mut Flow, scratch: &mut [Option<Tensor>
                     if slots[first + 1].as_ref().and_then(Tensor::as_scalar) != Some(true) {
                         return Stop::Declined;
                     }
-                    let (value, _choice) = (slots[first].take(), slots[first + 1].take());
+                    let value = slots[first].take();
+                    let _choice = slots[first + 1].take();
                     pass_on(plan, item, slots, 1, value);
                 }
                 Action::Pass | Action::NextIteration if item.inputs > 0 => {

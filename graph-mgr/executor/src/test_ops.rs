@@ -44,7 +44,8 @@ pub fn ops() -> Registry {
     });
     // Defers if its input is a multiple of `every`, and fails at `fails_at`.
     ops.define("Hiccup(x: int32) -> (y: int32) { every: int, fails_at: int = -1000 }", |spec| {
-        let (every, fails_at): (i32, i32) = (spec.attr("every")?, spec.attr("fails_at")?);
+        let every: i32 = spec.attr("every")?;
+        let fails_at: i32 = spec.attr("fails_at")?;
         kernel(move |context| {
             let x = context.take_input(0);
             match x.item::<i32>()? {
@@ -112,8 +113,8 @@ pub fn put(builder: &mut GraphBuilder, key: &str, tensor: &str) {
 pub fn executor(ops: &Registry, threads: usize, graphs: Vec<GraphBuilder>) -> Executor {
     let client = Client::builder().cpus(graphs.len()).threads(threads).build().unwrap();
     let plans = graphs.into_iter().zip(client.devices()).map(|(builder, device)| {
-        let (graph, services) =
-            (Graph::resolve(builder.finish().nodes, ops).unwrap(), Services::default());
+        let graph = Graph::resolve(builder.finish().nodes, ops).unwrap();
+        let services = Services::default();
         Plan::new(&graph, device.clone(), |id| {
             ops.create(&KernelSpec::new(&graph[id], device, &services)).map(Arc::from)
         })

@@ -79,7 +79,8 @@ fn sixty_four_waiting_partitions_share_one_thread() {
 
 #[test]
 fn long_kernels_run_side_by_side_across_and_within_partitions() {
-    let (mut ops, meeting) = (ops(), Arc::new(Barrier::new(2)));
+    let mut ops = ops();
+    let meeting = Arc::new(Barrier::new(2));
     ops.define("Meet(armed: int32)", move |_| {
         let meeting = meeting.clone();
         kernel(move |context| {
@@ -103,15 +104,17 @@ fn long_kernels_run_side_by_side_across_and_within_partitions() {
 
 #[test]
 fn a_failure_ends_an_endless_loop_and_a_wait_and_the_next_step_is_clean() {
-    let (mut waiting, mut failing) = (GraphBuilder::new(), GraphBuilder::new());
+    let mut waiting = GraphBuilder::new();
+    let mut failing = GraphBuilder::new();
     get(&mut waiting, "never");
     failing.op("Fail").name("culprit").finish();
     let error = run(&executor(&ops(), 1, vec![counting_loop(), waiting, failing]), &[0, 0, 1]);
     assert_eq!(error, Err(status!(DataLoss, "node 'culprit' (Fail): as asked")));
 
-    let (looping, token) = (executor(&ops(), 1, vec![counting_loop()]), CancelToken::new());
-    let (step, (sender, outcome)) =
-        (Step::builder(1).cancelled_by(&token).build(), mpsc::channel());
+    let looping = executor(&ops(), 1, vec![counting_loop()]);
+    let token = CancelToken::new();
+    let step = Step::builder(1).cancelled_by(&token).build();
+    let (sender, outcome) = mpsc::channel();
     looping.start(
         step,
         &[0.into(), 0.into(), 1.into()],
@@ -159,8 +162,8 @@ fn an_endless_loop_starves_nothing_in_its_partition() {
 fn a_short_step_starts_here_but_neither_waits_nor_loops_here() {
     let start = |executor: &Executor, step: &Arc<Step>, feeds: [i32; 3]| {
         executor.lane().starts_quickly.store(true, std::sync::atomic::Ordering::Relaxed);
-        let (options, (sender, outcome)) =
-            (RunOptions { start_here_if_short: true, collector: None }, mpsc::channel());
+        let options = RunOptions { start_here_if_short: true, collector: None };
+        let (sender, outcome) = mpsc::channel();
         executor.start(
             step.clone(),
             &feeds.map(Into::into),
@@ -169,7 +172,8 @@ fn a_short_step_starts_here_but_neither_waits_nor_loops_here() {
         );
         outcome
     };
-    let (mut short, mut waiting) = (GraphBuilder::new(), GraphBuilder::new());
+    let mut short = GraphBuilder::new();
+    let mut waiting = GraphBuilder::new();
     let fed = arg(&mut short, 0);
     fetch(&mut short, 0, &fed);
     let outcome = start(&executor(&ops(), 1, vec![short]), &Step::builder(1).build(), [7, 0, 0]);
@@ -227,7 +231,8 @@ fn a_collector_sees_every_run_of_every_kernel() {
 
 #[test]
 fn links_carry_live_and_dead_tensors_and_end_at_the_deadline() {
-    let (mut sender, mut receiver) = (GraphBuilder::new(), GraphBuilder::new());
+    let mut sender = GraphBuilder::new();
+    let mut receiver = GraphBuilder::new();
     let [x, y] = [0, 1].map(|index| arg(&mut sender, index));
     let is_less = sender.apply("Less", &[&x, &y]);
     let branches = sender.apply("Switch", &[&x, &is_less]);
@@ -289,7 +294,8 @@ proptest! {
             }
             values.pop().unwrap()
         };
-        let (mut looping, mut flat) = (GraphBuilder::new(), GraphBuilder::new());
+        let mut looping = GraphBuilder::new();
+        let mut flat = GraphBuilder::new();
         let [start, step, end] = [0, 1, 2].map(|index| arg(&mut looping, index));
         let total = add_loop(&mut looping, ("loop", 3), [&start, &step, &end], |b, [total, step, _]| {
             let unused = sums(b, total);

@@ -24,7 +24,8 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     pub fn graph(&mut self, message: &[u8]) -> Result<GraphDef> {
-        let (mut graph, mut producer) = (GraphDef::default(), 0);
+        let mut graph = GraphDef::default();
+        let mut producer = 0;
         for field in wire::fields(message) {
             match field? {
                 (1, node) => graph.nodes.push(self.node(node.bytes()?, graph.nodes.last())?),
@@ -57,7 +58,8 @@ impl Decoder {
     }
 
     fn node(&mut self, message: &[u8], previous: Option<&NodeDef>) -> Result<NodeDef> {
-        let (mut node, mut attrs) = (NodeDef::default(), Vec::new());
+        let mut node = NodeDef::default();
+        let mut attrs = Vec::new();
         let mut read = || {
             for field in wire::fields(message) {
                 match field? {

@@ -53,8 +53,8 @@ pub(crate) fn decode(message: &[u8], folder: &Path, tags: &[&str]) -> Result<Mod
     let name = |field| wire::text(saver, field).map(String::from);
     let saver = Saver { filename_tensor: name(1)?, save_tensor: name(2)?, restore_op: name(3)? };
     if !saver.restore_op.is_empty() {
-        let (prefix, index) =
-            (folder.join("variables/variables"), folder.join("variables/variables.index"));
+        let prefix = folder.join("variables/variables");
+        let index = folder.join("variables/variables.index");
         model.variables = index.exists().then_some(prefix);
         let complete = model.variables.is_some() || !has_variables(&model.graph);
         ensure!(complete, NotFound, "the model has variables, but {} is missing", index.display());

@@ -12,7 +12,8 @@ pub(crate) fn decode_shape(message: &[u8]) -> Result<PartialShape> {
     if wire::int(message, 3)? != 0 {
         return Ok(PartialShape::UNKNOWN);
     }
-    let (mut dims, limit) = (Vec::new(), Shape::MAX_RANK);
+    let mut dims = Vec::new();
+    let limit = Shape::MAX_RANK;
     for dim in wire::repeated(message, 2) {
         ensure!(
             dims.len() < limit,
@@ -68,8 +69,8 @@ pub(crate) fn decode(message: &[u8], budget: &mut Budget) -> Result<Tensor> {
     ensure!(dtype != DType::Foreign(0), InvalidArgument, "a tensor has no dtype");
     let stored = dtype.size().is_some() || dtype == DType::String;
     ensure!(stored, Unimplemented, "constants of {dtype} are not supported");
-    let (shape, content) =
-        (decode_known_shape(wire::bytes(message, 2)?)?, wire::bytes(message, 4)?);
+    let shape = decode_known_shape(wire::bytes(message, 2)?)?;
+    let content = wire::bytes(message, 4)?;
     let Some(size) = dtype.size() else { return decode_strings(message, content, shape, budget) };
     if !content.is_empty() {
         return Tensor::from_bytes(dtype, shape, &little_endian(content, size));
@@ -84,7 +85,8 @@ pub(crate) fn decode(message: &[u8], budget: &mut Budget) -> Result<Tensor> {
         .spend(count.saturating_sub(message.len()) * size)
         .context(|| format!("a tensor of {dtype}{shape}"))?;
     let mut tensor = Tensor::zeros(dtype, shape)?;
-    let (bytes, (list, encoding)) = (tensor.as_bytes_mut()?, list_of(dtype));
+    let bytes = tensor.as_bytes_mut()?;
+    let (list, encoding) = list_of(dtype);
     let mut slots = bytes.chunks_exact_mut(size);
     let store = |slot: &mut [u8], bits: u64| {
         slot.copy_from_slice(&little_endian(&bits.to_le_bytes()[..size], size))

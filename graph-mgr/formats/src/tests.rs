@@ -64,7 +64,8 @@ fn a_graph_loads_alike_however_it_was_saved() {
         format!("\u{feff}{GRAPH}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let unknown = GRAPH.replace("device:", "future { a: [1, -2] b { c: 'd' } } [x.y]: Z device:");
     let windows = format!("\u{feff}{}", GRAPH.replace('\n', "\r\n"));
-    let (binary, printed) = (encode_graph(&graph).unwrap(), print_graph(&graph).unwrap());
+    let binary = encode_graph(&graph).unwrap();
+    let printed = print_graph(&graph).unwrap();
     for bytes in [binary, printed.into(), utf16, unknown.into(), windows.into()] {
         assert_eq!(load(&bytes).unwrap().graph, graph);
     }

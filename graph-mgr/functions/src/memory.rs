@@ -33,7 +33,8 @@ pub(crate) fn reconcile(
     let signature = |op: &str| {
         format!("{op}(input: T) -> (output: T) {{ T: type }}").parse::<Signature>().map(Arc::new)
     };
-    let (to_host, to_device) = (signature("_DeviceToHost")?, signature("_HostToDevice")?);
+    let to_host = signature("_DeviceToHost")?;
+    let to_device = signature("_HostToDevice")?;
 
     let mut copies = HashMap::new();
     for id in graph.ids() {
@@ -100,7 +101,8 @@ fn passes(node: &Node, output: usize) -> Option<&[Endpoint]> {
 /// By node and output, whether a tensor is always in host memory. So a loop's counter needs no
 /// copies.
 fn known_on_host(graph: &Graph, kernels: &Kernels) -> Vec<Vec<bool>> {
-    let (mut followers, mut moved) = (HashMap::<Endpoint, Vec<Endpoint>>::new(), Vec::new());
+    let mut followers = HashMap::<Endpoint, Vec<Endpoint>>::new();
+    let mut moved = Vec::new();
     let mut on_host: Vec<_> =
         graph.nodes().iter().map(|node| vec![true; node.output_types().len()]).collect();
     for tensor in graph

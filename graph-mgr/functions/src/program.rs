@@ -115,8 +115,10 @@ impl Runtime {
 
     /// Partitions `nodes`, and plans this process's part. A failure leaves no kernel behind.
     pub fn compile(&self, nodes: Vec<NodeDef>, options: &CompileOptions) -> Result<Program> {
-        let (mut plans, mut devices, mut fetches, mut stateful) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut plans = Vec::new();
+        let mut devices = Vec::new();
+        let mut fetches = Vec::new();
+        let mut stateful = Vec::new();
         for Partition { target, mut graph, .. } in self.partition(nodes, options)? {
             let device = self.local(&self.targets()[target]);
             for node in graph.nodes().iter().filter(|node| node.role() == Role::Retval) {
@@ -177,8 +179,8 @@ impl Runtime {
 
     fn fold(&self, node: &Node, inputs: Vec<Tensor>, device: &Arc<Device>) -> Result<Vec<Tensor>> {
         let kernel = self.ops().create(&KernelSpec::new(node, device, &Services::default()))?;
-        let (mut inputs, mut outputs) =
-            (Vec::from_iter(inputs.into_iter().map(Some)), vec![None; node.output_types().len()]);
+        let mut inputs = Vec::from_iter(inputs.into_iter().map(Some));
+        let mut outputs = vec![None; node.output_types().len()];
         call_kernel(&*kernel, device, &Step::builder(0).build(), &mut inputs, &mut outputs)?;
         Ok(outputs.into_iter().flatten().collect())
     }

@@ -213,7 +213,8 @@ impl RuntimeBuilder {
         }
         services.insert(Arc::new(collectives));
         services.insert(Arc::new(builtin::LocalDevices(client.devices().to_vec())));
-        let (kernels, steps) = (KernelCache::default(), StepIds(AtomicI64::new(1)));
+        let kernels = KernelCache::default();
+        let steps = StepIds(AtomicI64::new(1));
         Ok(Runtime(Arc::new(Shared { client, targets, ops, services, kernels, remote, steps })))
     }
 }

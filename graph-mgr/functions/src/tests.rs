@@ -27,7 +27,8 @@ proptest! {
         }
         builder.define(function("cond(n: int32, x: int32, step: int32) -> (going: int32)", |_| vec!["n".into()]));
         builder.define(function("body(n: int32, x: int32, step: int32) -> (m: int32, y: int32, same: int32)", |b| {
-            let (one, differs) = (b.on(&device(2)).constant(1), b.apply("Sub", &["n", "step"]));
+            let one = b.on(&device(2)).constant(1);
+            let differs = b.apply("Sub", &["n", "step"]);
             let chosen = b.op("If").inputs([&differs, "x", "step"]).attr("Tcond", DType::I32);
             let y = chosen.attr("then_branch", FunctionRef::from("add")).attr("else_branch", FunctionRef::from("square")).finish();
             vec![b.apply("Sub", &["n", &one]).to_string(), y.to_string(), "step".into()]

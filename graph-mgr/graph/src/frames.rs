@@ -53,7 +53,8 @@ impl Frames {
                 Role::Enter => {
                     let name: &str = node.attrs.get("frame_name").context(|| node)?;
                     let width: usize = node.attrs.get("parallel_iterations").context(|| node)?;
-                    let (depth, limit) = (frames[frame].depth + 1, Self::MAX_DEPTH);
+                    let depth = frames[frame].depth + 1;
+                    let limit = Self::MAX_DEPTH;
                     ensure!(
                         depth <= limit,
                         InvalidArgument,
@@ -87,7 +88,8 @@ impl Frames {
         }
         for (node, &(frame, _)) in graph.nodes().iter().zip(&nodes) {
             if let Some(stray) = node.predecessors().find(|&from| nodes[from].1 != frame) {
-                let (ours, theirs) = (&frames[frame].name, &frames[nodes[stray].1].name);
+                let ours = &frames[frame].name;
+                let theirs = &frames[nodes[stray].1].name;
                 bail!(
                     InvalidArgument,
                     "{node} has inputs from different loop frames: '{ours}', and '{theirs}' of {}",

@@ -64,12 +64,12 @@ impl Node {
             args.iter().try_for_each(|arg| arg.extend_types(&attrs, &mut types)).map(|()| types)
         };
         let context = || format!("node '{name}' ({})", signature.name);
-        let (input_types, output_types) = (
-            types(&signature.inputs).context(context)?,
-            types(&signature.outputs).context(context)?,
-        );
-        let (role, device, inputs, controls) =
-            (Role::of(&signature.name), Arc::default(), SmallVec::new(), Vec::new());
+        let input_types = types(&signature.inputs).context(context)?;
+        let output_types = types(&signature.outputs).context(context)?;
+        let role = Role::of(&signature.name);
+        let device = Arc::default();
+        let inputs = SmallVec::new();
+        let controls = Vec::new();
         Ok(Self {
             name,
             device,
@@ -198,10 +198,12 @@ impl Graph {
     /// Checks that a node's inputs are as many, and of the types, that its signature and attributes
     /// say.
     pub(crate) fn check(&self, node: &Node) -> Result<()> {
-        let (given, wanted) = (node.inputs.len(), node.input_types.len());
+        let given = node.inputs.len();
+        let wanted = node.input_types.len();
         ensure!(given == wanted, InvalidArgument, "{node} takes {wanted} inputs, but has {given}");
         for (index, (input, wanted)) in node.inputs.iter().zip(&node.input_types).enumerate() {
-            let (source, output) = (&self[input.node], input.output);
+            let source = &self[input.node];
+            let output = input.output;
             let Some(given) = source.output_types.get(output) else {
                 let count = source.output_types.len();
                 bail!(
@@ -304,8 +306,9 @@ pub(crate) fn topological<'a, P: Iterator<Item = NodeId>>(
         Open,
         Done,
     }
-    let (mut marks, mut order, mut stack) =
-        (vec![Mark::New; count], Vec::with_capacity(count), Vec::new());
+    let mut marks = vec![Mark::New; count];
+    let mut order = Vec::with_capacity(count);
+    let mut stack = Vec::new();
     for root in 0..count {
         let mut next = Some(root);
         loop {

@@ -54,7 +54,8 @@ impl Graph {
     /// Resolves names and checks every node against its op. Each node's id is its position in
     /// `defs`.
     pub fn resolve(mut defs: Vec<NodeDef>, ops: &dyn Signatures) -> Result<Self> {
-        let (count, limit) = (defs.len(), Self::MAX_NODES);
+        let count = defs.len();
+        let limit = Self::MAX_NODES;
         ensure!(
             count <= limit,
             ResourceExhausted,
@@ -80,7 +81,8 @@ impl Graph {
 
         // Types may be inferred, so each node is made after its inputs.
         let roles: Vec<Role> = defs.iter().map(|def| Role::of(&def.op)).collect();
-        let (roles, all_edges) = (&roles, &edges);
+        let roles = &roles;
+        let all_edges = &edges;
         let forward = |id: NodeId| {
             let all = all_edges[id]
                 .0
@@ -94,8 +96,8 @@ impl Graph {
         let mut nodes: Vec<Option<Node>> = vec![None; count];
         let mut devices = HashSet::<Arc<str>>::default();
         for id in topological(count, forward, |id| &defs[id].name)? {
-            let (def, (inputs, controls)) =
-                (std::mem::take(&mut defs[id]), std::mem::take(&mut edges[id]));
+            let def = std::mem::take(&mut defs[id]);
+            let (inputs, controls) = std::mem::take(&mut edges[id]);
             // A loop's Merge comes before one of its inputs, and a wrong input is reported by
             // `check`.
             let known = |input: &Endpoint| {

@@ -37,7 +37,8 @@ impl KernelCache {
         ops: &Registry,
         spec: &KernelSpec<'_>,
     ) -> Result<SharedKernel> {
-        let (device, node) = (spec.device().full_name().into(), spec.node());
+        let device = spec.device().full_name().into();
+        let node = spec.node();
         let key =
             Key { session: session.into(), device, node: node.name.clone(), op: node.op().into() };
         self.0

@@ -35,7 +35,8 @@ pub fn define(kernels: &mut Kernels<'_>) {
     kernels.define("BroadcastTo", &[Device, Host], |spec| {
         floats(spec, "T")?;
         body(|call| {
-            let (shape, x) = (Shape::from_signed(&call.vector(1)?)?, call.operand(0)?.into_owned());
+            let shape = Shape::from_signed(&call.vector(1)?)?;
+            let x = call.operand(0)?.into_owned();
             repeat(call, shape, &x)
         })
     });
@@ -58,7 +59,8 @@ fn repeat(call: &mut Call<'_, '_>, shape: Shape, value: &Tensor) -> Result<()> {
 }
 
 fn tile(call: &mut Call<'_, '_>) -> Result<()> {
-    let (input, multiples) = (call.operand(0)?, Shape::from_signed(&call.vector(1)?)?);
+    let input = call.operand(0)?;
+    let multiples = Shape::from_signed(&call.vector(1)?)?;
     require(multiples.rank() == input.rank())?;
     let pairs = || multiples.iter().zip(input.dims());
     let shape: Shape = pairs().map(|(&times, &size)| times.saturating_mul(size)).collect();
@@ -70,7 +72,8 @@ fn tile(call: &mut Call<'_, '_>) -> Result<()> {
 }
 
 fn transpose(call: &mut Call<'_, '_>) -> Result<()> {
-    let (given, rank) = (call.vector(1)?, call.raw(0).rank());
+    let given = call.vector(1)?;
+    let rank = call.raw(0).rank();
     require(given.len() == rank && (0..rank as i64).all(|axis| given.contains(&axis)))?;
     let permutation: SmallVec<[_; 8]> = given.iter().map(|&axis| axis as usize).collect();
     let result = call.transpose(&*call.input(0)?, &permutation)?;
@@ -80,7 +83,8 @@ fn transpose(call: &mut Call<'_, '_>) -> Result<()> {
 /// Joins the first `count` inputs along `axis` of the result.
 fn join(call: &mut Call<'_, '_>, count: usize, shape: Shape, axis: usize) -> Result<()> {
     let result = call.allocate(call.raw(0).dtype(), shape)?;
-    let ([outer, size, inner], mut start) = (around(result.dims(), axis..axis + 1), 0);
+    let [outer, size, inner] = around(result.dims(), axis..axis + 1);
+    let mut start = 0;
     for index in 0..count {
         let part = call.operand(index)?;
         let dims = [outer, part.len().checked_div(outer).unwrap_or(0)];
@@ -93,7 +97,8 @@ fn join(call: &mut Call<'_, '_>, count: usize, shape: Shape, axis: usize) -> Res
 }
 
 fn concat(call: &mut Call<'_, '_>) -> Result<()> {
-    let (count, mut shape) = (call.context.input_count() - 1, call.raw(0).shape().clone());
+    let count = call.context.input_count() - 1;
+    let mut shape = call.raw(0).shape().clone();
     let axis = axis(call.scalar(count)?, shape.rank())?;
     for dims in (1..count).map(|index| call.raw(index).dims()) {
         require(
@@ -106,7 +111,8 @@ fn concat(call: &mut Call<'_, '_>) -> Result<()> {
 }
 
 fn pack(call: &mut Call<'_, '_>, given: i64) -> Result<()> {
-    let (count, mut shape) = (call.context.input_count(), call.raw(0).shape().clone());
+    let count = call.context.input_count();
+    let mut shape = call.raw(0).shape().clone();
     require(call.context.inputs().all(|input| *input.shape() == shape))?;
     let axis = axis(given, shape.rank() + 1)?;
     shape.insert(axis, count);

@@ -78,7 +78,8 @@ pub fn define(kernels: &mut Kernels<'_>) {
         floats(spec, "T").and_then(|()| body(move |call| bias_add(call, channels_first)))
     });
     kernels.define("Cast", &[Device], |spec| {
-        let (from, to): (DType, DType) = (spec.attr("SrcT")?, spec.attr("DstT")?);
+        let from: DType = spec.attr("SrcT")?;
+        let to: DType = spec.attr("DstT")?;
         require(to.is_float() && from.size().is_some() && !spec.attr::<bool>("Truncate")?)?;
         body(move |call| {
             let result = call.reuse(0..1, to, call.raw(0).shape())?;
@@ -103,7 +104,8 @@ fn apply(call: &mut Call<'_, '_>, function: Function) -> Result<()> {
 }
 
 fn add_n(call: &mut Call<'_, '_>) -> Result<()> {
-    let (first, count) = (call.raw(0), call.context.input_count());
+    let first = call.raw(0);
+    let count = call.context.input_count();
     require(call.context.inputs().all(|input| input.dims() == first.dims()))?;
     if count == 1 {
         return call.finish(first.clone());
@@ -134,10 +136,12 @@ pub fn channel_axis(rank: usize, channels_first: bool) -> Result<usize> {
 }
 
 fn bias_add(call: &mut Call<'_, '_>, channels_first: bool) -> Result<()> {
-    let (dims, bias) = (call.raw(0).dims(), call.operand(1)?);
+    let dims = call.raw(0).dims();
+    let bias = call.operand(1)?;
     let channels = channel_axis(dims.len(), channels_first)?;
     require(bias.dims() == [dims[channels]])?;
-    let (result, value) = (call.reuse(0..1, bias.dtype(), call.raw(0).shape())?, call.operand(0)?);
+    let result = call.reuse(0..1, bias.dtype(), call.raw(0).shape())?;
+    let value = call.operand(0)?;
     let along_channels =
         Strided::new(&bias, 0, (0..dims.len()).map(|axis| (axis == channels).into()).collect());
     call.gpu.map(

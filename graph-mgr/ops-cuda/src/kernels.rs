@@ -56,7 +56,8 @@ impl<'a> Kernels<'a> {
         factory: impl Fn(&KernelSpec<'_>) -> Result<Body> + Copy + Send + Sync + 'static,
     ) {
         self.specialize(names, move |spec, cpu| {
-            let (gpu, node) = (Gpu::shared(spec.device()).ok_or_else(declined)?, spec.node());
+            let gpu = Gpu::shared(spec.device()).ok_or_else(declined)?;
+            let node = spec.node();
             // A list, which these ops have only as their first argument, takes the inputs that the
             // others leave.
             let count = node.input_types().len();

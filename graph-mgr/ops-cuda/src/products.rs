@@ -17,8 +17,8 @@ pub fn define(kernels: &mut Kernels<'_>) {
         })
     });
     kernels.define("BatchMatMul BatchMatMulV2", &[Device], |spec| {
-        let (transposed, broadcasts) =
-            ([spec.attr("adj_x")?, spec.attr("adj_y")?], spec.node().op() != "BatchMatMul");
+        let transposed = [spec.attr("adj_x")?, spec.attr("adj_y")?];
+        let broadcasts = spec.node().op() != "BatchMatMul";
         floats(spec, "T")?;
         body(move |call| {
             require(broadcasts || split(call.raw(0), false)?.0 == split(call.raw(1), false)?.0)?;
@@ -39,8 +39,8 @@ fn split(tensor: &Tensor, transposed: bool) -> Result<(&[usize], usize, usize)> 
 }
 
 fn batched(call: &mut Call<'_, '_>, transposed: [bool; 2]) -> Result<()> {
-    let ((left, m, k), (right, depth, n)) =
-        (split(call.raw(0), transposed[0])?, split(call.raw(1), transposed[1])?);
+    let (left, m, k) = split(call.raw(0), transposed[0])?;
+    let (right, depth, n) = split(call.raw(1), transposed[1])?;
     require(k == depth)?;
     let batch = broadcast_shape([left, right])?;
     let result =
@@ -58,7 +58,8 @@ fn batched(call: &mut Call<'_, '_>, transposed: [bool; 2]) -> Result<()> {
         let shape: Shape = batch.iter().chain(&input.dims()[own.len()..]).copied().collect();
         call.collect(input.dtype(), shape.clone(), &shape, Strided::broadcast(&input, &shape)?)
     };
-    let (a, b) = (operand(0, left)?, operand(1, right)?);
+    let a = operand(0, left)?;
+    let b = operand(1, right)?;
     if product.shared[1] && !transposed[0] {
         (product.batch, product.m) = (1, product.batch * m); // One tall product is faster than many short ones.
     }
@@ -98,7 +99,8 @@ impl Contraction {
                 .filter(|&label| parts.map(|part| count(part, label)) == pattern)
                 .collect()
         };
-        let (batch, summed) = (labels(0, [1, 1, 1]), labels(0, [1, 1, 0]));
+        let batch = labels(0, [1, 1, 1]);
+        let summed = labels(0, [1, 1, 0]);
         let own = [labels(0, [1, 0, 1]), labels(1, [0, 1, 1])];
         let positions = |wanted: &[u8], among: &[u8]| -> Vec<usize> {
             wanted
@@ -115,7 +117,8 @@ impl Contraction {
     fn run(&self, call: &mut Call<'_, '_>) -> Result<()> {
         require((0..2).all(|side| call.raw(side).rank() == self.orders[side].len()))?;
         let [a, b] = [0, 1].map(|side| call.transpose(&*call.input(side)?, &self.orders[side]));
-        let (a, b) = (a?, b?);
+        let a = a?;
+        let b = b?;
         let [[batch, rows, summed], [other_batch, columns, other_summed]] =
             [&a, &b].map(|operand| {
                 let (kept, summed) = operand.dims().split_at(operand.rank() - self.summed);

@@ -100,19 +100,19 @@ fn find(call: &mut Call<'_, '_>, reduction: Reduction, dtype: DType) -> Result<(
 }
 
 fn cross_entropy(call: &mut Call<'_, '_>) -> Result<()> {
-    let (logits, labels) = (call.raw(0), call.vector(1)?);
+    let logits = call.raw(0);
+    let labels = call.vector(1)?;
     require(matches!(*logits.dims(), [rows, classes] if rows == labels.len() && classes > 0))?;
-    let (losses, gradient) = (
-        call.allocate(logits.dtype(), [labels.len()])?,
-        call.reuse(0..1, logits.dtype(), logits.shape())?,
-    );
+    let losses = call.allocate(logits.dtype(), [labels.len()])?;
+    let gradient = call.reuse(0..1, logits.dtype(), logits.shape())?;
     call.gpu.cross_entropy(&losses, &gradient, &*call.input(0)?, &labels)?;
     call.context.set_output(1, gradient);
     call.finish(losses)
 }
 
 fn segment_sum(call: &mut Call<'_, '_>) -> Result<()> {
-    let (data, segments) = (call.raw(0), usize::try_from(call.scalar(2)?).map_err(|_| declined())?);
+    let data = call.raw(0);
+    let segments = usize::try_from(call.scalar(2)?).map_err(|_| declined())?;
     let inner = data.dims().strip_prefix(call.raw(1).dims()).ok_or_else(declined)?;
     let result =
         call.allocate(data.dtype(), [segments].iter().chain(inner).copied().collect::<Shape>())?;

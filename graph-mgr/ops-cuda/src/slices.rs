@@ -60,8 +60,8 @@ fn take(
     runs: &[Run],
     shape: Shape,
 ) -> Result<Tensor> {
-    let (whole, counts) =
-        (Strided::strides_of(dims), runs.iter().map(|run| run.count).collect::<Shape>());
+    let whole = Strided::strides_of(dims);
+    let counts = runs.iter().map(|run| run.count).collect::<Shape>();
     if counts.contains(&0) {
         return call.allocate(input.dtype(), shape);
     }
@@ -79,7 +79,8 @@ fn take(
 }
 
 fn gather(call: &mut Call<'_, '_>) -> Result<()> {
-    let (input, indices) = (call.input(0)?, call.ints(1)?);
+    let input = call.input(0)?;
+    let indices = call.ints(1)?;
     let axis = axis(call.scalar(2)?, input.rank())?;
     let shape: Shape = [&input.dims()[..axis], call.raw(1).dims(), &input.dims()[axis + 1..]]
         .into_iter()
@@ -105,8 +106,10 @@ fn gather(call: &mut Call<'_, '_>) -> Result<()> {
 
 /// Cuts an input into one equal part for each output. With `unpacks`, the axis goes away.
 fn split(call: &mut Call<'_, '_>, index: usize, given: i64, unpacks: bool) -> Result<()> {
-    let (input, parts) = (call.input(index)?.into_owned(), call.context.output_count());
-    let (axis, mut shape) = (axis(given, input.rank())?, input.shape().clone());
+    let input = call.input(index)?.into_owned();
+    let parts = call.context.output_count();
+    let axis = axis(given, input.rank())?;
+    let mut shape = input.shape().clone();
     let dims = around(&shape, axis..axis + 1);
     require(parts > 0 && if unpacks { dims[1] == parts } else { dims[1].is_multiple_of(parts) })?;
     let size = dims[1] / parts;
@@ -122,7 +125,9 @@ fn split(call: &mut Call<'_, '_>, index: usize, given: i64, unpacks: bool) -> Re
 }
 
 fn slice(call: &mut Call<'_, '_>) -> Result<()> {
-    let (input, begin, sizes) = (call.input(0)?, call.vector(1)?, call.vector(2)?);
+    let input = call.input(0)?;
+    let begin = call.vector(1)?;
+    let sizes = call.vector(2)?;
     require(begin.len() == input.rank() && sizes.len() == input.rank())?;
     let run = |axis: usize| {
         let left = (input.dims()[axis] as i64).saturating_sub(begin[axis]);
@@ -147,19 +152,25 @@ struct Masks {
 
 /// Python's `begin:end:step` on an axis of `size`.
 fn range(size: usize, begin: Option<i64>, end: Option<i64>, step: i64) -> Run {
-    let (size, backwards) = (size as i64, i64::from(step < 0));
-    let (low, high) = (-backwards, size - backwards);
+    let size = size as i64;
+    let backwards = i64::from(step < 0);
+    let low = -backwards;
+    let high = size - backwards;
     let bound = |index: i64| if index < 0 { index + size } else { index }.clamp(low, high);
     let (first, last) = if step < 0 { (high, low) } else { (low, high) };
-    let (begin, end) = (begin.map_or(first, bound), end.map_or(last, bound));
+    let begin = begin.map_or(first, bound);
+    let end = end.map_or(last, bound);
     let count = (((end - begin) * step.signum()).max(0) as u64).div_ceil(step.unsigned_abs());
     Run { start: begin.max(0) as usize, count: count as usize, step: step as isize }
 }
 
 fn strided_slice(call: &mut Call<'_, '_>, masks: &Masks) -> Result<()> {
-    let (input, begin, end, steps) =
-        (call.input(0)?, call.vector(1)?, call.vector(2)?, call.vector(3)?);
-    let (dims, entries) = (input.dims(), begin.len());
+    let input = call.input(0)?;
+    let begin = call.vector(1)?;
+    let end = call.vector(2)?;
+    let steps = call.vector(3)?;
+    let dims = input.dims();
+    let entries = begin.len();
     require(entries < 32 && end.len() == entries && steps.len() == entries && !steps.contains(&0))?;
     require(masks.ellipsis.count_ones() <= 1 && masks.ellipsis >> entries == 0)?;
     let has = |mask: u32, entry: usize| mask >> entry & 1 == 1;
@@ -167,7 +178,8 @@ fn strided_slice(call: &mut Call<'_, '_>, masks: &Masks) -> Result<()> {
         (0..entries).filter(|&entry| !has(masks.ellipsis | masks.new_axis, entry)).count();
     let skipped = dims.len().checked_sub(consuming).ok_or_else(declined)?;
 
-    let (mut runs, mut shape) = (SmallVec::<[Run; 6]>::new(), Shape::SCALAR);
+    let mut runs = SmallVec::<[Run; 6]>::new();
+    let mut shape = Shape::SCALAR;
     // Without an ellipsis, one is implied at the end.
     let ellipsis = (masks.ellipsis.trailing_zeros() as usize).min(entries);
     for entry in 0..entries.max(ellipsis + 1) {

@@ -47,9 +47,10 @@ fn counting(dims: &[usize]) -> Tensor {
 
 #[test]
 fn an_update_is_in_place_unless_a_read_is_held() {
-    let (none, typed) = (&Attrs::new(), &Attrs::new().with("dtype", DType::F32));
-    let (variable, gpu) =
-        (Tensor::resource(Arc::new(Variable::new("v", DType::F32))), &WORLD.1.devices()[1]);
+    let none = &Attrs::new();
+    let typed = &Attrs::new().with("dtype", DType::F32);
+    let variable = Tensor::resource(Arc::new(Variable::new("v", DType::F32)));
+    let gpu = &WORLD.1.devices()[1];
     let with = |value: Tensor| [variable.clone(), value];
     let value =
         || run(1, "ReadVariableOp", typed, std::slice::from_ref(&variable)).unwrap().remove(0);
@@ -90,7 +91,11 @@ proptest! {
 
     #[test]
     fn any_shapes_and_indices(a in vec(0..4usize, 0..4), b in vec(0..4usize, 0..4), list in vec(-2..4i32, 0..4), one in -3..4i32) {
-        let (none, x, y, list, one) = (&Attrs::new(), counting(&a), counting(&b), Tensor::vector(&list), Tensor::scalar(one));
+        let none = &Attrs::new();
+        let x = counting(&a);
+        let y = counting(&b);
+        let list = Tensor::vector(&list);
+        let one = Tensor::scalar(one);
         for op in ["AddV2", "Less", "ReluGrad", "AddN", "BiasAdd", "MatMul", "BatchMatMul", "BatchMatMulV2", "Pack"] {
             assert_same(op, none, &[x.clone(), y.clone()]);
         }

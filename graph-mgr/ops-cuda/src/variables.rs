@@ -27,7 +27,8 @@ pub fn define(kernels: &mut Kernels<'_>) {
         let keeps_shape = spec.node().attrs.optional("validate_shape")?.unwrap_or(false);
         floats(spec, "dtype")?;
         body(move |call| {
-            let (variable, value) = (call.context.variable(0)?, call.input(1)?.into_owned());
+            let variable = call.context.variable(0)?;
+            let value = call.input(1)?.into_owned();
             require(variable.dtype() == value.dtype())?;
             let mut variable = variable.lock();
             require(
@@ -78,7 +79,8 @@ fn lock<'a, const N: usize>(
     like: usize,
     scalars: &[usize],
 ) -> Result<[VariableGuard<'a>; N]> {
-    let (guards, like) = (call.context.lock_variables_in_place(variables)?, call.raw(like));
+    let guards = call.context.lock_variables_in_place(variables)?;
+    let like = call.raw(like);
     let fits = |value: &Tensor| (value.dtype(), value.dims()) == (like.dtype(), like.dims());
     require(guards.iter().all(|guard| guard.value().is_ok_and(fits)))?;
     require(scalars.iter().all(|&index| call.raw(index).rank() == 0)).map(|()| guards)
@@ -105,7 +107,9 @@ fn update(
 
 fn momentum(call: &mut Call<'_, '_>, nesterov: bool) -> Result<()> {
     let [mut variable, mut velocity] = lock(call, [0, 1], 3, &[2, 4])?;
-    let (rate, gradient, momentum) = (call.raw(2), &*call.operand(3)?, call.raw(4));
+    let rate = call.raw(2);
+    let gradient = &*call.operand(3)?;
+    let momentum = call.raw(4);
     let mut step = update(call, &mut velocity, Function::MulAdd, &[momentum, gradient])?;
     if nesterov {
         let ahead = call.allocate(step.dtype(), step.shape().clone())?;

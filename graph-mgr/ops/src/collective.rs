@@ -90,8 +90,9 @@ fn subdivided(spec: &KernelSpec<'_>) -> Result<Reduction> {
 
 /// Finds the row of `group_assignment` that holds the device.
 fn assign_group(context: &mut Context<'_>) -> Result<()> {
-    let (groups, device, base) =
-        (context.input(0), context.input(1).item::<i32>()?, context.input(2).item::<i32>()?);
+    let groups = context.input(0);
+    let device = context.input(1).item::<i32>()?;
+    let base = context.input(2).item::<i32>()?;
     let &[_, size] = groups.dims() else {
         bail!(
             InvalidArgument,

@@ -59,8 +59,10 @@ pub(crate) fn define(ops: &mut Registry) {
     let attrs =
         "{ T: type, U: list(type), message: string = '', first_n: int = -1, summarize: int = 3 }";
     ops.define(&format!("stateful Print(input: T, data: U) -> (output: T) {attrs}"), |spec| {
-        let (printer, count): (Option<Arc<Printer>>, _) = (spec.service(), AtomicI64::new(0));
-        let (message, limit): (String, i64) = (spec.attr("message")?, spec.attr("first_n")?);
+        let printer: Option<Arc<Printer>> = spec.service();
+        let count = AtomicI64::new(0);
+        let message: String = spec.attr("message")?;
+        let limit: i64 = spec.attr("first_n")?;
         single(move |context| {
             if let Some(printer) = printer
                 .as_ref()

@@ -40,7 +40,8 @@ fn open(access: &FileAccess, prefix: &Path) -> Result<Checkpoint> {
 
 /// The names in input 1 with their slices in input 2, for `count` tensors.
 fn entries<'a>(context: &'a Context, count: usize) -> Result<Vec<(&'a str, Option<Slice>)>> {
-    let (names, slices) = (context.input(1).as_strings()?, context.input(2).as_strings()?);
+    let names = context.input(1).as_strings()?;
+    let slices = context.input(2).as_strings()?;
     ensure!(
         names.len() == count && slices.len() == count,
         InvalidArgument,
@@ -59,7 +60,8 @@ pub(crate) fn define(ops: &mut Registry) {
         |spec| {
             let access = access(spec);
             kernel(move |context| {
-                let (prefix, mut writer) = (path(context.input(0))?, CheckpointWriter::new());
+                let prefix = path(context.input(0))?;
+                let mut writer = CheckpointWriter::new();
                 access.check_write(&index_of(prefix))?;
                 for ((name, slice), tensor) in entries(context, context.input_count() - 3)?
                     .into_iter()
@@ -77,10 +79,11 @@ pub(crate) fn define(ops: &mut Registry) {
     ops.define(
         &format!("stateful RestoreV2({inputs}) -> (tensors: dtypes) {{ dtypes: list(type) }}"),
         |spec| {
-            let (access, dtypes): (_, Vec<DType>) = (access(spec), spec.attr("dtypes")?);
+            let access = access(spec);
+            let dtypes: Vec<DType> = spec.attr("dtypes")?;
             kernel(move |context| {
-                let (checkpoint, mut tensors) =
-                    (open(&access, path(context.input(0))?)?, Vec::new());
+                let checkpoint = open(&access, path(context.input(0))?)?;
+                let mut tensors = Vec::new();
                 for ((name, slice), &dtype) in
                     entries(context, dtypes.len())?.into_iter().zip(&dtypes)
                 {
@@ -108,8 +111,9 @@ pub(crate) fn define(ops: &mut Registry) {
         "stateful MergeV2Checkpoints(checkpoint_prefixes: string, destination_prefix: string) \
          { delete_old_dirs: bool = true, allow_missing_files: bool = false }",
         |spec| {
-            let (access, tidy, lenient) =
-                (access(spec), spec.attr("delete_old_dirs")?, spec.attr("allow_missing_files")?);
+            let access = access(spec);
+            let tidy = spec.attr("delete_old_dirs")?;
+            let lenient = spec.attr("allow_missing_files")?;
             kernel(move |context| merge(context, &access, tidy, lenient))
         },
     );
@@ -126,8 +130,9 @@ pub(crate) fn define(ops: &mut Registry) {
 
 /// Moves the parts that devices saved into one checkpoint.
 fn merge(context: &Context, access: &FileAccess, tidy: bool, lenient: bool) -> Result<()> {
-    let (destination, mut writer, mut parts) =
-        (path(context.input(1))?, CheckpointWriter::new(), Vec::new());
+    let destination = path(context.input(1))?;
+    let mut writer = CheckpointWriter::new();
+    let mut parts = Vec::new();
     access.check_write(&index_of(destination))?;
     for prefix in context.input(0).as_strings()? {
         let prefix = Path::new(text(prefix)?);

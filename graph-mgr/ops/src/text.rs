@@ -22,8 +22,8 @@ pub(crate) fn define(ops: &mut Registry) {
         "ShardedFilename(basename: string, shard: int32, num_shards: int32) -> (filename: string)",
         |_| {
             single(|context| {
-                let (shard, count): (i32, i32) =
-                    (context.input(1).item()?, context.input(2).item()?);
+                let shard: i32 = context.input(1).item()?;
+                let count: i32 = context.input(2).item()?;
                 Ok(Tensor::string(
                     [scalar(context.input(0))?, format!("-{shard:05}-of-{count:05}").as_bytes()]
                         .concat(),
@@ -95,8 +95,8 @@ pub(crate) fn concatenate(context: &Context, separator: &[u8]) -> Result<Tensor>
         ResourceExhausted,
         "{bytes} bytes of text exceed the limit of {MAX_TEXT_BYTES}"
     );
-    let (mut output, inputs) =
-        (blank(context, DType::String, shape)?, inputs.iter().map(Tensor::as_strings));
+    let mut output = blank(context, DType::String, shape)?;
+    let inputs = inputs.iter().map(Tensor::as_strings);
     let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
     for (at, joined) in output.as_mut_strings()?.iter_mut().enumerate() {
         *joined = inputs.iter().map(|input| &*input[at]).collect::<Vec<_>>().join(separator).into();

@@ -19,7 +19,8 @@ pub(crate) fn colocate(nodes: &mut [NodeDef]) {
     for (id, node) in nodes.iter().enumerate() {
         let classes: Vec<&str> = node.attrs.get("_class").unwrap_or_default();
         for &anchor in classes.iter().filter_map(|class| ids.get(class.strip_prefix("loc:@")?)) {
-            let (member, anchor) = (leader(&mut leaders, id), leader(&mut leaders, anchor));
+            let member = leader(&mut leaders, id);
+            let anchor = leader(&mut leaders, anchor);
             leaders[member] = anchor;
         }
     }

@@ -31,8 +31,8 @@ pub fn delay_recvs(graph: &mut Graph) -> Result<()> {
     for (recv, candidates) in gates.into_iter().enumerate() {
         if let Some(gate) = candidates.into_iter().flatten().max_by_key(|&gate| rank[gate]) {
             // The gate may be dead, and the Recv must not die of that.
-            let (name, device) =
-                (format!("{}/_delay", graph[recv].name), graph[recv].device.clone());
+            let name = format!("{}/_delay", graph[recv].name);
+            let device = graph[recv].device.clone();
             let trigger = graph.add(
                 name,
                 primitive("ControlTrigger").expect("a primitive"),

@@ -99,7 +99,8 @@ impl Source {
     /// functions inlined.
     pub fn extract(&self, request: &Request, ops: &dyn Signatures) -> Result<Vec<NodeDef>> {
         let nodes = &self.graph.nodes;
-        let (mut added, mut fed) = (Vec::new(), HashMap::new());
+        let mut added = Vec::new();
+        let mut fed = HashMap::new();
         for (index, (tensor, dtype)) in request.feeds.iter().enumerate() {
             let endpoint = self.endpoint(tensor, "feed")?;
             let node = &nodes[endpoint.node];
@@ -146,7 +147,8 @@ impl Source {
             .iter()
             .map(|name| self.target(name))
             .collect::<Result<HashSet<usize>>>()?;
-        let (mut needed, mut kept) = (Vec::from_iter(targets.iter().copied()), HashMap::new());
+        let mut needed = Vec::from_iter(targets.iter().copied());
+        let mut kept = HashMap::new();
         added.iter_mut().for_each(|node| visit(node, &mut needed));
         while let Some(id) = needed.pop() {
             if !kept.contains_key(&id) && !is_replaced(id) {

@@ -38,7 +38,8 @@ enum Replacement {
 /// Optimises a placed graph.
 pub fn optimize(graph: &mut Graph, evaluate: &mut Evaluate<'_>) -> Result<()> {
     let mut replacements = vec![None; graph.nodes().len()];
-    let (mut twins, mut budget) = (Twins::default(), MAX_FOLDED_BYTES);
+    let mut twins = Twins::default();
+    let mut budget = MAX_FOLDED_BYTES;
     for id in graph.order()? {
         rewire(graph, id, &replacements);
         if is_pure(graph, id) {
@@ -147,7 +148,9 @@ fn fold(
     controls.extend(node.inputs.iter().flat_map(|input| &graph[input.node].controls));
     controls.sort_unstable();
     controls.dedup();
-    let (first, name, device) = (graph.nodes().len(), node.name.clone(), node.device.clone());
+    let first = graph.nodes().len();
+    let name = node.name.clone();
+    let device = node.device.clone();
     for (index, value) in outputs.into_iter().enumerate() {
         let attrs = Attrs::new().with("dtype", value.dtype()).with("value", value);
         let constant = graph.add(

@@ -98,7 +98,8 @@ struct Cutter<'a> {
 impl<'a> Cutter<'a> {
     fn new(graph: Graph, homes: Vec<usize>, targets: &'a [Target]) -> Result<Self> {
         let frames = Frames::of(&graph)?;
-        let (mut pivots, mut predicates) = (HashMap::default(), HashMap::default());
+        let mut pivots = HashMap::default();
+        let mut predicates = HashMap::default();
         let is_loop_merge =
             |id: NodeId| graph[id].inputs.iter().any(|input| graph.closes_loop(input.node, id));
         for (id, node) in graph.nodes().iter().enumerate() {
@@ -204,7 +205,8 @@ impl<'a> Cutter<'a> {
         edge: &str,
         to: usize,
     ) -> Result<NodeId> {
-        let (from, frame) = (self.homes[origin], self.frames.output_frame(origin));
+        let from = self.homes[origin];
+        let frame = self.frames.output_frame(origin);
         let key = Attrs::new()
             .with("tensor_name", edge)
             .with("send_device", &**self.targets[from].full_name())

@@ -68,7 +68,8 @@ fn resources_colocation_and_soft_placement_decide_devices() {
 #[test]
 fn the_optimiser_removes_identities_constants_and_twins_but_not_state() {
     let mut builder = GraphBuilder::new();
-    let (one, handle) = (builder.constant(1), builder.apply("Handle", &[]));
+    let one = builder.constant(1);
+    let handle = builder.apply("Handle", &[]);
     let two = builder.apply("Add", &[&one, &one]);
     let [first, second] = [(); 2].map(|()| builder.apply("Read", &[&handle]));
     let copy = builder.apply("Identity", &[&first]);
@@ -124,7 +125,8 @@ proptest! {
     fn each_tensor_crosses_to_each_device_once(nodes in prop::collection::vec((0..3usize, any::<[usize; 2]>()), 1..25), delay: bool) {
         let mut builder = GraphBuilder::new();
         let mut made = vec![(builder.on("/cpu:0").placeholder("x", DType::I32, []), 0)];
-        let (mut request, mut crossings) = (Request::new().feed("x", DType::I32), std::collections::BTreeSet::new());
+        let mut request = Request::new().feed("x", DType::I32);
+        let mut crossings = std::collections::BTreeSet::new();
         for (device, picks) in nodes {
             let inputs = picks.map(|pick| made[pick % made.len()].clone());
             crossings.extend(inputs.iter().filter(|input| input.1 != device).map(|input| (input.0.to_string(), device)));

@@ -84,7 +84,9 @@ impl Collectives {
         ours: Vec<Tensor>,
         done: impl FnOnce(Result<Said>) + Send + 'static,
     ) {
-        let (hub, key, mut others) = (&self.steps.hub, meeting.call().key(), processes(meeting));
+        let hub = &self.steps.hub;
+        let key = meeting.call().key();
+        let mut others = processes(meeting);
         let rank = hub.rank();
         others.retain(|process| *process != rank);
         others.sort_unstable();
@@ -118,7 +120,8 @@ impl Cluster for Collectives {
     }
 
     fn resolve(&self, group: i64, size: usize, device: &Device, done: Done<Arc<[Peer]>>) {
-        let (Steps { hub, directory }, known) = (self.steps.clone(), self.known.clone());
+        let Steps { hub, directory } = self.steps.clone();
+        let known = self.known.clone();
         let look_up = move |names: Vec<String>| {
             let mut peers = names
                 .iter()
@@ -135,8 +138,8 @@ impl Cluster for Collectives {
     }
 
     fn agree(&self, meeting: &Meeting, done: Done<Option<usize>>) {
-        let (key, ours) =
-            (meeting.call().key(), meeting.source().map(|rank| Tensor::scalar(rank as u64)));
+        let key = meeting.call().key();
+        let ours = meeting.source().map(|rank| Tensor::scalar(rank as u64));
         let source = move |said: Said| {
             let senders = said.iter().flat_map(|(_, source)| source).map(Tensor::item::<u64>);
             match senders.collect::<Result<Vec<_>>>()?[..] {
@@ -161,8 +164,9 @@ impl Cluster for Collectives {
         let ours =
             meeting.members().iter().filter_map(|member| member.call().input().cloned()).collect();
         let processes = processes(meeting);
-        let (key, dtype, shape) =
-            (meeting.call().key(), meeting.call().dtype(), meeting.call().shape().clone());
+        let key = meeting.call().key();
+        let dtype = meeting.call().dtype();
+        let shape = meeting.call().shape().clone();
         let in_rank_order = move |said: Said| {
             let mut said: SmallVec<[_; 2]> =
                 said.into_iter().map(|(process, inputs)| (process, inputs.into_iter())).collect();

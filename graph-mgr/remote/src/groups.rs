@@ -40,7 +40,8 @@ impl Group {
 impl Groups {
     pub fn add(&self, key: i64, size: u64, device: String) {
         let mut state = self.0.lock();
-        let (group, member) = (state.groups.entry(key).or_default(), (device, size));
+        let group = state.groups.entry(key).or_default();
+        let member = (device, size);
         if !group.members.contains(&member) {
             group.members.push(member);
         }

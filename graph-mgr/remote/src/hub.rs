@@ -195,7 +195,8 @@ impl Hub {
         name: &str,
         deadline: Deadline,
     ) -> Result<Option<Vec<Tensor>>> {
-        let (key, (promise, mut pending)) = (slot(from, name), oneshot());
+        let key = slot(from, name);
+        let (promise, mut pending) = oneshot();
         let ticket = slots.recv_with(&key, Box::new(|signal| promise.set(signal)));
         ask();
         if !std::ptr::eq(slots, &self.farewells) {

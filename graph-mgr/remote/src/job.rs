@@ -75,7 +75,8 @@ impl Job {
             "{count} devices exceed the limit of {}",
             Client::MAX_DEVICES
         );
-        let (block, ours) = (self.block(count), vec![cores()]);
+        let block = self.block(count);
+        let ours = vec![cores()];
         let sharers =
             self.gather(&ours)?.into_iter().take(count).filter(|theirs| *theirs == ours).count();
         let threads = std::thread::available_parallelism().map_or(1, usize::from) / sharers.max(1);
@@ -114,7 +115,8 @@ impl Job {
         for rank in 1..all.len() {
             let mut names = all[0].iter().step_by(2).chain(all[rank].iter().step_by(2));
             if let Some(name) = names.find(|name| value(0, name) != value(rank, name)) {
-                let (first, other) = (value(0, name), value(rank, name));
+                let first = value(0, name);
+                let other = value(rank, name);
                 bail!(
                     InvalidArgument,
                     "the processes differ in {name}: rank 0 has {first}, but rank {rank} has {other}"
@@ -164,7 +166,8 @@ impl Job {
     /// Waits for as long as a rank works. Once the job has failed, only rank 0's report is worth
     /// waiting for.
     fn farewell(&self, rank: usize) -> Result<Vec<Tensor>> {
-        let (hub, mut deadline) = (&self.hub, None);
+        let hub = &self.hub;
+        let mut deadline = None;
         loop {
             if let Some(farewell) = hub.wait(&hub.farewells, rank, "end", LOOK_AGAIN.into())? {
                 return Ok(farewell);
@@ -181,8 +184,9 @@ impl Job {
     /// Every rank's `lines`, in every process. It is meant for settings at the start, and waits up
     /// to ten minutes.
     pub fn gather(&self, lines: &[String]) -> Result<Vec<Vec<String>>> {
-        let (hub, id, deadline) =
-            (&self.hub, self.exchanges.fetch_add(1, Relaxed), Deadline::after(START_TIMEOUT));
+        let hub = &self.hub;
+        let id = self.exchanges.fetch_add(1, Relaxed);
+        let deadline = Deadline::after(START_TIMEOUT);
         let entry = hub.table.find(id).expect("an id is used once");
         let ours = Tensor::from_strings(
             [lines.len()],

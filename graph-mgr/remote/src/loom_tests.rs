@@ -22,10 +22,12 @@ fn a_late_message_against_the_clean_up() {
 #[test]
 fn the_jobs_failure_against_a_new_collective() {
     model(|| {
-        let (table, (promise, pending)) = (Arc::<Table>::default(), oneshot());
+        let table = Arc::<Table>::default();
+        let (promise, pending) = oneshot();
         let table_too = table.clone();
         let failure = thread::spawn(move || table_too.fail(&status!(Unavailable, "gone")));
-        let (entry, done) = (table.find(1).unwrap(), Box::new(|_| promise.set(())));
+        let entry = table.find(1).unwrap();
+        let done = Box::new(|_| promise.set(()));
         entry.parts.receive(Key::new(1, 1), (1, String::new()), done);
         failure.join().unwrap();
         assert!(pending.is_ready(), "a receive outlived the job");

@@ -58,7 +58,9 @@ impl RemoteRendezvous for Steps {
     }
 
     fn conclude(&self, step: i64, deadline: Deadline) -> Result<()> {
-        let (hub, entry, others) = (&self.hub, self.entry(step), &self.directory.active[1..]);
+        let hub = &self.hub;
+        let entry = self.entry(step);
+        let others = &self.directory.active[1..];
         let deadline = deadline
             .instant()
             .and_then(|end| end.checked_add(GRACE))

@@ -71,8 +71,8 @@ impl Table {
         if Some(step) <= state.highest_ended && state.ended.contains(&step) {
             return None;
         }
-        let (entry, failure) =
-            (state.entries.entry(step).or_default().clone(), state.failure.clone());
+        let entry = state.entries.entry(step).or_default().clone();
+        let failure = state.failure.clone();
         drop(state);
         failure.inspect(|cause| _ = entry.fail(cause));
         Some(entry)

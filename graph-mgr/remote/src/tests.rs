@@ -33,7 +33,8 @@ fn session(job: &Job, cpus: usize, graph: GraphBuilder) -> Session {
 /// `culprit = 12 / x` on the second device, which nothing else needs.
 fn division() -> GraphBuilder {
     let mut graph = GraphBuilder::new();
-    let (x, twelve) = (graph.on("/cpu:0").placeholder("x", DType::I32, []), graph.constant(12));
+    let x = graph.on("/cpu:0").placeholder("x", DType::I32, []);
+    let twelve = graph.constant(12);
     graph.op("FloorDiv").name("culprit").inputs([twelve, x]).device("/cpu:1").finish();
     graph
 }

@@ -87,7 +87,8 @@ impl Frame {
                 Self::Tensor(step as i64, key.at(FrameIter { frame, iteration }), message)
             }
             1 => {
-                let (key, name) = (input.collective()?, input.text()?.into());
+                let key = input.collective()?;
+                let name = input.text()?.into();
                 Self::Part(
                     key,
                     name,
@@ -222,8 +223,8 @@ impl<'a> Reader<'a> {
 
     fn nested(&mut self, depth: usize) -> Result<Tensor> {
         ensure!(depth <= MAX_DEPTH, DataLoss, "variants nest deeper than the limit of {MAX_DEPTH}");
-        let (dtype, shape): (_, Shape) =
-            (DType::from_number(self.word()? as i32), self.list(Self::size)?);
+        let dtype = DType::from_number(self.word()? as i32);
+        let shape: Shape = self.list(Self::size)?;
         ensure!(
             shape.rank() <= Shape::MAX_RANK,
             DataLoss,

@@ -110,8 +110,10 @@ impl SessionBuilder {
     pub fn build(self, graph: GraphDef) -> Result<Session> {
         let own_runtime = || Runtime::with_cpus(self.cpus.unwrap_or_else(|| cpus_named_by(&graph)));
         let runtime = self.runtime.map_or_else(own_runtime, Ok)?;
-        let (mut options, mut services) = (self.options, runtime.services().clone());
-        let (files, random) = (Arc::<FileAccess>::default(), Arc::default());
+        let mut options = self.options;
+        let mut services = runtime.services().clone();
+        let files = Arc::<FileAccess>::default();
+        let random = Arc::default();
         self.folders
             .iter()
             .try_for_each(|folder| files.permit_writing(folder).map(Permit::keep))?;

@@ -84,7 +84,8 @@ impl Callable {
         // it.
         let id = runtime.next_step_id();
         runtime.run_step(id, options.step(id), |step| {
-            let (given, wanted) = (feeds.len(), declared.len());
+            let given = feeds.len();
+            let wanted = declared.len();
             ensure!(
                 given == wanted,
                 InvalidArgument,
@@ -107,7 +108,8 @@ impl Callable {
 
 impl Feed {
     fn new(runtime: &Runtime, source: &Source, name: &str, given: DType) -> Result<Self> {
-        let (def, output) = (source.producer(name, "feed")?, TensorName::parse(name).output);
+        let def = source.producer(name, "feed")?;
+        let output = TensorName::parse(name).output;
         // The node may have an unknown op, or types that only its inputs show. Then its consumers
         // do the checking.
         let node = runtime

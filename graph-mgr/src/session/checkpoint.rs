@@ -42,7 +42,8 @@ impl Session {
     /// Like [`save`](Self::save), with tensors of the caller's, such as a position in the data,
     /// which [`restore`](Self::restore) gives back.
     pub fn save_with(&self, prefix: impl AsRef<Path>, notes: &[(&str, Tensor)]) -> Result<()> {
-        let (prefix, mut writer) = (prefix.as_ref(), CheckpointWriter::new());
+        let prefix = prefix.as_ref();
+        let mut writer = CheckpointWriter::new();
         let mut save = || {
             let _scratch = match &self.saver {
                 Some(saver) => Some(self.add_by_saver(saver, prefix, &mut writer)?),
@@ -108,11 +109,13 @@ impl Session {
     /// How far each random node has drawn. The process with the first device learns that of the
     /// others' nodes too.
     fn random_positions(&self) -> Result<BTreeMap<String, u64>> {
-        let (runtime, mut positions) = (&self.runtime, self.random.positions());
+        let runtime = &self.runtime;
+        let mut positions = self.random.positions();
         if runtime.remote().is_none() {
             return Ok(positions);
         }
-        let (id, first) = (runtime.next_step_id(), &runtime.targets()[0]);
+        let id = runtime.next_step_id();
+        let first = &runtime.targets()[0];
         let key = |from: &Target| {
             Key::new(from.full_name(), from.incarnation(), first.full_name(), RANDOM)
         };
@@ -165,8 +168,8 @@ impl Session {
             .unwrap_or(Path::new("."));
         std::fs::create_dir_all(folder)?;
         let scratch = tempfile::Builder::new().prefix(".saving-").tempdir_in(folder)?;
-        let (_permit, written) =
-            (self.files.permit_writing(scratch.path())?, scratch.path().join("variables"));
+        let _permit = self.files.permit_writing(scratch.path())?;
+        let written = scratch.path().join("variables");
         self.run_saver(saver, &written, &saver.save_tensor)?;
         if self.runtime.local(&self.runtime.targets()[0]).is_some() {
             writer.merge(Checkpoint::open(written)?)?;
@@ -219,7 +222,8 @@ impl Session {
     }
 
     fn add_by_name(&self, writer: &mut CheckpointWriter) -> Result<()> {
-        let (variables, mut builder) = (self.variables(), self.variable_graph());
+        let variables = self.variables();
+        let mut builder = self.variable_graph();
         // The read of a variable that has no value is dead.
         let mut read = |node: &&NodeDef| {
             let [check, read] = if node.op == "VarHandleOp" {
@@ -239,8 +243,8 @@ impl Session {
                 .finish())
         };
         let reads = variables.iter().map(&mut read).collect::<Result<Vec<_>>>()?;
-        let (source, reads) =
-            (Source::new(builder.finish())?, Vec::from_iter(reads.iter().map(|read| &**read)));
+        let source = Source::new(builder.finish())?;
+        let reads = Vec::from_iter(reads.iter().map(|read| &**read));
         let step = Callable::new(&self.runtime, &source, &self.options, &[], &reads, &[])?;
 
         let mut names = Vec::new();
@@ -262,7 +266,8 @@ impl Session {
             .then(|| checkpoint.read(UNINITIALISED))
             .transpose()?;
         let unset = unset.as_ref().map(Tensor::as_strings).transpose()?.unwrap_or_default();
-        let (mut builder, mut assignments) = (self.variable_graph(), Vec::new());
+        let mut builder = self.variable_graph();
+        let mut assignments = Vec::new();
         for node in self
             .variables()
             .into_iter()
@@ -276,7 +281,8 @@ impl Session {
                 "it lacks the variable '{name}'{}",
                 hint()
             );
-            let (value, dtype) = (checkpoint.read(name)?, node.attrs.get::<DType>("dtype")?);
+            let value = checkpoint.read(name)?;
+            let dtype = node.attrs.get::<DType>("dtype")?;
             let shape: PartialShape = node.attrs.optional("shape")?.unwrap_or_default();
             let fits = value.dtype() == dtype && shape.admits(value.dims());
             ensure!(

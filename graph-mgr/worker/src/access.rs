@@ -68,7 +68,8 @@ impl Hosts {
 
     pub(crate) fn contains(&self, caller: IpAddr) -> bool {
         let Pattern::Network(network, prefix) = self.0 else { return false };
-        let ((ours, len), (theirs, their_len)) = (bits(network), bits(caller));
+        let (ours, len) = bits(network);
+        let (theirs, their_len) = bits(caller);
         len == their_len && (ours ^ theirs).leading_zeros() >= prefix
     }
 }

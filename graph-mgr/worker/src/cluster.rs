@@ -127,7 +127,7 @@ fn parse(text: &str) -> Result<TfConfig> {
             cluster = cluster.task(job, index(&number)?, address);
         }
     }
-    let (job, number) =
-        (json["task"]["type"].as_str().map(String::from), json["task"].get("index"));
+    let job = json["task"]["type"].as_str().map(String::from);
+    let number = json["task"].get("index");
     Ok(TfConfig { cluster, job, index: number.map(index).transpose()? })
 }

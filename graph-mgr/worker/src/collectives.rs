@@ -92,7 +92,8 @@ impl Shared {
     }
 
     fn instance_request(&self, meeting: &Meeting) -> Result<CompleteInstanceRequest> {
-        let (call, known) = (meeting.call(), self.known.lock());
+        let call = meeting.call();
+        let known = self.known.lock();
         let is_stock = |peer: &&Peer| {
             known.devices.get(&peer.name).is_none_or(|device| device.description != DESCRIPTION)
         };
@@ -131,8 +132,10 @@ impl Shared {
         let Route { key, buffer, from, to, dtype, len, .. } = route;
         let incarnation =
             self.known.lock().devices.get(&from.name).map_or(0, |device| device.incarnation);
-        let (bytes, request_id) = (len * dtype.size().unwrap_or(0), self.peers.request_id());
-        let (source, destination) = (from.name.to_string(), to.name.to_string());
+        let bytes = len * dtype.size().unwrap_or(0);
+        let request_id = self.peers.request_id();
+        let source = from.name.to_string();
+        let destination = to.name.to_string();
         let request = RecvBufRequest {
             step: key.step,
             key: buffer,
@@ -178,7 +181,8 @@ impl Collectives {
         };
         let shared = self.0.clone();
         self.0.peers.tokio.spawn(async move {
-            let ((promise, mut cancelled), mut work) = (oneshot(), pin!(work));
+            let (promise, mut cancelled) = oneshot();
+            let mut work = pin!(work);
             let _registration = token.on_cancel(|cause| promise.set(cause));
             let outcome = poll_fn(|context| match Pin::new(&mut cancelled).poll(context) {
                 Poll::Ready(Ok(cause)) => Poll::Ready(Err(cause)),
@@ -200,7 +204,8 @@ impl Collectives {
 
 impl Cluster for Collectives {
     fn resolve(&self, group: i64, size: usize, device: &Device, done: Done<Arc<[Peer]>>) {
-        let (shared, name) = (self.0.clone(), device.name().clone());
+        let shared = self.0.clone();
+        let name = device.name().clone();
         let cell = shared.known.lock().groups.entry((group, name.clone())).or_default().clone();
         if let Some(peers) = cell.get() {
             return done(Ok(peers.clone()));
@@ -213,15 +218,14 @@ impl Cluster for Collectives {
     }
 
     fn agree(&self, meeting: &Meeting, done: Done<Option<usize>>) {
-        let (shared, key) = (self.0.clone(), meeting.call().key());
+        let shared = self.0.clone();
+        let key = meeting.call().key();
         let request = match shared.instance_request(meeting) {
             Ok(request) => request,
             Err(error) => return done(Err(error)),
         };
-        let (call, known) = (
-            describe(&request),
-            shared.known.lock().instances.get(&(key.group, key.instance)).cloned(),
-        );
+        let call = describe(&request);
+        let known = shared.known.lock().instances.get(&(key.group, key.instance)).cloned();
         if let Some((_, source)) = known.filter(|known| known.0 == call) {
             return done(Ok(source));
         }
@@ -238,14 +242,16 @@ impl Cluster for Collectives {
     }
 
     fn send(&self, route: &Route, tensor: Tensor, done: Done<()>) {
-        let (step, key) = (route.key.step, buffer_key(&route.from.name.to_string(), &route.buffer));
+        let step = route.key.step;
+        let key = buffer_key(&route.from.name.to_string(), &route.buffer);
         let rendezvous =
             self.0.steps.table.find(step).ok_or_else(|| status!(Aborted, "Cleanup {step}"));
         done(rendezvous.and_then(|rendezvous| rendezvous.send(&key, Message::live(tensor))));
     }
 
     fn recv(&self, route: &Route, done: Done<Tensor>) {
-        let (shared, route) = (self.0.clone(), route.clone());
+        let shared = self.0.clone();
+        let route = route.clone();
         self.spawn(route.key.step, async move { shared.recv_buf(route).await }, done);
     }
 

@@ -135,7 +135,8 @@ impl http_body::Body for Pieces {
 
 /// Reads a body to its end, and returns its one message. A status among its trailers is an error.
 pub async fn read(mut body: Body) -> Result<Bytes> {
-    let (mut first, mut joined) = (Bytes::new(), Vec::new());
+    let mut first = Bytes::new();
+    let mut joined = Vec::new();
     while let Some(frame) = poll_fn(|context| Pin::new(&mut body).poll_frame(context)).await {
         match frame.map_err(|error| broken(&error))?.into_data() {
             Ok(data) if first.is_empty() && joined.is_empty() => first = data,

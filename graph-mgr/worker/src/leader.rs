@@ -74,8 +74,8 @@ impl Leader {
             InvalidArgument,
             "'{name}' cannot be in a group of {size}"
         );
-        let (group, mut admitted) =
-            (entry(&self.groups, key, || Group { size, members: BTreeMap::new() })?, Ok(()));
+        let group = entry(&self.groups, key, || Group { size, members: BTreeMap::new() })?;
+        let mut admitted = Ok(());
         group.send_modify(|group| admitted = group.admit(name, size, device));
         admitted.map_err(|error| error.context(format_args!("group {key}")))?;
 
@@ -101,8 +101,9 @@ impl Leader {
         &self,
         request: CompleteInstanceRequest,
     ) -> Result<CompleteInstanceResponse> {
-        let (group, key, name) =
-            (request.group, request.instance, request.device.parse::<DeviceName>()?);
+        let group = request.group;
+        let key = request.instance;
+        let name = request.device.parse::<DeviceName>()?;
         let members = self.groups.lock().get(&group).cloned();
         let rank = members
             .and_then(|group| group.borrow().members.keys().position(|member| *member == name));
@@ -115,7 +116,8 @@ impl Leader {
             source: None,
         })?;
         let first = instance.borrow().first.clone();
-        let (theirs, ours) = (describe(&first), describe(&request));
+        let theirs = describe(&first);
+        let ours = describe(&request);
         ensure!(
             theirs == ours,
             InvalidArgument,

@@ -46,7 +46,8 @@ fn two_callers_give_up_on_a_step_that_never_starts() {
 #[test]
 fn a_caller_gives_up_while_the_step_sends_another_tensor() {
     model(|| {
-        let (steps, sent) = (Arc::<Steps>::default(), Key::new("a", 1, "b", "other"));
+        let steps = Arc::<Steps>::default();
+        let sent = Key::new("a", 1, "b", "other");
         let steps_too = steps.clone();
         let caller = thread::spawn(move || give_up(&steps_too));
         steps.start(1, "session").unwrap();

@@ -43,7 +43,9 @@ impl Worker {
     async fn run(&self, request: &RunGraphRequest) -> Result<RunGraphResponse> {
         self.check_unique("RunGraph", request.request_id)?;
         let session = self.sessions.find(&request.session, request.session_was_created)?;
-        let (graph, steps, id) = (session.graph(&request.graph)?, &self.common.steps, request.step);
+        let graph = session.graph(&request.graph)?;
+        let steps = &self.common.steps;
+        let id = request.step;
         let feed =
             |feed: &NamedTensor| Ok((feed.name.parse()?, tensors::decode(feed.tensor.clone())?));
         let feeds = request.feeds.iter().map(feed).collect::<Result<Feeds>>()?;
@@ -128,7 +130,8 @@ fn execute(
         StepOptions::new().cancelled_by(step.cancel.clone()).start_here_if_short(is_small);
     let options = collector.into_iter().fold(options, StepOptions::collector);
     // Holding the record says that the step still runs.
-    let ((promise, outcome), running) = (oneshot(), step.clone());
+    let (promise, outcome) = oneshot();
+    let running = step.clone();
     let done = move |fetched| {
         drop(running);
         promise.set(fetched);
@@ -149,13 +152,12 @@ async fn finished(step: Pending<Fetched>) -> Fetched {
 }
 
 fn stats(collector: &Collector) -> StepStats {
-    let (now, unix_now, mut devices) =
-        (Instant::now(), tensors::unix_nanos(), BTreeMap::<_, Vec<_>>::new());
+    let now = Instant::now();
+    let unix_now = tensors::unix_nanos();
+    let mut devices = BTreeMap::<_, Vec<_>>::new();
     for event in collector.take() {
-        let (start, took) = (
-            unix_now - (now - event.start).as_nanos() as i64,
-            (event.end - event.start).as_nanos() as i64,
-        );
+        let start = unix_now - (now - event.start).as_nanos() as i64;
+        let took = (event.end - event.start).as_nanos() as i64;
         devices.entry(event.device.full_name().to_owned()).or_default().push(NodeStats {
             node: event.node.to_string(),
             label: format!("{} = {}()", event.node, event.op),

@@ -40,7 +40,8 @@ impl tower_service::Service<http::Request<Body>> for Service {
             worker.calls.fetch_add(1, Relaxed);
             let _counted = OnDrop(Some(|| _ = worker.calls.fetch_sub(1, Relaxed)));
             let (head, body) = request.into_parts();
-            let (path, outcome) = (head.uri.path(), answer(&worker, &head, body).await);
+            let path = head.uri.path();
+            let outcome = answer(&worker, &head, body).await;
             match &outcome {
                 Ok(_) => tracing::trace!(path, "answered a call"),
                 // These follow from a failure that has a line of its own.

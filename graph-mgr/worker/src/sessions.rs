@@ -122,7 +122,8 @@ impl Worker {
             master_incarnation,
         } = request;
         ensure!(!handle.is_empty(), InvalidArgument, "a session needs a handle");
-        let (mut options, mut task) = (CompileOptions::default(), self.own.clone());
+        let mut options = CompileOptions::default();
+        let mut task = self.own.clone();
         if let Some(ServerDef { cluster: Some(cluster), job, task: index }) = server
             && !cluster.jobs.is_empty()
         {

@@ -38,7 +38,8 @@ pub struct Steps {
 impl Steps {
     /// The record of a step, and whether it is new.
     pub fn start(&self, id: i64, session: &str) -> Result<(Arc<Started>, bool)> {
-        let (mut started, mut is_new) = (self.started.lock(), false);
+        let mut started = self.started.lock();
+        let mut is_new = false;
         let step = started.entry(id).or_insert_with(|| {
             is_new = true;
             Arc::new(Started { session: session.into(), ..Started::default() })
@@ -130,10 +131,13 @@ struct Pulling {
 
 impl Pulling {
     fn pull(&self, key: Key) -> AbortHandle {
-        let (step, local, peers) = (self.step, self.local.clone(), self.peers.clone());
+        let step = self.step;
+        let local = self.local.clone();
+        let peers = self.peers.clone();
         let pull = async move {
             let receive = async {
-                let (source, request_id) = (key.source().parse()?, peers.request_id());
+                let source = key.source().parse()?;
+                let request_id = peers.request_id();
                 let request = RecvTensorRequest { step, key: key.to_string(), request_id };
                 let response: RecvTensorResponse =
                     peers.call(&source, "RecvTensor", &request).await?;

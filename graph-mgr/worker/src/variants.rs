@@ -27,7 +27,8 @@ const MAX_DEPTH: usize = 100;
 
 pub fn encode(variant: &Tensor) -> Result<Bytes> {
     let parts = variant_parts(variant)?;
-    let (head, filled) = (parts[0].as_slice::<i64>()?, parts[1].as_slice::<bool>()?);
+    let head = parts[0].as_slice::<i64>()?;
+    let filled = parts[1].as_slice::<bool>()?;
     let (name, metadata) = match *head {
         [LIST, dtype, capacity, has_rank, ref dims @ ..] => {
             let gaps =
@@ -48,7 +49,8 @@ pub fn encode(variant: &Tensor) -> Result<Bytes> {
         .map(|part| tensors::encode(part.clone())?.into_bytes())
         .collect::<Result<_>>()?;
     let values = vec![VariantData { name: name.into(), metadata: metadata.into(), tensors }];
-    let (dtype, shape) = (DType::Variant.number(), tensors::shape(&[]));
+    let dtype = DType::Variant.number();
+    let shape = tensors::shape(&[]);
     Ok(VariantTensor { dtype, shape, content: Bytes::new(), values }.encode_to_vec().into())
 }
 
@@ -81,7 +83,8 @@ pub fn decode(message: Bytes, depth: usize) -> Result<Tensor> {
                     .get_mut(gap as usize)
                     .ok_or_else(|| status!(InvalidArgument, "a list has no place {gap}"))? = false;
             }
-            let (dtype, capacity) = (number(&mut metadata)?, number(&mut metadata)?);
+            let dtype = number(&mut metadata)?;
+            let capacity = number(&mut metadata)?;
             let TensorShape { dims, unknown_rank } = grpc::decode(metadata)?;
             let head = [LIST, dtype, capacity, (!unknown_rank).into()].into_iter();
             (head.chain(dims.iter().map(|dim| dim.size)).collect(), filled)

@@ -87,7 +87,8 @@ pub struct Common {
 
 impl Task {
     pub fn new(common: Common, peers: Peers, leader: Option<DeviceName>) -> Result<Self> {
-        let (Common { identity, steps, leader: tables }, peers) = (common, Arc::new(peers));
+        let Common { identity, steps, leader: tables } = common;
+        let peers = Arc::new(peers);
         peers.cluster.check()?;
         let client = Client::builder()
             .task(peers.task.job.as_deref().unwrap_or(""), peers.task.task.unwrap_or(0));
@@ -128,7 +129,8 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(common: Common, own: Task, mut allowed: Vec<Hosts>) -> Self {
-        let (own, (calls, gates, requests)) = (Arc::new(own), Default::default());
+        let own = Arc::new(own);
+        let (calls, gates, requests) = Default::default();
         allowed.extend(own.hosts.iter().cloned());
         Self { common, sessions: Sessions::new(own.clone()), own, calls, allowed, gates, requests }
     }
@@ -136,7 +138,8 @@ impl Worker {
     /// Lets in loopback, the allowed hosts, and those of a cluster that one of these brought with a
     /// live session.
     pub async fn admit(&self, caller: IpAddr) -> Result<()> {
-        let (caller, [allowed, brought]) = (caller.to_canonical(), &self.gates);
+        let caller = caller.to_canonical();
+        let [allowed, brought] = &self.gates;
         ensure!(
             caller.is_loopback()
                 || allowed.admits(caller, &self.allowed).await

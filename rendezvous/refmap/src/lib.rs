@@ -95,8 +95,10 @@ impl<K: Hash + Eq, V> RefMap<K, V> {
         deadline: Deadline,
         factory: impl FnOnce(&K) -> Result<V>,
     ) -> Result<Handle<K, V>> {
-        let (key, me) = (Arc::new(key), thread::current().id());
-        let (mut table, mut timed_out) = (self.0.table.lock(), false);
+        let key = Arc::new(key);
+        let me = thread::current().id();
+        let mut table = self.0.table.lock();
+        let mut timed_out = false;
         while let Some(slot) = table.slots.get(&key) {
             if let Slot::Live(entry) = slot {
                 return Ok(self.handle(entry));

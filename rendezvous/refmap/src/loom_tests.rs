@@ -20,10 +20,12 @@ fn last_drop_against_lookup() {
 #[test]
 fn two_creators() {
     model(|| {
-        let (map, runs) = (Arc::new(RefMap::new()), Arc::new(AtomicUsize::new(0)));
+        let map = Arc::new(RefMap::new());
+        let runs = Arc::new(AtomicUsize::new(0));
         let create = move || map.get_or_create(0, |_| runs.fetch_add(1, Relaxed)).unwrap();
         let other = thread::spawn(create.clone());
-        let (ours, theirs) = (create(), other.join().unwrap());
+        let ours = create();
+        let theirs = other.join().unwrap();
         assert_eq!((*ours, *theirs), (0, 0));
     });
 }

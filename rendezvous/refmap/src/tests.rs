@@ -10,7 +10,8 @@ use super::*;
 
 #[test]
 fn the_last_handle_destroys_the_value_even_after_the_map() {
-    let (map, witness) = (RefMap::new(), Arc::new(()));
+    let map = RefMap::new();
+    let witness = Arc::new(());
     let first = map.get_or_create(1, |_| witness.clone()).unwrap();
     let second = first.clone();
     drop((map, first));
@@ -39,7 +40,8 @@ fn a_factory_may_ask_for_other_keys_but_not_its_own() {
 
 #[test]
 fn factories_that_ask_for_each_other_do_not_deadlock() {
-    let (map, both_creating) = (RefMap::new(), Barrier::new(2));
+    let map = RefMap::new();
+    let both_creating = Barrier::new(2);
     let refused = |key: u8| {
         *map.get_or_create(key, |_| {
             both_creating.wait();
@@ -67,7 +69,8 @@ fn the_wait_for_a_factory_ends_at_the_deadline() {
 proptest! {
     #[test]
     fn it_equals_a_map_with_counts(actions in prop::collection::vec((0..3u8, 0..5usize), 0..60)) {
-        let (map, mut handles) = (RefMap::new(), Vec::new());
+        let map = RefMap::new();
+        let mut handles = Vec::new();
         let mut model: BTreeMap<usize, (usize, usize)> = BTreeMap::new();
         for (time, (action, pick)) in actions.into_iter().enumerate() {
             if action == 0 || handles.is_empty() {

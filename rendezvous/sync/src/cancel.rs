@@ -132,7 +132,8 @@ mod tests {
 
     #[test]
     fn the_first_cause_wins_and_is_forwarded() {
-        let (parent, child) = (CancelToken::new(), CancelToken::new());
+        let parent = CancelToken::new();
+        let child = CancelToken::new();
         let _link = parent.forward_to(&child);
         assert!(parent.cancel(status!(Aborted, "first")));
         assert!(!parent.cancel(status!(Cancelled, "second")));

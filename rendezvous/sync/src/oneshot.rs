@@ -82,7 +82,8 @@ impl<T> Pending<T> {
     /// Spins briefly, then sleeps until the value comes or the deadline passes.
     pub fn wait(&mut self, deadline: Deadline) -> Result<T, WaitError> {
         spin_until(SPIN, || self.is_ready());
-        let (mut slot, mut timed_out) = (self.0.slot.lock(), false);
+        let mut slot = self.0.slot.lock();
+        let mut timed_out = false;
         while !self.is_ready() {
             if timed_out {
                 return Err(WaitError::TimedOut);

@@ -58,8 +58,9 @@ mod tests {
 
     #[test]
     fn threads_get_values_of_their_own_up_to_the_limit() {
-        let (values, made, all_asked) =
-            (PerThread::default(), AtomicUsize::new(0), Barrier::new(2 * MAX_VALUES));
+        let values = PerThread::default();
+        let made = AtomicUsize::new(0);
+        let all_asked = Barrier::new(2 * MAX_VALUES);
         let ask = || *values.get_or(|| made.fetch_add(1, Relaxed));
         let seen = std::thread::scope(|scope| {
             let one_more = |_| {

@@ -110,7 +110,8 @@ fn as_graph(
         .unwrap();
     let run =
         || session.run(&feeds, &Vec::from_iter(values.iter().map(|value| &**value)), &[]).unwrap();
-    let (cold, warm) = (run(), run());
+    let cold = run();
+    let warm = run();
     assert_eq!(cold, warm);
     warm
 }
@@ -132,8 +133,8 @@ fn op_by_op(program: &[Instruction], builder: ContextBuilder) -> Vec<Tensor> {
 }
 
 fn as_function(program: &[Instruction], mode: Mode) -> Vec<Tensor> {
-    let (ctx, mut body) =
-        (Context::builder().cpus(DEVICES).mode(mode).build().unwrap(), GraphBuilder::new());
+    let ctx = Context::builder().cpus(DEVICES).mode(mode).build().unwrap();
+    let mut body = GraphBuilder::new();
     let values = add(&mut body, program, DEVICES);
     let outputs =
         Vec::from_iter((0..values.len()).map(|index| format!("y{index}: {}", DType::F32)))

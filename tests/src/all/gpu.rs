@@ -58,7 +58,8 @@ fn the_models_need_no_fallback() {
 
 #[test]
 fn a_constant_is_uploaded_once_and_outfeeds_arrive_in_order_on_the_host() {
-    let (fake, (sender, seen)) = (Fake::new(1, 3), std::sync::mpsc::channel());
+    let fake = Fake::new(1, 3);
+    let (sender, seen) = std::sync::mpsc::channel();
     let runtime = runtime(&fake.platform(), 1).build().unwrap();
     let client = runtime.client();
     let report = move |_: &str, _, values| {
@@ -69,10 +70,10 @@ fn a_constant_is_uploaded_once_and_outfeeds_arrive_in_order_on_the_host() {
     receiver.start().unwrap();
 
     let mut builder = GraphBuilder::new();
-    let (x, table) =
-        (builder.placeholder("x", DType::F32, []), builder.constant(Tensor::from([2.0f32; 1000])));
-    let (product, token) =
-        (builder.apply("Mul", &[&table, &x]), Receiver::create_token(&mut builder));
+    let x = builder.placeholder("x", DType::F32, []);
+    let table = builder.constant(Tensor::from([2.0f32; 1000]));
+    let product = builder.apply("Mul", &[&table, &x]);
+    let token = Receiver::create_token(&mut builder);
     let token = receiver
         .add_outfeed(&mut builder, &token, 1, &[Value::new(&product, DType::F32, [1000])])
         .unwrap();

@@ -35,9 +35,10 @@ fn distinct_cards_use_one_clique_and_shared_ones_the_ring() {
     for (cards, size, rows, cliques) in
         [(1, 1, 2, 0), (1, 2, 0, 0), (1, 2, 3000, 0), (2, 3, 50, 0), (3, 3, 50, 1)]
     {
-        let (fake, folder) = (Fake::new(cards, 5), tempfile::tempdir().unwrap());
-        let (client, executor) =
-            (gpus(&fake, size), executor(Cliques::new(Nccl::double(&fake, folder.path()))));
+        let fake = Fake::new(cards, 5);
+        let folder = tempfile::tempdir().unwrap();
+        let client = gpus(&fake, size);
+        let executor = executor(Cliques::new(Nccl::double(&fake, folder.path())));
         compare(
             &Vec::from_iter(client.devices().iter().map(|device| (&executor, device))),
             rows,
@@ -117,7 +118,8 @@ fn two_processes(
 #[test]
 fn across_processes_an_id_callback_picks_nccl() {
     for shares_ids in [false, true] {
-        let (fake, folder) = (Fake::new(3, 6), tempfile::tempdir().unwrap());
+        let fake = Fake::new(3, 6);
+        let folder = tempfile::tempdir().unwrap();
         let client = gpus(&fake, 3);
         let executors = two_processes(&fake, &client, folder.path(), shares_ids);
         let members = Vec::from_iter(
@@ -135,7 +137,8 @@ fn across_processes_an_id_callback_picks_nccl() {
 
 #[test]
 fn a_process_that_stays_away_from_nccl_times_out_the_other() {
-    let (fake, folder) = (Fake::new(3, 7), tempfile::tempdir().unwrap());
+    let fake = Fake::new(3, 7);
+    let folder = tempfile::tempdir().unwrap();
     let client = gpus(&fake, 3);
     let executors = two_processes(&fake, &client, folder.path(), true);
     let call = Call::new(
@@ -164,17 +167,21 @@ fn a_process_that_stays_away_from_nccl_times_out_the_other() {
 #[test]
 fn a_group_takes_device_tensors_with_nccl_or_without() {
     for cards in [1, 2] {
-        let (fake, folder) = (Fake::new(cards, 8), tempfile::tempdir().unwrap());
-        let (platform, nccl) = (fake.platform(), Nccl::double(&fake, folder.path()));
+        let fake = Fake::new(cards, 8);
+        let folder = tempfile::tempdir().unwrap();
+        let platform = fake.platform();
+        let nccl = Nccl::double(&fake, folder.path());
         let rank = |group: Group| {
-            let (rank, gpu) = (group.rank(), platform.gpu(group.rank() % cards, "gpu").unwrap());
+            let rank = group.rank();
+            let gpu = platform.gpu(group.rank() % cards, "gpu").unwrap();
             let mut group = GpuGroup::with_nccl(group, gpu.clone(), Some(nccl.clone())).unwrap();
             assert_eq!(group.uses_nccl(), cards == 2);
             let read = |tensor: &Tensor| {
                 gpu.read(tensor, soon()).unwrap().as_slice::<f32>().unwrap().to_vec()
             };
             let mine = gpu.upload(&Tensor::from([rank as f32, 10.0])).unwrap();
-            let (mut mean, mut roots) = (mine.clone(), mine.clone());
+            let mut mean = mine.clone();
+            let mut roots = mine.clone();
             group.all_reduce(&mut mean, ReduceOp::Mean).unwrap();
             group.broadcast(&mut roots, 1).unwrap();
             assert_eq!([read(&mean), read(&roots)], [[0.5, 10.0], [1.0, 10.0]]);

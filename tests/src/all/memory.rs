@@ -53,7 +53,8 @@ fn on_this_thread(cpus: usize) -> rondel_functions::RuntimeBuilder {
 fn a_warm_chain_allocates_the_same_however_long_it_is() {
     let allocations = |length: usize| {
         let mut builder = GraphBuilder::new();
-        let (x, y) = (builder.placeholder("x", DType::F32, []), builder.constant(0.5f32));
+        let x = builder.placeholder("x", DType::F32, []);
+        let y = builder.constant(0.5f32);
         let end = (0..length).fold(x, |sum, _| builder.apply("AddV2", &[&sum, &y]));
         let session = Session::builder()
             .runtime(on_this_thread(1).build().unwrap())
@@ -96,7 +97,8 @@ fn steps_that_finish_fail_or_are_cancelled_leave_nothing() {
         });
     });
     let mut builder = GraphBuilder::new();
-    let (how, x) = (builder.placeholder("how", DType::I32, []), builder.constant([1.0f32; 100]));
+    let how = builder.placeholder("how", DType::I32, []);
+    let x = builder.constant([1.0f32; 100]);
     let sent = builder.on("/cpu:0").apply("Neg", &[&x]);
     let passed = builder.on("/cpu:1").apply("Sabotage", &[&sent, &how]);
     let sum = builder.on("/cpu:0").apply("AddV2", &[&passed, &sent]);

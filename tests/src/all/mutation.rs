@@ -124,7 +124,8 @@ fn encode(fields: &[Field]) -> Vec<u8> {
 /// Adds the way to each field, as positions, with a hash of the keys along that way.
 fn list_ways(fields: &[Field], way: &[usize], kind: u64, ways: &mut Vec<(Vec<usize>, u64)>) {
     for (at, field) in fields.iter().enumerate() {
-        let (way, kind) = ([way, &[at]].concat(), kind.wrapping_mul(257).wrapping_add(field.key));
+        let way = [way, &[at]].concat();
+        let kind = kind.wrapping_mul(257).wrapping_add(field.key);
         if let Value::Message(inner) = &field.value {
             list_ways(inner, &way, kind, ways);
         }

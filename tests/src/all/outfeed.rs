@@ -11,10 +11,8 @@ use rondel_tensor::PartialShape;
 /// A session whose node `last` sends the feed `x` to the consumers 1, 2 and 3 in turn.
 fn three_outfeeds(runtime: &Runtime, receiver: &Receiver) -> Session {
     let mut builder = GraphBuilder::new();
-    let (x, first) = (
-        builder.placeholder("x", DType::I32, PartialShape::UNKNOWN),
-        Receiver::create_token(&mut builder),
-    );
+    let x = builder.placeholder("x", DType::I32, PartialShape::UNKNOWN);
+    let first = Receiver::create_token(&mut builder);
     let value = [Value::new(&x, DType::I32, PartialShape::new([None]))];
     let last = (1..=3).fold(first, |token, consumer| {
         receiver.add_outfeed(&mut builder, &token, consumer, &value).unwrap()
@@ -25,7 +23,8 @@ fn three_outfeeds(runtime: &Runtime, receiver: &Receiver) -> Session {
 
 #[test]
 fn items_arrive_in_order_across_steps_and_graphs_and_shapes_are_checked_again() {
-    let (runtime, (sender, seen)) = (Runtime::with_cpus(1).unwrap(), mpsc::channel());
+    let runtime = Runtime::with_cpus(1).unwrap();
+    let (sender, seen) = mpsc::channel();
     let record = move |_: &str, consumer, values| {
         sender.send((consumer, values)).unwrap();
         Ok(())
@@ -70,7 +69,8 @@ fn a_full_queue_parks_the_op_and_holds_no_thread() {
 
 #[test]
 fn a_callback_can_run_eager_ops_on_the_context_that_is_sending() {
-    let (ctx, (sender, seen)) = (Arc::new(Context::new().unwrap()), mpsc::channel());
+    let ctx = Arc::new(Context::new().unwrap());
+    let (sender, seen) = mpsc::channel();
     let inner = ctx.clone();
     let square = move |_: &str, _, values: Vec<Tensor>| {
         sender.send(inner.square(&inner.constant(values[0].clone()))?.item::<i32>()?).unwrap();

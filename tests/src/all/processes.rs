@@ -130,7 +130,8 @@ fn a_checkpoint_holds_the_variables_and_the_random_state_of_every_process() {
         .finish();
     graph.op("AssignVariableOp").name("draw").inputs([&set, &noise]).finish();
     graph.op("ReadVariableOp").name("read").input(&set).attr("dtype", DType::F32).finish();
-    let (graph, prefix) = (graph.finish(), folder.path().join("model"));
+    let graph = graph.finish();
+    let prefix = folder.path().join("model");
 
     let run = |resumes: bool| -> Vec<Vec<Tensor>> {
         each(Group::threads(2).unwrap(), |group| {

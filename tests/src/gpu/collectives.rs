@@ -48,7 +48,8 @@ pub fn compare(
     rows_each: usize,
     stays: bool,
 ) -> Result<()> {
-    let (size, reference) = (members.len(), CollectiveExecutor::new());
+    let size = members.len();
+    let reference = CollectiveExecutor::new();
     let cpus = Client::builder().cpus(size).build()?;
     let mean = Reduction::new(Merge::Sum).divide(true);
     let reductions = [Merge::Sum, Merge::Product, Merge::Min, Merge::Max]
@@ -67,12 +68,14 @@ pub fn compare(
         })
         .collect();
 
-    let (mut started, mut kept) = (Vec::new(), Vec::new());
+    let mut started = Vec::new();
+    let mut kept = Vec::new();
     for (rank, &(executor, device)) in members.iter().enumerate() {
         for index in (0..cases.len())
             .map(|index| if rank % 2 == 0 { index } else { cases.len() - 1 - index })
         {
-            let ((op, dtype), key) = (&cases[index], Key::new(1, index as i64));
+            let (op, dtype) = &cases[index];
+            let key = Key::new(1, index as i64);
             let call = |input: Tensor| match op {
                 Op::Broadcast if rank != size - 1 => {
                     Call::receive(key, size, *dtype, input.shape().clone())
@@ -91,7 +94,9 @@ pub fn compare(
         }
     }
     for (index, device, ours, theirs) in started {
-        let (got, want, case) = (finish(ours)?, finish(theirs)?, &cases[index]);
+        let got = finish(ours)?;
+        let want = finish(theirs)?;
+        let case = &cases[index];
         ensure!(
             !stays || got.device_buffer().is_some(),
             Internal,

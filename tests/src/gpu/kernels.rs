@@ -124,7 +124,8 @@ impl Bench {
                 _ => None,
             };
             let tolerance: f64 = tolerance.ok_or_else(|| format!("got {got}, expected {want}"))?;
-            let (got, want) = (self.cast(got, DType::F64)?, self.cast(want, DType::F64)?);
+            let got = self.cast(got, DType::F64)?;
+            let want = self.cast(want, DType::F64)?;
             for (index, (&got, &want)) in
                 got.as_slice::<f64>()?.iter().zip(want.as_slice::<f64>()?).enumerate()
             {
@@ -140,7 +141,9 @@ impl Bench {
     }
 
     fn cover(&mut self, a: usize, b: usize, c: usize) {
-        let (none, x, y) = (&Attrs::new(), self.any(&[a, b, c]), self.any(&[a, b, c]));
+        let none = &Attrs::new();
+        let x = self.any(&[a, b, c]);
+        let y = self.any(&[a, b, c]);
         let (with, x_and) = (
             |name: &str, value: i64| Attrs::new().with(name, value),
             |other: Tensor| [x.clone(), other],
@@ -228,10 +231,8 @@ impl Bench {
         self.check("Unpack", &with("num", i), std::slice::from_ref(&x), 0);
 
         for (flip_a, flip_b) in [(false, false), (false, true), (true, false), (true, true)] {
-            let (left, right) = (
-                if flip_a { [c, b] } else { [b, c] },
-                if flip_b { [b + 2, c] } else { [c, b + 2] },
-            );
+            let left = if flip_a { [c, b] } else { [b, c] };
+            let right = if flip_b { [b + 2, c] } else { [c, b + 2] };
             let attrs = Attrs::new().with("transpose_a", flip_a).with("transpose_b", flip_b);
             self.check("MatMul", &attrs, &[self.any(&left), self.any(&right)], c);
             for batches in [[&[a][..], &[a]], [&[a], &[]], [&[], &[a]], [&[2, 1], &[a]]]
@@ -255,9 +256,12 @@ impl Bench {
 
     /// Special values, no elements, and one long axis.
     fn extremes(&mut self, long: usize) {
-        let (none, nan, inf) = (&Attrs::new(), f32::NAN, f32::INFINITY);
+        let none = &Attrs::new();
+        let nan = f32::NAN;
+        let inf = f32::INFINITY;
         let values = [0.0, -0.0, 1.0, -1.0, 20.0, -20.0, inf, -inf, nan];
-        let (row, column) = (self.floats(&[9], &values), self.floats(&[9, 1], &values));
+        let row = self.floats(&[9], &values);
+        let column = self.floats(&[9, 1], &values);
         self.check(UNARY, none, std::slice::from_ref(&row), 1);
         self.check(BINARY, none, &[row.clone(), column], 1);
         self.check("Sum Min Max ArgMax ArgMin", none, &[row, Tensor::scalar(0)], 1);

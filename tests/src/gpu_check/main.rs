@@ -27,9 +27,11 @@ fn main() -> ExitCode {
     } else {
         Vec::from_iter(given.iter().map(String::as_str))
     };
-    let (platform, mut status) = (LazyLock::new(Platform::open), ExitCode::SUCCESS);
+    let platform = LazyLock::new(Platform::open);
+    let mut status = ExitCode::SUCCESS;
     for part in parts {
-        let (start, platform) = (Instant::now(), || Result::clone(&platform));
+        let start = Instant::now();
+        let platform = || Result::clone(&platform);
         let outcome = match part {
             "libraries" => libraries(),
             "kernels" => platform().and_then(|platform| kernels(&platform)),
@@ -56,7 +58,8 @@ fn libraries() -> Result<()> {
     let compiler = Compiler::open()?;
     let oldest = compiler.architectures().iter().copied().find(|&known| known >= 70).unwrap_or(70);
     for &dtype in Compiler::TYPES {
-        let (ptx, start) = (compiler.ptx(dtype, oldest)?, Instant::now());
+        let ptx = compiler.ptx(dtype, oldest)?;
+        let start = Instant::now();
         ensure!(
             ptx.matches(".entry run_").count() == 3,
             Internal,

@@ -106,8 +106,8 @@ pub fn all(platform: &Platform) -> Result<()> {
         .stdin(Stdio::piped())
         .stdout(Stdio::piped());
     let mut torch = torch.spawn().map_err(|error| unusable(&error))?;
-    let (mut ask, mut answers) =
-        (torch.stdin.take().expect("piped"), BufReader::new(torch.stdout.take().expect("piped")));
+    let mut ask = torch.stdin.take().expect("piped");
+    let mut answers = BufReader::new(torch.stdout.take().expect("piped"));
 
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {

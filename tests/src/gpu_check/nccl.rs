@@ -65,13 +65,14 @@ fn exercise(clique: &Clique, gpus: &[Arc<Gpu>]) -> Result<()> {
 
 /// A rank on each card, and a set-up whose other rank never comes.
 pub fn on_distinct_cards(platform: &Platform) -> Result<()> {
-    let (nccl, gpus) = (Nccl::open()?, (0..platform.cards()).map(|card| platform.gpu(card, "gpu")));
+    let nccl = Nccl::open()?;
+    let gpus = (0..platform.cards()).map(|card| platform.gpu(card, "gpu"));
     let gpus = gpus.collect::<Result<Vec<_>>>()?;
     println!("{nccl:?}");
     exercise(&acquire(&nccl, &gpus)?, &gpus)?;
 
-    let (cliques, start) =
-        (Cliques::new(nccl).with_id_callback(|request| request.nccl.unique_id()), Instant::now());
+    let cliques = Cliques::new(nccl).with_id_callback(|request| request.nccl.unique_id());
+    let start = Instant::now();
     let stuck = cliques.acquire(
         key(2)?,
         [(GlobalDeviceId(0), gpus[0].clone())],
@@ -91,7 +92,8 @@ pub fn on_distinct_cards(platform: &Platform) -> Result<()> {
 
 /// Two ranks on one card, if this NCCL allows it. Then one of them stays away from a collective.
 pub fn on_one_card(platform: &Platform) -> Result<()> {
-    let (nccl, gpus) = (Nccl::open()?, [platform.gpu(0, "first")?, platform.gpu(0, "second")?]);
+    let nccl = Nccl::open()?;
+    let gpus = [platform.gpu(0, "first")?, platform.gpu(0, "second")?];
     match acquire(&nccl, &gpus) {
         Err(refusal) if refusal.code() == Code::InvalidArgument => {
             println!("{nccl:?} refuses two ranks on one card: {refusal}");
@@ -117,7 +119,9 @@ pub fn on_one_card(platform: &Platform) -> Result<()> {
         let other = scope.spawn(|| join(1));
         (join(0), other.join().expect("failures are returned"))
     });
-    let ((clique, x), _idle, start) = (ours?, theirs?, Instant::now());
+    let (clique, x) = ours?;
+    let _idle = theirs?;
+    let start = Instant::now();
     ensure!(
         gpus[0].read(&x, soon())? == Tensor::from([2.0f32; 4]),
         Internal,

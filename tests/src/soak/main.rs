@@ -35,7 +35,8 @@ impl Rank {
     fn start(rank: usize) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["rank", &rank.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let (mut child, (sender, lines)) = (command.spawn().unwrap(), mpsc::channel());
+        let mut child = command.spawn().unwrap();
+        let (sender, lines) = mpsc::channel();
         let output = BufReader::new(child.stdout.take().unwrap());
         std::thread::spawn(move || {
             output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
@@ -97,7 +98,8 @@ fn round(ranks: &mut [Rank]) {
     ranks[1..].iter_mut().for_each(|rank| rank.tell(&format!("{address} {transport}")));
     ranks.iter().for_each(|rank| _ = rank.hear("running"));
 
-    let (paused, wait) = (below(RANKS), || sleep(Duration::from_millis(below(400) as u64)));
+    let paused = below(RANKS);
+    let wait = || sleep(Duration::from_millis(below(400) as u64));
     ranks[paused].signal(Signal::STOP);
     wait();
     ranks[paused].signal(Signal::CONT);
@@ -139,7 +141,8 @@ fn supervise(duration: Duration) {
     for (column, (what, slack)) in
         [("resident KiB", 4096), ("threads", 0), ("descriptors", 0)].into_iter().enumerate()
     {
-        let (before, after) = (median(middle, column), median(end, column));
+        let before = median(middle, column);
+        let after = median(end, column);
         println!("{what}: {before} in the second third, {after} in the last");
         assert!(after <= before + slack, "{what} grew");
     }

@@ -11,7 +11,9 @@ const LENGTHS: [usize; 7] = [0, 1, 3, 257, 5_000, 40_001, 300_000];
 
 /// Makes call number `turn`, and checks its result.
 fn call(group: &mut Group, turn: usize) -> Result<()> {
-    let (len, root, me) = (LENGTHS[turn % LENGTHS.len()], turn % RANKS, group.rank());
+    let len = LENGTHS[turn % LENGTHS.len()];
+    let root = turn % RANKS;
+    let me = group.rank();
     let values =
         |rank: usize| Vec::from_iter((0..len).map(|index| ((index + turn) % 1000 + rank) as f32));
     let sums = Vec::from_iter(
@@ -44,7 +46,8 @@ fn call(group: &mut Group, turn: usize) -> Result<()> {
 }
 
 pub fn main(rank: usize) {
-    let (steps, mut calls) = (Steps::new(), 0);
+    let steps = Steps::new();
+    let mut calls = 0;
     for line in std::io::stdin().lines().map(std::result::Result::unwrap) {
         let Some((address, transport)) = line.split_once(' ') else {
             return println!("did {calls} collective calls, {}", steps.finish());
@@ -54,7 +57,8 @@ pub fn main(rank: usize) {
         if rank == 0 {
             println!("listening {}", join.listen().unwrap());
         }
-        let (mut group, is_over) = (Group::join(join).unwrap(), AtomicBool::new(false));
+        let mut group = Group::join(join).unwrap();
+        let is_over = AtomicBool::new(false);
         let error = std::thread::scope(|scope| {
             for _ in 0..2 {
                 scope.spawn(|| {

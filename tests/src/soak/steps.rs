@@ -68,7 +68,8 @@ impl Steps {
 
     /// Runs one step. `how` picks what else happens.
     pub fn act(&self, how: usize) {
-        let (x, token) = (below(1000) as i32, CancelToken::new());
+        let x = below(1000) as i32;
+        let token = CancelToken::new();
         let fresh = (how == 0).then(|| {
             self.counts[2].fetch_add(1, Relaxed);
             Session::builder()
@@ -105,8 +106,8 @@ impl Steps {
     /// Checks that no outfeed was lost, and says how much was done.
     pub fn finish(self) -> String {
         self.receiver.finish().unwrap();
-        let ([finished, interrupted, graphs], items) =
-            (self.counts.map(AtomicUsize::into_inner), self.items.load(Relaxed));
+        let [finished, interrupted, graphs] = self.counts.map(AtomicUsize::into_inner);
+        let items = self.items.load(Relaxed);
         assert!(
             (2 * finished..=2 * (finished + interrupted)).contains(&items),
             "{finished} steps gave {items} items"

@@ -60,8 +60,8 @@ const RACES: [(&str, &[Entry]); 3] = [
 /// Builds the peer's program against an MPI, with the system's compiler.
 fn compile(package: &str, wrapper_variable: &str) -> Result<PathBuf> {
     let prefix = conda::prefix(package)?;
-    let (source, program) =
-        (root().join("tests/peers/mpi_allreduce.c"), prefix.join("mpi_allreduce"));
+    let source = root().join("tests/peers/mpi_allreduce.c");
+    let program = prefix.join("mpi_allreduce");
     Command::new(prefix.join("bin/mpicc"))
         .env(wrapper_variable, "cc")
         .args(["-O2", &format!("-Wl,-rpath,{}", prefix.join("lib").display())])
@@ -74,8 +74,8 @@ fn compile(package: &str, wrapper_variable: &str) -> Result<PathBuf> {
 
 /// The peers of each race.
 fn peers(with_gloo: bool) -> Result<[Vec<Program>; 3]> {
-    let (open_mpi_program, mpich_program) =
-        (compile(conda::OPEN_MPI, "OMPI_CC")?, compile(conda::MPICH, "MPICH_CC")?);
+    let open_mpi_program = compile(conda::OPEN_MPI, "OMPI_CC")?;
+    let mpich_program = compile(conda::MPICH, "MPICH_CC")?;
     let open_mpi = |options: &str| -> Result<_> {
         let mut command = conda::open_mpi()?;
         command.args(["--mca", "pml", "ob1"]).args(options.split(' ')).arg(&open_mpi_program);
@@ -140,9 +140,10 @@ fn cells(figures: Figures, unit: &str) -> String {
 
 /// Prints the times and the ratios as Markdown, and plots the ratios.
 pub fn main(args: &Args) -> Result<()> {
-    let (rondel, peers) =
-        (release_binary()?, if args.no_peers { Default::default() } else { peers(!args.no_gloo)? });
-    let (rounds, header) = (usize::from(args.rounds), SIZES.map(|(_, label)| label).join(" | "));
+    let rondel = release_binary()?;
+    let peers = if args.no_peers { Default::default() } else { peers(!args.no_gloo)? };
+    let rounds = usize::from(args.rounds);
+    let header = SIZES.map(|(_, label)| label).join(" | ");
     let mut speedups = Vec::new();
     let mut summary = format!(
         "| Speed-up over the best peer | {header} | Geometric mean | Target |\n|---{}|\n",

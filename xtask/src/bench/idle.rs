@@ -30,7 +30,8 @@ pub fn undisturbed<T>(mut turn: impl FnMut() -> Result<T>) -> Result<T> {
 
 /// Also returns whether others were busy.
 fn watch<T>(work: impl FnOnce() -> T) -> (T, bool) {
-    let (start, before) = (Instant::now(), others_seconds());
+    let start = Instant::now();
+    let before = others_seconds();
     let result = work();
     let used = others_seconds().zip(before).map_or(0.0, |(after, before)| after - before);
     (result, used > TOLERATED * start.elapsed().as_secs_f64() + SLACK)

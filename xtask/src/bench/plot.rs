@@ -15,9 +15,11 @@ const COLOURS: [&str; 5] = ["#0072b2", "#56b4e9", "#009e73", "#d55e00", "#cc79a7
 /// One line for each series, on logarithmic axes. Labels are our own, and need no escaping.
 pub fn speedups(series: &[(&str, Figures)]) -> Result<String, fmt::Error> {
     let powers = || series.iter().flat_map(|(_, ratios)| ratios).map(|ratio| ratio.log2());
-    let (low, high) = (powers().fold(0.0, f64::min).floor(), powers().fold(1.0, f64::max).ceil());
+    let low = powers().fold(0.0, f64::min).floor();
+    let high = powers().fold(1.0, f64::max).ceil();
     let y = |ratio: f64| BOTTOM - (BOTTOM - TOP) * (ratio.log2() - low) / (high - low);
-    let (first, last) = (SIZES[0].0 as f64, SIZES[SIZES.len() - 1].0 as f64);
+    let first = SIZES[0].0 as f64;
+    let last = SIZES[SIZES.len() - 1].0 as f64;
     let x = |bytes: usize| {
         LEFT + 16.0 + (RIGHT - LEFT - 32.0) * (bytes as f64 / first).ln() / (last / first).ln()
     };
@@ -33,7 +35,8 @@ pub fn speedups(series: &[(&str, Figures)]) -> Result<String, fmt::Error> {
         r#"<text x="{LEFT}" y="26" font-size="15">All-reduce: speed-up over the best peer at each size</text>"#
     )?;
     for ratio in (low as i32..=high as i32).map(|power| 2f64.powi(power)) {
-        let (level, colour) = (y(ratio), if ratio == 1.0 { "black" } else { "gainsboro" });
+        let level = y(ratio);
+        let colour = if ratio == 1.0 { "black" } else { "gainsboro" };
         writeln!(svg, r#"<path d="M{LEFT} {level:.1}H{RIGHT}" stroke="{colour}"/>"#)?;
         writeln!(
             svg,

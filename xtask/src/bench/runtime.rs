@@ -59,15 +59,18 @@ pub fn main(args: &Args) -> Result<()> {
         false => ("build --release --package rondel --bins --example runtime-bench", "release"),
     };
     cargo(build.split(' ')).read()?;
-    let (rondel, graphs) = (target().join(profile).join("rondel"), target().join("bench/graphs"));
+    let rondel = target().join(profile).join("rondel");
+    let graphs = target().join("bench/graphs");
     let peers = match args.no_peers {
         true => None,
         false => Some((Venv::new("tensorflow", TENSORFLOW)?, Venv::with_torch("jax", &["jax"])?)),
     };
 
-    let (mut rounds, mut footprints) = (Vec::new(), Vec::new());
+    let mut rounds = Vec::new();
+    let mut footprints = Vec::new();
     for _ in 0..args.rounds {
-        let (mut ours, mut theirs) = (Times::new(), Times::new());
+        let mut ours = Times::new();
+        let mut theirs = Times::new();
         if let Some((tensorflow, torch)) = &peers {
             add(
                 &mut theirs,

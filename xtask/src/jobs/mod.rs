@@ -90,8 +90,8 @@ impl Process {
         let errors =
             std::thread::spawn(move || std::io::read_to_string(&mut stderr).unwrap_or_default());
         self.stdout.read_to_string(&mut self.said)?;
-        let (said, status) =
-            (self.said.clone() + &errors.join().unwrap_or_default(), self.child.wait()?);
+        let said = self.said.clone() + &errors.join().unwrap_or_default();
+        let status = self.child.wait()?;
         if status.success() == success
             && parts.iter().all(|part| said.matches(part).count() >= times)
         {

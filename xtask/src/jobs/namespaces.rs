@@ -95,7 +95,9 @@ impl<'a> Network<'a> {
         // `ip netns exec` gives the command its own mounts.
         let script = r#"mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && exec "$3" "$4""#;
         let start = |rank: usize| {
-            let (mut command, host, settings) = (Command::new("ip"), rank % HOSTS, settings(rank));
+            let mut command = Command::new("ip");
+            let host = rank % HOSTS;
+            let settings = settings(rank);
             command.args(["netns", "exec", &self.namespaces[host], "sh", "-c", script, "sh"]);
             command
                 .args([

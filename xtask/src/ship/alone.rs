@@ -27,7 +27,8 @@ fn program(source: &str) -> Option<String> {
 }
 
 pub fn all() -> Result<()> {
-    let (crates, outside) = (layers::crates()?, tempfile::tempdir()?);
+    let crates = layers::crates()?;
+    let outside = tempfile::tempdir()?;
     fs::create_dir(outside.path().join("src"))?;
     for name in CORE.map(|name| format!("rondel-{name}")) {
         let folder =

@@ -14,7 +14,8 @@ const SYSTEM_LIBRARIES: [&str; 8] =
     ["linux-vdso", "ld-linux", "libc.", "libm.", "libgcc_s", "libdl", "libpthread", "librt"];
 
 pub fn from_git() -> Result<()> {
-    let (outside, start) = (tempfile::tempdir()?, Instant::now());
+    let outside = tempfile::tempdir()?;
+    let start = Instant::now();
     let url = format!("file://{}", root().display());
     let mut install = cargo(["install", "--locked", "--root", ".", "--git", &url, "rondel"]);
     install.current_dir(&outside).env_remove("CARGO_TARGET_DIR").run()?;
@@ -35,7 +36,8 @@ pub fn from_packages() -> Result<()> {
     package.args(private.iter().flat_map(|name| ["--exclude", name])).run()?;
 
     // The unpacked crates stand in for the registry's.
-    let (outside, version) = (tempfile::tempdir()?, env!("CARGO_PKG_VERSION"));
+    let outside = tempfile::tempdir()?;
+    let version = env!("CARGO_PKG_VERSION");
     let mut patches = String::from("[patch.crates-io]\n");
     for layers::Crate { name, .. } in
         layers::crates()?.iter().filter(|member| !private.contains(&&*member.name))

@@ -13,7 +13,8 @@ const STEPS: usize = 150;
 
 fn train() -> Result<(), Box<dyn Error>> {
     let mut group = Group::from_env()?;
-    let (rank, size) = (group.rank(), group.size());
+    let rank = group.rank();
+    let size = group.size();
     if !BATCH.is_multiple_of(size) {
         return Err(format!("{size} ranks cannot share a batch of {BATCH} equally").into());
     }

@@ -23,14 +23,17 @@ fn every_call_agrees_with_candle_on_every_type_and_layout() {
     use DType::*;
     for size in [1, 2, 3] {
         succeed(size, |group| {
-            let (rank, root, rows) = (group.rank(), size - 1, 6 / size);
+            let rank = group.rank();
+            let root = size - 1;
+            let rows = 6 / size;
             for (dtype, layout) in [U8, U32, I16, I32, I64, F16, BF16, F32, F64]
                 .into_iter()
                 .flat_map(|t| [0, 1, 2, 3].map(|l| (t, l)))
             {
                 let everyone =
                     (0..size).map(|rank| view(layout, rank, F64)).collect::<Result<Vec<_>>>()?;
-                let (mine, stacked) = (view(layout, rank, dtype)?, Tensor::stack(&everyone, 0)?);
+                let mine = view(layout, rank, dtype)?;
+                let stacked = Tensor::stack(&everyone, 0)?;
                 let sum = stacked.sum(0)?;
                 for (got, expected) in [
                     (all_reduce(group, &mine, ReduceOp::Sum)?, &sum),

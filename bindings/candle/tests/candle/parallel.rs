@@ -22,7 +22,8 @@ fn ranks_match_one_process_on_the_joined_batch() -> Result<()> {
 
     for (size, bucket_bytes) in [(2, usize::MAX), (3, 1500)] {
         let trained = succeed(size, |group| {
-            let (rank, model) = (group.rank(), Model::new(group.rank() as u64)?);
+            let rank = group.rank();
+            let model = Model::new(group.rank() as u64)?;
             let mut variables = model.variables.clone();
             variables.rotate_left(rank);
             let mut parallel = DataParallel::with_bucket_bytes(group, variables, bucket_bytes)?;
@@ -131,7 +132,8 @@ fn models_that_differ_fail_on_every_rank_and_name_the_variable() {
 #[test]
 fn a_gradient_of_another_shape_fails_every_rank() {
     fail(2, &[r#"the gradient of "w" is f32[3]"#], |group| {
-        let (var, mut gradients) = (filled(0, 2, DType::F32)?, GradStore::default());
+        let var = filled(0, 2, DType::F32)?;
+        let mut gradients = GradStore::default();
         gradients.insert(&var, Tensor::zeros(2 + group.rank(), DType::F32, CPU)?);
         DataParallel::new(group, [("w", var)])?.average_gradients(group, &mut gradients)
     });

@@ -66,8 +66,8 @@ impl Backend for GpuBackend {
         let on_device = |member: &Member| {
             member.call.input().is_some_and(|input| input.device_buffer().is_some())
         };
-        let (is_local, is_on_device) =
-            (meeting.peers.is_none(), meeting.members.iter().any(on_device));
+        let is_local = meeting.peers.is_none();
+        let is_on_device = meeting.members.iter().any(on_device);
         if is_local && !is_on_device {
             return Some(meeting);
         }

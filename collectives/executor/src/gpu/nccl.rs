@@ -60,7 +60,9 @@ impl Lane {
         };
         let local =
             meeting.members.iter().map(|member| member.device.global_id()).zip(gpus).collect();
-        let (cliques, key, (jobs, queue)) = (cliques.clone(), vacant.key().clone(), channel());
+        let cliques = cliques.clone();
+        let key = vacant.key().clone();
+        let (jobs, queue) = channel();
         let (clique, launched, waiting, running) = Default::default();
         let worker = Worker { cliques, key, local, clique, launched, waiting, running };
         let thread = std::thread::Builder::new()
@@ -73,11 +75,13 @@ impl Lane {
     }
 
     pub fn submit(self, meeting: Meeting) {
-        let (cancel, routes) = (CancelToken::new(), ticket_routes(&meeting));
+        let cancel = CancelToken::new();
+        let routes = ticket_routes(&meeting);
         let mut job =
             Job { meeting, ticket: None, cancel: cancel.clone(), registrations: Vec::new() };
         let Some((cluster, routes)) = routes else { return self.send(job) };
-        let (key, aborter) = (job.meeting.call().key, cluster.clone());
+        let key = job.meeting.call().key;
+        let aborter = cluster.clone();
         job.registrations
             .extend(job.meeting.members.iter().map(|member| member.token.forward_to(&cancel)));
         job.registrations.push(cancel.on_cancel(move |cause| aborter.abort(key, &cause)));
@@ -199,7 +203,8 @@ impl Worker {
                 .take_input()
                 .map(|input| gpu.reach(&input).map(|input| input.into_owned()))
                 .transpose()?;
-            let (dtype, shape) = (member.call.dtype, result_shape(&member.call));
+            let dtype = member.call.dtype;
+            let shape = result_shape(&member.call);
             let output = match &input {
                 Some(input) if input.is_unique() && *input.shape() == shape => input.clone(),
                 _ => gpu.allocate(dtype, shape)?,
@@ -222,7 +227,8 @@ impl Worker {
         let clique = match &mut self.clique {
             Some(clique) => clique,
             none => {
-                let (key, local) = (self.key.clone(), self.local.clone());
+                let key = self.key.clone();
+                let local = self.local.clone();
                 let ask = |request: &IdRequest<'_>| self.cliques.request_id(request);
                 none.insert(self.cliques.acquire_with(key, local, deadline, &job.cancel, ask)?)
             }

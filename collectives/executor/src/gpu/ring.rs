@@ -50,7 +50,8 @@ fn convert(gpu: &Gpu, input: &Tensor, dtype: DType) -> Result<Tensor> {
 
 impl GpuBuffer {
     pub fn open(member: &mut Member, widen: bool) -> Result<Self> {
-        let (input, call) = (member.take_input(), &member.call);
+        let input = member.take_input();
+        let call = &member.call;
         let (Some(gpu), Some(mut input), Op::AllReduce(reduction) | Op::ReduceScatter(reduction)) =
             (Gpu::shared(&member.device), input, &call.op)
         else {
@@ -73,7 +74,8 @@ impl GpuBuffer {
             Merge::Max => Function::Max,
             other => bail!(Unimplemented, "there is no GPU kernel for {other:?}"),
         };
-        let (divisor, written) = (reduction.divisor(call.size), HashSet::new());
+        let divisor = reduction.divisor(call.size);
+        let written = HashSet::new();
         Ok(Self { gpu, original, written, values, merge, divisor })
     }
 
@@ -101,7 +103,8 @@ impl Buffer for GpuBuffer {
     }
 
     fn merge(&mut self, range: Range<usize>, chunk: Tensor) -> Result<()> {
-        let (mine, target) = (self.slice(range.clone())?, self.target(range, &chunk)?);
+        let mine = self.slice(range.clone())?;
+        let target = self.target(range, &chunk)?;
         let theirs = self.gpu.reach(&chunk)?;
         pieces(target.len()).try_for_each(|piece| {
             self.gpu.apply(

@@ -223,7 +223,9 @@ impl<'a> Star<'a> {
     }
 
     fn visit(&mut self, join: &Join) -> Result<()> {
-        let (place, credentials, patience) = (Place::of(join)?, join.credentials(), self.patience);
+        let place = Place::of(join)?;
+        let credentials = join.credentials();
+        let patience = self.patience;
         let hello = Hello { from: join.rank as u64, size: join.size as u64, ..Hello::default() };
         let connect = |address: &SockAddr| {
             let brief =

@@ -41,7 +41,9 @@ impl Guest {
             sys::random()?,
         ]));
         sys::send(&socket, &[IoSlice::new(&transcript[..CHALLENGE])], None)?;
-        let (socket, hello, expires) = (Arc::new(socket), Hello::default(), HELLO_TIMEOUT.into());
+        let socket = Arc::new(socket);
+        let hello = Hello::default();
+        let expires = HELLO_TIMEOUT.into();
         Ok(Self { socket, hello, transcript, filled: CHALLENGE, memory: None, expires })
     }
 

@@ -85,7 +85,8 @@ fn launch(vars: &Variables<'_>) -> Result<Option<Launch>> {
     let under_srun =
         vars.text("SLURM_STEP_NUM_TASKS").is_some() && vars.text("MPI_LOCALNRANKS").is_none();
     if !under_srun && let Some(place) = vars.place("PMI_RANK", "PMI_SIZE")? {
-        let (fd, one_host) = (vars.number("PMI_FD")?, all_local("MPI_LOCALNRANKS", place)?);
+        let fd = vars.number("PMI_FD")?;
+        let one_host = all_local("MPI_LOCALNRANKS", place)?;
         let job = fd.filter(|_| one_host).and_then(pmi::local_job).unwrap_or_default();
         let otherwise = if job.is_empty() {
             fd.map(Meeting::Pmi).ok_or(SET_MASTER_ADDR)
@@ -211,7 +212,9 @@ pub fn address(host: &str, port: u16) -> String {
 
 /// The first name in a list such as `rack[1-2]-node[07-12,15],login`.
 pub fn first_host(list: &str) -> String {
-    let (mut host, mut in_brackets, mut skipping) = (String::new(), false, false);
+    let mut host = String::new();
+    let mut in_brackets = false;
+    let mut skipping = false;
     for c in list.chars() {
         match c {
             '[' => in_brackets = true,

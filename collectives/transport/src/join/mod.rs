@@ -199,7 +199,8 @@ impl Join {
     /// Waits for every rank, and returns the mesh of the whole job. Some ranks may still be making
     /// their links, so the first call on it should be a barrier.
     pub fn connect(mut self) -> Result<Mesh> {
-        let (rank, size) = (self.rank, self.size);
+        let rank = self.rank;
+        let size = self.size;
         ensure!(
             (1..=MAX_RANKS).contains(&size),
             InvalidArgument,

@@ -50,13 +50,16 @@ proptest! {
     #[test]
     fn a_door_admits_only_a_sound_and_proven_hello(mutations in mutations(), signed_afterwards: bool) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (credentials, address) = (join(0, 3, &listener).credentials(), listener.local_addr().unwrap());
+        let credentials = join(0, 3, &listener).credentials();
+        let address = listener.local_addr().unwrap();
         let hello = encode(&[MAGIC, VERSION, credentials.job, 1, 0, 3, 5, 4096, 11, 12]);
-        let (job, damaged) = (credentials.job, mutate(vec![hello.clone()], &mutations).concat());
+        let job = credentials.job;
+        let damaged = mutate(vec![hello.clone()], &mutations).concat();
         let mut door = Door::new(vec![listener.into()], credentials, 0, 3).unwrap();
 
         let mut socket = TcpStream::connect(address).unwrap();
-        let (mut admitted, patience) = (Vec::new(), patience());
+        let mut admitted = Vec::new();
+        let patience = patience();
         let mut serve_while = |waiting: usize| {
             while door.watches().count() == 1 + waiting {
                 patience.poll(&mut door.watches().collect::<Vec<_>>()).unwrap();
@@ -87,7 +90,8 @@ proptest! {
         // The listener stays ours until the member has given up, so a retry reaches nobody else.
         let result = thread::scope(|scope| {
             let coordinator = scope.spawn(|| {
-                let (mut socket, challenge) = (listener.accept().unwrap().0, encode(&[MAGIC, VERSION, 11, 12]));
+                let mut socket = listener.accept().unwrap().0;
+                let challenge = encode(&[MAGIC, VERSION, 11, 12]);
                 let said = mutate(vec![challenge.clone()], &handshake).concat();
                 if said.len() < challenge.len() {
                     return finish(socket, &said);
@@ -112,7 +116,8 @@ proptest! {
 #[test]
 fn a_coordinator_names_a_member_that_breaks_off_a_round() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (first, mut second) = (join(0, 2, &listener), join(1, 2, &listener));
+    let first = join(0, 2, &listener);
+    let mut second = join(1, 2, &listener);
     let first = thread::spawn(|| first_round(first.listener(listener), &|| Ok(())));
     drop(Star::form(&mut second, patience()).unwrap());
     let error = first.join().unwrap().unwrap_err();

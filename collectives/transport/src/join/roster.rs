@@ -44,7 +44,8 @@ fn unpack(high: u64, low: u64) -> IpAddr {
 
 pub fn form(join: &mut Join, patience: Patience<'_>) -> Result<Node> {
     let star = Star::form(join, patience)?;
-    let (rank, size) = (join.rank, join.size);
+    let rank = join.rank;
+    let size = join.size;
 
     let name = sys::random()?;
     let local = sys::local_address(name).and_then(|address| door::listen(&address).ok());

@@ -112,7 +112,8 @@ fn strangers_are_turned_away_without_harm() {
         thread::sleep(Duration::from_millis(1));
     }
     let last = member(2, 3).transport(Transport::Tcp).advertise("127.0.0.1").connect();
-    let ([a, b], first) = (twins.map(|twin| twin.join().unwrap()), first.join().unwrap());
+    let [a, b] = twins.map(|twin| twin.join().unwrap());
+    let first = first.join().unwrap();
     assert!(first.is_ok() && last.is_ok() && a.is_ok() != b.is_ok());
     assert_eq!(a.and(b).unwrap_err().code(), Code::AlreadyExists);
 }
@@ -123,7 +124,8 @@ fn the_token_is_never_sent_and_another_version_is_refused() {
         let impostor = TcpListener::bind("127.0.0.1:0").unwrap();
         let member =
             spawn(Join::new(1, 2, impostor.local_addr().unwrap().to_string()).token("secret"));
-        let (mut socket, mut hello) = (impostor.accept().unwrap().0, [0; 112]);
+        let mut socket = impostor.accept().unwrap().0;
+        let mut hello = [0; 112];
         socket.write_all(&[&b"\0rondel\0"[..], &version.to_le_bytes(), &[0; 16]].concat()).unwrap();
         if version == 1 {
             socket.read_exact(&mut hello).unwrap();

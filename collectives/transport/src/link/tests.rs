@@ -160,7 +160,8 @@ proptest! {
         let intact = frames.iter().zip(&damaged).take_while(|(a, b)| a == b).count();
 
         let [raw, socket] = local_sockets();
-        let (mut link, mut received) = (Stream::new(socket, 100, frugal), Vec::new());
+        let mut link = Stream::new(socket, 100, frugal);
+        let mut received = Vec::new();
         let mut drain = || loop {
             if !link.try_recv(burst)? {
                 return Ok(());

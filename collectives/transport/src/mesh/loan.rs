@@ -79,8 +79,10 @@ impl Mesh {
         work: impl FnOnce(&mut Loan<'_>) -> Result<()>,
     ) -> Result<bool> {
         self.check()?;
-        let (rank, size, len, threads) =
-            (self.rank(), self.size(), buffer.len(), self.is_threads());
+        let rank = self.rank();
+        let size = self.size();
+        let len = buffer.len();
+        let threads = self.is_threads();
         let peers = || (rank + 1..size).chain(0..rank);
         let located = (!threads).then(|| self.mailbox.node.buffers.locate(buffer)).flatten();
         let start = buffer.as_mut_ptr();
@@ -169,7 +171,8 @@ impl Loan<'_> {
         peers: &[usize],
         access: impl FnOnce(&mut [u8], &[&[u8]]),
     ) -> Result<()> {
-        let (rank, len) = (self.mesh.rank(), range.len());
+        let rank = self.mesh.rank();
+        let len = range.len();
         self.visit(range, peers, |at| {
             // SAFETY: the caller rules out writes during the loan. A process that has left the call
             // may be writing, and then `visit` fails; any bytes are valid.
@@ -198,7 +201,8 @@ impl Loan<'_> {
         update: impl FnOnce(&mut [u8], &mut [&mut [u8]]),
     ) -> Result<()> {
         assert!(self.mesh.is_threads(), "a process only reads its peers");
-        let (rank, len) = (self.mesh.rank(), range.len());
+        let rank = self.mesh.rank();
+        let len = range.len();
         self.visit(range, peers, |at| {
             // SAFETY: each owner's `lend` borrows its buffer exclusively, and the caller rules out
             // all other access.

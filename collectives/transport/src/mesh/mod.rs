@@ -98,7 +98,8 @@ impl Mesh {
         timeout: Duration,
         interrupt: Option<Interrupt>,
     ) -> Result<Self> {
-        let (rank, members) = (node.shared.rank, (0..node.shared.members.len()).collect());
+        let rank = node.shared.rank;
+        let members = (0..node.shared.members.len()).collect();
         Self::new(Arc::new(node), WORLD, rank, members, timeout, interrupt)
     }
 
@@ -110,7 +111,8 @@ impl Mesh {
         timeout: Duration,
         interrupt: Option<Interrupt>,
     ) -> Result<Self> {
-        let (shared, size) = (node.shared.clone(), members.len());
+        let shared = node.shared.clone();
+        let size = members.len();
         let topology = Topology::new(members.iter().map(|&member| shared.members[member].island));
         let group = Arc::new(Membership {
             id,

@@ -56,8 +56,10 @@ fn an_unreceived_transfer_blocks_no_other_and_stays_with_its_sender() {
 #[test]
 fn one_receive_can_be_cancelled_and_keys_withdrawn() {
     for meshes in pairs() {
-        let ([a, b], cause) = (meshes.each_ref().map(Mesh::mailbox), status!(Cancelled, "stop"));
-        let ((id, first), (_, second)) = (recv(b, b"k"), recv(b, b"k"));
+        let [a, b] = meshes.each_ref().map(Mesh::mailbox);
+        let cause = status!(Cancelled, "stop");
+        let (id, first) = recv(b, b"k");
+        let (_, second) = recv(b, b"k");
         assert!(b.cancel(id, &cause) && !b.cancel(id, &cause));
         wait(send(a, b"k", vec![1])).unwrap();
         assert_eq!((wait(first), wait(second)), (Err(cause.clone()), Ok(vec![1])));
@@ -89,7 +91,8 @@ fn what_a_rank_sent_outlives_it_and_the_rest_fails() {
 #[test]
 fn a_callback_may_drop_its_own_mesh() {
     for [a, b] in pairs() {
-        let ((promise, pending), mailbox) = (oneshot(), b.mailbox().clone());
+        let (promise, pending) = oneshot();
+        let mailbox = b.mailbox().clone();
         mailbox.recv(0, b"k", move |result| {
             drop(b);
             promise.set(result);

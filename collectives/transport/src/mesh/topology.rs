@@ -13,8 +13,8 @@ const BUSY_STREAMS: usize = 8;
 pub(crate) fn max_message(hosts: impl Iterator<Item = usize>) -> usize {
     let mut counts = HashMap::<usize, usize>::new();
     hosts.for_each(|host| *counts.entry(host).or_default() += 1);
-    let (size, fullest) =
-        (counts.values().sum::<usize>(), counts.values().copied().max().unwrap_or(1));
+    let size = counts.values().sum::<usize>();
+    let fullest = counts.values().copied().max().unwrap_or(1);
     let links = fullest.max(size.min(BUSY_STREAMS + 1)).max(2) - 1;
     1 << (MESSAGE_BUDGET / links).clamp(SMALLEST_MESSAGE, LARGEST_MESSAGE).ilog2()
 }

@@ -30,8 +30,8 @@ impl Mesh {
     #[inline]
     pub(super) fn check(&self) -> Result<Deadline> {
         let Err(failure) = self.mailbox.check() else { return Ok(Deadline::NEVER) };
-        let (group, reprieve) =
-            (&self.mailbox.group, *self.reprieve.get_or_init(|| REPRIEVE.into()));
+        let group = &self.mailbox.group;
+        let reprieve = *self.reprieve.get_or_init(|| REPRIEVE.into());
         let spared =
             (1..=group.calls_spared.load(Relaxed)).contains(&group.calls_entered.load(Relaxed));
         if spared && !reprieve.has_passed() { Ok(reprieve) } else { Err(failure) }
@@ -60,7 +60,8 @@ impl Mesh {
     #[inline(never)]
     fn wait_slowly(&mut self, peer: usize, want: Want, attempt: Attempt<'_>) -> Result<()> {
         if self.links[peer].is_none() {
-            let (group, max_message) = (self.mailbox.group.id, self.topology.max_message());
+            let group = self.mailbox.group.id;
+            let max_message = self.topology.max_message();
             self.links[peer] = Some(self.dial(peer, |node, peer, patience| {
                 node.data_link(group, peer, max_message, patience)
             })?);
@@ -93,7 +94,8 @@ impl Mesh {
         let mut before = start;
         loop {
             std::thread::yield_now();
-            let (done, now) = (self.try_once(peer, attempt)?, Instant::now());
+            let done = self.try_once(peer, attempt)?;
+            let now = Instant::now();
             self.pace.yielded(now - before, done);
             if done || now - start > YIELDING {
                 return Ok(done);
@@ -174,7 +176,8 @@ impl Mesh {
         }
         let deadline = *self.deadline.get_or_insert_with(|| self.timeout.into());
         let check = || self.check().and_then(|_| self.check_interrupt());
-        let (node, group) = (&self.mailbox.node, &self.mailbox.group);
+        let node = &self.mailbox.node;
+        let group = &self.mailbox.group;
         group.waiting_on.store(peer, Relaxed);
         let result = connect(node, group.members[peer], Patience { deadline, check: &check })
             .map_err(|failure| match failure {
@@ -187,7 +190,8 @@ impl Mesh {
                     let address = node.members[group.members[peer]]
                         .tcp
                         .map_or_else(String::new, |address| format!(" at {address}"));
-                    let (me, peer_name) = (self.name(self.rank()), self.name(peer));
+                    let me = self.name(self.rank());
+                    let peer_name = self.name(peer);
                     self.closed(
                         peer,
                         Some(status!(
@@ -205,8 +209,9 @@ impl Mesh {
     /// way.
     #[cold]
     pub(super) fn closed(&self, peer: usize, otherwise: Option<Status>) -> Status {
-        let (node, group, patience) =
-            (&self.mailbox.node, &self.mailbox.group, Deadline::after(EXPLANATION));
+        let node = &self.mailbox.node;
+        let group = &self.mailbox.group;
+        let patience = Deadline::after(EXPLANATION);
         loop {
             let departure = node.departure(group, peer);
             if let Err(first) = self.mailbox.check() {
@@ -225,8 +230,9 @@ impl Mesh {
     /// Follows the chain of ranks that wait for each other, to the one that holds them all up.
     #[cold]
     fn timed_out(&self, mut suspect: usize) -> Status {
-        let (node, group, inquiry) =
-            (&self.mailbox.node, &self.mailbox.group, Deadline::after(INQUIRY));
+        let node = &self.mailbox.node;
+        let group = &self.mailbox.group;
+        let inquiry = Deadline::after(INQUIRY);
         let mut asked = vec![self.rank()];
         let finding = loop {
             asked.push(suspect);

@@ -230,7 +230,8 @@ impl Shared {
 
     /// Asks a member where it is. The promise is abandoned if the member goes.
     pub fn ask(self: &Arc<Self>, group: &Membership, member: usize) -> Pending<Whereabouts> {
-        let ((promise, pending), rank) = (oneshot(), group.members[member]);
+        let (promise, pending) = oneshot();
+        let rank = group.members[member];
         self.update(|state, later| {
             state.next_id += 1;
             let query = state.next_id;

@@ -174,7 +174,8 @@ impl Exchange {
 
     /// Writes the notices, and a bounded amount of data. Returns whether anything went out.
     pub fn flush(&mut self, write: &mut Writer<'_>, later: &mut Later) -> Result<bool, Closed> {
-        let (mut progress, mut pieces) = (false, 0);
+        let mut progress = false;
+        let mut pieces = 0;
         while pieces < 2 * DEPTH {
             let is_parcels_turn =
                 self.mid_parcel || !self.mid_piece && (self.flowing.is_empty() || pieces % 2 == 1);
@@ -198,7 +199,8 @@ impl Exchange {
                 self.parcels.pop_front_if(|_| rest == 0);
             } else if let Some(transfer) = self.flowing.front_mut() {
                 let rest = (*transfer.payload).as_ref().get(transfer.sent..).unwrap_or_default();
-                let (piece, last) = (&rest[..rest.len().min(self.piece)], rest.len() <= self.piece);
+                let piece = &rest[..rest.len().min(self.piece)];
+                let last = rest.len() <= self.piece;
                 self.mid_piece = !write(&[kind::DATA, transfer.id, 0], piece)?;
                 if self.mid_piece {
                     break;
@@ -234,7 +236,8 @@ impl Exchange {
 
     pub fn send(&mut self, key: Vec<u8>, payload: Payload, done: Callback<()>) {
         self.next_id += 1;
-        let (id, len) = (self.next_id, (*payload).as_ref().len());
+        let id = self.next_id;
+        let len = (*payload).as_ref().len();
         let rest = self.credit.checked_sub(len + key.len() + OVERHEAD);
         self.post([if rest.is_some() { kind::PUSH } else { kind::OFFER }, id, len as u64], &key);
         let transfer = Outgoing { id, key, payload, sent: 0, done: Some(done) };
@@ -298,7 +301,8 @@ impl Exchange {
         wanted: bool,
         later: &mut Later,
     ) -> Result<(), Closed> {
-        let (len, flowing) = (usize::try_from(len).map_err(|_| Closed)?, kind == kind::PUSH);
+        let len = usize::try_from(len).map_err(|_| Closed)?;
+        let flowing = kind == kind::PUSH;
         let cost = if flowing { len.saturating_add(key.len() + OVERHEAD) } else { 0 };
         self.held =
             self.held.checked_add(cost).filter(|&held| held <= self.window).ok_or(Closed)?;
@@ -407,7 +411,8 @@ impl Exchange {
             if !transfer.key.starts_with(prefix) {
                 self.flowing.push_back(transfer);
             } else if index == 0 && self.mid_piece {
-                let (done, cause) = (transfer.done.take(), cause.clone());
+                let done = transfer.done.take();
+                let cause = cause.clone();
                 later.push(move || done.into_iter().for_each(|done| done(Err(cause.clone()))));
                 self.flowing.push_back(transfer);
             } else {

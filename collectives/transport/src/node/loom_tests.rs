@@ -7,10 +7,12 @@ use super::lanes::Outlet;
 #[test]
 fn two_deliveries_against_a_listener_that_comes() {
     model(|| {
-        let (outlet, heard, link) =
-            (Arc::<Outlet>::default(), Arc::new(Mutex::new(Vec::new())), Arc::new(Mutex::new(0)));
+        let outlet = Arc::<Outlet>::default();
+        let heard = Arc::new(Mutex::new(Vec::new()));
+        let link = Arc::new(Mutex::new(0));
         let deliveries = [(); 2].map(|()| {
-            let (outlet, link) = (outlet.clone(), link.clone());
+            let outlet = outlet.clone();
+            let link = link.clone();
             thread::spawn(move || {
                 let mut next = link.lock();
                 outlet.push(Ok(vec![*next]));

@@ -200,8 +200,8 @@ impl Mailbox {
             "a key of {} bytes is longer than {MAX_KEY}",
             key.len()
         );
-        let ((rank, gone), key) =
-            (self.reach(state, member, later)?, [&prefix(self.group.id), key].concat());
+        let (rank, gone) = self.reach(state, member, later)?;
+        let key = [&prefix(self.group.id), key].concat();
         match gone {
             Some(gone)
                 if !(receiving && self.node.peer(state, rank).exchange.has_unclaimed(&key)) =>

@@ -205,7 +205,8 @@ impl Drop for Node {
         self.shared.stopping.store(true, Ordering::Relaxed);
         self.shared.waker.wake();
         let mut state = self.shared.state.lock();
-        let (diallers, service) = (std::mem::take(&mut state.diallers), state.service.take());
+        let diallers = std::mem::take(&mut state.diallers);
+        let service = state.service.take();
         drop(state);
         // A callback may drop the last group on one of these threads, which then ends by itself.
         let others = diallers.into_iter().chain(service);
@@ -218,8 +219,8 @@ impl Drop for Node {
 impl Shared {
     fn spawn_service(self: &Arc<Self>, state: &mut State, door: Option<Door>) -> Result<()> {
         if state.service.is_none() {
-            let (shared, builder) =
-                (self.clone(), std::thread::Builder::new().name("rondel-control".into()));
+            let shared = self.clone();
+            let builder = std::thread::Builder::new().name("rondel-control".into());
             state.service = Some(builder.spawn(move || shared.serve(door))?);
         }
         Ok(())

@@ -52,7 +52,8 @@ impl Shared {
     }
 
     pub(super) fn serve(&self, mut door: Option<Door>) {
-        let (mut watches, mut watched) = (Vec::new(), Vec::new());
+        let mut watches = Vec::new();
+        let mut watched = Vec::new();
         let mut leaving: Option<Deadline> = None;
         loop {
             self.waker.reset();
@@ -77,8 +78,8 @@ impl Shared {
                 .filter(|(_, watch)| watch.signalled)
                 .collect();
             let mut wake_at = self.update(|state, later| {
-                let (mut busy, relieved) =
-                    (false, self.polled.swap(false, Relaxed) && leaving.is_none());
+                let mut busy = false;
+                let relieved = self.polled.swap(false, Relaxed) && leaving.is_none();
                 self.relieved.store(relieved, Relaxed);
                 let linked: Vec<_> = state
                     .peers
@@ -129,7 +130,8 @@ impl Shared {
 
     fn answer(&self, door: &mut Door) {
         for guest in door.admit() {
-            let (channel, peer) = (guest.hello.channel, guest.hello.from as usize);
+            let channel = guest.hello.channel;
+            let peer = guest.hello.from as usize;
             if channel == CONTROL && guest.hello.max_message != self.control_message as u64 {
                 guest.answer(&door.credentials, Verdict::OtherJob);
             } else if let Err(verdict) = self.admit(channel, peer, || guest.link(&door.credentials))

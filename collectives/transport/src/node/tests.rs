@@ -41,7 +41,8 @@ proptest! {
     #[test]
     fn every_receive_ends_whatever_a_control_link_says(mutations in mutations()) {
         let meshes = Mesh::threads(2).unwrap();
-        let (mailbox, node) = (meshes[1].mailbox(), &meshes[1].mailbox().node);
+        let mailbox = meshes[1].mailbox();
+        let node = &meshes[1].mailbox().node;
         let mut receives = [&b"pushed"[..], b"asked", b"never"].map(|key| {
             let (promise, pending) = oneshot();
             mailbox.recv(0, key, |result| promise.set(result));
@@ -75,7 +76,8 @@ proptest! {
         listens_late: bool,
     ) {
         let mut meshes = Mesh::threads(2).unwrap();
-        let (sender, mailbox) = (meshes.remove(0), meshes[0].mailbox());
+        let sender = meshes.remove(0);
+        let mailbox = meshes[0].mailbox();
         let listen = || [Lane::Bulk, Lane::Urgent].map(|lane| {
             let (record, heard) = std::sync::mpsc::channel();
             mailbox.listen(0, lane, move |message| record.send(message).unwrap());
@@ -104,9 +106,11 @@ proptest! {
 #[test]
 fn an_announced_length_is_not_allocated_before_its_data_comes() {
     let meshes = Mesh::threads(2).unwrap();
-    let (mailbox, node) = (meshes[1].mailbox(), &meshes[1].mailbox().node);
+    let mailbox = meshes[1].mailbox();
+    let node = &meshes[1].mailbox().node;
     mailbox.recv(0, b"", |_| {});
-    let (head, key) = ([kind::OFFER, 1, 1 << 31], prefix(mailbox.group.id));
+    let head = [kind::OFFER, 1, 1 << 31];
+    let key = prefix(mailbox.group.id);
     node.update(|state, later| node.handle(state, 0, head, &key, later)).unwrap();
     assert_no_huge_allocation();
 }
@@ -114,7 +118,8 @@ fn an_announced_length_is_not_allocated_before_its_data_comes() {
 #[test]
 fn a_message_that_grows_after_its_first_piece_stays_within_the_first_reservation() {
     let meshes = Mesh::threads(2).unwrap();
-    let (node, group) = (&meshes[1].mailbox().node, meshes[1].mailbox().group.id);
+    let node = &meshes[1].mailbox().node;
+    let group = meshes[1].mailbox().group.id;
     for rest in [1, 1 << 31] {
         node.update(|state, later| {
             node.handle(state, 0, [kind::BULK, group, rest], &[7, 7], later)
@@ -127,7 +132,8 @@ fn a_message_that_grows_after_its_first_piece_stays_within_the_first_reservation
 #[test]
 fn a_link_for_messages_of_another_size_is_refused() {
     let mut meshes = Mesh::threads(2).unwrap();
-    let (node, group) = (&meshes[0].mailbox().node, meshes[0].mailbox().group.id);
+    let node = &meshes[0].mailbox().node;
+    let group = meshes[0].mailbox().group.id;
     let _link = node
         .data_link(group, 1, 8, Patience { deadline: PATIENCE.into(), check: &|| Ok(()) })
         .ok()

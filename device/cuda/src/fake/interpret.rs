@@ -37,7 +37,8 @@ impl Port<'_> {
     }
 
     fn integer(&self, at: isize) -> i128 {
-        let (bits, unused) = (self.bits(at), 64 - 8 * self.size);
+        let bits = self.bits(at);
+        let unused = 64 - 8 * self.size;
         let is_signed = matches!(self.dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64);
         if is_signed { i128::from((bits << unused) as i64 >> unused) } else { bits.into() }
     }
@@ -65,8 +66,9 @@ impl Port<'_> {
 
 /// The type of each operand that the command has.
 fn operand_types(dtype: DType, command: &Command) -> [Option<DType>; 4] {
-    let (own, other, indices) =
-        (Some(dtype), Some(DType::from_number(command.other.into())), Some(DType::U32));
+    let own = Some(dtype);
+    let other = Some(DType::from_number(command.other.into()));
+    let indices = Some(DType::U32);
     match command.kind() {
         Kind::Map | Kind::Vector => match Function::ALL[usize::from(command.function)] {
             Function::Cast => [own, other, None, None],
@@ -98,9 +100,11 @@ pub(super) fn run(
     });
     let operands = memory.operands(actor, addresses)?;
     let ports: [_; 4] = std::array::from_fn(|slot| {
-        let ((bytes, offset), dtype) = (operands[slot], types[slot].unwrap_or(dtype));
+        let (bytes, offset) = operands[slot];
+        let dtype = types[slot].unwrap_or(dtype);
         let immediate = addresses[slot].is_none().then_some(command.operands[slot]);
-        let (size, used) = (dtype.size().unwrap_or(1), Cell::new((isize::MAX, isize::MIN)));
+        let size = dtype.size().unwrap_or(1);
+        let used = Cell::new((isize::MAX, isize::MIN));
         Port { bytes, offset, immediate, dtype, size, used }
     });
     let is_aligned = |port: &Port<'_>| {
@@ -146,10 +150,12 @@ fn multiply(command: &Command, [out, a, b, _]: &[Port<'_>; 4]) {
 
 /// Computes element or row `i` of the result.
 fn step(command: &Command, ports: &[Port<'_>; 4], i: isize) {
-    let ([out, a, b, c], dims) = (ports, command.dims.map(|size| size as isize));
+    let [out, a, b, c] = ports;
+    let dims = command.dims.map(|size| size as isize);
     match command.kind() {
         Kind::Map | Kind::Vector => {
-            let (mut at, mut rest) = ([0; 4], i);
+            let mut at = [0; 4];
+            let mut rest = i;
             for axis in (0..usize::from(command.rank)).rev() {
                 (0..4).for_each(|slot| {
                     at[slot] += rest % dims[axis] * command.strides[slot][axis] as isize
@@ -160,7 +166,8 @@ fn step(command: &Command, ports: &[Port<'_>; 4], i: isize) {
         }
         Kind::Reduce => {
             let [axis, inner, parts, length, ..] = dims;
-            let (row, reduction) = (i / inner, Reduction::ALL[usize::from(command.function)]);
+            let row = i / inner;
+            let reduction = Reduction::ALL[usize::from(command.function)];
             let range = row % parts * length..axis.min((row % parts + 1) * length);
             let values = range.map(|k| a.get((row / parts * axis + k) * inner + i % inner));
             match reduction {
@@ -179,7 +186,8 @@ fn step(command: &Command, ports: &[Port<'_>; 4], i: isize) {
             }
         }
         Kind::Gather => {
-            let ([axis, picks, inner, ..], row) = (dims, i / dims[2]);
+            let [axis, picks, inner, ..] = dims;
+            let row = i / dims[2];
             out.set_bits(
                 i,
                 a.bits((row / picks * axis + b.bits(row % picks) as isize) * inner + i % inner),
@@ -198,7 +206,8 @@ fn step(command: &Command, ports: &[Port<'_>; 4], i: isize) {
             let label =
                 (command.kind() == Kind::CrossEntropy).then(|| row.start + b.bits(i) as isize);
             for at in row {
-                let (log, is_label) = (a.get(at) - top - log_total, label == Some(at));
+                let log = a.get(at) - top - log_total;
+                let is_label = label == Some(at);
                 if is_label {
                     c.set(i, -log);
                 }
@@ -229,7 +238,8 @@ fn map(function: Function, [out, a, b, c]: &[Port<'_>; 4], [o, i, j, k]: [isize;
         _ if function.compares() => out.set_bits(o, compare(function, a.integer(i), b.integer(j))),
         _ if out.dtype.is_float() => out.set(o, float(function, a.get(i), b.get(j), c.get(k))),
         _ => {
-            let (x, y) = (a.integer(i), b.integer(j));
+            let x = a.integer(i);
+            let y = b.integer(j);
             let value = match function {
                 Add => x + y,
                 Sub => x - y,

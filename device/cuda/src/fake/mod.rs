@@ -218,14 +218,17 @@ impl Driver for FakeCard {
     }
 
     fn create_stream(&self) -> Result<StreamId> {
-        let (mut queues, (jobs, queued)) = (lock(&self.shared.queues), channel::<(Actor, Job)>());
+        let mut queues = lock(&self.shared.queues);
+        let (jobs, queued) = channel::<(Actor, Job)>();
         queues.next_stream += 1;
-        let (id, finished) = (queues.next_stream, Arc::new(AtomicU64::new(0)));
+        let id = queues.next_stream;
+        let finished = Arc::new(AtomicU64::new(0));
         queues.streams.insert(
             id,
             Queue { card: self.card, jobs, clock: Clock::default(), finished: finished.clone() },
         );
-        let (shared, mut random) = (self.shared.clone(), self.shared.seed ^ (id as u64) << 32);
+        let shared = self.shared.clone();
+        let mut random = self.shared.seed ^ (id as u64) << 32;
         thread::spawn(move || {
             for (actor, job) in queued {
                 random = random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
@@ -260,7 +263,8 @@ impl Driver for FakeCard {
 
     fn record(&self, event: EventId, stream: StreamId) -> Result<()> {
         let queues = &mut *lock(&self.shared.queues);
-        let (queue, slot) = (queues.streams.get(&stream.0), queues.events.get_mut(&event.0));
+        let queue = queues.streams.get(&stream.0);
+        let slot = queues.events.get_mut(&event.0);
         let (queue, slot) = queue
             .zip(slot)
             .ok_or_else(|| status!(Internal, "{event:?} or {stream:?} is not live"))?;

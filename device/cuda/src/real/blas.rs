@@ -97,7 +97,8 @@ impl Blas {
     ) -> Result<()> {
         let api = self.api()?;
         let handle = self.handle(api, stream)?;
-        let (single, double) = ([1.0f32, 0.0], [1.0f64, 0.0]);
+        let single = [1.0f32, 0.0];
+        let double = [1.0f64, 0.0];
         let (compute, [one, zero]) = match dtype {
             DType::F64 => (COMPUTE_64F, double.each_ref().map(|factor| from_ref(factor).cast())),
             _ => (COMPUTE_32F, single.each_ref().map(|factor| from_ref(factor).cast())),
@@ -110,9 +111,10 @@ impl Blas {
         };
         let [batch, m, n, k] =
             [product.batch, product.m, product.n, product.k].map(|size| size as c_int);
-        let ([flip_a, flip_b], [[a_step, ..], [b_step, ..]]) =
-            (product.transposed, product.strides());
-        let (a_lead, b_lead) = (if flip_a { m } else { k }, if flip_b { k } else { n });
+        let [flip_a, flip_b] = product.transposed;
+        let [[a_step, ..], [b_step, ..]] = product.strides();
+        let a_lead = if flip_a { m } else { k };
+        let b_lead = if flip_b { k } else { n };
         // cuBLAS is column-major, so it is asked for the transpose: b's by a's.
         // SAFETY: `Gpu::matmul` has checked the operands against these sizes, and the factors
         // outlive the call.

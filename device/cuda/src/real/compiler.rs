@@ -58,7 +58,10 @@ impl Compiler {
             12 => Library::find(&["libnvrtc.so.12"], "nvidia-cuda-nvrtc-cu12"),
             _ => Library::find(&["libnvrtc.so.13", "libnvrtc.so.12"], "nvidia-cuda-nvrtc"),
         }?;
-        let (api, mut major, mut minor, mut count) = (Api::resolve(&library)?, 0, 0, 0);
+        let api = Api::resolve(&library)?;
+        let mut major = 0;
+        let mut minor = 0;
+        let mut count = 0;
         // SAFETY: each call writes what its pointers have room for.
         let architectures = unsafe {
             (api.nvrtcVersion)(&mut major, &mut minor);
@@ -118,10 +121,11 @@ impl Compiler {
     ) -> Result<Vec<u8>> {
         ensure!(KERNEL_TYPES.contains(&dtype), InvalidArgument, "there are no kernels for {dtype}");
         let text = |text: String| CString::new(text).expect("our own text holds no NUL");
-        let (source, target) =
-            (text(source(dtype)), text(format!("--gpu-architecture={target}_{architecture}")));
-        let (api, options, mut program) =
-            (&self.api, [target.as_ptr(), c"--std=c++17".as_ptr()], 0);
+        let source = text(source(dtype));
+        let target = text(format!("--gpu-architecture={target}_{architecture}"));
+        let api = &self.api;
+        let options = [target.as_ptr(), c"--std=c++17".as_ptr()];
+        let mut program = 0;
         // SAFETY: the strings outlive the program, and each output gets a buffer of the size that
         // NVRTC asks for.
         unsafe {

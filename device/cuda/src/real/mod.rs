@@ -58,7 +58,8 @@ pub(crate) fn open() -> Result<(usize, impl Fn(usize) -> Opened)> {
         // SAFETY: the pointer is never called.
         unsafe { library.function::<unsafe extern "C" fn()>(symbol) }?;
     }
-    let (mut count, mut version) = (0, 0);
+    let mut count = 0;
+    let mut version = 0;
     call!(cuInit(0)).map_err(|error| error.context("the NVIDIA driver offers no GPU"))?;
     call!(cuDeviceGetCount(&mut count))?;
     ensure!(count > 0, FailedPrecondition, "the NVIDIA driver offers no GPU");
@@ -69,8 +70,8 @@ pub(crate) fn open() -> Result<(usize, impl Fn(usize) -> Opened)> {
         FailedPrecondition,
         "the NVIDIA driver is for CUDA {major}, and 12 or later is needed"
     );
-    let (compiler, opened) =
-        (Arc::new(Compiler::for_driver(major)?), rondel_sync::Mutex::new(Vec::new()));
+    let compiler = Arc::new(Compiler::for_driver(major)?);
+    let opened = rondel_sync::Mutex::new(Vec::new());
     Ok((count as usize, move |ordinal| {
         let card = Arc::new(Cuda::open(ordinal, major, compiler.clone())?);
         let mut opened = opened.lock();
@@ -109,8 +110,11 @@ struct Batch {
 impl Cuda {
     fn open(ordinal: usize, driver_major: i32, compiler: Arc<Compiler>) -> Result<Self> {
         use sys::CUdevice_attribute::*;
-        let (mut device, mut context, mut name, mut major, mut minor) =
-            (0, null_mut(), [0u8; 256], 0, 0);
+        let mut device = 0;
+        let mut context = null_mut();
+        let mut name = [0u8; 256];
+        let mut major = 0;
+        let mut minor = 0;
         call!(cuDeviceGet(&mut device, ordinal as i32))?;
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
         call!(cuDeviceGetAttribute(
@@ -133,7 +137,8 @@ impl Cuda {
         let mut uuid = [0u8; 16];
         call!(cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast(), device))?;
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
-        let (architecture, blas) = ((major * 10 + minor) as u32, blas::Blas::new(driver_major));
+        let architecture = (major * 10 + minor) as u32;
+        let blas = blas::Blas::new(driver_major);
         Ok(Self {
             device,
             context: context as usize,
@@ -159,7 +164,8 @@ impl Cuda {
         let index =
             KERNEL_TYPES.iter().position(|&known| known == dtype).expect("one of the kernel types");
         let load = || {
-            let (image, mut module) = (self.compiler.image(dtype, self.architecture)?, null_mut());
+            let image = self.compiler.image(dtype, self.architecture)?;
+            let mut module = null_mut();
             self.bind()?;
             call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
             let find = |name: &CStr| {
@@ -167,8 +173,9 @@ impl Cuda {
                 call!(cuModuleGetFunction(&mut function, module, name.as_ptr()))
                     .map(|()| function as usize)
             };
-            let (one, vectors, batch) =
-                (find(c"run_one")?, find(c"run_vectors")?, find(c"run_batch")?);
+            let one = find(c"run_one")?;
+            let vectors = find(c"run_vectors")?;
+            let batch = find(c"run_batch")?;
             Ok(Module { handle: module as usize, one, vectors, batch })
         };
         self.modules[index].get_or_init(load).as_ref().map_err(Status::clone)
@@ -184,7 +191,8 @@ impl Cuda {
         parameter: &P,
     ) -> Result<()> {
         let mut parameters = [ptr::from_ref(parameter).cast_mut().cast::<c_void>()];
-        let (function, stream) = (function as sys::CUfunction, stream.0 as sys::CUstream);
+        let function = function as sys::CUfunction;
+        let stream = stream.0 as sys::CUstream;
         self.bind()?;
         call!(cuLaunchKernel(
             function,
@@ -252,7 +260,8 @@ impl Driver for Cuda {
     }
 
     fn create_stream(&self) -> Result<StreamId> {
-        let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut stream = null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         self.bind()?;
         call!(cuStreamCreate(&mut stream, flags)).map(|()| StreamId(stream as usize))
     }
@@ -265,7 +274,8 @@ impl Driver for Cuda {
     }
 
     fn create_event(&self) -> Result<EventId> {
-        let (mut event, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let mut event = null_mut();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         self.bind()?;
         call!(cuEventCreate(&mut event, flags)).map(|()| EventId(event as usize))
     }

@@ -149,7 +149,8 @@ impl Heap {
 
     fn try_allocate(&self, bytes: usize) -> Result<Block> {
         let mut cache = self.cache.lock();
-        let (limit, in_use) = (self.limit, cache.stats.bytes_in_use);
+        let limit = self.limit;
+        let in_use = cache.stats.bytes_in_use;
         ensure!(
             bytes <= limit.saturating_sub(in_use),
             ResourceExhausted,

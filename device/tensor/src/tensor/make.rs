@@ -50,7 +50,8 @@ impl Tensor {
         shape: Shape,
         bytes: &[u8],
     ) -> Result<Self> {
-        let (wanted, given) = (byte_len(dtype, &shape)?, bytes.len());
+        let wanted = byte_len(dtype, &shape)?;
+        let given = bytes.len();
         ensure!(
             wanted == given,
             InvalidArgument,
@@ -69,7 +70,8 @@ impl Tensor {
     pub fn zeros(dtype: DType, shape: impl Into<Shape>) -> Result<Self> {
         let shape = shape.into();
         if dtype == DType::String {
-            let (mut strings, count) = (Vec::new(), shape.checked_elements()?);
+            let mut strings = Vec::new();
+            let count = shape.checked_elements()?;
             strings
                 .try_reserve_exact(count)
                 .map_err(|_| status!(ResourceExhausted, "no room for {count} strings"))?;
@@ -124,7 +126,8 @@ impl Tensor {
 
     /// A tensor of `strings`, which must fill `shape`.
     pub fn from_strings(shape: impl Into<Shape>, strings: Vec<ByteString>) -> Result<Self> {
-        let (shape, given) = (shape.into(), strings.len());
+        let shape = shape.into();
+        let given = strings.len();
         ensure!(
             shape.checked_elements()? == given,
             InvalidArgument,

@@ -139,7 +139,8 @@ impl Tensor {
     /// The run of elements that starts at flat index `start` and fills `shape`. It shares this
     /// tensor's buffer.
     pub fn view(&self, start: usize, shape: impl Into<Shape>) -> Result<Self> {
-        let (shape, dtype) = (shape.into(), self.dtype());
+        let shape = shape.into();
+        let dtype = self.dtype();
         let end = start.saturating_add(shape.checked_elements()?);
         ensure!(
             end <= self.len(),

@@ -161,7 +161,8 @@ impl Crew {
         if !here_if_short || self.lane.plans.iter().any(|plan| plan.frames.len() > 1) {
             return self.summon();
         }
-        let (lane, same_lane) = (self.lane.clone(), self.lane.clone());
+        let lane = self.lane.clone();
+        let same_lane = self.lane.clone();
         let join = move || {
             let start = Instant::now();
             self.join();
@@ -177,7 +178,8 @@ impl Crew {
 
     /// How many threads have nothing to do, in this step or any other.
     pub fn idle_threads(&self) -> usize {
-        let (pool, board) = (&self.lane.pool, self.board.lock());
+        let pool = &self.lane.pool;
+        let board = self.board.lock();
         pool.threads().saturating_sub(board.members + board.waiting_jobs()).min(pool.spare())
     }
 
@@ -245,7 +247,8 @@ impl Crew {
     fn conclude(&self, mut board: MutexGuard<'_, Board>) -> Result<Fetched> {
         let mut parts = std::mem::take(&mut board.parts);
         drop(board);
-        let (mut fetched, mut gave_up) = (Vec::new(), false);
+        let mut fetched = Vec::new();
+        let mut gave_up = false;
         fetched.resize_with(self.lane.fetches, || None);
         for (part, plan) in parts.iter_mut().zip(&*self.lane.plans) {
             let state = part.state.as_mut().expect("a finished step owns no partition");
@@ -265,7 +268,8 @@ impl Crew {
     /// Cancels the step with an error that says what it was waiting for.
     #[cold]
     fn time_out(&self) {
-        let (mut waits, mut running) = (Vec::new(), Vec::new());
+        let mut waits = Vec::new();
+        let mut running = Vec::new();
         for (part, plan) in self.board.lock().parts.iter().zip(&*self.lane.plans) {
             match &part.state {
                 Some(state) => {

@@ -77,11 +77,9 @@ impl Flow {
             self.loops.push(Loop::default());
             self.loops.len() as u32 - 1
         });
-        let (outer, new, frame_plan) = (
-            &mut self.iterations[parent as usize],
-            &mut self.loops[index as usize],
-            &plan.frames[frame as usize],
-        );
+        let outer = &mut self.iterations[parent as usize];
+        let new = &mut self.loops[index as usize];
+        let frame_plan = &plan.frames[frame as usize];
         outer.children.push((frame, index));
         outer.outstanding = outer.outstanding.wrapping_add(1);
         (new.frame, new.parent, new.position) =
@@ -97,7 +95,8 @@ impl Flow {
         let Iteration { owner: index, mut next, .. } = self.iterations[task.iteration as usize];
         if next == NONE {
             let owner = &mut self.loops[index as usize];
-            let (frame, count) = (&plan.frames[owner.frame as usize], owner.position.iteration);
+            let frame = &plan.frames[owner.frame as usize];
+            let count = owner.position.iteration;
             // The kernels have been timed after two iterations. Later looks get rarer.
             if frame.is_straight && self.allows_straight && count > 1 && count.is_power_of_two() {
                 owner.is_serial = straight::is_short(plan, frame);
@@ -115,8 +114,8 @@ impl Flow {
         let frame = self.loops[index as usize].frame as usize;
         let opened =
             self.spare_iterations[frame].pop().unwrap_or_else(|| self.new_iteration(plan, frame));
-        let (iteration, owner) =
-            (&mut self.iterations[opened as usize], &mut self.loops[index as usize]);
+        let iteration = &mut self.iterations[opened as usize];
+        let owner = &mut self.loops[index as usize];
         (iteration.owner, iteration.next, iteration.position) = (index, NONE, owner.position);
         let items = plan.frames[frame].items.clone();
         self.counts[iteration.count_offset.wrapping_add(items.start)..][..items.len()]
@@ -152,8 +151,8 @@ impl Flow {
             return;
         }
         let opened = self.append_iteration(plan, index);
-        let (iteration, owner) =
-            (&mut self.iterations[opened as usize], &mut self.loops[index as usize]);
+        let iteration = &mut self.iterations[opened as usize];
+        let owner = &mut self.loops[index as usize];
         iteration.outstanding = 1; // Until its counters catch up.
         for (item, value) in owner.held.drain(..).chain(owner.invariants.iter().cloned()) {
             pass_on(
@@ -172,8 +171,8 @@ impl Flow {
     #[inline]
     pub fn advance(&mut self, plan: &Plan, iteration: u32) -> FrameIter {
         let iteration = &mut self.iterations[iteration as usize];
-        let (owner, slots) =
-            (&mut self.loops[iteration.owner as usize], &mut self.slots[iteration.first_slot..]);
+        let owner = &mut self.loops[iteration.owner as usize];
+        let slots = &mut self.slots[iteration.first_slot..];
         iteration.position = owner.position;
         owner.position.iteration += 1;
         for (item, value) in &owner.invariants {

@@ -92,7 +92,8 @@ impl Flow {
     /// ready.
     pub fn catch_up(&mut self, plan: &Plan, next: Task) {
         let items = self.frame(plan, next).items.clone();
-        let (iteration, before) = (&mut self.iterations[next.iteration as usize], self.ready.len());
+        let iteration = &mut self.iterations[next.iteration as usize];
+        let before = self.ready.len();
         let counts =
             &mut self.counts[iteration.count_offset.wrapping_add(items.start)..][..items.len()];
         counts.copy_from_slice(&plan.counts[items.clone()]);
@@ -287,8 +288,9 @@ impl Flow {
         is_dead: bool,
     ) {
         let target = &mut self.iterations[iteration as usize];
-        let (slots, offset, before) =
-            (&mut self.slots[target.first_slot..], target.count_offset, self.ready.len());
+        let slots = &mut self.slots[target.first_slot..];
+        let offset = target.count_offset;
+        let before = self.ready.len();
         for edge in plan.edges_of(item) {
             let count = &mut self.counts[offset.wrapping_add(edge.item as usize)];
             if arrive(edge, count, slots, outputs, is_dead) {

@@ -170,7 +170,8 @@ impl Checkpoint {
         let Entry { dtype, shape, size, .. } = entry;
         let path = shard_path(&self.prefix, entry.shard, self.shards);
         let mut file = File::open(&path).context(|| path.display())?;
-        let (len, end) = (file.metadata()?.len(), entry.offset + size);
+        let len = file.metadata()?.len();
+        let end = entry.offset + size;
         ensure!(
             end <= len,
             DataLoss,

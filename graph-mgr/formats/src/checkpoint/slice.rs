@@ -67,7 +67,8 @@ impl Slice {
         let run = shape.last().copied().unwrap_or(1);
         for first in (0..shape.elements()).step_by(run.max(1)) {
             let offset = |within: &Self| {
-                let (mut span, mut offset) = (shape.elements(), 0);
+                let mut span = shape.elements();
+                let mut offset = 0;
                 for (common, within) in common.bounds().zip(within.bounds()) {
                     span /= common.len();
                     offset = offset * within.len() + common.start + first / span % common.len()
@@ -75,7 +76,8 @@ impl Slice {
                 }
                 offset
             };
-            let (from, to) = (offset(self), offset(other));
+            let from = offset(self);
+            let to = offset(other);
             match source.dtype().size() {
                 Some(size) => target.as_bytes_mut()?[to * size..][..run * size]
                     .copy_from_slice(&source.as_bytes()?[from * size..][..run * size]),
@@ -89,7 +91,8 @@ impl Slice {
     /// From a `TensorSliceProto`.
     pub(super) fn decode(message: &[u8], whole: &Shape) -> Result<Self> {
         let range = |extent| -> Result<_> {
-            let (start, len) = (wire::int(extent, 1)? as usize, wire::int(extent, 2)? as usize);
+            let start = wire::int(extent, 1)? as usize;
+            let len = wire::int(extent, 2)? as usize;
             let bounded = wire::fields(extent).flatten().any(|field| field.0 == 2);
             Ok(bounded.then(|| start..start.saturating_add(len)))
         };

@@ -32,11 +32,12 @@ pub(super) fn read(table: &[u8], visit: &mut Visit) -> Result<()> {
 /// The block that `handle` points to. Blocks must follow each other from `next` on, so none is read
 /// twice.
 fn block<'a>(mut table: &'a [u8], mut handle: &[u8], next: &mut u64) -> Result<Cow<'a, [u8]>> {
-    let (offset, len) = (read_varint(&mut handle)?, read_varint(&mut handle)?);
+    let offset = read_varint(&mut handle)?;
+    let len = read_varint(&mut handle)?;
     ensure!(offset >= *next, DataLoss, "the index is damaged: its blocks overlap");
     read_bytes(&mut table, offset)?;
-    let (checked, crc) =
-        (read_bytes(&mut table, len.saturating_add(1))?, read_bytes(&mut table, 4)?);
+    let checked = read_bytes(&mut table, len.saturating_add(1))?;
+    let crc = read_bytes(&mut table, 4)?;
     ensure!(
         crc == mask(crc32c::crc32c(checked)).to_le_bytes(),
         DataLoss,
@@ -68,8 +69,9 @@ fn entries(block: &[u8], visit: &mut Visit) -> Result<()> {
     let mut rest = &rest[..len.ok_or_else(|| damaged("a block is too short"))? as usize];
     let mut key = Vec::new();
     while !rest.is_empty() {
-        let (shared, fresh, len) =
-            (read_varint(&mut rest)?, read_varint(&mut rest)?, read_varint(&mut rest)?);
+        let shared = read_varint(&mut rest)?;
+        let fresh = read_varint(&mut rest)?;
+        let len = read_varint(&mut rest)?;
         ensure!(
             shared <= key.len() as u64,
             DataLoss,
@@ -106,7 +108,8 @@ pub(super) fn finish(mut table: Vec<u8>, blocks: &[(&[u8], Vec<u8>)]) -> Vec<u8>
 
 /// Appends a block in which every entry is a restart point, and returns its handle.
 pub(super) fn write_block(table: &mut Vec<u8>, entries: &[(&[u8], Vec<u8>)]) -> Vec<u8> {
-    let (start, mut restarts) = (table.len(), Vec::new());
+    let start = table.len();
+    let mut restarts = Vec::new();
     for (key, value) in entries {
         restarts.push((table.len() - start) as u32);
         [0, key.len(), value.len()].into_iter().for_each(|len| write_varint(table, len as u64));

@@ -117,7 +117,8 @@ proptest! {
 fn table_with_block(entries: &[(&[u8], Vec<u8>)], store: impl Fn(&[u8]) -> Vec<u8>) -> Vec<u8> {
     let mut plain = Vec::new();
     table::write_block(&mut plain, entries);
-    let (mut table, mut handle) = (store(&plain[..plain.len() - 5]), vec![0]);
+    let mut table = store(&plain[..plain.len() - 5]);
+    let mut handle = vec![0];
     wire::write_varint(&mut handle, table.len() as u64 - 1);
     table.extend(mask(crc32c::crc32c(&table)).to_le_bytes());
     table::finish(table, &[(b"z", handle)])

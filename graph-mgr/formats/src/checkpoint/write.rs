@@ -50,7 +50,8 @@ impl CheckpointWriter {
 
     /// Adds a part of a partitioned tensor.
     pub fn add_slice(&mut self, name: &str, slice: &Slice, part: Tensor) -> Result<()> {
-        let (given, wanted) = (part.shape(), slice.shape());
+        let given = part.shape();
+        let wanted = slice.shape();
         ensure!(
             *given == wanted,
             InvalidArgument,
@@ -70,7 +71,8 @@ impl CheckpointWriter {
     /// Adds every tensor of another checkpoint. They are read one at a time, by
     /// [`write`](Self::write).
     pub fn merge(&mut self, checkpoint: Checkpoint) -> Result<()> {
-        let (index, entries) = (self.merged.len(), checkpoint.entries.clone());
+        let index = self.merged.len();
+        let entries = checkpoint.entries.clone();
         self.merged.push(checkpoint);
         entries.into_iter().try_for_each(|(key, entry)| {
             self.insert(
@@ -140,10 +142,12 @@ impl CheckpointWriter {
             staged()
         };
 
-        let (usual, detour) = (shard_path(prefix, 0, 1), shard_path(prefix, 0, 2));
+        let usual = shard_path(prefix, 0, 1);
+        let detour = shard_path(prefix, 0, 2);
         let mut stale = old.as_ref().map_or(Vec::new(), |old| old.files().split_off(1));
         if old.is_some_and(|old| old.shards == 1) {
-            let (twin, first_index) = (twin(folder, data.path())?, prepare(2)?);
+            let twin = twin(folder, data.path())?;
+            let first_index = prepare(2)?;
             install(twin, &detour)?;
             install(first_index, &index)?;
             stale = vec![detour];
@@ -156,7 +160,9 @@ impl CheckpointWriter {
     }
 
     fn write_data(&self, file: &File) -> Result<Vec<(&[u8], Vec<u8>)>> {
-        let (mut out, mut offset, mut entries) = (BufWriter::new(file), 0, Vec::new());
+        let mut out = BufWriter::new(file);
+        let mut offset = 0;
+        let mut entries = Vec::new();
         for (key, item) in &self.items {
             let entry = match item {
                 Item::Slices(list) => Ok(list.clone()),
@@ -196,9 +202,11 @@ fn twin(folder: &Path, original: &Path) -> Result<NamedTempFile> {
 
 fn write_tensor(out: &mut impl Write, offset: u64, tensor: &Tensor) -> Result<Entry> {
     let (bytes, crc) = if let Ok(strings) = tensor.as_strings() {
-        let (lengths, mut bytes) = (strings.iter().map(|string| string.len() as u64), Vec::new());
+        let lengths = strings.iter().map(|string| string.len() as u64);
+        let mut bytes = Vec::new();
         lengths.clone().for_each(|len| write_varint(&mut bytes, len));
-        let (start, crc) = (bytes.len(), lengths_crc(lengths));
+        let start = bytes.len();
+        let crc = lengths_crc(lengths);
         bytes.extend(mask(crc).to_le_bytes());
         strings.iter().for_each(|string| bytes.extend(&**string));
         let crc = crc32c::crc32c_append(crc, &bytes[start..]);

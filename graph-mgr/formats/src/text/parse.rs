@@ -98,7 +98,8 @@ impl Parser<'_> {
 
     /// Whether there is a minus sign, and the word after it.
     fn signed_word(&mut self) -> Result<(bool, &str)> {
-        let (negative, word) = (self.lexer.eat(b'-'), self.lexer.word());
+        let negative = self.lexer.eat(b'-');
+        let word = self.lexer.word();
         if word.is_empty() { Err(self.lexer.expected("a value")) } else { Ok((negative, word)) }
     }
 

@@ -24,11 +24,13 @@ struct Outfeed {
 
 impl Kernel for Outfeed {
     fn compute(&self, context: &mut Context<'_>) -> Result<()> {
-        let (token, consumer) = (context.take_input(0), self.consumer);
+        let token = context.take_input(0);
+        let consumer = self.consumer;
         let values: Vec<_> =
             (1..context.input_count()).map(|index| context.take_input(index)).collect();
         for (value, declared) in values.iter().zip(&self.shapes) {
-            let (dtype, shape) = (value.dtype(), value.shape());
+            let dtype = value.dtype();
+            let shape = value.shape();
             ensure!(
                 declared.admits(shape),
                 InvalidArgument,

@@ -48,8 +48,9 @@ impl Kernel for Send {
             None => Message { value: Tensor::vector::<f32>(&[]), is_dead: true },
             Some(value) if value.device_buffer().is_none() => Message::live(value),
             Some(value) => {
-                let (key, rendezvous, done) =
-                    (key.into_owned(), context.step().rendezvous().clone(), context.defer());
+                let key = key.into_owned();
+                let rendezvous = context.step().rendezvous().clone();
+                let done = context.defer();
                 let send =
                     move |copy| rendezvous.send(&key, Message::live(copy)).map(|()| Outputs::new());
                 let send = Box::new(|copy: Result<Tensor>| done.finish(copy.and_then(send)));
@@ -75,7 +76,8 @@ struct Recv {
 
 impl Kernel for Recv {
     fn compute(&self, context: &mut Context<'_>) -> Result<()> {
-        let (key, dtype) = (key_at(&self.key, context.frame()), self.dtype);
+        let key = key_at(&self.key, context.frame());
+        let dtype = self.dtype;
         if let Some(message) = context.step().rendezvous().try_recv(&key)? {
             open(message, dtype)?.into_iter().for_each(|value| context.set_output(0, value));
         } else {

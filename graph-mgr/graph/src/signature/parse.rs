@@ -46,7 +46,8 @@ fn signature(text: &str) -> Result<Signature> {
     let args = |list| {
         items(list, '(', ')')?.into_iter().map(|text| arg(text, &attrs)).collect::<Result<_>>()
     };
-    let (inputs, outputs) = (args(inputs)?, args(outputs)?);
+    let inputs = args(inputs)?;
+    let outputs = args(outputs)?;
     Ok(Signature {
         name: plain_name.unwrap_or(name).trim().into(),
         inputs,
@@ -60,7 +61,8 @@ fn signature(text: &str) -> Result<Signature> {
 fn items(text: &str, open: char, close: char) -> Result<Vec<&str>> {
     let inner = text.trim().strip_prefix(open).and_then(|rest| rest.strip_suffix(close));
     let inner = inner.ok_or_else(|| unexpected(format_args!("{open}...{close}"), text))?;
-    let (mut depth, mut quoted) = (0, false);
+    let mut depth = 0;
+    let mut quoted = false;
     let separates = |c| {
         match c {
             '\'' => quoted = !quoted,

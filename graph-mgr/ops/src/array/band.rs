@@ -25,13 +25,14 @@ fn band_part(context: &mut Context) -> Result<Tensor> {
         );
         Ok(count as usize) // A negative count, which keeps the whole triangle, becomes a huge one.
     };
-    let (lower, upper) = (count(1, "num_lower", rows)?, count(2, "num_upper", columns)?);
+    let lower = count(1, "num_lower", rows)?;
+    let upper = count(2, "num_upper", columns)?;
     let mut output = zeros(context, x.dtype(), x.shape().clone())?;
     let mut mover = Mover::new(&mut output, x)?;
     for line in 0..x.len() / columns.max(1) {
         let row = line % rows;
-        let (first, end) =
-            (row.saturating_sub(lower).min(columns), (row + 1).saturating_add(upper).min(columns));
+        let first = row.saturating_sub(lower).min(columns);
+        let end = (row + 1).saturating_add(upper).min(columns);
         mover.run(line * columns + first, line * columns + first, end - first);
     }
     Ok(output)

@@ -37,8 +37,8 @@ pub(super) fn define(ops: &mut Registry) {
     for (name, to_depth) in [("SpaceToDepth", true), ("DepthToSpace", false)] {
         let attrs = "{ T: type, block_size: int, data_format: string = 'NHWC' }";
         ops.define(&format!("{name}(input: T) -> (output: T) {attrs}"), move |spec| {
-            let (block, format) =
-                (block_shape(&[spec.attr("block_size")?; 2], 4)?[0], Format::of(spec)?);
+            let block = block_shape(&[spec.attr("block_size")?; 2], 4)?[0];
+            let format = Format::of(spec)?;
             single(move |context| {
                 format.restore(
                     context,
@@ -75,7 +75,8 @@ fn regroup(
 }
 
 fn shuffle_depth(context: &Context, x: Tensor, block: usize, to_depth: bool) -> Result<Tensor> {
-    let ([n, h, w, c], area) = (args::dims(&x, "the input")?, block * block);
+    let [n, h, w, c] = args::dims(&x, "the input")?;
+    let area = block * block;
     let fits = if to_depth { h % block == 0 && w % block == 0 } else { c % area == 0 };
     ensure!(fits, InvalidArgument, "blocks of {block} do not divide the shape {}", x.shape());
     let (split, shape) = match to_depth {
@@ -98,7 +99,8 @@ fn space_to_batch(context: &Context, blocks: &[i64], paddings: &Tensor) -> Resul
     margins.insert(0, [0, 0]);
     margins.resize(x.rank(), [0, 0]);
     let x = pad(context, x, &margins, None)?;
-    let (mut split, mut shape) = (Shape::from([x.dims()[0]]), x.shape().clone());
+    let mut split = Shape::from([x.dims()[0]]);
+    let mut shape = x.shape().clone();
     shape[0] = shape[0].saturating_mul(blocks.elements());
     for (size, &block) in shape[1..].iter_mut().zip(&*blocks) {
         ensure!(
@@ -111,8 +113,8 @@ fn space_to_batch(context: &Context, blocks: &[i64], paddings: &Tensor) -> Resul
         split.extend([*size, block]);
     }
     split.push(x.dims()[1 + spatial..].iter().product());
-    let (offsets, cells) =
-        ((0..spatial).map(|axis| 2 + 2 * axis), (0..=spatial).map(|axis| 1 + 2 * axis));
+    let offsets = (0..spatial).map(|axis| 2 + 2 * axis);
+    let cells = (0..=spatial).map(|axis| 1 + 2 * axis);
     regroup(context, x, &split, &offsets.chain([0]).chain(cells).collect::<List<_>>(), shape)
 }
 
@@ -131,8 +133,8 @@ fn batch_to_space(context: &Context, blocks: &[i64], crops: &Tensor) -> Result<T
     let pairs = (0..spatial).flat_map(|axis| [spatial + 1 + axis, axis]);
     let order: List<usize> = [spatial].into_iter().chain(pairs).chain([1 + 2 * spatial]).collect();
     shape[1..].iter_mut().zip(&*blocks).for_each(|(size, block)| *size *= block);
-    let (whole, mut layout) =
-        (regroup(context, x.clone(), &split, &order, shape.clone())?, Layout::dense(&shape));
+    let whole = regroup(context, x.clone(), &split, &order, shape.clone())?;
+    let mut layout = Layout::dense(&shape);
     for (axis, [before, after]) in (1..).zip(args::margins(crops, "crops", spatial)?) {
         ensure!(
             before + after <= shape[axis],

@@ -122,8 +122,9 @@ impl Band {
         else {
             return;
         };
-        let (count, size, lines) =
-            (batch.iter().product(), rows * columns, self.rows().unwrap_or(1));
+        let count = batch.iter().product();
+        let size = rows * columns;
+        let lines = self.rows().unwrap_or(1);
         let layout = |start, strides: [usize; 2]| Layout {
             start,
             strides: strides.iter().map(|&it| it as _).collect(),

@@ -45,7 +45,8 @@ pub(super) fn define(ops: &mut Registry) {
         "LinSpace(start: T, stop: T, num: Tidx) -> (output: T) { T: type, Tidx: type = int32 }",
         |spec| {
             floats!(spec, T => single(|context| {
-                let (start, stop) = (context.input(0).item::<T>()?, context.input(1).item::<T>()?);
+                let start = context.input(0).item::<T>()?;
+                let stop = context.input(1).item::<T>()?;
                 let count = args::size(context.input(2), "num")?;
                 ensure!(count > 0, InvalidArgument, "num must be positive");
                 let mut output = steps(context, start, (stop - start) / (count - 1) as T, count)?;
@@ -86,8 +87,9 @@ fn range<T: Number>(count: fn(T, T, T) -> usize) -> Made {
 }
 
 fn one_hot(context: &Context, axis: i64) -> Result<Tensor> {
-    let (indices, depth, on) =
-        (Ints::of(context.input(0))?, args::size(context.input(1), "the depth")?, context.input(2));
+    let indices = Ints::of(context.input(0))?;
+    let depth = args::size(context.input(1), "the depth")?;
+    let on = context.input(2);
     args::expect_shape(on, "on_value", &[])?;
     let mut shape = context.input(0).shape().clone();
     let axis = args::axis(axis, shape.rank() + 1)?;

@@ -20,7 +20,8 @@ pub(super) fn define(ops: &mut Registry) {
         |spec| {
             let batch_dims = spec.attr("batch_dims")?;
             single(move |context| {
-                let (params, indices) = (context.input(0), context.input(1));
+                let params = context.input(0);
+                let indices = context.input(1);
                 let axis = args::axis(args::int(context.input(2), "the axis")?, params.rank())?;
                 if (axis, batch_dims, indices.rank()) == (0, 0, 0) {
                     return row(params, Ints::of(indices)?.index(0, params.dims()[0])?);
@@ -41,7 +42,8 @@ pub(super) fn define(ops: &mut Registry) {
 }
 
 fn partition(context: &mut Context) -> Result<()> {
-    let (data, partitions) = (context.take_input(0), context.take_input(1));
+    let data = context.take_input(0);
+    let partitions = context.take_input(1);
     let Some(rest) = data.dims().strip_prefix(partitions.dims()) else {
         bail!(
             InvalidArgument,
@@ -50,8 +52,8 @@ fn partition(context: &mut Context) -> Result<()> {
             partitions.shape()
         );
     };
-    let (partitions, mut members) =
-        (Ints::of(&partitions)?, vec![Vec::new(); context.output_count()]);
+    let partitions = Ints::of(&partitions)?;
+    let mut members = vec![Vec::new(); context.output_count()];
     let rows = data.clone().reshape(args::joined(&[&[partitions.len()], rest])?)?;
     for at in 0..partitions.len() {
         members[partitions.index(at, context.output_count())?].push(at);
@@ -64,7 +66,8 @@ fn partition(context: &mut Context) -> Result<()> {
 /// The given positions of the first axis, which has them all.
 pub(crate) fn take_rows(context: &Context, x: &Tensor, rows: &[usize]) -> Result<Tensor> {
     let mut output = blank(context, x.dtype(), args::joined(&[&[rows.len()], &x.dims()[1..]])?)?;
-    let (mut mover, width) = (Mover::new(&mut output, x)?, x.dims()[1..].iter().product());
+    let mut mover = Mover::new(&mut output, x)?;
+    let width = x.dims()[1..].iter().product();
     rows.iter().enumerate().for_each(|(at, row)| mover.run(at * width, row * width, width));
     Ok(output)
 }
@@ -82,7 +85,8 @@ pub(crate) fn gather(
     let axis = axis.unwrap_or(batch_rank);
     let batch = indices.dims().get(..batch_rank).filter(|batch| params.dims().starts_with(batch));
     let Some(batch) = batch.filter(|_| batch_rank <= axis && axis < params.rank()) else {
-        let (params, indices) = (params.shape(), indices.shape());
+        let params = params.shape();
+        let indices = indices.shape();
         bail!(
             InvalidArgument,
             "cannot gather {indices} from the axis {axis} of {params} with batch_dims {batch_dims}"
@@ -97,10 +101,11 @@ pub(crate) fn gather(
     if output.is_empty() {
         return Ok(output);
     }
-    let ([outer, size, width], batches) =
-        (args::around(params.dims(), axis), batch.iter().product::<usize>());
-    let (count, indices, mut mover) =
-        (indices.len() / batches, Ints::of(indices)?, Mover::new(&mut output, params)?);
+    let [outer, size, width] = args::around(params.dims(), axis);
+    let batches = batch.iter().product::<usize>();
+    let count = indices.len() / batches;
+    let indices = Ints::of(indices)?;
+    let mut mover = Mover::new(&mut output, params)?;
     for block in 0..outer {
         let first = block / (outer / batches) * count;
         for at in 0..count {
@@ -145,7 +150,8 @@ impl<'a> Points<'a> {
             );
         };
         let (leading, run) = dims.split_at(depth);
-        let (shape, width) = (args::joined(&[outer, run])?, run.iter().product());
+        let shape = args::joined(&[outer, run])?;
+        let width = run.iter().product();
         let count = if width == 0 { 0 } else { outer.iter().product() };
         Ok(Self { coordinates: Ints::of(indices)?, leading, count, width, shape, lenient })
     }

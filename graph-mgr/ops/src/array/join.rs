@@ -32,8 +32,10 @@ pub(super) fn define(ops: &mut Registry) {
         |spec| {
             let axis = spec.attr("axis")?;
             kernel(move |context| {
-                let (x, count) = (context.take_input(0), context.output_count());
-                let (axis, mut shape) = (args::axis(axis, x.rank())?, x.shape().clone());
+                let x = context.take_input(0);
+                let count = context.output_count();
+                let axis = args::axis(axis, x.rank())?;
+                let mut shape = x.shape().clone();
                 ensure!(
                     shape.remove(axis) == count,
                     InvalidArgument,
@@ -52,7 +54,8 @@ pub(super) fn define(ops: &mut Registry) {
         "Split(split_dim: int32, value: T) -> (output: num_split*T) { num_split: int, T: type }",
         |_| {
             kernel(|context| {
-                let (x, count) = (context.take_input(1), context.output_count());
+                let x = context.take_input(1);
+                let count = context.output_count();
                 let axis = args::axis(args::int(context.input(0), "the axis")?, x.rank())?;
                 let even = count > 0 && x.dims()[axis] % count == 0;
                 ensure!(
@@ -89,7 +92,8 @@ pub(crate) fn concat(context: &Context, parts: &[&Tensor], axis: i64) -> Result<
     let Some(first) = parts.first().filter(|first| first.rank() > 0) else {
         return stack(context, parts, axis);
     };
-    let (axis, mut shape) = (args::axis(axis, first.rank())?, first.shape().clone());
+    let axis = args::axis(axis, first.rank())?;
+    let mut shape = first.shape().clone();
     for part in &parts[1..] {
         let fits = joinable(&shape, part.dims(), axis);
         ensure!(
@@ -109,7 +113,8 @@ pub(crate) fn stack(context: &Context, parts: &[&Tensor], axis: i64) -> Result<T
     parts
         .iter()
         .try_for_each(|part| args::expect_shape(part, "each tensor to stack", first.dims()))?;
-    let (axis, mut shape) = (args::axis(axis, first.rank() + 1)?, first.shape().clone());
+    let axis = args::axis(axis, first.rank() + 1)?;
+    let mut shape = first.shape().clone();
     shape.insert(axis, parts.len());
     join(context, parts, axis, shape)
 }
@@ -118,9 +123,11 @@ fn join(context: &Context, parts: &[&Tensor], axis: usize, shape: Shape) -> Resu
     let mut output = blank(context, parts[0].dtype(), shape)?;
     if !output.is_empty() {
         let rows: usize = output.dims()[..axis].iter().product();
-        let (width, mut start) = (output.len() / rows, 0);
+        let width = output.len() / rows;
+        let mut start = 0;
         for part in parts {
-            let (len, mut mover) = (part.len() / rows, Mover::new(&mut output, part)?);
+            let len = part.len() / rows;
+            let mut mover = Mover::new(&mut output, part)?;
             (0..rows).for_each(|row| mover.run(row * width + start, row * len, len));
             start += len;
         }
@@ -129,11 +136,13 @@ fn join(context: &Context, parts: &[&Tensor], axis: usize, shape: Shape) -> Resu
 }
 
 fn concat_offset(context: &mut Context) -> Result<()> {
-    let (axis, mut offset) = (args::int(context.input(0), "the axis")?, 0usize);
+    let axis = args::int(context.input(0), "the axis")?;
+    let mut offset = 0usize;
     for index in 0..context.output_count() {
         let mut shape = args::shape(context.input(index + 1))?;
         let axis = args::axis(axis, shape.rank())?;
-        let (len, first) = (shape[axis], args::shape(context.input(1))?);
+        let len = shape[axis];
+        let first = args::shape(context.input(1))?;
         ensure!(
             joinable(&first, &shape, axis),
             InvalidArgument,
@@ -147,14 +156,13 @@ fn concat_offset(context: &mut Context) -> Result<()> {
 }
 
 fn split_unevenly(context: &mut Context) -> Result<()> {
-    let (x, mut sizes) = (
-        context.take_input(0),
-        args::per_axis(context.input(1), "size_splits", context.output_count())?,
-    );
+    let x = context.take_input(0);
+    let mut sizes = args::per_axis(context.input(1), "size_splits", context.output_count())?;
     let axis = args::axis(args::int(context.input(2), "the axis")?, x.rank())?;
     let total =
         |sizes: &[i64]| sizes.iter().fold(0i64, |total, &size| total.saturating_add(size.max(0)));
-    let (size, mut start) = (x.dims()[axis] as i64, 0);
+    let size = x.dims()[axis] as i64;
+    let mut start = 0;
     if let Some(open) = sizes.iter().position(|&size| size == -1) {
         sizes[open] = size - total(&sizes);
     }

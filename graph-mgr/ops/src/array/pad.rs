@@ -6,7 +6,8 @@ use crate::support::copy::{Layout, Mover, extract, filled, narrow, zeros};
 use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
-    let (inputs, attrs) = ("input: T, paddings: Tpaddings", "T: type, Tpaddings: type = int32");
+    let inputs = "input: T, paddings: Tpaddings";
+    let attrs = "T: type, Tpaddings: type = int32";
     for (name, value) in [("Pad", ""), ("PadV2", ", constant_values: T")] {
         ops.define(&format!("{name}({inputs}{value}) -> (output: T) {{ {attrs} }}"), |_| {
             single(|context| {
@@ -67,7 +68,8 @@ pub(super) fn pad(
 
 /// The part `start..start + len` of an axis, backwards.
 fn flipped(context: &Context, x: &Tensor, axis: usize, start: usize, len: usize) -> Result<Tensor> {
-    let (mut layout, mut shape) = (Layout::dense(x.dims()), x.shape().clone());
+    let mut layout = Layout::dense(x.dims());
+    let mut shape = x.shape().clone();
     layout.skip(axis, start);
     layout.flip(axis, len);
     shape[axis] = len;
@@ -92,10 +94,8 @@ fn mirror(
 ) -> Result<Tensor> {
     let size = x.dims()[axis];
     check_mirror(size, [before, after], edge)?;
-    let (head, tail) = (
-        flipped(context, x, axis, edge, before)?,
-        flipped(context, x, axis, size - edge - after, after)?,
-    );
+    let head = flipped(context, x, axis, edge, before)?;
+    let tail = flipped(context, x, axis, size - edge - after, after)?;
     concat(context, &[&head, x, &tail], axis as i64)
 }
 

@@ -22,8 +22,8 @@ pub(super) fn define(ops: &mut Registry) {
     });
     ops.define("InvertPermutation(x: T) -> (y: T) { T: type = int32 }", |_| {
         single(|context| {
-            let ([len], order) =
-                (args::dims(context.input(0), "the permutation")?, Ints::of(context.input(0))?);
+            let [len] = args::dims(context.input(0), "the permutation")?;
+            let order = Ints::of(context.input(0))?;
             let mut inverse = List::from_elem(len, len);
             for at in 0..len {
                 inverse[order.index(at, len)?] = at;
@@ -82,7 +82,8 @@ pub(super) fn define(ops: &mut Registry) {
         "Roll(input: T, shift: Tshift, axis: Taxis) -> (output: T) { T: type, Tshift: type, Taxis: type }",
         |_| {
             single(|context| {
-                let (mut x, shifts) = (context.take_input(0), args::ints(context.input(1), "shift")?);
+                let mut x = context.take_input(0);
+                let shifts = args::ints(context.input(1), "shift")?;
                 for (shift, axis) in shifts.iter().zip(args::per_axis(context.input(2), "axis", shifts.len())?) {
                     let at = args::axis(axis, x.rank())?;
                     let tail = shift.rem_euclid(x.dims()[at].max(1) as i64) as usize;
@@ -110,11 +111,13 @@ fn reverse(context: &Context, flipped: &[bool]) -> Result<Tensor> {
 
 fn reverse_sequences(context: &Context, axes: [i64; 2]) -> Result<Tensor> {
     let x = context.input(0);
-    let (batch, sequence) = (args::axis(axes[0], x.rank())?, args::axis(axes[1], x.rank())?);
+    let batch = args::axis(axes[0], x.rank())?;
+    let sequence = args::axis(axes[1], x.rank())?;
     ensure!(batch != sequence, InvalidArgument, "batch_dim and seq_dim are the same axis");
     args::expect_shape(context.input(1), "seq_lengths", &[x.dims()[batch]])?;
-    let (lengths, mut output, mut dims) =
-        (Ints::of(context.input(1))?, x.clone(), x.shape().clone());
+    let lengths = Ints::of(context.input(1))?;
+    let mut output = x.clone();
+    let mut dims = x.shape().clone();
     let mut mover = Mover::new(&mut output, x)?;
     for item in 0..lengths.len() {
         (dims[batch], dims[sequence]) = (1, lengths.index(item, x.dims()[sequence] + 1)?);

@@ -72,9 +72,11 @@ pub(super) fn define(ops: &mut Registry) {
 
 /// With `ordered`, the points must rise in row-major order, so that none repeats.
 fn sparse_to_dense(context: &mut Context, ordered: bool) -> Result<Tensor> {
-    let (indices, shape) = (context.take_input(0), args::shape(context.input(1))?);
+    let indices = context.take_input(0);
+    let shape = args::shape(context.input(1))?;
     let count = indices.dims().first().copied().unwrap_or(1);
-    let (indices, values) = (indices.reshape([count, shape.rank()])?, context.input(2));
+    let indices = indices.reshape([count, shape.rank()])?;
+    let values = context.input(2);
     args::expect_shape(
         values,
         "the values",
@@ -92,8 +94,8 @@ fn sparse_to_dense(context: &mut Context, ordered: bool) -> Result<Tensor> {
             );
         }
     }
-    let (values, mut output) =
-        (expand(context, values, &[count].into())?, filled(context, shape, context.input(3))?);
+    let values = expand(context, values, &[count].into())?;
+    let mut output = filled(context, shape, context.input(3))?;
     update_points(&mut output, &indices, &values, Combine::Update, false).map(|()| output)
 }
 
@@ -151,8 +153,10 @@ fn update_points(
 /// changes nothing.
 pub(crate) fn scatter_rows(context: &Context, target: &mut Tensor, combine: Combine) -> Result<()> {
     args::expect_rank(target, "the variable", 1)?;
-    let (indices, updates) = (context.input(1), context.input(2));
-    let (rows, width) = (target.dims()[0], target.dims()[1..].iter().product());
+    let indices = context.input(1);
+    let updates = context.input(2);
+    let rows = target.dims()[0];
+    let width = target.dims()[1..].iter().product();
     let shape = args::joined(&[indices.dims(), &target.dims()[1..]])?;
     let updates = if updates.rank() == 0 { &expand(context, updates, &shape)? } else { updates };
     args::expect_shape(updates, "the updates", &shape)?;
@@ -167,7 +171,8 @@ pub(crate) fn scatter_rows(context: &Context, target: &mut Tensor, combine: Comb
 }
 
 fn stitch(context: &mut Context) -> Result<Tensor> {
-    let (count, mut rows) = (context.input_count() / 2, 0);
+    let count = context.input_count() / 2;
+    let mut rows = 0;
     ensure!(count > 0, InvalidArgument, "there is nothing to stitch");
     let run = context.input(count).dims().get(context.input(0).rank()..).unwrap_or_default();
     for indices in context.inputs().take(count) {
@@ -177,8 +182,9 @@ fn stitch(context: &mut Context) -> Result<Tensor> {
         zeros(context, context.input(count).dtype(), args::joined(&[&[rows as usize], run])?)?;
     for (indices, data) in context.inputs().zip(context.inputs().skip(count)) {
         args::expect_shape(data, "the data", &args::joined(&[indices.dims(), run])?)?;
-        let (indices, width, mut mover) =
-            (Ints::of(indices)?, run.iter().product(), Mover::new(&mut output, data)?);
+        let indices = Ints::of(indices)?;
+        let width = run.iter().product();
+        let mut mover = Mover::new(&mut output, data)?;
         for at in 0..indices.len() {
             mover.run(indices.index(at, rows as usize)? * width, at * width, width);
         }

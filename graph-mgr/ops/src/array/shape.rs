@@ -77,7 +77,8 @@ pub(super) fn define(ops: &mut Registry) {
         },
     );
     ops.define("Bitcast(input: T) -> (output: type) { T: type, type: type }", |spec| {
-        let (from, to): (DType, DType) = (spec.attr("T")?, spec.attr("type")?);
+        let from: DType = spec.attr("T")?;
+        let to: DType = spec.attr("type")?;
         let Some((from_size, to_size)) = from.size().zip(to.size()) else {
             bail!(InvalidArgument, "cannot read {from} as {to}")
         };
@@ -122,7 +123,8 @@ pub(super) fn define(ops: &mut Registry) {
 }
 
 fn reshape(context: &mut Context) -> Result<Tensor> {
-    let (x, mut sizes) = (context.take_input(0), args::ints(context.input(1), "the shape")?);
+    let x = context.take_input(0);
+    let mut sizes = args::ints(context.input(1), "the shape")?;
     let Some(open) = sizes.iter().position(|&size| size == -1) else {
         return x.reshape(Shape::from_signed(&sizes)?);
     };
@@ -133,7 +135,8 @@ fn reshape(context: &mut Context) -> Result<Tensor> {
     let skip_zeros = shape.contains(&0);
     let span =
         |dims: &[usize]| dims.iter().filter(|&&size| size > 0 || !skip_zeros).product::<usize>();
-    let (total, known) = (span(x.dims()), span(&shape));
+    let total = span(x.dims());
+    let known = span(&shape);
     let fits = if skip_zeros { x.is_empty() } else { total % known == 0 };
     ensure!(fits, InvalidArgument, "cannot reshape {} to {:#}", x.shape(), context.input(1));
     shape[open] = total / known;

@@ -8,7 +8,8 @@ pub(super) fn define(ops: &mut Registry) {
         "Slice(input: T, begin: Index, size: Index) -> (output: T) { T: type, Index: type }",
         |_| single(slice),
     );
-    let (bounds, attrs) = (Masks::BOUNDS, Masks::ATTRS);
+    let bounds = Masks::BOUNDS;
+    let attrs = Masks::ATTRS;
     ops.define(&format!("StridedSlice(input: T, {bounds}) -> (output: T) {attrs}"), |spec| {
         let masks = Masks::new(spec)?;
         single(move |context| {
@@ -50,9 +51,11 @@ fn slice(context: &mut Context) -> Result<Tensor> {
     let x = context.input(0);
     let begins = args::per_axis(context.input(1), "begin", x.rank())?;
     let sizes = args::per_axis(context.input(2), "size", x.rank())?;
-    let (mut layout, mut shape) = (Layout::dense(x.dims()), x.shape().clone());
+    let mut layout = Layout::dense(x.dims());
+    let mut shape = x.shape().clone();
     for axis in 0..x.rank() {
-        let (begin, room) = (begins[axis], (shape[axis] as i64).saturating_sub(begins[axis]));
+        let begin = begins[axis];
+        let room = (shape[axis] as i64).saturating_sub(begins[axis]);
         let size = if sizes[axis] == -1 { room } else { sizes[axis] };
         let fits = begin >= 0 && (0..=room).contains(&size);
         ensure!(
@@ -85,7 +88,8 @@ impl Masks {
     pub fn new(spec: &KernelSpec) -> Result<Self> {
         let ellipsis: i64 = spec.attr("ellipsis_mask")?;
         ensure!(ellipsis.count_ones() <= 1, InvalidArgument, "a slice may have only one ellipsis");
-        let (begin, end) = (spec.attr("begin_mask")?, spec.attr("end_mask")?);
+        let begin = spec.attr("begin_mask")?;
+        let end = spec.attr("end_mask")?;
         Ok(Self {
             begin,
             end,
@@ -113,14 +117,17 @@ impl Masks {
         );
 
         let mut axes = dims.iter().copied().zip(Layout::dense(dims).strides);
-        let (mut start, mut kept) = (0, args::List::new());
+        let mut start = 0;
+        let mut kept = args::List::new();
         for entry in 0..count {
             if has(self.ellipsis, entry) {
                 kept.extend(axes.by_ref().take(dims.len() - indexed));
             } else if has(self.new_axis, entry) {
                 kept.push((1, 0));
             } else if let Some((size, stride)) = axes.next() {
-                let (size, step, given) = (size as i64, steps[entry], begins[entry]);
+                let size = size as i64;
+                let step = steps[entry];
+                let given = begins[entry];
                 ensure!(step != 0, InvalidArgument, "strides[{entry}] must not be zero");
                 let from_end = |index: i64| if index < 0 { index + size } else { index };
                 if has(self.shrink, entry) {

@@ -25,7 +25,8 @@ impl Kernel for Const {
 pub(super) fn define(ops: &mut Registry) {
     ops.define("NoOp", |_| kernel(|_| Ok(())));
     ops.define("Const", |spec| {
-        let (value, dtype): (Tensor, DType) = (spec.attr("value")?, spec.attr("dtype")?);
+        let value: Tensor = spec.attr("value")?;
+        let dtype: DType = spec.attr("dtype")?;
         ensure!(
             value.dtype() == dtype,
             InvalidArgument,
@@ -38,8 +39,9 @@ pub(super) fn define(ops: &mut Registry) {
         ops.define(
             &format!("{name}() -> (output: dtype) {{ dtype: type, shape: shape{default} }}"),
             |spec| {
-                let (name, dtype, shape): (_, DType, PartialShape) =
-                    (&spec.node().name, spec.attr("dtype")?, spec.attr("shape")?);
+                let name = &spec.node().name;
+                let dtype: DType = spec.attr("dtype")?;
+                let shape: PartialShape = spec.attr("shape")?;
                 let error = status!(
                     InvalidArgument,
                     "the placeholder '{name}' must be fed a tensor of {dtype}{shape}"

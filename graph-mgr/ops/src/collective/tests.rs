@@ -11,9 +11,10 @@ type Member = (&'static str, Attrs, Vec<Tensor>);
 
 /// Runs each member's op on a device and a thread of its own, in one step.
 fn run(members: Vec<Member>) -> Vec<Result<Vec<Tensor>>> {
-    let (client, step) =
-        (Client::builder().cpus(members.len()).build().unwrap(), Step::builder(1).build());
-    let (mut ops, mut services) = (Registry::new(), Services::default());
+    let client = Client::builder().cpus(members.len()).build().unwrap();
+    let step = Step::builder(1).build();
+    let mut ops = Registry::new();
+    let mut services = Services::default();
     register(&mut ops);
     services.insert(Arc::new(CollectiveExecutor::new()));
     let call = |(op, attrs, inputs): Member, device| {

@@ -121,7 +121,8 @@ pub(super) fn define(ops: &mut Registry) {
         "ClipByValue(t: T, clip_value_min: T, clip_value_max: T) -> (output: T) { T: type }",
         |spec| {
             numbers!(spec, T => {
-                let (at_most, at_least) = (Binary::new(T::lesser), Binary::new(T::greater));
+                let at_most = Binary::new(T::lesser);
+                let at_least = Binary::new(T::greater);
                 single(move |context| {
                     let [x, low, high] = [0, 1, 2].map(|index| context.take_input(index));
                     for bound in [&low, &high].into_iter().filter(|bound| bound.rank() > 0) {

@@ -49,13 +49,14 @@ pub(super) fn define(ops: &mut Registry) {
 /// Sums the weights of each value, or ones if there are no weights, for each of `rows`. An update
 /// just marks a value.
 fn count(context: &Context, rows: &[usize], combine: Combine) -> Result<Tensor> {
-    let (values, size, weights) =
-        (Ints::of(context.input(0))?, args::size(context.input(1), "size")?, context.input(2));
+    let values = Ints::of(context.input(0))?;
+    let size = args::size(context.input(1), "size")?;
+    let weights = context.input(2);
     if !weights.is_empty() {
         args::expect_shape(weights, "the weights", context.input(0).dims())?;
     }
-    let (one, weighted) =
-        (cast(context, 1.into(), weights.dtype())?, !weights.is_empty() && combine == Combine::Add);
+    let one = cast(context, 1.into(), weights.dtype())?;
+    let weighted = !weights.is_empty() && combine == Combine::Add;
     let mut bins = context.zeros(weights.dtype(), args::joined(&[rows, &[size]])?)?;
     let mut combiner = Combiner::new(combine, &mut bins, if weighted { weights } else { &one })?;
     for (at, value) in values.iter().enumerate() {

@@ -21,9 +21,11 @@ type Product = fn(&Context, &Tensor, &Tensor, [bool; 2]) -> Result<Tensor>;
 
 pub(super) fn define(ops: &mut Registry) {
     ops.define("Einsum(inputs: N*T) -> (output: T) { equation: string, N: int, T: type }", |spec| {
-        let (text, count): (&str, usize) = (spec.attr("equation")?, spec.attr("N")?);
+        let text: &str = spec.attr("equation")?;
+        let count: usize = spec.attr("N")?;
         let Some((inputs, output)) = text.split_once("->") else { bail!(InvalidArgument, "{text:?} has no '->'") };
-        let (inputs, output) = (inputs.split(',').map(term).collect::<Result<Vec<_>>>()?, term(output)?);
+        let inputs = inputs.split(',').map(term).collect::<Result<Vec<_>>>()?;
+        let output = term(output)?;
         ensure!(
             inputs.len() == count && count <= 2,
             InvalidArgument,
@@ -51,8 +53,8 @@ fn spelt_out(term: &[Label], extra: usize) -> Labels {
 
 /// Sums the trailing axes, keeping the first `kept`.
 fn sum<T: Number>(context: &Context, x: Tensor, kept: usize) -> Result<Tensor> {
-    let (reduced, shape): (List<bool>, _) =
-        ((0..x.rank()).map(|axis| axis >= kept).collect(), x.dims()[..kept].into());
+    let reduced: List<bool> = (0..x.rank()).map(|axis| axis >= kept).collect();
+    let shape = x.dims()[..kept].into();
     Fold::<T>::sum().apply(context, x, &reduced, shape)
 }
 
@@ -110,7 +112,8 @@ fn einsum(
     sum: Sum,
     product: Product,
 ) -> Result<Tensor> {
-    let (mut operands, mut most) = (smallvec::SmallVec::<[Operand; 2]>::new(), 0);
+    let mut operands = smallvec::SmallVec::<[Operand; 2]>::new();
+    let mut most = 0;
     for (term, tensor) in inputs.iter().zip(context.inputs()) {
         let extra = if term.contains(&ELLIPSIS) {
             (tensor.rank() + 1).saturating_sub(term.len())
@@ -197,8 +200,8 @@ fn contract(
             summed_last,
         ))
     };
-    let ((a, a_summed_last), (b, b_summed_last)) =
-        (as_matrices(x, &x_free)?, as_matrices(y, &y_free)?);
+    let (a, a_summed_last) = as_matrices(x, &x_free)?;
+    let (b, b_summed_last) = as_matrices(y, &y_free)?;
     let result = product(context, &a, &b, [!a_summed_last, b_summed_last])?;
     let shape =
         args::joined(&[&result.dims()[..batch.len()], &x.sizes(&x_free), &y.sizes(&y_free)])?;

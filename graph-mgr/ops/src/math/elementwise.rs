@@ -86,7 +86,8 @@ impl<T: Element, O: Element> Kernel for Unary<T, O> {
             pieces(context.pool(), x.as_mut_slice()?, GRAIN, &|_, y| self.0.many(y, None));
             context.set_output(0, x);
         } else {
-            let (mut y, x) = (context.allocate(O::DTYPE, x.shape())?, x.as_slice()?);
+            let mut y = context.allocate(O::DTYPE, x.shape())?;
+            let x = x.as_slice()?;
             pieces(context.pool(), y.as_mut_slice()?, GRAIN, &|start, y| {
                 self.0.many(y, Some(&x[start..][..y.len()]))
             });
@@ -241,7 +242,8 @@ impl<T: Element, O: Element> Binary<T, O> {
     /// Out of line, so that the path of scalars needs no frame.
     #[inline(never)]
     fn compute_any(&self, context: &mut Context) -> Result<()> {
-        let (x, y) = (context.take_input(0), context.take_input(1));
+        let x = context.take_input(0);
+        let y = context.take_input(1);
         self.apply(context, x, y).map(|output| context.set_output(0, output))
     }
 }
@@ -280,7 +282,8 @@ impl<T: Element, O: Element> Kernel for Binary<T, O> {
     }
 
     fn compute_borrowed(&self, device: &Device, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
-        let (x, y) = (inputs[0], inputs[1]);
+        let x = inputs[0];
+        let y = inputs[1];
         (x.len() <= GRAIN && x.shape() == y.shape() && self.check.is_none()).then(|| {
             let mut output = Tensor::allocate_like(device.allocator(), O::DTYPE, x)?;
             self.loops.many(output.as_mut_slice()?, Some(x.as_slice()?), Some(y.as_slice()?));

@@ -47,22 +47,23 @@ pub(crate) fn multiply_on<T: Number>(
     b: Matrix<T>,
     finish: &(dyn Fn(usize, &mut [T]) + Sync),
 ) {
-    let (m, k, n) = (a.rows(), a.columns(), b.columns());
+    let m = a.rows();
+    let k = a.columns();
+    let n = b.columns();
     if m == 0 || n == 0 {
         return;
     }
     let compute = |&mut (row, column, ref mut tile): &mut (usize, usize, MatrixMut<T>)| {
-        let (a, b) = (
-            a.slice_rows(row..row + tile.rows()),
-            b.slice_columns(column..column + tile.columns()),
-        );
+        let a = a.slice_rows(row..row + tile.rows());
+        let b = b.slice_columns(column..column + tile.columns());
         T::multiply(tile, a, b, false);
         match tile.as_dense() {
             Some(rows) => finish(row * n, rows),
             None => (0..tile.rows()).for_each(|at| finish((row + at) * n + column, tile.row(at))),
         }
     };
-    let ([rows, columns], mut rest) = (tile_size(m, k, n, pool), MatrixMut::new(output, m, n));
+    let [rows, columns] = tile_size(m, k, n, pool);
+    let mut rest = MatrixMut::new(output, m, n);
     if rows >= m && columns >= n {
         return compute(&mut (0, 0, rest));
     }

@@ -69,10 +69,8 @@ fn equality(spec: &KernelSpec, equal: bool) -> Made {
         DType::Bool => binary(move |x: bool, y: bool| (x == y) == equal),
         DType::String => single(move |context| {
             let shape = args::broadcast(context.input(0).dims(), context.input(1).dims())?;
-            let (x, y) = (
-                expand(context, context.input(0), &shape)?,
-                expand(context, context.input(1), &shape)?,
-            );
+            let x = expand(context, context.input(0), &shape)?;
+            let y = expand(context, context.input(1), &shape)?;
             let mut output = context.allocate(DType::Bool, shape)?;
             let pairs = x.as_strings()?.iter().zip(y.as_strings()?);
             output

@@ -24,7 +24,8 @@ pub(super) fn define(ops: &mut Registry) {
         Fusion::ATTRS
     );
     ops.define(&signature, |spec| {
-        let (transposes, fusion) = ([spec.attr("transpose_a")?, spec.attr("transpose_b")?], Fusion::new(spec)?);
+        let transposes = [spec.attr("transpose_a")?, spec.attr("transpose_b")?];
+        let fusion = Fusion::new(spec)?;
         floats!(spec, T => single(move |context| {
             let (a, b, mut product) = matrices::<T>(context, transposes)?;
             let epilogue = fusion.bind::<T>(context, product.shape())?;
@@ -41,10 +42,12 @@ pub(super) fn define(ops: &mut Registry) {
         "BatchMatMulV3(x: Ta, y: Tb) -> (output: Tout) { Ta: type, Tb: type, Tout: type",
     ] {
         ops.define(&format!("{head}, {attrs} }}"), |spec| {
-            let (adjoints, dtype) = ([spec.attr("adj_x")?, spec.attr("adj_y")?], spec.node().output_types()[0]);
+            let adjoints = [spec.attr("adj_x")?, spec.attr("adj_y")?];
+            let dtype = spec.node().output_types()[0];
             let broadcasts = spec.node().op() != "BatchMatMul";
             typed!(spec, dtype, T: f32 | f64 | i32 | i64 | u64 => single(move |context| {
-                let (x, y) = (context.take_input(0), context.take_input(1));
+                let x = context.take_input(0);
+                let y = context.take_input(1);
                 let alike = x.dims().iter().rev().skip(2).eq(y.dims().iter().rev().skip(2));
                 ensure!(broadcasts || alike, InvalidArgument, "the batches of {} and {} differ", x.shape(), y.shape());
                 batched::<T>(context, &cast(context, x, wide(dtype))?, &cast(context, y, wide(dtype))?, adjoints)
@@ -55,7 +58,8 @@ pub(super) fn define(ops: &mut Registry) {
 
 /// Matrix `index` of a batch with two or more axes.
 fn matrix<'a, T>(data: &'a [T], dims: &[usize], index: usize, transposed: bool) -> Matrix<'a, T> {
-    let (rows, columns) = (dims[dims.len() - 2], dims[dims.len() - 1]);
+    let rows = dims[dims.len() - 2];
+    let columns = dims[dims.len() - 1];
     let matrix = Matrix::new(&data[index * rows * columns..], rows, columns);
     if transposed { matrix.transposed() } else { matrix }
 }
@@ -65,9 +69,11 @@ fn sizes(x: &Tensor, y: &Tensor, transposes: [bool; 2]) -> Result<[usize; 3]> {
     let last_two = |x: &Tensor, transposed: bool| {
         [!transposed, transposed].map(|it| x.dims()[x.rank() - 1 - usize::from(it)])
     };
-    let ([m, k], [inner, n]) = (last_two(x, transposes[0]), last_two(y, transposes[1]));
-    let ([x_note, y_note], x, y) =
-        (transposes.map(|it| if it { " transposed" } else { "" }), x.shape(), y.shape());
+    let [m, k] = last_two(x, transposes[0]);
+    let [inner, n] = last_two(y, transposes[1]);
+    let [x_note, y_note] = transposes.map(|it| if it { " transposed" } else { "" });
+    let x = x.shape();
+    let y = y.shape();
     ensure!(
         k == inner,
         InvalidArgument,
@@ -102,17 +108,21 @@ pub(super) fn batched<T: Number>(
 ) -> Result<Tensor> {
     args::expect_rank(x, "the first operand", 2)?;
     args::expect_rank(y, "the second operand", 2)?;
-    let ([m, k, n], a, b) = (sizes(x, y, transposes)?, x.as_slice::<T>()?, y.as_slice::<T>()?);
-    let (x_batch, y_batch) = (&x.dims()[..x.rank() - 2], &y.dims()[..y.rank() - 2]);
-    let (batch, pool) = (args::broadcast(x_batch, y_batch)?, context.pool());
+    let [m, k, n] = sizes(x, y, transposes)?;
+    let a = x.as_slice::<T>()?;
+    let b = y.as_slice::<T>()?;
+    let x_batch = &x.dims()[..x.rank() - 2];
+    let y_batch = &y.dims()[..y.rank() - 2];
+    let batch = args::broadcast(x_batch, y_batch)?;
+    let pool = context.pool();
     let mut output = context.allocate(T::DTYPE, args::joined(&[&batch, &[m, n]])?)?;
     if output.is_empty() {
         return Ok(output);
     }
     if !transposes[0] && y_batch.iter().all(|&size| size == 1) {
         // One right operand serves all, so the batch is just more rows.
-        let (a, b) =
-            (Matrix::new(a, batch.elements() * m, k), matrix(b, y.dims(), 0, transposes[1]));
+        let a = Matrix::new(a, batch.elements() * m, k);
+        let b = matrix(b, y.dims(), 0, transposes[1]);
         multiply_on(pool, output.as_mut_slice()?, a, b, &|_, _| {});
         return Ok(output);
     }
@@ -127,10 +137,8 @@ pub(super) fn batched<T: Number>(
                 })
                 .1
             };
-            let (a, b) = (
-                matrix(a, x.dims(), at(0), transposes[0]),
-                matrix(b, y.dims(), at(1), transposes[1]),
-            );
+            let a = matrix(a, x.dims(), at(0), transposes[0]);
+            let b = matrix(b, y.dims(), at(1), transposes[1]);
             multiply_on(pool, product, a, b, &|_, _| {});
         }
     });

@@ -114,7 +114,9 @@ impl<T: Element> Fold<T> {
             return Ok(output);
         }
         // One pass for each run of reduced axes, from the innermost.
-        let (dims, mut inner, mut len) = (x.shape().clone(), 1, 1);
+        let dims = x.shape().clone();
+        let mut inner = 1;
+        let mut len = 1;
         for (size, reduced) in
             dims.iter().zip(reduced).rev().filter(|(size, _)| **size > 1).chain([(&1, &false)])
         {
@@ -164,7 +166,8 @@ impl<T: Element> Fold<T> {
 /// Which axes are reduced, the result's shape, and how many elements go into each result.
 fn plan(dims: &[usize], axes: &Tensor, keep_dims: bool) -> Result<(List<bool>, Shape, usize)> {
     let reduced = args::axis_set(Ints::of(axes)?.iter(), dims.len())?;
-    let (mut shape, mut count) = (Shape::SCALAR, 1);
+    let mut shape = Shape::SCALAR;
+    let mut count = 1;
     for (&size, &reduced) in dims.iter().zip(&reduced) {
         count *= if reduced { size } else { 1 };
         if keep_dims || !reduced {
@@ -250,7 +253,8 @@ pub(super) fn extremes<T: Number>(dtype: DType) -> (T, T) {
 }
 
 fn scan<T: Number>(spec: &KernelSpec, start: T, combine: fn(T, T) -> T) -> Made {
-    let (exclusive, reverse): (bool, bool) = (spec.attr("exclusive")?, spec.attr("reverse")?);
+    let exclusive: bool = spec.attr("exclusive")?;
+    let reverse: bool = spec.attr("reverse")?;
     single(move |context| {
         let mut x = context.take_input(0);
         let axis = args::axis(args::int(context.input(1), "the axis")?, x.rank())?;

@@ -26,7 +26,8 @@ pub(super) fn define(ops: &mut Registry) {
          { sorted: bool = true, T: type, Tk: type = int32, index_type: type = int32 }",
     ] {
         ops.define(signature, |spec| {
-            let (k, index) = (spec.attr("k").unwrap_or(0), spec.node().output_types()[1]);
+            let k = spec.attr("k").unwrap_or(0);
+            let index = spec.node().output_types()[1];
             numbers!(spec, T => kernel(move |context| top_k::<T>(context, k, index)))
         });
     }
@@ -52,7 +53,8 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define(&format!("ListDiff(x: T, y: T) -> (out: T, idx: out_idx) {attrs}"), |spec| {
         let index = spec.attr("out_idx")?;
         kernel(move |context| {
-            let (x, excluded) = (keys(context, 0)?, HashSet::<Key>::from_iter(keys(context, 1)?));
+            let x = keys(context, 0)?;
+            let excluded = HashSet::<Key>::from_iter(keys(context, 1)?);
             let kept: Vec<usize> = (0..x.len()).filter(|&at| !excluded.contains(&x[at])).collect();
             context.set_output(0, take_rows(context, context.input(0), &kept)?);
             context.set_output(1, args::size_vector(context, index, &kept)?);
@@ -65,10 +67,12 @@ pub(super) fn define(ops: &mut Registry) {
 fn arg_extreme<T: Number>(context: &Context, max: bool, index: DType) -> Result<Tensor> {
     let x = cast(context, context.input(0).clone(), T::DTYPE)?;
     let axis = args::axis(args::int(context.input(1), "the axis")?, x.rank())?;
-    let ([_, len, inner], mut shape) = (args::around(x.dims(), axis), x.shape().clone());
+    let [_, len, inner] = args::around(x.dims(), axis);
+    let mut shape = x.shape().clone();
     ensure!(len > 0, InvalidArgument, "the axis {axis} of the shape {shape} is empty");
     shape.remove(axis);
-    let (mut output, inner) = (context.allocate(DType::I64, shape)?, inner.max(1));
+    let mut output = context.allocate(DType::I64, shape)?;
+    let inner = inner.max(1);
     for (positions, block) in output
         .as_mut_slice()?
         .chunks_exact_mut(inner)
@@ -91,7 +95,8 @@ fn first_best<'a, T: Number>(
     worst: T,
     better: impl Fn(&T, &T) -> bool,
 ) -> i64 {
-    let (mut best, mut best_at) = (worst, 0);
+    let mut best = worst;
+    let mut best_at = 0;
     for (at, value) in values.enumerate() {
         best_at = std::hint::select_unpredictable(better(value, &best), at, best_at);
         best = if better(value, &best) { *value } else { best };
@@ -106,8 +111,8 @@ fn top_k<T: Number>(context: &mut Context, k: usize, index: DType) -> Result<()>
     let mut shape = x.shape().clone();
     let len = std::mem::replace(&mut shape[x.rank() - 1], k);
     ensure!(k <= len, InvalidArgument, "k is {k}, but the input has the shape {}", x.shape());
-    let (mut values, mut positions) =
-        (context.allocate(T::DTYPE, &shape)?, context.allocate(DType::I64, shape)?);
+    let mut values = context.allocate(T::DTYPE, &shape)?;
+    let mut positions = context.allocate(DType::I64, shape)?;
     if !values.is_empty() {
         let mut order = Vec::new();
         let outputs = values
@@ -148,7 +153,8 @@ fn first_in_order(
 fn in_top_k(context: &Context, k: i64) -> Result<Tensor> {
     let [batch, classes] = args::dims(context.input(0), "the predictions")?;
     args::expect_shape(context.input(1), "the targets", &[batch])?;
-    let (predictions, targets) = (context.input(0).as_slice::<f32>()?, Ints::of(context.input(1))?);
+    let predictions = context.input(0).as_slice::<f32>()?;
+    let targets = Ints::of(context.input(1))?;
     let mut output = context.allocate(DType::Bool, [batch])?;
     for (at, hit) in output.as_mut_slice::<bool>()?.iter_mut().enumerate() {
         let row = &predictions[at * classes..][..classes];
@@ -184,8 +190,10 @@ fn keys(context: &Context, input: usize) -> Result<Vec<Key>> {
 }
 
 fn unique(context: &mut Context, index: DType) -> Result<()> {
-    let (mut seen, mut firsts, mut counts, mut ids) =
-        (HashMap::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut seen = HashMap::new();
+    let mut firsts = Vec::new();
+    let mut counts = Vec::new();
+    let mut ids = Vec::new();
     for (at, key) in keys(context, 0)?.into_iter().enumerate() {
         let id = *seen.entry(key).or_insert(firsts.len());
         if id == firsts.len() {

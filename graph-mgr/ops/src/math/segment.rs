@@ -17,7 +17,8 @@ pub(super) fn define(ops: &mut Registry) {
         ("Max", Combine::Max),
         ("Min", Combine::Min),
     ];
-    let (inputs, attrs) = ("data: T, segment_ids: Tindices", "T: type, Tindices: type");
+    let inputs = "data: T, segment_ids: Tindices";
+    let attrs = "T: type, Tindices: type";
     for (kind, combine) in kinds {
         let head =
             format!("UnsortedSegment{kind}({inputs}, num_segments: Tnumsegments) -> (output: T)");
@@ -28,7 +29,8 @@ pub(super) fn define(ops: &mut Registry) {
     for (kind, combine) in kinds.into_iter().chain([("Mean", Combine::Add)]) {
         let signature = format!("Segment{kind}({inputs}) -> (output: T) {{ {attrs} }}");
         ops.define(&signature, move |spec| {
-            let (dtype, mean): (DType, _) = (spec.attr("T")?, kind == "Mean");
+            let dtype: DType = spec.attr("T")?;
+            let mean = kind == "Mean";
             let inner = single(move |context| sorted(context, combine, mean));
             if mean { computed_in(spec, dtype, summed_in(dtype), inner) } else { inner }
         });
@@ -36,8 +38,9 @@ pub(super) fn define(ops: &mut Registry) {
 }
 
 fn unsorted(context: &Context, combine: Combine) -> Result<Tensor> {
-    let (data, ids, count) =
-        (context.input(0), context.input(1), args::size(context.input(2), "num_segments")?);
+    let data = context.input(0);
+    let ids = context.input(1);
+    let count = args::size(context.input(2), "num_segments")?;
     let Some(rest) = data.dims().strip_prefix(ids.dims()) else {
         bail!(
             InvalidArgument,
@@ -59,7 +62,8 @@ fn unsorted(context: &Context, combine: Combine) -> Result<Tensor> {
     };
     let mut output =
         filled(context, args::joined(&[&[count], rest])?, &cast(context, start, data.dtype())?)?;
-    let (ids, width) = (Ints::of(ids)?, rest.iter().product());
+    let ids = Ints::of(ids)?;
+    let width = rest.iter().product();
     let mut combiner = Combiner::new(combine, &mut output, data)?;
     for row in (0..ids.len()).filter(|&row| width > 0 && ids.get(row) >= 0) {
         combiner.run(ids.index(row, count)? * width, row * width, width);
@@ -83,7 +87,8 @@ fn sorted(context: &Context, combine: Combine, mean: bool) -> Result<Tensor> {
     let shape =
         args::joined(&[&[ids.last().map_or(0, |&last| last as usize + 1)], &data.dims()[1..]])?;
     let mut output = constant(shape, usize::from(combine == Combine::Mul))?;
-    let (width, mut row) = (data.dims()[1..].iter().product(), 0);
+    let width = data.dims()[1..].iter().product();
+    let mut row = 0;
     for segment in ids.chunk_by(i64::eq) {
         let start = segment[0] as usize * width;
         Combiner::new(Combine::Update, &mut output, data)?.run(start, row * width, width);

@@ -56,7 +56,8 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define(
         "Cast(x: SrcT) -> (y: DstT) { SrcT: type, DstT: type, Truncate: bool = false }",
         |spec| {
-            let (from, to): (DType, DType) = (spec.attr("SrcT")?, spec.attr("DstT")?);
+            let from: DType = spec.attr("SrcT")?;
+            let to: DType = spec.attr("DstT")?;
             let dropped = mantissa_bits(from)
                 .zip(mantissa_bits(to))
                 .and_then(|(from, to)| from.checked_sub(to));
@@ -172,7 +173,8 @@ fn erfc(x: f32) -> f32 {
         0.999499,
         -1.2654887,
     ];
-    let (t, mut series) = (1.0 / x.abs().mul_add(0.5, 1.0), 0.0f32);
+    let t = 1.0 / x.abs().mul_add(0.5, 1.0);
+    let mut series = 0.0f32;
     for coefficient in &SERIES {
         series = series.mul_add(t, *coefficient);
     }

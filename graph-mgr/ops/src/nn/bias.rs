@@ -24,20 +24,25 @@ pub(super) fn define(ops: &mut Registry) {
             })
         });
     }
-    ops.define("BiasAddGrad(out_backprop: T) -> (output: T) { T: type, data_format: string = 'NHWC' }", move |spec| {
-        let first = channels_first(spec);
-        numbers!(spec, T => single(move |context| {
-            let x = context.take_input(0);
-            let axis = channel_axis(&x, first)?;
-            let (reduced, shape): (List<bool>, _) = ((0..x.rank()).map(|at| at != axis).collect(), [x.dims()[axis]]);
-            Fold::<T>::sum().apply(context, x, &reduced, shape.into())
-        }))
-    });
+    ops.define(
+        "BiasAddGrad(out_backprop: T) -> (output: T) { T: type, data_format: string = 'NHWC' }",
+        move |spec| {
+            let first = channels_first(spec);
+            numbers!(spec, T => single(move |context| {
+                let x = context.take_input(0);
+                let axis = channel_axis(&x, first)?;
+                let reduced: List<bool> = (0..x.rank()).map(|at| at != axis).collect();
+                let shape = [x.dims()[axis]];
+                Fold::<T>::sum().apply(context, x, &reduced, shape.into())
+            }))
+        },
+    );
 }
 
 /// The input, and the bias in a shape that broadcasts along its channels.
 fn operands(context: &mut Context, channels_first: bool) -> Result<(Tensor, Tensor)> {
-    let (x, bias) = (context.take_input(0), context.take_input(1));
+    let x = context.take_input(0);
+    let bias = context.take_input(1);
     let axis = channel_axis(&x, channels_first)?;
     args::expect_shape(&bias, "the bias", &[x.dims()[axis]])?;
     let shape: Shape = (axis..x.rank()).map(|at| if at == axis { bias.len() } else { 1 }).collect();

@@ -49,7 +49,8 @@ impl Rewrite for Fuse {
         for id in graph.ids() {
             graph[id].predecessors().for_each(|from| users[from] = (users[from].0 + 1, id));
         }
-        let (mut taken, mut kept) = (vec![false; users.len()], vec![true; users.len()]);
+        let mut taken = vec![false; users.len()];
+        let mut kept = vec![true; users.len()];
         // Of two chains that meet in a sum, the later takes it, since the other's result is ready
         // by then.
         for head in graph.order()?.into_iter().rev() {
@@ -83,7 +84,8 @@ impl Rewrite for Fuse {
 /// One node that does what the chain does. It bears the name of the first, and knows those of the
 /// others for errors.
 fn fused(graph: &Graph, signature: &Arc<Signature>, chain: &[NodeId]) -> Result<Node> {
-    let (head, rest) = (&graph[chain[0]], chain[1..].iter().map(|&id| &graph[id]));
+    let head = &graph[chain[0]];
+    let rest = chain[1..].iter().map(|&id| &graph[id]);
     let mut inputs = head.inputs.clone();
     for pair in chain.windows(2) {
         inputs.extend(graph[pair[1]].inputs.iter().copied().filter(|input| input.node != pair[0]));

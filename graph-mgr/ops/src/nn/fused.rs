@@ -46,7 +46,8 @@ impl Fusion {
         if !spec.node().op().starts_with("_Fused") {
             return Ok(Self::default());
         }
-        let (mut steps, mut operands) = (Vec::new(), 2);
+        let mut steps = Vec::new();
+        let mut operands = 2;
         for name in spec.attr::<Vec<&str>>("fused_ops")? {
             let other = |function| Step::Activate(Activation::Other(function));
             let step = match name {
@@ -91,8 +92,10 @@ impl Fusion {
         context: &'a Context,
         shape: &Shape,
     ) -> Result<Epilogue<'a, T>> {
-        let (channels, mut passes, mut input, mut taken) =
-            (shape[shape.rank() - 1], Passes::new(), 2, 0);
+        let channels = shape[shape.rank() - 1];
+        let mut passes = Passes::new();
+        let mut input = 2;
+        let mut taken = 0;
         let by_channel = |x: &Tensor| {
             x.len() == channels && x.dims().last() == Some(&channels) && x.rank() <= shape.rank()
         };
@@ -211,7 +214,8 @@ impl<T: Real> Epilogue<'_, T> {
         if self.passes.is_empty() {
             return;
         }
-        let (block, channel) = (BLOCK.next_multiple_of(self.channels), start % self.channels);
+        let block = BLOCK.next_multiple_of(self.channels);
+        let channel = start % self.channels;
         for (index, values) in tile.chunks_mut(block).enumerate() {
             self.passes
                 .iter()

@@ -19,14 +19,16 @@ pub(super) fn define(ops: &mut Registry) {
                 .map(|at| format!(", reserve_space_{at}: {u}"))
                 .collect::<String>()
         };
-        let (saved, unused) = (reserves(1, 2 + third), reserves(3 + third, 2));
+        let saved = reserves(1, 2 + third);
+        let unused = reserves(3 + third, 2);
         let signature = format!(
             "FusedBatchNorm{version}(x: T, scale: {u}, offset: {u}, mean: {u}, variance: {u}) \
              -> (y: T, batch_mean: {u}, batch_variance: {u}{saved}) \
              {{ {types}, exponential_avg_factor: float = 1, {common} }}"
         );
         ops.define(&signature, |spec| {
-            let (norm, factor) = (Norm::new(spec)?, spec.attr("exponential_avg_factor")?);
+            let norm = Norm::new(spec)?;
+            let factor = spec.attr("exponential_avg_factor")?;
             floats!(spec, T => kernel(move |context| norm.forward::<T>(context, factor)))
         });
         let signature = format!(
@@ -42,8 +44,8 @@ pub(super) fn define(ops: &mut Registry) {
         "BatchNormWithGlobalNormalization(t: T, m: T, v: T, beta: T, gamma: T) -> (result: T) \
          { T: type, variance_epsilon: float, scale_after_normalization: bool }",
         |spec| {
-            let (epsilon, scaled): (f32, bool) =
-                (spec.attr("variance_epsilon")?, spec.attr("scale_after_normalization")?);
+            let epsilon: f32 = spec.attr("variance_epsilon")?;
+            let scaled: bool = spec.attr("scale_after_normalization")?;
             floats!(spec, T => single(move |context| {
                 let x = context.take_input(0);
                 let [mean, variance, offset, scale] = per_channel::<T, 4>(context, x.shape(), 1)?;
@@ -59,8 +61,10 @@ pub(super) fn define(ops: &mut Registry) {
             let radius: usize = spec.attr("depth_radius")?;
             let [bias, alpha, beta]: [f32; 3] = [spec.attr("bias")?, spec.attr("alpha")?, spec.attr("beta")?];
             floats!(spec, T => single(move |context| {
-                let ([.., depth], x) = (args::dims::<4>(context.input(0), "the input")?, context.input(0));
-                let (mut output, x) = (context.allocate(x.dtype(), x.shape())?, x.as_slice::<T>()?);
+                let [.., depth] = args::dims::<4>(context.input(0), "the input")?;
+                let x = context.input(0);
+                let mut output = context.allocate(x.dtype(), x.shape())?;
+                let x = x.as_slice::<T>()?;
                 for (at, y) in output.as_mut_slice::<T>()?.iter_mut().enumerate() {
                     let near = &x[at - (at % depth).min(radius)..=at + (depth - 1 - at % depth).min(radius)];
                     *y = x[at] * (T::from(bias) + T::from(alpha) * near.iter().map(|x| x * x).sum::<T>()).powf(T::from(-beta));
@@ -99,7 +103,9 @@ fn normalise<T: Real>(
     offset: &[T],
 ) -> Result<Tensor> {
     let [mean, factor, offset] = [mean, factor, offset].map(|channels| repeated(channels, x.len()));
-    let (mean, factor, offset) = (&*mean, &*factor, &*offset);
+    let mean = &*mean;
+    let factor = &*factor;
+    let offset = &*offset;
     pieces(context.pool(), x.as_mut_slice::<T>()?, rows_piece(mean.len(), 1), &|_, rows| {
         vectorize::<T>(
             #[inline(always)]
@@ -133,7 +139,8 @@ fn moments<T: Real>(
     other: &[T],
     term: impl Fn(T, T) -> T,
 ) -> Result<Vec<T>> {
-    let (mut terms, mean) = (x.clone(), &*repeated(mean, x.len()));
+    let mut terms = x.clone();
+    let mean = &*repeated(mean, x.len());
     for (row, other) in terms
         .as_mut_slice::<T>()?
         .chunks_mut(mean.len().max(1))
@@ -173,7 +180,8 @@ impl Norm {
 
     /// Input 0, with its channels last.
     fn take_images(&self, context: &mut Context) -> Result<Tensor> {
-        let (x, given) = (self.format.read(context, 0)?, context.take_input(0));
+        let x = self.format.read(context, 0)?;
+        let given = context.take_input(0);
         ensure!(
             matches!(x.rank(), 4 | 5),
             InvalidArgument,
@@ -210,10 +218,8 @@ impl Norm {
             let mut fresh =
                 [Tensor::vector(&mean), variance((count - T::ONE).max(count.min(T::ONE)))];
             for (fresh, old) in fresh.iter_mut().zip(&statistics).filter(|_| momentum != 1.0) {
-                let (pairs, share) = (
-                    fresh.as_mut_slice::<T>()?.iter_mut().zip(old.as_slice::<T>()?),
-                    T::from_f64(momentum.into()),
-                );
+                let pairs = fresh.as_mut_slice::<T>()?.iter_mut().zip(old.as_slice::<T>()?);
+                let share = T::from_f64(momentum.into());
                 pairs.for_each(|(fresh, &old)| *fresh = (T::ONE - share) * old + share * *fresh);
             }
             let [running_mean, running_variance] = fresh;
@@ -230,14 +236,14 @@ impl Norm {
     }
 
     fn backward<T: Real>(&self, context: &mut Context) -> Result<()> {
-        let (mut dy, x) = (self.take_images(context)?, self.format.read(context, 1)?);
+        let mut dy = self.take_images(context)?;
+        let x = self.format.read(context, 1)?;
         args::expect_shape(&dy, "y_backprop", x.dims())?;
         let [scale, mean, variance] = per_channel::<T, 3>(context, x.shape(), 2)?;
-        let (inverse, channels) = (self.inverse_deviations(variance), scale.len().max(1));
-        let (totals, mut along) = (
-            sums::<T>(context, dy.clone())?,
-            moments(context, &x, mean, dy.as_slice()?, T::times)?,
-        );
+        let inverse = self.inverse_deviations(variance);
+        let channels = scale.len().max(1);
+        let totals = sums::<T>(context, dy.clone())?;
+        let mut along = moments(context, &x, mean, dy.as_slice()?, T::times)?;
         along.iter_mut().zip(&inverse).for_each(|(along, &inverse)| *along *= inverse);
         // In training, each input also moves the batch's mean and variance.
         let share = if self.training { T::from_count(x.len() / channels).recip() } else { T::ZERO };
@@ -247,8 +253,9 @@ impl Norm {
         for (dy, x) in
             dy.as_mut_slice::<T>()?.chunks_mut(period).zip(x.as_slice::<T>()?.chunks(period))
         {
-            let ([scale, mean, inverse, totals, along], x) =
-                (vectors.each_ref().map(|it| &it[..dy.len()]), &x[..dy.len()]);
+            let [scale, mean, inverse, totals, along] =
+                vectors.each_ref().map(|it| &it[..dy.len()]);
+            let x = &x[..dy.len()];
             for (c, dy) in dy.iter_mut().enumerate() {
                 *dy = scale[c]
                     * inverse[c]

@@ -10,15 +10,18 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define(&format!("ExtractImagePatches(images: T) -> (patches: T) {attrs}"), |spec| {
         let mut sliding = Sliding::new(spec, 2)?;
         let spatial = |name| sliding.spatial(name, &spec.attr::<Vec<i64>>(name)?);
-        let (taps, rates) = (spatial("ksizes")?, spatial("rates")?);
+        let taps = spatial("ksizes")?;
+        let rates = spatial("rates")?;
         sliding.dilations = rates;
         single(move |context| {
-            let (x, window) = (context.input(0), sliding.over(context.input(0).dims(), &taps)?);
-            let (channels, patch) =
-                (window.channels, window.taps().saturating_mul(window.channels));
+            let x = context.input(0);
+            let window = sliding.over(context.input(0).dims(), &taps)?;
+            let channels = window.channels;
+            let patch = window.taps().saturating_mul(window.channels);
             let mut output = zeros(context, x.dtype(), window.output_shape(patch)?)?;
             if !output.is_empty() {
-                let (pixels, mut mover) = (output.len() / patch, Mover::new(&mut output, x)?);
+                let pixels = output.len() / patch;
+                let mut mover = Mover::new(&mut output, x)?;
                 window.each_pixel(0, pixels, |at, position| {
                     window.each_tap(position, |tap, pixel| {
                         mover.run(at * patch + tap * channels, pixel * channels, channels)

@@ -16,15 +16,15 @@ pub(super) fn define(ops: &mut Registry) {
             "ksize: list(int), strides: list(int), padding: string, data_format: string = '{format}'"
         )
     };
-    let (planar, solid) = (attrs("NHWC"), attrs("NDHWC"));
-    let (explicit, fed) = (
-        format!("{planar}, explicit_paddings: list(int) = []"),
-        "padding: string, data_format: string = 'NHWC'",
-    );
+    let planar = attrs("NHWC");
+    let solid = attrs("NDHWC");
+    let explicit = format!("{planar}, explicit_paddings: list(int) = []");
+    let fed = "padding: string, data_format: string = 'NHWC'";
     let mut define = |head: &str, attrs: &str, types: &str, make: fn(&KernelSpec) -> Made| {
         ops.define(&format!("{head} -> (output: T) {{ {attrs}, T: type{types} }}"), make);
     };
-    let (single, original) = (" = float32", "orig_input: T, orig_output: T, grad: T");
+    let single = " = float32";
+    let original = "orig_input: T, orig_output: T, grad: T";
     define("MaxPool(input: T)", &explicit, single, max);
     define("MaxPoolV2(input: T, ksize: int32, strides: int32)", fed, single, max);
     define("MaxPool3D(input: T)", &solid, "", max);
@@ -99,7 +99,8 @@ impl Pooling {
     ) -> Made {
         single(move |context| {
             let x = self.sliding.format.read(context, 0)?;
-            let (window, x) = (self.over(context, x.dims())?, x.as_slice::<T>()?);
+            let window = self.over(context, x.dims())?;
+            let x = x.as_slice::<T>()?;
             let channels = window.channels;
             let mut output = context.allocate(T::DTYPE, window.output_shape(channels)?)?;
             pieces(
@@ -134,7 +135,8 @@ impl Pooling {
         shape: Shape,
         index: usize,
     ) -> Result<(Window, Tensor, Tensor)> {
-        let (window, dy) = (self.over(context, &shape)?, self.sliding.format.read(context, index)?);
+        let window = self.over(context, &shape)?;
+        let dy = self.sliding.format.read(context, index)?;
         args::expect_shape(&dy, "the output's gradient", &window.output_shape(window.channels)?)?;
         let dx = context.zeros(dy.dtype(), shape)?;
         Ok((window, dy, dx))
@@ -171,7 +173,8 @@ fn max_of_channels(spec: &KernelSpec, size: usize) -> Made {
         let x = context.take_input(0);
         let [batch, height, width, channels] = args::dims(&x, "the input")?;
         ensure!(channels % size == 0, Unimplemented, "a window of {size} must divide the {channels} channels");
-        let (rows, shape) = (x.len() / size, [batch, height, width, channels / size]);
+        let rows = x.len() / size;
+        let shape = [batch, height, width, channels / size];
         Fold::<T>::max(T::DTYPE).apply(context, x.reshape([rows, size])?, &[false, true], shape.into())
     }))
 }
@@ -192,7 +195,8 @@ fn each_output<T: Real>(
     dx: &mut [T],
     spread: impl Fn([usize; 4], &[T], usize, &mut [T]) + Sync,
 ) {
-    let (channels, outputs) = (window.channels, window.outputs());
+    let channels = window.channels;
+    let outputs = window.outputs();
     let item = window.inputs() * channels;
     pieces(pool, if dy.is_empty() { &mut [] } else { dx }, rows_piece(item, 4), &|start, dx| {
         let first = start / item * outputs;

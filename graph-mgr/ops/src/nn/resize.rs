@@ -36,17 +36,15 @@ pub(super) fn define(ops: &mut Registry) {
             (format!("Resize{name}Grad({gradient}) -> (output: T) {attrs}"), true),
         ] {
             ops.define(&signature, move |spec| {
-                let (align_corners, half_pixel_centers) =
-                    (spec.attr("align_corners")?, spec.attr("half_pixel_centers")?);
+                let align_corners = spec.attr("align_corners")?;
+                let half_pixel_centers = spec.attr("half_pixel_centers")?;
                 ensure!(
                     !(align_corners && half_pixel_centers),
                     InvalidArgument,
                     "align_corners excludes half_pixel_centers"
                 );
-                let (resize, dtype) = (
-                    Resize { method, align_corners, half_pixel_centers },
-                    spec.node().output_types()[0],
-                );
+                let resize = Resize { method, align_corners, half_pixel_centers };
+                let dtype = spec.node().output_types()[0];
                 single(move |context| {
                     resize.run(context, backward).and_then(|resized| cast(context, resized, dtype))
                 })
@@ -78,8 +76,9 @@ impl Resize {
             return context.zeros(x.dtype(), shape);
         }
         for axis in [2, 1] {
-            let ([_, from, inner], to, mut shape) =
-                (args::around(x.dims(), axis), sizes[axis - 1], x.shape().clone());
+            let [_, from, inner] = args::around(x.dims(), axis);
+            let to = sizes[axis - 1];
+            let mut shape = x.shape().clone();
             shape[axis] = to;
             if self.method == Method::Nearest && !backward {
                 let sources = &mut (0..to).map(|at| self.taps(at, from, to)[0].0 as i64);
@@ -92,9 +91,10 @@ impl Resize {
                 )?;
                 continue;
             }
-            let (input, mut output) =
-                (cast(context, x, DType::F32)?, context.zeros(DType::F32, shape)?);
-            let (sources, targets) = (input.as_slice::<f32>()?, output.as_mut_slice::<f32>()?);
+            let input = cast(context, x, DType::F32)?;
+            let mut output = context.zeros(DType::F32, shape)?;
+            let sources = input.as_slice::<f32>()?;
+            let targets = output.as_mut_slice::<f32>()?;
             for (sources, targets) in
                 sources.chunks_exact(from * inner).zip(targets.chunks_exact_mut(to * inner))
             {
@@ -119,13 +119,11 @@ impl Resize {
     /// The inputs of output `at` with their weights, of which the unused are zero.
     fn taps(&self, at: usize, from: usize, to: usize) -> [(usize, f32); 4] {
         let ends = usize::from(self.align_corners && to > 1);
-        let (scale, half) = (
-            (from - ends) as f32 / (to - ends) as f32,
-            if self.half_pixel_centers { 0.5 } else { 0.0 },
-        );
+        let scale = (from - ends) as f32 / (to - ends) as f32;
+        let half = if self.half_pixel_centers { 0.5 } else { 0.0 };
         let centre = (at as f32 + half) * scale;
-        let (floor, inside) =
-            ((centre - half).floor(), |index: f32| (index as usize).min(from - 1));
+        let floor = (centre - half).floor();
+        let inside = |index: f32| (index as usize).min(from - 1);
         let t = centre - half - floor;
         match self.method {
             Method::Nearest => [1.0, 0.0, 0.0, 0.0].map(|weight| {
@@ -137,12 +135,11 @@ impl Resize {
             Method::Bicubic => {
                 // Keys' kernel, which TensorFlow tabulates at 1024 points. The newer mode leaves
                 // out what lies outside.
-                let (t, a) = (
-                    (t * 1024.0).round_ties_even() / 1024.0,
-                    if self.half_pixel_centers { -0.5 } else { -0.75 },
-                );
+                let t = (t * 1024.0).round_ties_even() / 1024.0;
+                let a = if self.half_pixel_centers { -0.5 } else { -0.75 };
                 let taps = [-1.0f32, 0.0, 1.0, 2.0].map(|step| {
-                    let (x, index) = ((t - step).abs(), floor + step);
+                    let x = (t - step).abs();
+                    let index = floor + step;
                     let weight = if x <= 1.0 {
                         ((a + 2.0) * x - (a + 3.0)) * x * x + 1.0
                     } else {

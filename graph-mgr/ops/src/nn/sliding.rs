@@ -77,7 +77,8 @@ pub(super) struct Sliding {
 
 impl Sliding {
     pub fn new(spec: &KernelSpec, rank: usize) -> Result<Self> {
-        let (attrs, format) = (&spec.node().attrs, Format::of(spec)?);
+        let attrs = &spec.node().attrs;
+        let format = Format::of(spec)?;
         let list = |name| attrs.optional::<Vec<i64>>(name).map(Option::unwrap_or_default);
         let mut margins = [[0; 2]; 3];
         let padding = match spec.attr("padding")? {
@@ -116,7 +117,9 @@ impl Sliding {
 
     /// The spatial part of a list with a positive number for each axis.
     pub fn spatial(&self, what: &str, values: &[i64]) -> Result<[usize; 3]> {
-        let (mut list, rank, mut spatial) = (List::from_slice(values), self.rank, [1; 3]);
+        let mut list = List::from_slice(values);
+        let rank = self.rank;
+        let mut spatial = [1; 3];
         self.format.reorder(&mut list);
         let valid =
             list.len() == rank + 2 && list.iter().all(|value| (1..MAX_STEP).contains(value));
@@ -143,7 +146,8 @@ impl Sliding {
 
     /// Lays a window of the sizes `taps` over a tensor with its channels last.
     pub fn over(&self, dims: &[usize], taps: &[usize]) -> Result<Window> {
-        let (rank, shape) = (self.rank, || Shape::from(dims));
+        let rank = self.rank;
+        let shape = || Shape::from(dims);
         ensure!(
             dims.len() == rank + 2,
             InvalidArgument,
@@ -154,8 +158,10 @@ impl Sliding {
         let mut axes =
             [Axis { input: 1, taps: 1, stride: 1, dilation: 1, before: 0, output: 1 }; 3];
         for at in 3 - rank..3 {
-            let (input, taps) = (dims[at + rank - 2], taps[taps.len() + at - 3]);
-            let (stride, dilation) = (self.strides[at], self.dilations[at]);
+            let input = dims[at + rank - 2];
+            let taps = taps[taps.len() + at - 3];
+            let stride = self.strides[at];
+            let dilation = self.dilations[at];
             ensure!(
                 (1..MAX_STEP as usize).contains(&taps),
                 InvalidArgument,

@@ -84,7 +84,8 @@ fn softmax<T: Real>(context: &mut Context) -> Result<Tensor> {
 /// Turns logits into logarithms of probabilities, and returns the probabilities.
 fn both<T: Real>(context: &Context, x: &mut Tensor, classes: usize) -> Result<Tensor> {
     let mut output = context.allocate(T::DTYPE, x.shape())?;
-    let (logs, probabilities) = (x.as_mut_slice::<T>()?, output.as_mut_slice::<T>()?);
+    let logs = x.as_mut_slice::<T>()?;
+    let probabilities = output.as_mut_slice::<T>()?;
     shift(logs, classes);
     probabilities.copy_from_slice(logs);
     T::exp_in_place(probabilities);
@@ -103,14 +104,17 @@ fn log_softmax<T: Real>(context: &mut Context) -> Result<Tensor> {
 }
 
 fn cross_entropy<T: Real>(context: &mut Context) -> Result<()> {
-    let (x, labels) = (context.take_input(0), context.take_input(1));
+    let x = context.take_input(0);
+    let labels = context.take_input(1);
     let shape = args::broadcast(x.dims(), labels.dims())?;
     let full = |x: Tensor| expand(context, &x, &shape);
-    let (mut logs, labels) = (full(x)?, full(labels)?);
+    let mut logs = full(x)?;
+    let labels = full(labels)?;
     let [batch, classes] = args::dims(&logs, "the logits")?;
-    let (mut backprop, mut loss) =
-        (both::<T>(context, &mut logs, classes.max(1))?, context.zeros(T::DTYPE, [batch])?);
-    let (logs, labels) = (logs.as_slice::<T>()?, labels.as_slice::<T>()?);
+    let mut backprop = both::<T>(context, &mut logs, classes.max(1))?;
+    let mut loss = context.zeros(T::DTYPE, [batch])?;
+    let logs = logs.as_slice::<T>()?;
+    let labels = labels.as_slice::<T>()?;
     for (row, loss) in loss.as_mut_slice::<T>()?.iter_mut().enumerate() {
         *loss = -Simd::best()
             .dot(&logs[row * classes..][..classes], &labels[row * classes..][..classes]);
@@ -126,11 +130,14 @@ fn cross_entropy<T: Real>(context: &mut Context) -> Result<()> {
 }
 
 fn sparse_cross_entropy<T: Real>(context: &mut Context) -> Result<()> {
-    let (mut x, labels) = (context.take_input(0), context.take_input(1));
+    let mut x = context.take_input(0);
+    let labels = context.take_input(1);
     let [batch, classes] = args::dims(&x, "the logits")?;
     args::expect_shape(&labels, "the labels", &[batch])?;
-    let (labels, mut loss) = (Ints::of(&labels)?, context.allocate(T::DTYPE, [batch])?);
-    let (values, losses) = (x.as_mut_slice::<T>()?, loss.as_mut_slice::<T>()?);
+    let labels = Ints::of(&labels)?;
+    let mut loss = context.allocate(T::DTYPE, [batch])?;
+    let values = x.as_mut_slice::<T>()?;
+    let losses = loss.as_mut_slice::<T>()?;
     shift(values, classes.max(1));
     for (row, (loss, label)) in losses.iter_mut().zip(labels.iter()).enumerate() {
         ensure!(

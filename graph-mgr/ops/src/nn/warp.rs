@@ -67,9 +67,10 @@ impl Outside {
 }
 
 fn warp(context: &Context, bilinear: bool, outside: Outside) -> Result<Tensor> {
-    let (images, transforms) = (context.input(0), context.input(1));
-    let ([batch, height, width, channels], [count, numbers]) =
-        (args::dims(images, "the images")?, args::dims(transforms, "the transforms")?);
+    let images = context.input(0);
+    let transforms = context.input(1);
+    let [batch, height, width, channels] = args::dims(images, "the images")?;
+    let [count, numbers] = args::dims(transforms, "the transforms")?;
     let fits = numbers == 8 && (count == batch || count == 1);
     ensure!(
         fits,
@@ -81,15 +82,14 @@ fn warp(context: &Context, bilinear: bool, outside: Outside) -> Result<Tensor> {
     ensure!(!sizes.contains(&0), InvalidArgument, "the output's sizes {sizes} must be positive");
     let fill: f32 = context.inputs().nth(3).map_or(Ok(0.0), Tensor::item)?;
 
-    let (input, mut output) = (
-        cast(context, images.clone(), DType::F32)?,
-        context.allocate(DType::F32, [batch, sizes[0], sizes[1], channels])?,
-    );
-    let (input, transforms) =
-        (input.as_slice::<f32>()?, transforms.as_slice::<f32>()?.as_chunks::<8>().0);
+    let input = cast(context, images.clone(), DType::F32)?;
+    let mut output = context.allocate(DType::F32, [batch, sizes[0], sizes[1], channels])?;
+    let input = input.as_slice::<f32>()?;
+    let transforms = transforms.as_slice::<f32>()?.as_chunks::<8>().0;
     for (at, pixel) in output.as_mut_slice::<f32>()?.chunks_exact_mut(channels.max(1)).enumerate() {
-        let (item, y, x) =
-            (at / sizes[1] / sizes[0], (at / sizes[1] % sizes[0]) as f32, (at % sizes[1]) as f32);
+        let item = at / sizes[1] / sizes[0];
+        let y = (at / sizes[1] % sizes[0]) as f32;
+        let x = (at % sizes[1]) as f32;
         let [a0, a1, a2, b0, b1, b2, c0, c1] = transforms[item % count];
         let depth = c0 * x + c1 * y + 1.0;
         let (x, y) = (
@@ -104,7 +104,8 @@ fn warp(context: &Context, bilinear: bool, outside: Outside) -> Result<Tensor> {
                 }
                 _ => fill,
             };
-            let (top, left) = (y.floor(), x.floor());
+            let top = y.floor();
+            let left = x.floor();
             let row = |y| (left + 1.0 - x) * read(y, left) + (x - left) * read(y, left + 1.0);
             *value = match bilinear {
                 _ if depth == 0.0 => fill,

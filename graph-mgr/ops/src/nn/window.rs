@@ -182,8 +182,9 @@ impl Window {
         start: T,
         fold: impl Fn(T, T, T) -> T,
     ) {
-        let (channels, step, mut taps) =
-            (self.channels, self.step(), smallvec::SmallVec::<[(usize, usize); 32]>::new());
+        let channels = self.channels;
+        let step = self.step();
+        let mut taps = smallvec::SmallVec::<[(usize, usize); 32]>::new();
         self.spans(
             first,
             y.len() / channels,
@@ -193,10 +194,12 @@ impl Window {
                 self.each_tap(position, |tap, pixel| taps.push((tap * channels, pixel * channels)));
                 let taps = &taps[..];
                 for at in 0..len {
-                    let (y, mut done) = (&mut y[(index + at) * channels..][..channels], 0);
+                    let y = &mut y[(index + at) * channels..][..channels];
+                    let mut done = 0;
                     macro_rules! block {
                         ($len:literal) => {{
-                            let (channel, mut folded) = (done.min(channels - $len), [start; $len]);
+                            let channel = done.min(channels - $len);
+                            let mut folded = [start; $len];
                             for &(tap, pixel) in taps {
                                 let from = pixel + at * step + channel;
                                 let x = &x[from..from + $len];

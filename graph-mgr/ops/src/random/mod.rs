@@ -28,7 +28,8 @@ enum Source {
 
 impl Source {
     fn new(spec: &KernelSpec) -> Result<Self> {
-        let (node, inputs) = (spec.node(), &spec.node().signature().inputs);
+        let node = spec.node();
+        let inputs = &spec.node().signature().inputs;
         if !node.signature().stateful {
             return Ok(inputs
                 .iter()
@@ -81,16 +82,16 @@ fn from_seeds(seeds: &Tensor) -> Result<Philox> {
 
 /// Without a distribution, it draws integers between its last two inputs.
 fn draw(spec: &KernelSpec, distribution: Option<Distribution>) -> Made {
-    let (source, dtype) = (Source::new(spec)?, spec.node().output_types()[0]);
+    let source = Source::new(spec)?;
+    let dtype = spec.node().output_types()[0];
     single(move |context| {
-        let (shape, last) = (args::shape(context.input(0))?, context.input_count() - 1);
+        let shape = args::shape(context.input(0))?;
+        let last = context.input_count() - 1;
         let distribution = match distribution {
             Some(distribution) => distribution,
             None => {
-                let (low, high) = (
-                    args::int(context.input(last - 1), "minval")?,
-                    args::int(context.input(last), "maxval")?,
-                );
+                let low = args::int(context.input(last - 1), "minval")?;
+                let high = args::int(context.input(last), "maxval")?;
                 ensure!(
                     low < high || shape.elements() == 0,
                     InvalidArgument,
@@ -105,8 +106,8 @@ fn draw(spec: &KernelSpec, distribution: Option<Distribution>) -> Made {
 }
 
 pub(crate) fn define(ops: &mut Registry) {
-    let (seeds, keyed) =
-        ("seed: int = 0, seed2: int = 0", "key: uint64, counter: uint64, alg: int32");
+    let seeds = "seed: int = 0, seed2: int = 0";
+    let keyed = "key: uint64, counter: uint64, alg: int32";
     let bounds = ", minval: dtype, maxval: dtype";
     for (stateful, stateless, inputs, default, distribution) in [
         ("RandomUniform", "RandomUniform", "", " = float32", Some(Distribution::Uniform)),
@@ -128,10 +129,8 @@ pub(crate) fn define(ops: &mut Registry) {
                 "stateful {stateful}(shape: T) -> (output: dtype) {{ {seeds}, dtype: type, T: type }}"
             ));
         }
-        let (tail, size) = (
-            format!("-> (output: dtype) {{ dtype: type{default}"),
-            if inputs.is_empty() { " = int32" } else { "" },
-        );
+        let tail = format!("-> (output: dtype) {{ dtype: type{default}");
+        let size = if inputs.is_empty() { " = int32" } else { "" };
         define(format!(
             "Stateless{stateless}(shape: T, seed: Tseed{inputs}) {tail}, T: type{size}, Tseed: type = int64 }}"
         ));
@@ -150,10 +149,8 @@ pub(crate) fn define(ops: &mut Registry) {
         &format!("StatelessShuffle(value: T, {keyed}) -> (output: T) {{ T: type }}"),
         shuffle,
     );
-    let (inputs, tail) = (
-        "logits: T, num_samples: int32",
-        "-> (output: output_dtype) { T: type, output_dtype: type = int64",
-    );
+    let inputs = "logits: T, num_samples: int32";
+    let tail = "-> (output: output_dtype) { T: type, output_dtype: type = int64";
     ops.define(&format!("stateful Multinomial({inputs}) {tail}, {seeds} }}"), multinomial);
     ops.define(
         &format!("StatelessMultinomial({inputs}, seed: Tseed) {tail}, Tseed: type = int64 }}"),
@@ -188,8 +185,8 @@ pub(crate) fn define(ops: &mut Registry) {
                 let [low, high, key, ..] = state.value_mut()?.as_mut_slice::<i64>()? else {
                     bail!(InvalidArgument, "the generator's state must have three elements")
                 };
-                let (before, blocks) =
-                    ([*low, *high, *key], context.input(2).item::<u64>()?.wrapping_mul(256));
+                let before = [*low, *high, *key];
+                let blocks = context.input(2).item::<u64>()?.wrapping_mul(256);
                 let counter = (u128::from(*low as u64) | u128::from(*high as u64) << 64)
                     .wrapping_add(blocks.into());
                 (*low, *high) = (counter as i64, (counter >> 64) as i64);
@@ -206,20 +203,19 @@ fn shuffle(spec: &KernelSpec) -> Made {
         let Some(&rows) = x.dims().first().filter(|&&rows| rows > 1 && !x.is_empty()) else {
             return Ok(x);
         };
-        let (mut next, mut order) =
-            (source.take(context, (rows - 1).div_ceil(4))?.words(), Vec::from_iter(0..rows));
+        let mut next = source.take(context, (rows - 1).div_ceil(4))?.words();
+        let mut order = Vec::from_iter(0..rows);
         (0..rows - 1).for_each(|at| order.swap(at, at + next() as usize % (rows - at)));
         take_rows(context, &x, &order)
     })
 }
 
 fn multinomial(spec: &KernelSpec) -> Made {
-    let (source, dtype) = (Source::new(spec)?, spec.node().output_types()[0]);
+    let source = Source::new(spec)?;
+    let dtype = spec.node().output_types()[0];
     single(move |context| {
-        let ([batch, classes], count) = (
-            args::dims(context.input(0), "the logits")?,
-            args::size(context.input(1), "num_samples")?,
-        );
+        let [batch, classes] = args::dims(context.input(0), "the logits")?;
+        let count = args::size(context.input(1), "num_samples")?;
         ensure!(classes > 0, InvalidArgument, "the logits have no classes");
         let mut output = context.allocate(DType::I64, [batch, count])?;
         let mut next = source
@@ -231,8 +227,8 @@ fn multinomial(spec: &KernelSpec) -> Made {
             .chunks_mut(count.max(1))
             .zip(logits.as_mut_slice::<f64>()?.chunks_mut(classes))
         {
-            let (max, mut total) =
-                (row.iter().copied().filter(|x| x.is_finite()).fold(f64::MIN, f64::max), 0.0);
+            let max = row.iter().copied().filter(|x| x.is_finite()).fold(f64::MIN, f64::max);
+            let mut total = 0.0;
             for x in &mut *row {
                 total += if x.is_finite() { (*x - max).exp() } else { 0.0 };
                 *x = total;

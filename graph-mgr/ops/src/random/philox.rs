@@ -31,8 +31,8 @@ impl Philox {
         let mut words = [0, 32, 64, 96].map(|shift| (self.counter >> shift) as u32);
         let mut key = [self.key as u32, (self.key >> 32) as u32];
         for _ in 0..10 {
-            let (low, high) =
-                (0xd251_1f53 * u64::from(words[0]), 0xcd9e_8d57 * u64::from(words[2]));
+            let low = 0xd251_1f53 * u64::from(words[0]);
+            let high = 0xcd9e_8d57 * u64::from(words[2]);
             words = [
                 (high >> 32) as u32 ^ words[1] ^ key[0],
                 high as u32,
@@ -65,13 +65,14 @@ pub(super) fn unit_f64(high: u32, low: u32) -> f64 {
 
 /// The Box-Muller transform.
 fn normals_f32(a: u32, b: u32) -> [f32; 2] {
-    let (radius, angle) =
-        ((-2.0 * unit_f32(a).max(1e-7).ln()).sqrt(), (TAU * f64::from(unit_f32(b))) as f32);
+    let radius = (-2.0 * unit_f32(a).max(1e-7).ln()).sqrt();
+    let angle = (TAU * f64::from(unit_f32(b))) as f32;
     [angle.sin() * radius, angle.cos() * radius]
 }
 
 fn normals_f64([a, b, c, d]: [u32; 4]) -> [f64; 2] {
-    let (radius, angle) = ((-2.0 * unit_f64(a, b).max(1e-7).ln()).sqrt(), TAU * unit_f64(c, d));
+    let radius = (-2.0 * unit_f64(a, b).max(1e-7).ln()).sqrt();
+    let angle = TAU * unit_f64(c, d);
     [angle.sin() * radius, angle.cos() * radius]
 }
 
@@ -135,7 +136,8 @@ pub(super) fn sample(
         (Normal, DType::F64) => fill(context, shape, |at| normals_f64(block(at))),
         (Normal, _) if dtype.is_float() => fill(context, shape, |at| {
             let [a, b, c, d] = block(at);
-            let ([w, x], [y, z]) = (normals_f32(a, b), normals_f32(c, d));
+            let [w, x] = normals_f32(a, b);
+            let [y, z] = normals_f32(c, d);
             [w, x, y, z]
         }),
         (TruncatedNormal, DType::F64) => fill::<f64, 2>(context, shape, |at| {

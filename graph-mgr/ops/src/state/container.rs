@@ -24,8 +24,9 @@ pub(super) fn handles<T: Send + 'static>(
     make: impl Fn(&Context) -> Result<Arc<Mutex<T>>> + Send + Sync + 'static,
 ) -> Made {
     let node = spec.node();
-    let (prefix, by_name, by_reference) =
-        (node.name.clone(), node.output_types()[0] == DType::String, node.is_ref_output(0));
+    let prefix = node.name.clone();
+    let by_name = node.output_types()[0] == DType::String;
+    let by_reference = node.is_ref_output(0);
     let count = AtomicU64::new(0);
     single(move |context| {
         (1..context.output_count())

@@ -63,7 +63,8 @@ impl TensorList {
 
     /// Writes an element, growing the list to hold it.
     fn set(&mut self, index: usize, item: Tensor) -> Result<()> {
-        let (dtype, shape) = (item.dtype(), item.shape());
+        let dtype = item.dtype();
+        let shape = item.shape();
         let fits = dtype == self.dtype && self.shape.admits(shape);
         ensure!(
             fits,
@@ -164,7 +165,8 @@ pub(super) fn define(ops: &mut Registry) {
 }
 
 fn making(ops: &mut Registry) {
-    let (shape, output) = ("element_shape: shape_type", "-> (output_handle: variant)");
+    let shape = "element_shape: shape_type";
+    let output = "-> (output_handle: variant)";
     let mut make = |head: String, compute| typed(ops, &head, "shape_type: type", compute);
     make(
         format!("EmptyTensorList({shape}, max_num_elements: int32) -> (handle: variant)"),
@@ -221,7 +223,9 @@ fn making(ops: &mut Registry) {
 /// Cuts the first axis into parts of the given lengths.
 pub(super) fn split(context: &Context, x: &Tensor, lengths: &Tensor) -> Result<Vec<Tensor>> {
     args::expect_rank(x, "the tensor", 1)?;
-    let (lengths, mut start, mut parts) = (Ints::of(lengths)?, 0, Vec::new());
+    let lengths = Ints::of(lengths)?;
+    let mut start = 0;
+    let mut parts = Vec::new();
     for at in 0..check_items(lengths.len())? {
         let len = lengths.index(at, x.dims()[0] - start + 1)?;
         parts.push(narrow(context, x, 0, start, len)?);
@@ -360,8 +364,8 @@ fn reading(ops: &mut Registry) {
     ops.define(
         &(head("Stack", ", element_shape: int32", "tensor: element_dtype") + attrs),
         |spec| {
-            let (dtype, wanted): (_, i64) =
-                (spec.attr("element_dtype")?, spec.attr("num_elements")?);
+            let dtype = spec.attr("element_dtype")?;
+            let wanted: i64 = spec.attr("num_elements")?;
             single(move |context| {
                 let list = TensorList::input(context, dtype)?;
                 let len = list.items.len();
@@ -378,8 +382,8 @@ fn reading(ops: &mut Registry) {
     ops.define(
         &(head("Concat", "", outputs) + " { element_dtype: type, element_shape: shape = ? }"),
         |spec| {
-            let (dtype, hint): (_, PartialShape) =
-                (spec.attr("element_dtype")?, spec.attr("element_shape")?);
+            let dtype = spec.attr("element_dtype")?;
+            let hint: PartialShape = spec.attr("element_shape")?;
             kernel(move |context| concat_list(context, dtype, &hint, &[]))
         },
     );

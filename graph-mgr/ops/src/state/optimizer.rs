@@ -138,7 +138,8 @@ fn signature(rule: &Rule, resource: bool, sparse: bool) -> String {
     let typed =
         |(at, name)| format!("{name}: {}", if at < rule.variables { variable } else { "T" });
     let inputs = rule.arguments.split(' ').enumerate().map(typed).collect::<Vec<_>>().join(", ");
-    let (name, inputs) = (rule.name, inputs.replace("grad: T", &format!("grad: T{indices}")));
+    let name = rule.name;
+    let inputs = inputs.replace("grad: T", &format!("grad: T{indices}"));
     let flag =
         rule.flag.map_or(String::new(), |(flag, default)| format!(", {flag}: bool = {default}"));
     let attrs = format!("T: type{index_type}, use_locking: bool = false{flag}");
@@ -156,9 +157,11 @@ struct Inputs {
 }
 
 fn make(spec: &KernelSpec, rule: Rule) -> Made {
-    let (arguments, variables) = (&spec.node().signature().inputs, rule.variables);
+    let arguments = &spec.node().signature().inputs;
+    let variables = rule.variables;
     let find = |name| arguments.iter().position(|argument| argument.name == name);
-    let (gradient, indices) = (find("grad").unwrap_or(arguments.len() - 1), find("indices"));
+    let gradient = find("grad").unwrap_or(arguments.len() - 1);
+    let indices = find("indices");
     let scalars = (variables..arguments.len())
         .filter(|&index| index != gradient && Some(index) != indices)
         .collect();
@@ -251,7 +254,8 @@ impl Inputs {
             "the gradient",
             &args::joined(&[&args::dims::<1>(indices, "the indices")?, run])?,
         )?;
-        let (indices, width) = (Ints::of(indices)?, run.iter().product::<usize>());
+        let indices = Ints::of(indices)?;
+        let width = run.iter().product::<usize>();
         (0..indices.len()).try_for_each(|at| indices.index(at, rows).map(drop))?;
         for (row, gradient) in indices.iter().zip(gradient.as_slice()?.chunks_exact(width.max(1))) {
             let mut slots: List<_> =

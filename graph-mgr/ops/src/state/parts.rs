@@ -21,7 +21,8 @@ pub fn variant_parts(variant: &Tensor) -> Result<Vec<Tensor>> {
     let (head, items): (Vec<i64>, Vec<Option<&Tensor>>) = match variant.as_object::<TensorList>() {
         Ok(list) => {
             let number = |size: &Option<usize>| size.map_or(-1, |size| size as i64);
-            let (dtype, dims) = (list.dtype.number().into(), list.shape.dims());
+            let dtype = list.dtype.number().into();
+            let dims = list.shape.dims();
             let head = [LIST, dtype, number(&list.capacity), dims.is_some().into()].into_iter();
             (
                 head.chain(dims.into_iter().flatten().map(number)).collect(),
@@ -55,7 +56,8 @@ pub fn variant_from_parts(parts: &[Tensor]) -> Result<Tensor> {
         [NONE] => Tensor::variant(Optional::default()),
         [SOME] => Tensor::variant(Optional { values: Some(values.to_vec()), depth }),
         [LIST, dtype, capacity, has_rank, ref dims @ ..] => {
-            let (dtype, mut values) = (DType::from_number(dtype as i32), values.iter());
+            let dtype = DType::from_number(dtype as i32);
+            let mut values = values.iter();
             ensure!(
                 values.clone().all(|value| value.dtype() == dtype),
                 InvalidArgument,

@@ -47,7 +47,9 @@ struct TensorArray {
 
 impl TensorArray {
     fn write(&mut self, index: i64, value: Tensor) -> Result<()> {
-        let (dtype, shape, accumulates) = (value.dtype(), value.shape(), self.accumulates);
+        let dtype = value.dtype();
+        let shape = value.shape();
+        let accumulates = self.accumulates;
         let fits = dtype == self.dtype && self.shape.admits(shape);
         ensure!(
             fits,
@@ -149,8 +151,8 @@ impl TensorArray {
 
 fn arrays(ops: &mut Registry, version: &str, handle: &str) {
     let modern = |text| if version == "V3" { text } else { "" };
-    let (flow, identical) =
-        (modern(", flow: float32"), modern(", identical_element_shapes: bool = false"));
+    let flow = modern(", flow: float32");
+    let identical = modern(", identical_element_shapes: bool = false");
     let signature = format!(
         "stateful TensorArray{version}(size: int32) -> (handle: {handle}{flow}) {{ dtype: type, \
          element_shape: shape = ?, dynamic_size: bool = false, clear_after_read: bool = true, \
@@ -213,7 +215,8 @@ fn array_access(ops: &mut Registry, signature: &dyn Fn(&str, &str) -> String) {
         array.write(args::int(context.input(1), "the index")?, context.input(2).clone())
     });
     writes("Scatter", "indices: int32, value: T", |context, array| {
-        let (indices, rows) = (context.input(1), context.input(2));
+        let indices = context.input(1);
+        let rows = context.input(2);
         args::expect_rank(rows, "the value", 1)?;
         args::expect_shape(indices, "the indices", &rows.dims()[..1])?;
         Ints::of(indices)?
@@ -249,7 +252,8 @@ fn array_access(ops: &mut Registry, signature: &dyn Fn(&str, &str) -> String) {
     );
     let rest = ", indices: int32, flow_in: float32) -> (value: dtype) { dtype: type, element_shape: shape = ? }";
     ops.define(&signature("Gather", rest), |spec| {
-        let (dtype, hint): (_, PartialShape) = (spec.attr("dtype")?, spec.attr("element_shape")?);
+        let dtype = spec.attr("dtype")?;
+        let hint: PartialShape = spec.attr("element_shape")?;
         single(move |context| {
             with(context, |array: &mut TensorArray| {
                 array.shape = array.shape.merge(&hint)?;
@@ -265,8 +269,8 @@ fn array_access(ops: &mut Registry, signature: &dyn Fn(&str, &str) -> String) {
     });
     let rest = ", flow_in: float32) -> (value: dtype, lengths: int64) { dtype: type, element_shape_except0: shape = ? }";
     ops.define(&signature("Concat", rest), |spec| {
-        let (dtype, rest) =
-            (spec.attr("dtype")?, spec.attr::<PartialShape>("element_shape_except0")?.to_shape());
+        let dtype = spec.attr("dtype")?;
+        let rest = spec.attr::<PartialShape>("element_shape_except0")?.to_shape();
         kernel(move |context| {
             let items = with(context, |array: &mut TensorArray| {
                 array.read_all(context, dtype, 0..array.slots.len() as i64)

@@ -30,7 +30,8 @@ pub(super) fn define(ops: &mut Registry) {
 }
 
 fn handle(spec: &KernelSpec) -> Made {
-    let (shared, dtype): (&str, DType) = (spec.attr("shared_name")?, spec.attr("dtype")?);
+    let shared: &str = spec.attr("shared_name")?;
+    let dtype: DType = spec.attr("dtype")?;
     if shared == ANONYMOUS {
         let name = spec.node().name.clone();
         return single(move |_| Ok(Tensor::resource(Arc::new(Variable::new(&name, dtype)))));
@@ -46,7 +47,8 @@ fn handle(spec: &KernelSpec) -> Made {
 
 #[inline]
 fn check_type(variable: &Variable, dtype: DType) -> Result<()> {
-    let (name, own) = (variable.name(), variable.dtype());
+    let name = variable.name();
+    let own = variable.dtype();
     ensure!(own == dtype, InvalidArgument, "the variable '{name}' holds {own}, not {dtype}");
     Ok(())
 }
@@ -101,7 +103,8 @@ fn reads(ops: &mut Registry) {
             "stateful ResourceGather{tail}, batch_dims: int = 0, validate_indices: bool = true }}"
         ),
         |spec| {
-            let (dtype, batch_dims) = (spec.attr("dtype")?, spec.attr("batch_dims")?);
+            let dtype = spec.attr("dtype")?;
+            let batch_dims = spec.attr("batch_dims")?;
             single(move |context| {
                 gather(context, &read(context, 0, dtype)?, context.input(1), None, batch_dims)
             })
@@ -141,7 +144,9 @@ fn assign(spec: &KernelSpec) -> Made {
         check_type(variable, value.dtype())?;
         let mut guard = variable.lock();
         if validate && guard.is_initialized() {
-            let (name, old, new) = (variable.name(), guard.value()?.shape(), value.shape());
+            let name = variable.name();
+            let old = guard.value()?.shape();
+            let new = value.shape();
             ensure!(
                 old == new,
                 InvalidArgument,
@@ -173,7 +178,8 @@ fn assignments(ops: &mut Registry) {
             make,
         );
     }
-    let (bounds, attrs) = (Masks::BOUNDS, Masks::ATTRS);
+    let bounds = Masks::BOUNDS;
+    let attrs = Masks::ATTRS;
     for signature in [
         format!("stateful ResourceStridedSliceAssign(ref: resource, {bounds}, value: T) {attrs}"),
         format!(
@@ -222,8 +228,8 @@ fn scatters(ops: &mut Registry) {
                 scatter_points(value, context.input(1), context.input(2), combine, lenient)
             })
         };
-        let (by_handle, policy) =
-            ("(ref: resource, indices: Tindices, updates: T)", ", bad_indices_policy: string = ''");
+        let by_handle = "(ref: resource, indices: Tindices, updates: T)";
+        let policy = ", bad_indices_policy: string = ''";
         ops.define(
             &format!("stateful ResourceScatterNd{kind}{by_handle} {}", attrs(true, policy)),
             make,

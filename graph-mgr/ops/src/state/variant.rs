@@ -74,8 +74,8 @@ pub(crate) fn zeros_like(context: &Context, x: &Tensor) -> Result<Tensor> {
     if x.dtype() != DType::Variant {
         return zeros(context, x.dtype(), x.shape().clone());
     }
-    let (mut result, clear) =
-        (x.clone(), |item: &mut Tensor| zeros_like(context, item).map(|zeros| *item = zeros));
+    let mut result = x.clone();
+    let clear = |item: &mut Tensor| zeros_like(context, item).map(|zeros| *item = zeros);
     match x.as_object::<TensorList>() {
         Ok(_) => {
             result.as_mut_object::<TensorList>()?.items.iter_mut().flatten().try_for_each(clear)?
@@ -110,11 +110,10 @@ pub(crate) fn add(mut sum: Tensor, term: &Tensor) -> Result<Tensor> {
             };
         }
     } else {
-        let (optional, term) = (sum.as_mut_object::<Optional>()?, term.as_object::<Optional>()?);
-        let (values, terms) = (
-            optional.values.take().unwrap_or_default(),
-            term.values.as_deref().unwrap_or_default(),
-        );
+        let optional = sum.as_mut_object::<Optional>()?;
+        let term = term.as_object::<Optional>()?;
+        let values = optional.values.take().unwrap_or_default();
+        let terms = term.values.as_deref().unwrap_or_default();
         ensure!(
             values.len() == terms.len(),
             InvalidArgument,

@@ -12,7 +12,8 @@ fn each<A: Element, B: Element>(
     to: &mut Tensor,
     convert: impl Fn(A) -> B,
 ) -> Result<()> {
-    let (from, to) = (from.as_slice()?, to.as_mut_slice()?);
+    let from = from.as_slice()?;
+    let to = to.as_mut_slice()?;
     to.iter_mut().zip(from).for_each(|(to, &from)| *to = convert(from));
     Ok(())
 }

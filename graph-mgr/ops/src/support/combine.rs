@@ -52,7 +52,8 @@ impl<'a> Combiner<'a> {
                 How::Loop(inverse(element_type(dtype)?, combine == Combine::Div))
             }
         };
-        let (size, from) = (dtype.size().unwrap_or(1), from.as_bytes()?);
+        let size = dtype.size().unwrap_or(1);
+        let from = from.as_bytes()?;
         if combine == Combine::Div && dtype.is_integer() {
             let nonzero =
                 from.chunks_exact(size).all(|divisor| divisor.iter().any(|&byte| byte != 0));
@@ -66,10 +67,8 @@ impl<'a> Combiner<'a> {
         match self {
             Self::Move(mover) => mover.run(to_start, from_start, len),
             Self::Compute { to, from, size, how } => {
-                let (to, from) = (
-                    &mut to[to_start * *size..][..len * *size],
-                    &from[from_start * *size..][..len * *size],
-                );
+                let to = &mut to[to_start * *size..][..len * *size];
+                let from = &from[from_start * *size..][..len * *size];
                 match how {
                     How::Reduce(reducer) => reducer.merge(to, from),
                     How::Loop(apply) => apply(to, from),
@@ -113,8 +112,8 @@ fn element_type(dtype: DType) -> Result<ElementType> {
 /// The loop of a subtraction or a division.
 fn inverse(element: ElementType, divide: bool) -> fn(&mut [u8], &[u8]) {
     fn each<T: Element>(to: &mut [u8], from: &[u8], apply: impl Fn(T::Wide, T::Wide) -> T::Wide) {
-        let (to, from): (&mut [T], &[T]) =
-            (bytemuck::cast_slice_mut(to), bytemuck::cast_slice(from));
+        let to: &mut [T] = bytemuck::cast_slice_mut(to);
+        let from: &[T] = bytemuck::cast_slice(from);
         to.iter_mut()
             .zip(from)
             .for_each(|(to, from)| *to = T::narrow(apply(to.widen(), from.widen())));

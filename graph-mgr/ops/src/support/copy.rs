@@ -64,7 +64,8 @@ impl<'a> Mover<'a> {
         if dtype == DType::String {
             return Ok(Self::Strings(to.as_mut_strings()?, from.as_strings()?));
         }
-        let (to, from) = (to.as_bytes_mut()?, from.as_bytes()?);
+        let to = to.as_bytes_mut()?;
+        let from = from.as_bytes()?;
         Ok(match dtype.size() {
             Some(2) => Self::Two(cast_slice_mut(to), cast_slice(from)),
             Some(4) => Self::Four(cast_slice_mut(to), cast_slice(from)),
@@ -88,7 +89,8 @@ impl<'a> Mover<'a> {
         }
         let mut axes = List::<Axis>::new();
         for (axis, &len) in dims.iter().enumerate().filter(|(_, len)| **len > 1) {
-            let (to, from) = (to_layout.strides[axis], from_layout.strides[axis]);
+            let to = to_layout.strides[axis];
+            let from = from_layout.strides[axis];
             match axes.last_mut() {
                 Some(outer)
                     if (outer.to, outer.from) == (to * len as isize, from * len as isize) =>
@@ -159,7 +161,8 @@ pub(crate) struct Layout {
 impl Layout {
     /// That of a whole tensor.
     pub fn dense(dims: &[usize]) -> Self {
-        let (mut strides, mut stride) = (List::from_elem(0, dims.len()), 1);
+        let mut strides = List::from_elem(0, dims.len());
+        let mut stride = 1;
         for (slot, &size) in strides.iter_mut().zip(dims).rev() {
             *slot = stride as isize;
             stride *= size;
@@ -170,7 +173,8 @@ impl Layout {
     /// That of a tensor which repeats along the axes that it lacks or has only one of, to `rank`
     /// axes.
     pub fn broadcast(dims: &[usize], rank: usize) -> Self {
-        let (mut strides, mut stride) = (List::from_elem(0, rank), 1);
+        let mut strides = List::from_elem(0, rank);
+        let mut stride = 1;
         for (slot, &size) in strides.iter_mut().rev().zip(dims.iter().rev()) {
             *slot = if size == 1 { 0 } else { stride as isize };
             stride *= size;
@@ -258,7 +262,8 @@ pub(crate) fn narrow(
     start: usize,
     len: usize,
 ) -> Result<Tensor> {
-    let (mut layout, mut shape) = (Layout::dense(tensor.dims()), tensor.shape().clone());
+    let mut layout = Layout::dense(tensor.dims());
+    let mut shape = tensor.shape().clone();
     layout.skip(axis, start);
     shape[axis] = len;
     extract(context, tensor, &layout, shape)

@@ -98,7 +98,8 @@ pub(crate) fn computed_in(spec: &KernelSpec, dtype: DType, wider: DType, inner: 
     if wider == dtype {
         return inner;
     }
-    let (inner, outputs): (Box<dyn Kernel>, _) = (inner?, spec.node().output_types().to_vec());
+    let inner: Box<dyn Kernel> = inner?;
+    let outputs = spec.node().output_types().to_vec();
     kernel(move |context| {
         for index in 0..context.input_count() {
             if context.input(index).dtype() == dtype {
@@ -119,7 +120,8 @@ pub(crate) fn computed_in(spec: &KernelSpec, dtype: DType, wider: DType, inner: 
 /// Adapts a kernel for `f64` to a node whose `T` is an integer type, for ops that are too large to
 /// compile for those. It is exact below 2^53. The node must have one output and no list of inputs.
 pub(crate) fn as_doubles(spec: &KernelSpec, inner: Made) -> Made {
-    let (inner, dtype): (Box<dyn Kernel>, DType) = (inner?, spec.attr("T")?);
+    let inner: Box<dyn Kernel> = inner?;
+    let dtype: DType = spec.attr("T")?;
     let inputs = spec.node().signature().inputs.iter();
     let converted = Vec::from_iter(
         inputs.map(|input| matches!(&input.dtype, ArgType::Attr(name) if **name == *"T")),

@@ -111,7 +111,8 @@ impl Draw {
     }
 
     fn tensor(&mut self, dtype: DType) -> Tensor {
-        let (rank, any_rank) = (self.rank, self.below(6));
+        let rank = self.rank;
+        let any_rank = self.below(6);
         let shape = match self.below(8) + if dtype.is_integer() { 3 } else { 0 } {
             0..=3 => self.shape.clone(),
             4 => self.dims(rank),
@@ -212,7 +213,8 @@ proptest! {
     #[test]
     fn no_call_panics(state: u64) {
         let mut draw = Draw { state, rank: 0, shape: Shape::SCALAR, objects: Vec::new() };
-        let (client, mut faults) = (client(1), BTreeMap::new());
+        let client = client(1);
+        let mut faults = BTreeMap::new();
         for _ in 0..5 {
             for signature in OPS.signatures() {
                 faults.extend((0..20).filter_map(|_| draw.call(&client.devices()[0], signature)).map(|it| (&signature.name, it)));

@@ -13,7 +13,8 @@ fn refusal(op: &str, attrs: Attrs, inputs: Vec<Tensor>) -> Option<Code> {
 
 #[test]
 fn arguments_that_are_slightly_wrong_are_refused() {
-    let (none, image) = (Attrs::new, || noise([1, 2, 2, 1]));
+    let none = Attrs::new;
+    let image = || noise([1, 2, 2, 1]);
     let backwards_index = vec![noise([3]), [1].into(), [0].into(), [-1].into()];
     for (op, attrs, inputs) in [
         ("StridedSlice", none().with("shrink_axis_mask", 1), backwards_index),
@@ -68,7 +69,8 @@ fn a_window_that_lacks_less_than_two_strides_gives_no_output() {
 
 #[test]
 fn a_band_of_diagonals_is_packed_as_it_is_aligned() {
-    let (matrix, band) = (ints([3, 3], &[1, 2, 0, 4, 5, 6, 0, 8, 9]), Tensor::from([-1, 1]));
+    let matrix = ints([3, 3], &[1, 2, 0, 4, 5, 6, 0, 8, 9]);
+    let band = Tensor::from([-1, 1]);
     for (align, packed) in [
         ("RIGHT_LEFT", [0, 2, 6, 1, 5, 9, 4, 8, 0]),
         ("LEFT_RIGHT", [2, 6, 0, 1, 5, 9, 0, 4, 8]),

@@ -44,7 +44,8 @@ fn the_list_of_ops_is_fresh() {
         ("Files", crate::files::define),
         ("Checks and prints", crate::debug::define),
     ];
-    let (mut page, mut listed) = (INTRODUCTION.to_owned(), 0);
+    let mut page = INTRODUCTION.to_owned();
+    let mut listed = 0;
     for (title, define) in families {
         let mut ops = rondel_kernel::Registry::new();
         define(&mut ops);

@@ -27,14 +27,13 @@ fn run_with(
     attrs: Attrs,
     inputs: Vec<Tensor>,
 ) -> Result<Vec<Tensor>> {
-    let (types, client) = (Vec::from_iter(inputs.iter().map(Tensor::dtype)), client(1));
-    let (node, device) = (
-        Node::new(op.into(), OPS.signature(op).unwrap().clone(), attrs, &types)?,
-        &client.devices()[0],
-    );
+    let types = Vec::from_iter(inputs.iter().map(Tensor::dtype));
+    let client = client(1);
+    let node = Node::new(op.into(), OPS.signature(op).unwrap().clone(), attrs, &types)?;
+    let device = &client.devices()[0];
     let kernel = OPS.create(&KernelSpec::new(&node, device, services))?;
-    let (mut inputs, mut outputs) =
-        (Vec::from_iter(inputs.into_iter().map(Some)), vec![None; node.output_types().len()]);
+    let mut inputs = Vec::from_iter(inputs.into_iter().map(Some));
+    let mut outputs = vec![None; node.output_types().len()];
     call_kernel(&*kernel, device, &Step::builder(0).build(), &mut inputs, &mut outputs)?;
     Ok(outputs.into_iter().flatten().collect())
 }
@@ -57,7 +56,8 @@ fn sliding(stride: i64, padding: &str) -> Attrs {
 
 #[test]
 fn results_do_not_depend_on_the_number_of_threads() {
-    let (x, filter) = (noise([3, 24, 24, 48]), noise([3, 3, 48, 48]));
+    let x = noise([3, 24, 24, 48]);
+    let filter = noise([3, 3, 48, 48]);
     let sizes =
         |x: &Tensor| Tensor::vector(&Vec::from_iter(x.dims().iter().map(|&size| size as i32)));
     for (op, attrs, inputs) in [
@@ -98,7 +98,8 @@ fn an_input_that_nobody_shares_is_overwritten() {
 #[test]
 fn channels_first_is_channels_last_transposed() {
     let first = |x: &Tensor| run("Transpose", Attrs::new(), vec![x.clone(), [0, 3, 1, 2].into()]);
-    let (x, filter) = (noise([2, 7, 6, 3]), noise([3, 2, 3, 4]));
+    let x = noise([2, 7, 6, 3]);
+    let filter = noise([3, 2, 3, 4]);
     let attrs = Attrs::new()
         .with("strides", vec![1, 1, 2, 2])
         .with("padding", "SAME")
@@ -109,7 +110,8 @@ fn channels_first_is_channels_last_transposed() {
 
 #[test]
 fn a_complex_tensor_cannot_be_cast() {
-    let (complex, real) = (Tensor::zeros(DType::COMPLEX64, [2]).unwrap(), noise([2]));
+    let complex = Tensor::zeros(DType::COMPLEX64, [2]).unwrap();
+    let real = noise([2]);
     for (x, to) in [(complex, DType::F32), (real, DType::COMPLEX64)] {
         let error = run_with(&Services::default(), "Cast", Attrs::new().with("DstT", to), vec![x])
             .unwrap_err();
@@ -119,8 +121,9 @@ fn a_complex_tensor_cannot_be_cast() {
 
 #[test]
 fn checkpoints_stay_inside_the_permitted_folders() {
-    let (root, access, mut services) =
-        (tempfile::tempdir().unwrap(), Arc::<FileAccess>::default(), Services::default());
+    let root = tempfile::tempdir().unwrap();
+    let access = Arc::<FileAccess>::default();
+    let mut services = Services::default();
     services.insert(access.clone());
     let inside = root.path().join("inside");
     let named = |name: &str| {
@@ -176,12 +179,15 @@ proptest! {
     #[test]
     fn products_equal_their_definition(m in 1..30usize, k in 0..150usize, n in 1..140usize, transposes: [bool; 2]) {
         let shape = |rows, columns, transposed| if transposed { [columns, rows] } else { [rows, columns] };
-        let (a, b) = (noise(shape(m, k, transposes[0])), noise(shape(k, n, transposes[1])));
+        let a = noise(shape(m, k, transposes[0]));
+        let b = noise(shape(k, n, transposes[1]));
         let attrs = Attrs::new().with("transpose_a", transposes[0]).with("transpose_b", transposes[1]);
         let product = run("MatMul", attrs, vec![a.clone(), b.clone()]);
-        let (a, b) = (a.as_slice::<f32>()?, b.as_slice::<f32>()?);
+        let a = a.as_slice::<f32>()?;
+        let b = b.as_slice::<f32>()?;
         for (at, found) in product.as_slice::<f32>()?.iter().enumerate() {
-            let (i, j) = (at / n, at % n);
+            let i = at / n;
+            let j = at % n;
             let term = |p| a[if transposes[0] { p * m + i } else { i * k + p }] * b[if transposes[1] { j * k + p } else { p * n + j }];
             prop_assert!((found - (0..k).map(term).sum::<f32>()).abs() < 1e-3);
         }

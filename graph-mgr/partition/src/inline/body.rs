@@ -73,7 +73,8 @@ impl Inliner<'_> {
         args: &[String],
         scope: &Scope,
     ) -> Result<(Vec<NodeDef>, Instance)> {
-        let (def, mut nodes) = (&callee.def, callee.def.nodes.clone());
+        let def = &callee.def;
+        let mut nodes = callee.def.nodes.clone();
         colocate(&mut nodes);
         for node in &mut nodes {
             node.attrs = substitute(&node.attrs, &callee.attrs)?;
@@ -145,7 +146,8 @@ impl Inliner<'_> {
 fn bind<'a>(callee: &'a Callee, mut args: &'a [String]) -> Result<HashMap<&'a str, &'a [String]>> {
     let inputs = &callee.def.signature.inputs;
     let lens = inputs.iter().map(|input| input.len(&callee.attrs)).collect::<Result<Vec<_>>>()?;
-    let (wanted, given) = (lens.iter().sum::<usize>(), args.len());
+    let wanted = lens.iter().sum::<usize>();
+    let given = args.len();
     ensure!(wanted == given, InvalidArgument, "it takes {wanted} arguments, but was given {given}");
     Ok(inputs
         .iter()
@@ -216,7 +218,8 @@ impl Names<'_> {
 
         // The ops that use the library have one list of outputs. An unknown op is reported later,
         // if it is needed.
-        let (mut first, mut len) = (0, 1);
+        let mut first = 0;
+        let mut len = 1;
         if let (Some(output), Some(signature)) = (output, self.inliner.signature_of(node)) {
             let mut attrs = node.attrs.clone();
             signature.fill_defaults(&mut attrs);
@@ -228,8 +231,8 @@ impl Names<'_> {
                 .sum::<Result<_>>()?;
             len = if index.is_some() { 1 } else { signature.outputs[position].len(&attrs)? };
         }
-        let (name, first) =
-            (format!("{}/{name}", self.prefix), index.unwrap_or(0).saturating_add(first));
+        let name = format!("{}/{name}", self.prefix);
+        let first = index.unwrap_or(0).saturating_add(first);
         let is_caller = self.inliner.use_of(node).is_some();
         Ok((first..first.saturating_add(len))
             .map(

@@ -83,7 +83,8 @@ impl Inliner<'_> {
     }
 
     fn call(&mut self, site: &Site<'_>, callee: &Callee) -> Result<Instance> {
-        let (node, mut args) = (site.node, site.args.clone());
+        let node = site.node;
+        let mut args = site.args.clone();
         if site.gate.is_some() {
             for (index, arg) in args.iter_mut().enumerate() {
                 *arg = self.glue(node, format_args!("arg_{index}"), "Identity", site.gated(arg));
@@ -120,7 +121,9 @@ impl Inliner<'_> {
         let switches: Vec<String> =
             [&choice].into_iter().chain(&site.args[1..]).enumerate().map(&mut switch).collect();
 
-        let (mut results, mut ends, mut has_effects) = (Vec::new(), Vec::new(), false);
+        let mut results = Vec::new();
+        let mut ends = Vec::new();
+        let mut has_effects = false;
         for (index, branch) in branches.iter().enumerate() {
             let args: Vec<String> =
                 switches.iter().map(|switch| format!("{switch}:{index}")).collect();
@@ -168,7 +171,8 @@ impl Inliner<'_> {
     /// An argument that the body returns unchanged enters once, as a constant of the frame. The
     /// first never does, since it drives the iterations.
     fn looping(&mut self, site: &Site<'_>, cond: &Callee, body: &Callee) -> Result<Instance> {
-        let (node, count) = (site.node, site.args.len());
+        let node = site.node;
+        let count = site.args.len();
         let mut args = site.args.clone();
         if count == 0 {
             args.push(self.glue(

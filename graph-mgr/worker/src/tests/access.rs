@@ -49,7 +49,8 @@ fn only_loopback_the_cluster_and_allowed_hosts_may_call() {
 
 #[test]
 fn the_hosts_of_a_sessions_cluster_may_call_while_it_lives() {
-    let (server, guest) = (alone().start().unwrap(), "192.0.2.9");
+    let server = alone().start().unwrap();
+    let guest = "192.0.2.9";
     let session = propagation(0, &["127.0.0.1:0".into(), format!("{guest}:2222")]);
     assert_eq!(
         call_from(&server, guest, "CreateWorkerSession", &session).unwrap_err().code(),
@@ -71,7 +72,9 @@ fn the_hosts_of_a_sessions_cluster_may_call_while_it_lives() {
 
 #[test]
 fn a_name_stands_for_its_addresses() {
-    let (gate, tokio, allowed) = (Gate::default(), tokio(), [Hosts::of("localhost:2222").unwrap()]);
+    let gate = Gate::default();
+    let tokio = tokio();
+    let allowed = [Hosts::of("localhost:2222").unwrap()];
     assert!(tokio.block_on(gate.admits(Ipv4Addr::LOCALHOST.into(), &allowed)));
     assert!(!tokio.block_on(gate.admits([192, 0, 2, 1].into(), &allowed)));
     assert!(!tokio.block_on(gate.admits(Ipv4Addr::LOCALHOST.into(), &[])));

@@ -55,7 +55,8 @@ fn valid_requests(master: &Master, graph: &str) -> Vec<(&'static str, Vec<u8>)> 
     let device = master.call::<GetStatusResponse>("GetStatus", &Empty {}).unwrap().devices.pop();
     let group = CompleteGroupRequest { group: 1, size: 1, device_type: "CPU".into(), device };
     master.call::<Empty>("CompleteGroup", &group).unwrap();
-    let (shape, device) = (crate::tensors::shape(&[2, 3]), DEVICE.to_owned());
+    let shape = crate::tensors::shape(&[2, 3]);
+    let device = DEVICE.to_owned();
     let instance = CompleteInstanceRequest {
         dtype: 1,
         shape,
@@ -69,7 +70,8 @@ fn valid_requests(master: &Master, graph: &str) -> Vec<(&'static str, Vec<u8>)> 
         options,
         ..master.step(graph, STEP, &[("x", 12), ("y", 4)], &["quotient"])
     };
-    let (source, incarnation) = (DEVICE.to_owned(), master.incarnation);
+    let source = DEVICE.to_owned();
+    let incarnation = master.incarnation;
     let buffer = RecvBufRequest {
         step: STEP,
         key: "1:0".into(),
@@ -191,7 +193,8 @@ proptest! {
             true => variant(&[1], &[true, true], vec![[1.5f32, 2.5].into(), Tensor::string("text")]),
             false => variant(&[0], &[], Vec::new()),
         };
-        let (head, filled) = ([2, DType::Variant.number().into(), -1, 1, -1, 3], places.iter().map(Option::is_some));
+        let head = [2, DType::Variant.number().into(), -1, 1, -1, 3];
+        let filled = places.iter().map(Option::is_some);
         let list = variant(&head, &Vec::from_iter(filled), places.iter().flatten().map(optional).collect());
         let encode = |tensor| crate::tensors::encode(tensor).unwrap().into_bytes().unwrap();
         let bytes = encode(list.clone());

@@ -59,7 +59,8 @@ impl Call {
 
 impl Master {
     fn new() -> Self {
-        let (server, tokio) = (alone().start().unwrap(), tokio());
+        let server = alone().start().unwrap();
+        let tokio = tokio();
         let channel =
             tokio.block_on(async { peers::connect(&server.addresses()[0].to_string()) }).unwrap();
         let mut master = Self { server, tokio, channel, incarnation: 0 };
@@ -70,7 +71,8 @@ impl Master {
     }
 
     fn start_at(&self, path: &str, request: Encoded) -> Call {
-        let (channel, path) = (self.channel.clone(), path.to_owned());
+        let channel = self.channel.clone();
+        let path = path.to_owned();
         Call(
             self.tokio.spawn(async move { peers::call(channel, &path, request).await }),
             self.tokio.handle().clone(),
@@ -96,7 +98,8 @@ impl Master {
 
     /// Receives `x` and `y`, and sends `negative = -x` and `quotient = x / y`.
     fn division(&self) -> RegisterGraphRequest {
-        let (mut graph, route) = (GraphBuilder::new(), (DEVICE, self.incarnation, DEVICE));
+        let mut graph = GraphBuilder::new();
+        let route = (DEVICE, self.incarnation, DEVICE);
         graph.on(DEVICE);
         let [x, y] = ["x", "y"].map(|edge| transfer(&mut graph, route, edge, None));
         let negative = graph.apply("Neg", &[&x]);
@@ -121,8 +124,8 @@ impl Master {
             name: self.key(edge),
             tensor: rondel_formats::encode_tensor(&value.into()).unwrap().into(),
         };
-        let (feeds, fetches) =
-            (feeds.iter().map(feed).collect(), fetches.iter().map(|edge| self.key(edge)).collect());
+        let feeds = feeds.iter().map(feed).collect();
+        let fetches = fetches.iter().map(|edge| self.key(edge)).collect();
         RunGraphRequest { graph: graph.into(), step, feeds, fetches, ..Default::default() }
     }
 

@@ -6,7 +6,8 @@ use crate::grpc::{End, MAX_MESSAGE};
 #[test]
 fn a_tensor_can_be_asked_for_before_its_step_and_lasts_until_the_clean_up() {
     let master = Master::new();
-    let (graph, early) = (master.register(&master.division()), master.pull(1, "quotient"));
+    let graph = master.register(&master.division());
+    let early = master.pull(1, "quotient");
     master.await_load(1, 1);
     master.run(&master.step(&graph, 1, &[("x", 12), ("y", 4)], &[])).unwrap();
     assert_eq!(early.tensor(), Ok(3.into()));
@@ -25,7 +26,8 @@ fn a_tensor_can_be_asked_for_before_its_step_and_lasts_until_the_clean_up() {
 #[test]
 fn a_failed_step_gives_its_cause_to_pending_and_later_receives() {
     let master = Master::new();
-    let (graph, early) = (master.register(&master.division()), master.pull(1, "quotient"));
+    let graph = master.register(&master.division());
+    let early = master.pull(1, "quotient");
     master.await_load(1, 1);
     let request = RunGraphRequest {
         errors_in_body: true,
@@ -141,10 +143,8 @@ fn sessions_rename_tasks_which_then_pull_from_each_other() {
     let tasks = [Master::new(), Master::new()];
     let addresses = tasks.each_ref().map(|task| task.server.addresses()[0].to_string());
     let devices = [0, 1].map(|task| format!("/job:tower/replica:0/task:{task}/device:CPU:0"));
-    let (there, back) = (
-        (&*devices[0], tasks[0].incarnation, &*devices[1]),
-        (&*devices[1], tasks[1].incarnation, DEVICE),
-    );
+    let there = (&*devices[0], tasks[0].incarnation, &*devices[1]);
+    let back = (&*devices[1], tasks[1].incarnation, DEVICE);
 
     let mut graphs = [GraphBuilder::new(), GraphBuilder::new()];
     // It spans several HTTP/2 frames.
@@ -156,7 +156,8 @@ fn sessions_rename_tasks_which_then_pull_from_each_other() {
 
     let start = |((index, task), graph): ((i32, &Master), GraphBuilder)| {
         task.call::<Empty>("CreateWorkerSession", &propagation(index, &addresses)).unwrap();
-        let (session, session_was_created) = ("brought".to_owned(), true);
+        let session = "brought".to_owned();
+        let session_was_created = true;
         let graph = RegisterGraphRequest {
             session: session.clone(),
             session_was_created,
@@ -180,7 +181,8 @@ fn five_thousand_clients_that_time_out_or_vanish_leave_nothing() {
     /// Each holds two descriptors of this process.
     const AT_ONCE: usize = 100;
     let master = Master::new();
-    let (address, key) = (master.server.addresses()[0].to_string(), master.key("quotient"));
+    let address = master.server.addresses()[0].to_string();
+    let key = master.key("quotient");
     for round in 0..CLIENTS / AT_ONCE {
         let clients = tokio();
         let start = |client: usize| {

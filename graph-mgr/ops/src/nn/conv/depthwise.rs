@@ -31,7 +31,9 @@ pub(super) fn forward<T: Real>(
     y: &mut [T],
     epilogue: &Epilogue<T>,
 ) {
-    let (window, channels, filters) = (&conv.window, conv.groups, conv.filters);
+    let window = &conv.window;
+    let channels = conv.groups;
+    let filters = conv.filters;
     let times = filters / channels;
     pieces(pool, y, rows_piece(filters, window.taps() / 4), &|start, y| {
         let first = start / filters;
@@ -68,8 +70,11 @@ pub(super) fn input_gradient<T: Real>(
     dy: &[T],
     dx: &mut [T],
 ) {
-    let (window, channels, filters) = (&conv.window, conv.groups, conv.filters);
-    let (item, outputs) = (window.inputs() * channels, window.outputs());
+    let window = &conv.window;
+    let channels = conv.groups;
+    let filters = conv.filters;
+    let item = window.inputs() * channels;
+    let outputs = window.outputs();
     pieces(pool, dx, rows_piece(item, window.taps()), &|start, dx| {
         let first = start / item * outputs;
         window.each_pixel(first, dx.len() / item * outputs, |at, position| {
@@ -90,7 +95,9 @@ pub(super) fn filter_gradient<T: Real>(
     dy: &[T],
     sums: &mut [T],
 ) {
-    let (window, channels, filters) = (&conv.window, conv.groups, conv.filters);
+    let window = &conv.window;
+    let channels = conv.groups;
+    let filters = conv.filters;
     window.each_pixel(first, dy.len() / filters, |at, position| {
         let dy = &dy[at * filters..][..filters];
         window.each_tap(position, |tap, pixel| {

@@ -23,16 +23,15 @@ pub(super) fn define(ops: &mut Registry) {
                   data_format: string = 'NHWC', dilations: list(int) = [1, 1, 1, 1]";
     let solid = "T: type, strides: list(int), padding: string, data_format: string = 'NDHWC', \
                  dilations: list(int) = [1, 1, 1, 1, 1]";
-    let (dense, sized) = (
-        format!("{planar}, use_cudnn_on_gpu: bool = true"),
-        format!("{solid}, Tshape: type = int32"),
-    );
+    let dense = format!("{planar}, use_cudnn_on_gpu: bool = true");
+    let sized = format!("{solid}, Tshape: type = int32");
     let fused = format!("{planar}, {}", Fusion::ATTRS);
     let fused_dense = format!(
         "{dense}, TArgs: list(type), num_host_args: int = 0, filter_format: string = 'HWIO', {}",
         Fusion::ATTRS
     );
-    let (forward, both) = ("input: T, filter: T", "input: T, filter: T, out_backprop: T");
+    let forward = "input: T, filter: T";
+    let both = "input: T, filter: T, out_backprop: T";
     let input_sizes = "input_sizes: int32, filter: T, out_backprop: T";
     let filter_sizes = "input: T, filter_sizes: int32, out_backprop: T";
     for (name, inputs, attrs, unknown) in [
@@ -97,12 +96,14 @@ fn make(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
 }
 
 fn make_for<T: Real>(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
-    let (sliding, fusion, depthwise) =
-        (Sliding::new(spec, rank)?, Fusion::new(spec)?, spec.node().op().contains("Depthwise"));
+    let sliding = Sliding::new(spec, rank)?;
+    let fusion = Fusion::new(spec)?;
+    let depthwise = spec.node().op().contains("Depthwise");
     single(move |context| {
         let (conv, [first, second], mut result) = prepare(context, &sliding, depthwise, unknown)?;
-        let (first, second, shape) =
-            (first.as_slice::<T>()?, second.as_slice::<T>()?, result.shape().clone());
+        let first = first.as_slice::<T>()?;
+        let second = second.as_slice::<T>()?;
+        let shape = result.shape().clone();
         let values = result.as_mut_slice::<T>()?;
         match unknown {
             Unknown::Output => {
@@ -135,8 +136,10 @@ fn prepare(
         sizes if sizes.dtype().is_integer() => args::shape(sizes),
         tensor => Ok(tensor.shape().clone()),
     };
-    let (mut input, filter, rank, format) =
-        (shape_in(0)?, shape_in(1)?, sliding.rank, sliding.format);
+    let mut input = shape_in(0)?;
+    let filter = shape_in(1)?;
+    let rank = sliding.rank;
+    let format = sliding.format;
     format.reorder(&mut input);
     ensure!(
         filter.rank() == rank + 2,
@@ -153,7 +156,9 @@ fn prepare(
         ])?;
     }
     let window = sliding.over(&input, &filter[..rank])?;
-    let (channels, depth, count) = (window.channels, filter[rank], filter[rank + 1]);
+    let channels = window.channels;
+    let depth = filter[rank];
+    let count = filter[rank + 1];
     let groups = if depthwise { channels } else { channels.checked_div(depth).unwrap_or(0) };
     let fits = if depthwise {
         depth == channels
@@ -166,10 +171,8 @@ fn prepare(
         "the filter {filter} does not fit an input of {channels} channels"
     );
     let conv = Conv { window, groups, filters: if depthwise { depth * count } else { count } };
-    let (output, dtype) = (
-        conv.window.output_shape(conv.filters)?,
-        context.input(usize::from(unknown == Unknown::Input)).dtype(),
-    );
+    let output = conv.window.output_shape(conv.filters)?;
+    let dtype = context.input(usize::from(unknown == Unknown::Input)).dtype();
     if unknown == Unknown::Output {
         return Ok((
             conv,

@@ -73,7 +73,8 @@ impl Conv {
 
     /// As [`columns`](Self::columns), for writing.
     fn columns_mut<'a, T>(&self, matrix: &'a mut [T], group: usize) -> MatrixMut<'a, T> {
-        let (rows, width) = (matrix.len() / self.filters, self.filters / self.groups);
+        let rows = matrix.len() / self.filters;
+        let width = self.filters / self.groups;
         let mut matrix = MatrixMut::new(matrix, rows, self.filters);
         matrix.split_off_columns(group * width);
         matrix.split_off_columns(width)
@@ -113,12 +114,14 @@ impl Conv {
         group: usize,
         scratch: &'a mut [T],
     ) -> Matrix<'a, T> {
-        let (window, depth) = (&self.window, self.window.channels / self.groups);
+        let window = &self.window;
+        let depth = self.window.channels / self.groups;
         if window.is_pointwise() {
             let all = Matrix::new(&x[first * window.channels..], pixels, window.channels);
             return all.slice_columns(group * depth..(group + 1) * depth);
         }
-        let (taps, step) = (window.taps(), window.step());
+        let taps = window.taps();
+        let step = window.step();
         let patch = taps * depth;
         window.spans(first, pixels, |index, position, count| {
             let patches = &mut scratch[index * patch..][..count * patch];
@@ -142,7 +145,8 @@ impl Conv {
         scratch: usize,
         body: &Task<T>,
     ) -> Result<()> {
-        let (device, failure) = (context.device(), std::sync::OnceLock::new());
+        let device = context.device();
+        let failure = std::sync::OnceLock::new();
         pieces(context.pool(), data, piece, &|start, piece| {
             let scratch = device.allocate(T::DTYPE, [scratch].into());
             if let Err(error) =
@@ -169,17 +173,19 @@ impl Conv {
             depthwise::forward(context.pool(), self, x, filter, y, epilogue);
             return Ok(());
         }
-        let (pool, pixels) = (context.pool(), y.len() / self.filters);
+        let pool = context.pool();
+        let pixels = y.len() / self.filters;
         let (patch, tile) = self.sizes(pixels);
         let (tile, scratch) = match self.window.is_pointwise() {
             true => (if self.groups == 1 { pixels } else { tile }, 0),
             false => (tile, tile.saturating_mul(patch)),
         };
         Self::tasks(context, y, tile * self.filters, scratch, &|start, y, scratch| {
-            let (first, pixels) = (start / self.filters, y.len() / self.filters);
+            let first = start / self.filters;
+            let pixels = y.len() / self.filters;
             if self.groups == 1 {
-                let (patches, filter) =
-                    (self.patches(x, first, pixels, 0, scratch), self.columns(filter, 0));
+                let patches = self.patches(x, first, pixels, 0, scratch);
+                let filter = self.columns(filter, 0);
                 return multiply_on(pool, y, patches, filter, &|at, values| {
                     epilogue.apply(start + at, values)
                 });
@@ -209,8 +215,10 @@ impl Conv {
             return Ok(());
         }
         // Windows overlap, so a task takes whole items of the batch.
-        let (item, outputs) = (self.window.inputs() * self.window.channels, self.window.outputs());
-        let ((patch, tile), step) = (self.sizes(dy.len() / self.filters), self.window.step());
+        let item = self.window.inputs() * self.window.channels;
+        let outputs = self.window.outputs();
+        let (patch, tile) = self.sizes(dy.len() / self.filters);
+        let step = self.window.step();
         let depth = self.window.channels / self.groups;
         Self::tasks(
             context,
@@ -218,7 +226,8 @@ impl Conv {
             (tile / outputs).max(1) * item,
             tile.saturating_mul(patch),
             &|start, dx, scratch| {
-                let (first, end) = (start / item * outputs, (start + dx.len()) / item * outputs);
+                let first = start / item * outputs;
+                let end = (start + dx.len()) / item * outputs;
                 for (first, group) in (first..end)
                     .step_by(tile)
                     .flat_map(|at| (0..self.groups).map(move |group| (at, group)))
@@ -255,7 +264,8 @@ impl Conv {
         dy: &[T],
         gradient: &mut [T],
     ) -> Result<()> {
-        let (pixels, size) = (dy.len() / self.filters, gradient.len());
+        let pixels = dy.len() / self.filters;
+        let size = gradient.len();
         let (patch, tile) = self.sizes(pixels);
         let share = pixels.div_ceil(tile).div_ceil(FILTER_PARTS) * tile;
         let mut parts = context.zeros(T::DTYPE, [pixels.div_ceil(share), size])?;
@@ -265,7 +275,8 @@ impl Conv {
             size,
             tile.saturating_mul(patch),
             &|start, sum, scratch| {
-                let (first, end) = (start / size * share, pixels.min((start / size + 1) * share));
+                let first = start / size * share;
+                let end = pixels.min((start / size + 1) * share);
                 if self.is_depthwise() {
                     return depthwise::filter_gradient(
                         self,
