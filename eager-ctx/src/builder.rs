@@ -1,8 +1,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rondel_functions::Runtime;
 use rondel_rendezvous::Exchange;
+use rondel_runtime::Runtime;
 use rondel_status::Result;
 use rondel_tensor::Tensor;
 

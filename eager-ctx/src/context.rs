@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
 use rondel_device::Device;
-use rondel_functions::Runtime;
 use rondel_graph::{Attrs, FunctionDef, Library};
 use rondel_kernel::{Step, Variable};
 use rondel_rendezvous::{GLOBAL_STEP, Rendezvous, StepTable};
+use rondel_runtime::Runtime;
 use rondel_status::{Result, ensure};
 use rondel_sync::Mutex;
 use rondel_sync::atomic::AtomicUsize;

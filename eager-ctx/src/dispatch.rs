@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use foldhash::fast::FixedState;
 use rondel_device::Device;
-use rondel_functions::{CompileOptions, Program, Runtime};
 use rondel_graph::{Attr, Attrs, Library, Node, Signature, Signatures};
 use rondel_kernel::{Kernel, KernelSpec, Memory, Step, call_kernel};
+use rondel_runtime::{CompileOptions, Program, Runtime};
 use rondel_status::{Result, ResultExt, Status, ensure, status};
 use rondel_tensor::{DType, Tensor};
 use smallvec::SmallVec;

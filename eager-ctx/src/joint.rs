@@ -5,8 +5,8 @@
 //! process with the job's first device, nodes that name no device run there, and every device gets
 //! the results.
 
-use rondel_functions::{CompileOptions, Program, Runtime};
 use rondel_graph::{Library, Node, NodeDef, Role};
+use rondel_runtime::{CompileOptions, Program, Runtime};
 use rondel_status::Result;
 
 use crate::wrap::{Devices, wrap};

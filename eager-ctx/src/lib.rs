@@ -36,6 +36,6 @@ pub use builder::{ContextBuilder, Mode, PlacementPolicy};
 pub use context::Context;
 pub use handle::Handle;
 pub use op::Op;
-pub use rondel_functions::Runtime;
+pub use rondel_runtime::Runtime;
 pub use rondel_status::{Code, Result, Status};
 pub use rondel_tensor::{DType, Tensor};

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rondel_functions::Runtime;
 use rondel_kernel::Step;
 use rondel_rendezvous::{Exchange, GLOBAL_STEP, StepTable};
+use rondel_runtime::Runtime;
 use rondel_status::{Result, status};
 use rondel_sync::atomic::{AtomicI64, Ordering::Relaxed};
 use rondel_sync::{CancelToken, Deadline};

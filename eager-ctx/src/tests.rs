@@ -2,11 +2,11 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 
 use rondel_device::{Client, DeviceName};
-use rondel_functions::RemoteRendezvous;
 use rondel_graph::{FunctionDef, GraphBuilder};
 use rondel_kernel::kernel;
 use rondel_partition::Target;
 use rondel_rendezvous::{Exchange, Rendezvous};
+use rondel_runtime::RemoteRendezvous;
 use rondel_status::status;
 
 use crate::*;

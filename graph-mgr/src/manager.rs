@@ -2,11 +2,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use rondel_device::{DeviceName, Done};
-use rondel_functions::{CompileOptions, Program, Runtime};
 use rondel_graph::GraphDef;
 use rondel_kernel::Step;
 use rondel_partition::Source;
 use rondel_rendezvous::{Exchange, Key, Message, StepTable};
+use rondel_runtime::{CompileOptions, Program, Runtime};
 use rondel_status::{Result, Status, bail, ensure, status};
 use rondel_sync::Mutex;
 use rondel_tensor::Tensor;

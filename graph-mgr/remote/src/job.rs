@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rondel_collectives::Group;
 use rondel_device::{Client, ClientBuilder, GlobalDeviceId};
-use rondel_functions::{Runtime, RuntimeBuilder};
+use rondel_runtime::{Runtime, RuntimeBuilder};
 use rondel_status::{Result, Status, bail, ensure, status};
 use rondel_sync::Deadline;
 use rondel_tensor::Tensor;

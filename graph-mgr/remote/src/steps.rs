@@ -7,8 +7,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rondel_functions::RemoteRendezvous;
 use rondel_rendezvous::{Callback, Exchange, Key, Message};
+use rondel_runtime::RemoteRendezvous;
 use rondel_status::{Result, Status, status};
 use rondel_sync::{CancelToken, Deadline, Registration};
 use rondel_tensor::Tensor;

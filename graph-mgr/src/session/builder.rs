@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use rondel_device::{Client, DeviceName};
 use rondel_formats::Model;
-use rondel_functions::{CompileOptions, Runtime};
 use rondel_graph::GraphDef;
 use rondel_kernel::{FileAccess, Permit};
 use rondel_partition::Source;
+use rondel_runtime::{CompileOptions, Runtime};
 use rondel_status::{Result, ResultExt};
 use rondel_tensor::Tensor;
 

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
-use rondel_functions::{CompileOptions, Program, Runtime};
 use rondel_graph::{Node, Signatures, TensorName};
 use rondel_partition::Source;
+use rondel_runtime::{CompileOptions, Program, Runtime};
 use rondel_status::{Result, ensure};
 use rondel_tensor::{DType, PartialShape, Tensor};
 

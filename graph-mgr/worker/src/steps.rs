@@ -7,8 +7,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use rondel_functions::RemoteRendezvous;
 use rondel_rendezvous::{Callback, Exchange, Key, Message, Rendezvous, StepTable};
+use rondel_runtime::RemoteRendezvous;
 use rondel_status::{Result, Status, ensure, status};
 use rondel_sync::{CancelToken, Mutex, Pending};
 use rondel_tensor::Tensor;

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use rondel_device::{Client, DeviceName, Pool};
-use rondel_functions::Runtime;
 use rondel_graph_mgr::GraphMgr;
 use rondel_kernel::FileAccess;
 use rondel_rendezvous::Key;
+use rondel_runtime::Runtime;
 use rondel_status::{Result, ensure, status};
 use rondel_sync::Mutex;
 

@@ -45,7 +45,7 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 /// With one thread, a step runs wholly on its caller's, so the counts above are exact.
-fn on_this_thread(cpus: usize) -> rondel_functions::RuntimeBuilder {
+fn on_this_thread(cpus: usize) -> rondel_runtime::RuntimeBuilder {
     Runtime::builder(Client::builder().cpus(cpus).threads(1).build().unwrap())
 }
 

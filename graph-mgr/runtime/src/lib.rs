@@ -3,7 +3,7 @@
 //! executor for each partition.
 //!
 //! ```
-//! use rondel_functions::{CompileOptions, Runtime};
+//! use rondel_runtime::{CompileOptions, Runtime};
 //! use rondel_graph::GraphBuilder;
 //! use rondel_kernel::Step;
 //! use rondel_partition::{Request, Source};
