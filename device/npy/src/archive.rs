@@ -1,7 +1,7 @@
 //! `.npz` files: zip archives of `.npy` files.
 
 use std::fmt::Display;
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read, Write};
 
 use rondel_status::{Result, ResultExt, Status, ensure, status};
 use zip::result::ZipError;
@@ -14,9 +14,7 @@ use crate::source::Source;
 /// memory: 4 GiB.
 pub const MAX_INFLATED_BYTES: u64 = 4 << 30;
 
-/// A stored member up to this size is read whole, which verifies its checksum. A larger one is read
-/// in place.
-const VERIFIED_BYTES: u64 = 64 << 20;
+const READ_BYTES: usize = 256 << 10;
 
 pub(crate) struct Archive {
     zip: ZipArchive<Source>,
@@ -47,31 +45,38 @@ impl Archive {
         Array::new(label, source)
     }
 
+    /// Verifies a member's checksum. A stored one is then read in place, and any other from memory.
     fn member(&mut self, index: usize) -> Result<Source> {
         let member = self.zip.by_index(index).map_err(zip_error)?;
         let size = member.size();
-        let limit = MAX_INFLATED_BYTES;
-        if let (CompressionMethod::Stored, Some(start)) =
-            (member.compression(), member.data_start())
-            && size > VERIFIED_BYTES
+        if member.compression() == CompressionMethod::Stored
+            && let Some(start) = member.data_start()
         {
+            verify(member, size, &mut io::sink())?;
             return self.source.window(start, size);
         }
         ensure!(
-            size <= limit,
+            size <= MAX_INFLATED_BYTES,
             ResourceExhausted,
-            "{size} bytes exceed the limit of {limit} for a compressed array; save it with numpy.save or numpy.savez"
+            "{size} bytes exceed the limit of {MAX_INFLATED_BYTES} for a compressed array; \
+             save it with numpy.save or numpy.savez"
         );
-        // Reading past the declared size is what makes the library compare checksums.
         let mut bytes = Vec::new();
-        member.take(size + 1).read_to_end(&mut bytes).map_err(|error| zip_error(error.into()))?;
-        ensure!(
-            bytes.len() as u64 == size,
-            DataLoss,
-            "the archive is damaged: the array's size is not as declared"
-        );
+        verify(member, size, &mut bytes)?;
         Ok(Source::memory(bytes))
     }
+}
+
+/// Copies a member of `size` bytes. Reading past its end makes the library compare checksums.
+fn verify(member: impl Read, size: u64, sink: &mut impl Write) -> Result<()> {
+    let mut member = BufReader::with_capacity(READ_BYTES, member.take(size.saturating_add(1)));
+    let copied = io::copy(&mut member, sink).map_err(|error| zip_error(error.into()))?;
+    ensure!(
+        copied == size,
+        DataLoss,
+        "the archive is damaged: the array's size is not as declared"
+    );
+    Ok(())
 }
 
 fn zip_error(error: ZipError) -> Status {

@@ -8,6 +8,7 @@ use rondel_status::{Result, ResultExt, bail, ensure, status};
 use rondel_tensor::{ByteString, DType, Shape, Tensor};
 
 use crate::archive::Archive;
+use crate::chunks::{self, Chunks};
 use crate::header::Header;
 use crate::source::Source;
 
@@ -200,6 +201,26 @@ fn text(field: &[u8], unicode: bool) -> Result<ByteString> {
         field.as_chunks().0.iter().map(|&unit| char::from_u32(u32::from_ne_bytes(unit))).collect();
     let text = text.ok_or_else(|| status!(InvalidArgument, "a string is not valid Unicode"))?;
     Ok(text.trim_end_matches('\0').as_bytes().into())
+}
+
+impl Chunks for Array {
+    fn dtype(&self) -> DType {
+        self.header.dtype
+    }
+
+    fn shape(&self) -> &Shape {
+        &self.header.shape
+    }
+
+    fn for_each_chunk(&self, visit: &mut dyn FnMut(&Tensor) -> Result<()>) -> Result<()> {
+        if self.shape().rank() == 0 {
+            return visit(&self.read()?);
+        }
+        for range in chunks::ranges(self.shape(), self.header.width) {
+            visit(&self.rows(range)?)?;
+        }
+        Ok(())
+    }
 }
 
 impl fmt::Debug for Array {

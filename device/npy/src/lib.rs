@@ -18,13 +18,17 @@
 //! Reading takes versions 1 to 3 of the format, either byte order, C or Fortran order, and stored
 //! or compressed archives. Text (`S` and `U`) becomes string tensors, and `V2`, which is how NumPy
 //! saves `bfloat16`, becomes that. Pickled objects are refused. Writing is atomic, and widens
-//! `bfloat16` to `float32`, since NumPy has no such type.
+//! `bfloat16` to `float32`, since NumPy has no such type. A
+//! [`Spool`] collects an array that is larger than memory.
 #![forbid(unsafe_code)]
 
 mod archive;
 mod array;
+mod chunks;
+mod destination;
 mod header;
 mod source;
+mod spool;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -33,9 +37,12 @@ use std::path::Path;
 
 pub use archive::MAX_INFLATED_BYTES;
 pub use array::Array;
+pub use chunks::Chunks;
+pub use destination::Destination;
 use rondel_status::{Result, ResultExt};
 use rondel_tensor::Tensor;
-pub use write::{encode, write, write_npz};
+pub use spool::Spool;
+pub use write::{check_encodable, encode, encode_npz_to, encode_to, write, write_npz};
 
 /// Reads a `.npy` file, or an `.npz` file that holds one array.
 pub fn read(path: impl AsRef<Path>) -> Result<Tensor> {

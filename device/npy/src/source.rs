@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -74,7 +75,7 @@ impl Source {
             Store::Memory(bytes) => {
                 target.copy_from_slice(&bytes[offset as usize..][..target.len()])
             }
-            Store::File(file) => read_file_at(file, offset, target)?,
+            Store::File(file) => file.read_exact_at(target, offset)?,
         }
         Ok(())
     }
@@ -96,23 +97,6 @@ impl Source {
         );
         Ok(())
     }
-}
-
-#[cfg(unix)]
-fn read_file_at(file: &File, offset: u64, target: &mut [u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, target, offset)
-}
-
-#[cfg(windows)]
-fn read_file_at(file: &File, mut offset: u64, mut target: &mut [u8]) -> io::Result<()> {
-    while !target.is_empty() {
-        let count = std::os::windows::fs::FileExt::seek_read(file, target, offset)?;
-        if count == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        (offset, target) = (offset + count as u64, &mut target[count..]);
-    }
-    Ok(())
 }
 
 impl Read for Source {

@@ -1,4 +1,5 @@
 use std::io::Write;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -108,7 +109,68 @@ fn a_flipped_bit_in_an_archive_is_found() {
     assert_eq!(read_file(&bytes).unwrap_err().code(), Code::DataLoss);
 }
 
+#[test]
+fn damage_in_the_middle_of_a_large_archive_is_found() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("large.npz");
+    write_npz(&path, [("a", &Tensor::zeros(DType::U8, [70 << 20]).unwrap())]).unwrap();
+    assert_eq!(Array::open(&path).unwrap().take(&[1 << 20]).unwrap(), Tensor::from([0u8]));
+    let file = std::fs::File::options().write(true).open(&path).unwrap();
+    file.write_all_at(&[1], 35 << 20).unwrap();
+    assert_eq!(Array::open(&path).unwrap_err().code(), Code::DataLoss);
+}
+
+#[test]
+fn a_string_that_numpy_would_shorten_is_refused() {
+    assert!(encode(&Tensor::string("ab\0")).unwrap_err().message().contains("NUL"));
+}
+
+#[test]
+fn a_destination_is_checked_when_it_is_opened_and_keeps_its_link_and_mode() {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |name: &str| folder.path().join(name);
+    std::fs::write(at("file"), "").unwrap();
+    for name in ["", "absent/a.npy", "file/a.npy", "absent/", &"long".repeat(100)] {
+        assert!(Destination::open(at(name)).is_err(), "{name}");
+    }
+
+    std::os::unix::fs::symlink("real.npy", at("link.npy")).unwrap();
+    write(at("link.npy"), &Tensor::scalar(1)).unwrap();
+    std::fs::set_permissions(at("real.npy"), PermissionsExt::from_mode(0o640)).unwrap();
+    write(at("link.npy"), &Tensor::scalar(2)).unwrap();
+    assert_eq!(read(at("real.npy")).unwrap(), Tensor::scalar(2));
+    assert_eq!(at("real.npy").metadata().unwrap().permissions().mode() & 0o777, 0o640);
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 3);
+}
+
 proptest! {
+    #[test]
+    fn a_spool_puts_rows_in_their_places(
+        order in (1..20usize).prop_flat_map(|rows| Just(Vec::from_iter(0..rows)).prop_shuffle()),
+        batch_size in 1..5usize,
+        width in 0..3usize,
+        is_text: bool,
+    ) {
+        let rows = |places: &[usize]| {
+            let values = places.iter().flat_map(|place| place * width..(place + 1) * width);
+            let shape = [places.len(), width];
+            if is_text {
+                Tensor::from_strings(shape, values.map(|len| vec![b'x'; len][..].into()).collect())
+            } else {
+                Tensor::from_slice(shape, &Vec::from_iter(values.map(|value| value as i16)))
+            }
+        };
+        let whole = rows(&Vec::from_iter(0..order.len()))?;
+        let mut spool = Spool::new(&std::env::temp_dir(), whole.dtype(), whole.shape().clone())?;
+        for places in order.chunks(batch_size) {
+            spool.put(places, &rows(places)?)?;
+        }
+        prop_assert!(spool.put(&[order.len()], &rows(&[0])?).is_err());
+        let mut bytes = Vec::new();
+        encode_to(&mut bytes, &spool)?;
+        prop_assert_eq!(decode(&bytes)?, whole);
+    }
+
     #[test]
     fn rows_equal_indexing(a in 1..6usize, b in 0..4usize, c in 1..4usize, picks in prop::collection::vec(0..99usize, 0..9)) {
         let value = |i: usize, j: usize, k: usize| (i * 16 + j * 4 + k) as u8;

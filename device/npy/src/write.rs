@@ -1,9 +1,7 @@
-//! Writing arrays and archives, atomically.
+//! Writing arrays and archives.
 
-use std::borrow::Cow;
-use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Cursor, Seek, Write};
+use std::collections::HashSet;
+use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
 use rondel_status::{Result, ResultExt, ensure};
@@ -11,101 +9,116 @@ use rondel_tensor::{DType, Tensor, bf16};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
-use crate::header;
+use crate::{Chunks, Destination, header};
 
-trait Sink: Write + Seek {}
-impl<T: Write + Seek> Sink for T {}
+/// A member from this size on needs the archive's 64-bit fields, with room to spare.
+const LARGE_MEMBER_BYTES: u64 = 1 << 31;
 
 /// The bytes of a `.npy` file.
 pub fn encode(tensor: &Tensor) -> Result<Vec<u8>> {
-    Ok(parts(tensor)?.concat())
+    let mut bytes = Vec::new();
+    encode_to(&mut bytes, tensor)?;
+    Ok(bytes)
+}
+
+/// Writes the bytes of a `.npy` file.
+pub fn encode_to(sink: &mut dyn Write, array: &dyn Chunks) -> Result<()> {
+    Encoding::of(array)?.write(sink, array)
 }
 
 /// Writes a `.npy` file. A failure leaves an earlier file at `path` as it was.
 pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
-    replace(path.as_ref(), &|sink| {
-        parts(tensor)?.iter().try_for_each(|part| Ok(sink.write_all(part)?))
-    })
+    Destination::open(path)?.write(|file| encode_to(file, tensor))
 }
 
 /// Writes an `.npz` file, in which `numpy.load` finds each tensor under its name, whatever
-/// characters that holds.
-///
-/// A name may repeat with an equal tensor. A failure leaves an earlier file at `path` as it was.
-pub fn write_npz<'a, N: AsRef<str>>(
+/// characters that holds. A failure leaves an earlier file at `path` as it was.
+pub fn write_npz<'a>(
     path: impl AsRef<Path>,
-    arrays: impl IntoIterator<Item = (N, &'a Tensor)>,
+    arrays: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
 ) -> Result<()> {
-    let arrays: Vec<_> =
-        arrays.into_iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor)).collect();
-    replace(path.as_ref(), &|sink| archive(sink, &arrays))
+    let arrays = Vec::from_iter(arrays.into_iter().map(|(name, array)| (name, array as _)));
+    Destination::open(path)?.write(|file| encode_npz_to(file, &arrays))
 }
 
-fn archive(sink: &mut dyn Sink, arrays: &[(String, &Tensor)]) -> Result<()> {
-    let mut seen = HashMap::new();
+/// Writes the bytes of an `.npz` file.
+pub fn encode_npz_to(sink: impl Write + Seek, arrays: &[(&str, &dyn Chunks)]) -> Result<()> {
+    let mut names = HashSet::new();
     let mut zip = ZipWriter::new(sink);
-    for (name, tensor) in arrays {
-        if let Some(earlier) = seen.insert(name, tensor) {
-            ensure!(earlier == tensor, InvalidArgument, "two different arrays are called '{name}'");
-            continue;
-        }
-        let fits = name.len() <= usize::from(u16::MAX) - 4 && !name.contains('\0');
+    for &(name, array) in arrays {
+        ensure!(names.insert(name), InvalidArgument, "two arrays are called '{name}'");
+        let file_name = format!("{name}.npy");
+        let fits = file_name.len() <= u16::MAX.into() && !name.contains('\0');
         ensure!(fits, InvalidArgument, "an archive cannot hold the name {name:.80?}");
-        let parts = parts(tensor).context(|| format!("the array '{name}'"))?;
-        let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
-        zip.start_file(format!("{name}.npy"), options.large_file(parts[1].len() >= 1 << 31))
-            .map_err(io::Error::from)?;
-        parts.iter().try_for_each(|part| zip.write_all(part))?;
+        let mut add = || {
+            let encoding = Encoding::of(array)?;
+            let size = (array.shape().elements() as u64).saturating_mul(encoding.width as u64);
+            let options = SimpleFileOptions::default()
+                .compression_method(CompressionMethod::Stored)
+                .large_file(size >= LARGE_MEMBER_BYTES);
+            zip.start_file(&file_name, options).map_err(io::Error::from)?;
+            encoding.write(&mut zip, array)
+        };
+        add().context(|| format!("the array '{name}'"))?;
     }
     zip.finish().map_err(io::Error::from)?;
     Ok(())
 }
 
-/// The header and the elements.
-fn parts(tensor: &Tensor) -> Result<[Cow<'_, [u8]>; 2]> {
-    let header = |dtype, width| header::encode(dtype, width, tensor.dims()).map(Cow::from);
-    Ok(match tensor.dtype() {
-        DType::String => {
-            let strings = tensor.as_strings()?;
-            let width = strings.iter().map(|string| string.len()).max().unwrap_or(0).max(1);
-            let fields = strings
-                .iter()
-                .flat_map(|string| string.iter().copied().chain(std::iter::repeat(0)).take(width));
-            [header(DType::String, width)?, fields.collect()]
-        }
-        DType::BF16 => {
-            let widened =
-                tensor.as_slice::<bf16>()?.iter().flat_map(|value| value.to_f32().to_ne_bytes());
-            [header(DType::F32, 4)?, widened.collect()]
-        }
-        dtype => [header(dtype, dtype.size().unwrap_or(0))?, tensor.as_bytes()?.into()],
-    })
+/// Fails if NumPy's format would alter a value. It pads strings with NULs, so it would drop those
+/// at a string's end.
+pub fn check_encodable(tensor: &Tensor) -> Result<()> {
+    if tensor.dtype() == DType::String {
+        let is_exact = tensor.as_strings()?.iter().all(|string| !string.ends_with(b"\0"));
+        ensure!(is_exact, InvalidArgument, "a string ends in a NUL byte, which NumPy would drop");
+    }
+    Ok(())
 }
 
-/// Writes beside `path`, then renames. What is not a regular file, such as a pipe, is written
-/// directly.
-fn replace(path: &Path, fill: &dyn Fn(&mut dyn Sink) -> Result<()>) -> Result<()> {
-    let attempt = || -> Result<()> {
-        let old = fs::metadata(path).ok();
-        if old.as_ref().is_some_and(|old| !old.is_file()) {
-            let mut bytes = Cursor::new(Vec::new());
-            fill(&mut bytes)?;
-            return Ok(File::create(path)?.write_all(bytes.get_ref())?);
+/// How a file stores an array's elements.
+struct Encoding {
+    dtype: DType,
+    width: usize,
+}
+
+impl Encoding {
+    fn of(array: &dyn Chunks) -> Result<Self> {
+        match array.dtype() {
+            DType::String => {
+                let mut width = 1;
+                array.for_each_chunk(&mut |chunk| {
+                    for string in chunk.as_strings()? {
+                        width = width.max(string.len());
+                    }
+                    check_encodable(chunk)
+                })?;
+                Ok(Self { dtype: DType::String, width })
+            }
+            DType::BF16 => Ok(Self { dtype: DType::F32, width: size_of::<f32>() }),
+            dtype => Ok(Self { dtype, width: dtype.size().unwrap_or(0) }),
         }
-        let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?; // A link stays a link.
-        let folder = target.parent().unwrap_or(&target);
-        fs::metadata(folder).context(|| format!("the folder {}", folder.display()))?;
-        let mut temporary = tempfile::Builder::new()
-            .prefix(".npy-")
-            .make_in(folder, |path| File::create_new(path))?;
-        if let Some(old) = old {
-            temporary.as_file().set_permissions(old.permissions())?;
-        }
-        let mut sink = BufWriter::new(temporary.as_file_mut());
-        fill(&mut sink)?;
-        sink.into_inner().map_err(io::IntoInnerError::into_error)?.sync_data()?;
-        temporary.persist(&target).map_err(|failure| failure.error)?;
-        Ok(())
-    };
-    attempt().context(|| format!("writing {}", path.display()))
+    }
+
+    fn write(&self, sink: &mut dyn Write, array: &dyn Chunks) -> Result<()> {
+        let mut sink = io::BufWriter::new(sink);
+        sink.write_all(&header::encode(self.dtype, self.width, array.shape())?)?;
+        array.for_each_chunk(&mut |chunk| {
+            match chunk.dtype() {
+                DType::String => {
+                    for string in chunk.as_strings()? {
+                        let padded = string.chain(io::repeat(0));
+                        io::copy(&mut padded.take(self.width as u64), &mut sink)?;
+                    }
+                }
+                DType::BF16 => {
+                    for value in chunk.as_slice::<bf16>()? {
+                        sink.write_all(&value.to_f32().to_ne_bytes())?;
+                    }
+                }
+                _ => sink.write_all(chunk.as_bytes()?)?,
+            }
+            Ok(())
+        })?;
+        Ok(sink.flush()?)
+    }
 }
