@@ -5,6 +5,7 @@ use rondel_status::{Result, ensure, status};
 use rondel_tensor::HostAllocator;
 
 use crate::assignment::ensure_distinct;
+use crate::memory::process_budget;
 use crate::{Device, DeviceAssignment, DeviceName, GlobalDeviceId, Streams};
 
 /// The devices of one process. Dropping it closes their outfeed queues.
@@ -27,7 +28,7 @@ impl Client {
             accelerators: Vec::new(),
             global_ids: None,
             pool: None,
-            memory_limit: HostAllocator::DEFAULT_LIMIT,
+            memory_limit: None,
         }
     }
 
@@ -72,7 +73,7 @@ pub struct ClientBuilder {
     accelerators: Vec<(String, OpenStreams)>,
     global_ids: Option<Vec<GlobalDeviceId>>,
     pool: Option<Pool>,
-    memory_limit: usize,
+    memory_limit: Option<usize>,
 }
 
 impl ClientBuilder {
@@ -137,8 +138,11 @@ impl ClientBuilder {
     }
 
     /// The most host memory, in bytes, that each device's live tensors may take.
+    ///
+    /// By default, all devices of the process share seven eighths of the machine's memory, or of
+    /// its cgroup's limit if that is lower.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
-        self.memory_limit = bytes;
+        self.memory_limit = Some(bytes);
         self
     }
 
@@ -183,7 +187,10 @@ impl ClientBuilder {
         }
         let pool = self.pool.unwrap_or_default();
         let devices = parts.into_iter().zip(ids).map(|((name, streams), id)| {
-            let allocator = HostAllocator::with_limit(self.memory_limit);
+            let allocator = match self.memory_limit {
+                Some(bytes) => HostAllocator::with_limit(bytes),
+                None => HostAllocator::within(process_budget()),
+            };
             Arc::new(Device::new(name, id, allocator, streams, pool.clone()))
         });
         Ok(Client { devices: devices.collect(), pool })

@@ -18,6 +18,7 @@ mod client;
 mod device;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
+mod memory;
 mod name;
 mod outfeed;
 mod resources;

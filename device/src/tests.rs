@@ -146,7 +146,7 @@ fn a_parked_producer_ends_by_cancellation_or_with_the_client() {
     );
     assert_eq!(
         [(); 2].map(|()| listener.next_batch(Deadline::NEVER).unwrap()),
-        [vec![item(1)], vec![]]
+        [vec![Ok(item(1))], vec![]]
     );
 }
 
@@ -185,6 +185,7 @@ proptest! {
         items.iter().for_each(|item| queue.push(item.clone(), &CancelToken::new(), Box::new(Result::unwrap)));
         listener.stop();
         while let batch = listener.next_batch(Deadline::NEVER).unwrap() && !batch.is_empty() {
+            let batch = Vec::from_iter(batch.into_iter().map(Result::unwrap));
             prop_assert!(batch[1..].iter().map(OutfeedItem::bytes).sum::<usize>() <= limit / 8);
             taken.extend(batch);
         }
@@ -215,4 +216,14 @@ proptest! {
         let unmapped = Client::builder().cpus(cut).build().unwrap();
         prop_assert!(unmapped.devices().iter().map(|device| device.global_id().0).eq(0..cut as u32));
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_tensor_as_large_as_the_machine_is_refused() {
+    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap();
+    let kibibytes: usize = meminfo.split_whitespace().nth(1).unwrap().parse().unwrap();
+    let client = Client::builder().build().unwrap();
+    let refused = client.devices()[0].allocator().allocate(kibibytes << 10).err().unwrap();
+    assert!(refused.message().contains("exceed the memory limit"), "{refused}");
 }

@@ -61,10 +61,10 @@ impl<T: Scalar, const N: usize> Vector for [T; N] {
 
     #[inline(always)]
     unsafe fn load_first(from: *const T, count: usize) -> Self {
-        // SAFETY: the caller vouches for `count` elements.
-        std::array::from_fn(
-            |lane| if lane < count { unsafe { *from.add(lane) } } else { T::default() },
-        )
+        std::array::from_fn(|lane| {
+            // SAFETY: the caller vouches for `count` elements.
+            if lane < count { unsafe { *from.add(lane) } } else { T::default() }
+        })
     }
 
     #[inline(always)]

@@ -23,7 +23,7 @@ mod tensor;
 #[cfg(test)]
 mod tests;
 
-pub use allocator::{Allocator, AllocatorStats, Block, HostAllocator};
+pub use allocator::{Allocator, AllocatorStats, Block, HostAllocator, MemoryBudget};
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};
 pub use shape::{PartialShape, Shape};

@@ -122,3 +122,22 @@ proptest! {
         prop_assert_eq!(a.merge(&b).is_ok_and(|both| both.admits(&shape)), a.admits(&shape) && b.admits(&shape));
     }
 }
+
+#[test]
+fn allocators_share_a_budget_and_give_up_their_caches_for_each_other() {
+    let budget = crate::MemoryBudget::new(4096);
+    let first = HostAllocator::within(budget.clone());
+    let second = HostAllocator::within(budget);
+    let block = first.for_this_thread().allocate(3072).unwrap();
+    let refused = second.allocate(2048).err().unwrap();
+    assert_eq!(
+        refused.to_string(),
+        "ResourceExhausted: 2048 more bytes, with 3072 in use, exceed the memory limit of 4096"
+    );
+
+    first.for_this_thread().release(block);
+    second.release(second.allocate(4096).unwrap());
+    assert_eq!(first.stats().cached_bytes, 0);
+    drop(second);
+    assert!(first.allocate(4096).is_ok());
+}

@@ -1,7 +1,10 @@
 //! Host memory for tensors.
 
+mod budget;
+mod free_lists;
 mod host;
 
+pub use budget::MemoryBudget;
 pub use host::HostAllocator;
 use rondel_status::{Result, status};
 

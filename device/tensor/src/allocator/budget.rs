@@ -1,0 +1,73 @@
+//! A limit that several allocators share.
+
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use rondel_status::{Result, status};
+use rondel_sync::Mutex;
+
+use super::host::Heap;
+
+/// The most memory that some [`HostAllocator`](crate::HostAllocator)s may hold together, in use or
+/// cached. Their caches are emptied before a request is refused. Clones share it.
+#[derive(Clone)]
+pub struct MemoryBudget(Arc<Account>);
+
+struct Account {
+    limit: usize,
+    held: AtomicUsize,
+    heaps: Mutex<Vec<Weak<Heap>>>,
+}
+
+impl MemoryBudget {
+    /// A budget of `limit` bytes.
+    pub fn new(limit: usize) -> Self {
+        let limit = limit.min(usize::MAX / 2);
+        Self(Arc::new(Account { limit, held: AtomicUsize::new(0), heaps: Mutex::default() }))
+    }
+
+    /// The limit, in bytes.
+    pub fn limit(&self) -> usize {
+        self.0.limit
+    }
+
+    pub(super) fn add_heap(&self, heap: &Arc<Heap>) {
+        let mut heaps = self.0.heaps.lock();
+        heaps.retain(|heap| heap.strong_count() > 0);
+        heaps.push(Arc::downgrade(heap));
+    }
+
+    /// Accounts for a new block, if the `wanted` bytes of it fit. `rounded` says its whole size.
+    pub(super) fn charge(&self, wanted: usize, rounded: impl Fn() -> usize) -> Result<()> {
+        let Account { limit, held, .. } = &*self.0;
+        let add = |held: usize| (wanted <= limit.saturating_sub(held)).then(|| held + rounded());
+        held.fetch_update(Relaxed, Relaxed, add).map(drop).map_err(|held| {
+            status!(
+                ResourceExhausted,
+                "{wanted} more bytes, with {held} in use, exceed the memory limit of {limit}"
+            )
+        })
+    }
+
+    pub(super) fn refund(&self, bytes: usize) {
+        _ = self.0.held.fetch_update(Relaxed, Relaxed, |held| Some(held.saturating_sub(bytes)));
+    }
+
+    /// Frees every cached block.
+    pub(super) fn reclaim(&self) {
+        let heaps = Vec::from_iter(self.0.heaps.lock().iter().filter_map(Weak::upgrade));
+        for heap in heaps {
+            heap.empty_caches();
+        }
+    }
+}
+
+impl fmt::Debug for MemoryBudget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryBudget")
+            .field("limit", &self.0.limit)
+            .field("held", &self.0.held)
+            .finish()
+    }
+}
