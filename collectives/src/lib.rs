@@ -16,8 +16,8 @@
 //! - **Equal bits.** All ranks get the same result. `f16` and `bf16` accumulate in `f32`.
 //! - **Checked calls.** Ranks that differ in call, count, type, op or root get an error that shows
 //!   both calls. No rank returns `Ok` before all are known to match.
-//! - **No hang.** When a rank dies, aborts or stays away, every other rank gets an error that names
-//!   it.
+//! - **No hang.** When a rank dies, stops, aborts or stays away, every other rank gets an error that names
+//!   it, with a [`Fault`] as its source.
 //! - **A way on.** A failed group stays failed, but its survivors can form a
 //!   [`subgroup`](Group::subgroup). After a failed call, the contents of its output are
 //!   unspecified.
@@ -41,5 +41,7 @@ pub use record::{CallRecord, Outcome};
 pub use request::Request;
 pub use rondel_simd::{Element, bf16, f16};
 pub use rondel_status::{Code, Result, Status};
-pub use rondel_transport::{Interrupt, Join, Lane, Mailbox, RecvId, SharedBuffer, Transport};
+pub use rondel_transport::{
+    Fault, Interrupt, Join, Lane, Mailbox, RecvId, SharedBuffer, Transport,
+};
 pub use simulation::{Cost, simulate_all_reduce};

@@ -93,6 +93,20 @@ def test_a_timeout_and_ctrl_c_end_a_step(tmp_path):
     model = graph(tmp_path, f'name: "stuck" op: "_Recv" {text}')
     with pytest.raises(rondel.Error, match="(?s)DeadlineExceeded.*never"):
         model.run("stuck", timeout=0.05)
+    with pytest.raises(rondel.Error, match="(?s)FailedPrecondition.*never"):
+        model.run("stuck")
+
+    true = 'attr { key: "value" value { tensor { dtype: DT_BOOL tensor_shape {} bool_val: true } } }'
+    endless = graph(
+        tmp_path,
+        f'name: "true" op: "Const" attr {{ key: "dtype" value {{ type: DT_BOOL }} }} {true}',
+        'name: "enter" op: "Enter" input: "true" attr { key: "frame_name" value { s: "loop" } }',
+        'name: "merge" op: "Merge" input: "enter" input: "next"',
+        'name: "going" op: "LoopCond" input: "merge"',
+        'name: "switch" op: "Switch" input: "merge" input: "going"',
+        'name: "next" op: "NextIteration" input: "switch:1"',
+        'name: "exit" op: "Exit" input: "switch"',
+    )
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-        model.run("stuck", timeout=60)
+        endless.run("exit", timeout=60)

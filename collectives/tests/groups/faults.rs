@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use rondel_collectives::{Algorithm, Code, Group, Join, Outcome, ReduceOp, Result};
+use rondel_collectives::{Algorithm, Code, Fault, Group, Join, Outcome, ReduceOp, Result};
 
 use crate::harness::{BOTH, PATIENCE, await_failure, die, expect_error, in_processes};
 
@@ -42,6 +42,10 @@ fn kill_mid_call(victim: usize, shared: bool, algorithm: Algorithm) -> Duration 
             let took = start.elapsed();
             expect_error(result, Code::Unavailable, &[&format!("rank {victim} is gone")]);
             assert_eq!(group.handle().culprit(), Some(victim));
+            assert_eq!(
+                Fault::of(&group.handle().failure().unwrap()),
+                Some(Fault::PeerLost(victim))
+            );
             recover(group, victim, "all_reduce(f32[1048576], Sum");
             return took;
         }
@@ -169,11 +173,14 @@ fn calls_that_differ_fail_on_every_rank_and_show_both() {
         let everyone: Vec<_> = (0..world.size()).collect();
         let odd = world.rank() == world.size() - 1;
         for (call, both) in CASES {
-            expect_error(
-                call(&mut world.subgroup(&everyone).unwrap(), odd),
-                Code::InvalidArgument,
-                &both,
+            let result = call(&mut world.subgroup(&everyone).unwrap(), odd);
+            let fault = result.as_ref().err().and_then(Fault::of);
+            let last = world.size() - 1;
+            assert!(
+                matches!(fault, Some(Fault::CallsDiffer(_, rank)) if rank == last),
+                "{fault:?}"
             );
+            expect_error(result, Code::InvalidArgument, &both);
         }
         world.barrier().unwrap();
     });

@@ -6,6 +6,7 @@ mod concurrency;
 #[allow(unsafe_code)]
 mod faults;
 mod harness;
+mod heartbeats;
 #[cfg(target_os = "linux")]
 mod resources;
 mod values;

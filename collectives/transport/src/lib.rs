@@ -20,13 +20,17 @@
 //! - A [`Mesh`] is one group's *data links*. The calling thread polls them itself, which is what
 //!   makes collectives fast.
 //! - *Control links* belong to the process's rank and are served by one background thread, so they
-//!   work while the caller computes. They carry aborts, notice deaths, answer where a rank is, and
-//!   move a [`Mailbox`]'s transfers and lanes.
+//!   work while the caller computes. They carry aborts and heartbeats, notice deaths, answer where
+//!   a rank is, and move a [`Mailbox`]'s transfers and lanes.
 
 #[cfg(not(unix))]
 compile_error!("rondel-transport needs a Unix-like system");
 
+mod acceptor;
+mod fault;
+mod handshake;
 mod join;
+mod limits;
 mod link;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
@@ -38,8 +42,12 @@ mod mesh;
 mod mutation;
 mod node;
 mod sys;
+mod topology;
 
+pub use fault::Fault;
+pub use handshake::Interrupt;
 pub use join::{Join, Transport};
 pub use memory::SharedBuffer;
-pub use mesh::{Interrupt, Loan, Mesh, Signature, Topology};
+pub use mesh::{Loan, Mesh, Signature};
 pub use node::{Alarm, Lane, Mailbox, RecvId};
+pub use topology::Topology;

@@ -1,147 +1,88 @@
 //! Joining a job.
 
+mod address;
 mod coordinator;
-pub(crate) mod door;
-pub(crate) mod handshake;
 mod launchers;
 #[cfg(all(test, not(rondel_loom)))]
 mod mutation_tests;
 #[allow(unsafe_code)]
 mod pmi;
 mod roster;
+mod settings;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
+mod waiting;
 
+use std::fmt;
 use std::net::{SocketAddr, TcpListener};
-use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
-use rondel_status::{Result, ResultExt, Status, bail, ensure};
-use socket2::Socket;
+use rondel_status::{Result, ResultExt, ensure, status};
 
-use self::handshake::{Credentials, Patience};
-pub(crate) use self::roster::Member;
-use crate::mesh::DEFAULT_TIMEOUT;
+pub use self::settings::Transport;
+use self::settings::{Meeting, Settings};
+use self::waiting::{Progress, Waiter};
+use crate::handshake::{Interrupt, WaitLimit};
+use crate::limits::check_job_size;
+use crate::mesh::Mesh;
 use crate::node::Node;
-use crate::{Interrupt, Mesh, sys};
 
-/// The most ranks that a job may have.
-pub(crate) const MAX_RANKS: usize = 1 << 16;
-
-/// What carries data between processes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Transport {
-    /// Shared memory between ranks that turn out to share a host, and TCP between the others.
-    #[default]
-    Auto,
-    /// As `Auto`, but a job that spans hosts is an error.
-    Shm,
-    /// TCP for all of this rank's links.
-    Tcp,
-}
-
-impl FromStr for Transport {
-    type Err = Status;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name.to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "shm" => Ok(Self::Shm),
-            "tcp" => Ok(Self::Tcp),
-            _ => bail!(InvalidArgument, "{name:?} is not a transport; use auto, shm or tcp"),
-        }
-    }
-}
-
-/// Where rank 0 gathers the others.
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum Meeting {
-    /// At `host:port`.
-    Tcp(String),
-    /// On a local socket named after the job.
-    Local,
-    /// Wherever rank 0 says through MPICH's process manager, on this descriptor.
-    Pmi(i32),
-}
+type Report = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// One rank's way into a job. Rank 0 is the *coordinator*: it listens until all have come, and
 /// tells each where the others are. After that it has no special role.
 pub struct Join {
-    rank: usize,
-    size: usize,
-    meeting: Meeting,
-    listener: Option<Socket>,
-    job: String,
-    token: Vec<u8>,
-    transport: Transport,
-    advertise: Option<String>,
-    /// Whether the launcher says that all ranks share a host.
-    one_host: bool,
-    timeout: Duration,
+    settings: Settings,
     interrupt: Option<Interrupt>,
+    on_wait: Option<Report>,
 }
 
 impl Join {
     /// Joins as `rank` of `size` through the coordinator at `host:port`. No environment variable is
     /// read.
     pub fn new(rank: usize, size: usize, coordinator: impl Into<String>) -> Self {
-        Self::at(rank, size, Meeting::Tcp(coordinator.into()))
+        Self::with(Settings::new(rank, size, Meeting::Tcp(coordinator.into())))
     }
 
-    fn at(rank: usize, size: usize, meeting: Meeting) -> Self {
-        Self {
-            rank,
-            size,
-            meeting,
-            listener: None,
-            job: String::new(),
-            token: Vec::new(),
-            transport: Transport::Auto,
-            advertise: None,
-            one_host: false,
-            timeout: DEFAULT_TIMEOUT,
-            interrupt: None,
-        }
-    }
-
-    /// Reads what the launcher set, and the `RONDEL_*` variables. With no launcher, the job has one
-    /// rank.
+    /// Reads what the innermost launcher set, and the `RONDEL_*` variables. With no launcher, the
+    /// job has one rank.
     pub fn from_env() -> Result<Self> {
-        launchers::detect(&|name| {
-            std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
-        })
+        launchers::from_env().map(Self::with)
+    }
+
+    fn with(settings: Settings) -> Self {
+        Self { settings, interrupt: None, on_wait: None }
     }
 
     /// This process's rank.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.settings.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.size
+        self.settings.size
     }
 
     /// Names the job. Ranks that give another name are turned away.
     #[must_use]
     pub fn job(mut self, name: impl Into<String>) -> Self {
-        self.job = name.into();
+        self.settings.job = name.into();
         self
     }
 
     /// Sets a secret that every peer must prove to know. It is never sent. Data is not encrypted.
     #[must_use]
     pub fn token(mut self, secret: impl Into<Vec<u8>>) -> Self {
-        self.token = secret.into();
+        self.settings.token = secret.into();
         self
     }
 
     /// Overrides the choice of transport.
     #[must_use]
     pub fn transport(mut self, transport: Transport) -> Self {
-        self.transport = transport;
+        self.settings.transport = transport;
         self
     }
 
@@ -149,14 +90,31 @@ impl Join {
     /// reached the coordinator.
     #[must_use]
     pub fn advertise(mut self, address: impl Into<String>) -> Self {
-        self.advertise = Some(address.into());
+        self.settings.advertise = Some(address.into());
         self
     }
 
     /// Limits the join, and each later call until that is changed. The default is ten minutes.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+        self.settings.timeout = timeout;
+        self
+    }
+
+    /// Sets how long a peer may give no sign of life before its groups fail. The default is a
+    /// minute. Signs of life come from a background thread, so a slow peer still gives them. If the
+    /// ranks set different limits, the longest holds.
+    #[must_use]
+    pub fn heartbeat_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.heartbeat_timeout = timeout;
+        self
+    }
+
+    /// Calls `report` when the join has taken a few seconds, and then once a minute. It gets a
+    /// sentence that says whom this rank awaits, and which environment variables told it to.
+    #[must_use]
+    pub fn on_wait(mut self, report: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        self.on_wait = Some(Arc::new(report));
         self
     }
 
@@ -170,78 +128,78 @@ impl Join {
     /// Gives rank 0 a ready listener to coordinate on.
     #[must_use]
     pub fn listener(mut self, listener: TcpListener) -> Self {
-        self.listener = Some(listener.into());
+        self.settings.listener = Some(listener.into());
         self
     }
 
     /// Makes rank 0 listen now, and returns where. With port 0, pass the result to the others by
     /// any means.
     pub fn listen(&mut self) -> Result<SocketAddr> {
-        ensure!(
-            self.rank == 0,
-            FailedPrecondition,
-            "only rank 0 listens, and this is rank {}",
-            self.rank
-        );
-        let listener = match self.listener.take() {
+        let rank = self.rank();
+        ensure!(rank == 0, FailedPrecondition, "only rank 0 listens, and this is rank {rank}");
+        let listener = match self.settings.listener.take() {
             Some(listener) => listener,
-            None => coordinator::bind(
-                self,
-                Patience { deadline: self.timeout.into(), check: &self.check() },
-            )?,
+            None => self.wait(|settings, waiter| coordinator::bind(settings, waiter))?,
         };
-        let address = self.listener.insert(listener).local_addr()?.as_socket();
-        Ok(address.ok_or_else(|| {
-            io::Error::other("this job meets on a local socket, which has no port")
-        })?)
+        let address = self.settings.listener.insert(listener).local_addr()?.as_socket();
+        address.ok_or_else(|| {
+            status!(FailedPrecondition, "this job meets on a local socket, which has no port")
+        })
     }
 
     /// Waits for every rank, and returns the mesh of the whole job. Some ranks may still be making
     /// their links, so the first call on it should be a barrier.
     pub fn connect(mut self) -> Result<Mesh> {
-        let rank = self.rank;
-        let size = self.size;
-        ensure!(
-            (1..=MAX_RANKS).contains(&size),
-            InvalidArgument,
-            "a job has from 1 to {MAX_RANKS} ranks, not {size}"
-        );
+        let rank = self.rank();
+        let size = self.size();
+        check_job_size(size)?;
         ensure!(rank < size, InvalidArgument, "rank {rank} is not in a job of {size}");
-        let check = self.check();
-        let patience = Patience { deadline: self.timeout.into(), check: &check };
-        let node = if size == 1 {
-            Node::threads(1).map(|mut nodes| nodes.remove(0))
-        } else {
-            self.meet(patience)
+        let failed = format!("{} could not join its job", self.describe());
+        let node = self.wait(|settings, waiter| {
+            if size == 1 {
+                return Ok(Node::threads(1)?.remove(0));
+            }
+            if let Meeting::Pmi(fd) = settings.meeting {
+                pmi::arrange(settings, fd, waiter)
+                    .context(|| "asking MPICH's process manager where to meet")?;
+            }
+            roster::form(settings, waiter)
+        });
+        node.and_then(|node| Mesh::of_job(node, self.settings.timeout, self.interrupt))
+            .context(|| failed)
+    }
+
+    /// Runs `work`, whose waits obey the time-out and the interrupt, and are reported.
+    fn wait<T>(&mut self, work: impl FnOnce(&mut Settings, Waiter<'_>) -> Result<T>) -> Result<T> {
+        let progress = Progress::new();
+        let this_rank = self.describe();
+        let check = || {
+            if let Some(report) = &self.on_wait
+                && let Some(awaited) = progress.due_report()
+            {
+                report(&format!("{this_rank} is waiting for {awaited}"));
+            }
+            self.interrupt.as_ref().map_or(Ok(()), |interrupt| interrupt())
         };
-        node.and_then(|node| Mesh::of_job(node, self.timeout, self.interrupt))
-            .context(|| format!("rank {rank} of {size} could not join its job"))
+        let limit = WaitLimit { deadline: self.settings.timeout.into(), check: &check };
+        work(&mut self.settings, Waiter { limit, progress: &progress })
     }
 
-    fn meet(&mut self, patience: Patience<'_>) -> Result<Node> {
-        if let Meeting::Pmi(fd) = self.meeting {
-            pmi::arrange(self, fd, patience)
-                .context(|| "asking MPICH's process manager where to meet")?;
+    fn describe(&self) -> String {
+        let Settings { rank, size, origin, .. } = &self.settings;
+        match origin {
+            Some(variables) => format!("rank {rank} of {size} (from {variables})"),
+            None => format!("rank {rank} of {size}"),
         }
-        roster::form(self, patience)
-    }
-
-    fn check(&self) -> impl Fn() -> Result<()> + use<> {
-        let interrupt = self.interrupt.clone();
-        move || interrupt.as_ref().map_or(Ok(()), |interrupt| interrupt())
-    }
-
-    fn credentials(&self) -> Credentials {
-        Credentials { job: sys::digest(self.job.as_bytes()), token: self.token.clone() }
     }
 }
 
 impl fmt::Debug for Join {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut join = f.debug_struct("Join");
-        join.field("rank", &self.rank)
-            .field("size", &self.size)
-            .field("meeting", &self.meeting)
+        f.debug_struct("Join")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("meeting", &self.settings.meeting)
             .finish_non_exhaustive()
     }
 }

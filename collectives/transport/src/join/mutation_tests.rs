@@ -12,8 +12,9 @@ use rondel_status::{Code, Result};
 
 use super::Join;
 use super::coordinator::Star;
-use super::door::Door;
-use super::handshake::{MAGIC, Patience, VERSION, decode, encode};
+use super::waiting::{Progress, Waiter};
+use crate::acceptor::Acceptor;
+use crate::handshake::{MAGIC, VERSION, WaitLimit, decode, encode};
 use crate::link::MAX_MESSAGE;
 use crate::mutation::{assert_no_huge_allocation, mutate, mutations};
 
@@ -25,8 +26,8 @@ fn join(rank: usize, size: usize, listener: &TcpListener) -> Join {
     Join::new(rank, size, listener.local_addr().unwrap().to_string()).token(TOKEN)
 }
 
-fn patience() -> Patience<'static> {
-    Patience { deadline: PATIENCE.into(), check: &|| Ok(()) }
+fn limit() -> WaitLimit<'static> {
+    WaitLimit { deadline: PATIENCE.into(), check: &|| Ok(()) }
 }
 
 fn read(socket: &mut TcpStream, len: usize) -> Vec<u8> {
@@ -43,27 +44,28 @@ fn finish(mut socket: TcpStream, bytes: &[u8]) {
 
 /// A member's first round, which dials nobody but the coordinator.
 fn first_round(mut join: Join, check: &dyn Fn() -> Result<()>) -> Result<Vec<[u64; 1]>> {
-    Star::form(&mut join, Patience { check, ..patience() })?.all_gather([7])
+    let waiter = Waiter { limit: WaitLimit { check, ..limit() }, progress: &Progress::new() };
+    Star::form(&mut join.settings, waiter)?.all_gather([7])
 }
 
 proptest! {
     #[test]
-    fn a_door_admits_only_a_sound_and_proven_hello(mutations in mutations(), signed_afterwards: bool) {
+    fn an_acceptor_admits_only_a_sound_and_proven_hello(mutations in mutations(), signed_afterwards: bool) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let credentials = join(0, 3, &listener).credentials();
+        let credentials = join(0, 3, &listener).settings.credentials();
         let address = listener.local_addr().unwrap();
         let hello = encode(&[MAGIC, VERSION, credentials.job, 1, 0, 3, 5, 4096, 11, 12]);
         let job = credentials.job;
         let damaged = mutate(vec![hello.clone()], &mutations).concat();
-        let mut door = Door::new(vec![listener.into()], credentials, 0, 3).unwrap();
+        let mut acceptor = Acceptor::new(vec![listener.into()], credentials, 0, 3).unwrap();
 
         let mut socket = TcpStream::connect(address).unwrap();
         let mut admitted = Vec::new();
-        let patience = patience();
+        let limit = limit();
         let mut serve_while = |waiting: usize| {
-            while door.watches().count() == 1 + waiting {
-                patience.poll(&mut door.watches().collect::<Vec<_>>()).unwrap();
-                admitted.extend(door.admit());
+            while acceptor.watches().count() == 1 + waiting {
+                limit.poll(&mut acceptor.watches().collect::<Vec<_>>()).unwrap();
+                admitted.extend(acceptor.accept());
             }
         };
         serve_while(0);
@@ -119,7 +121,7 @@ fn a_coordinator_names_a_member_that_breaks_off_a_round() {
     let first = join(0, 2, &listener);
     let mut second = join(1, 2, &listener);
     let first = thread::spawn(|| first_round(first.listener(listener), &|| Ok(())));
-    drop(Star::form(&mut second, patience()).unwrap());
+    second.wait(|settings, waiter| Star::form(settings, waiter).map(drop)).unwrap();
     let error = first.join().unwrap().unwrap_err();
     assert!(error.code() == Code::Unavailable && error.message().contains("rank 1"), "{error}");
 }

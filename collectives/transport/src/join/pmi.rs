@@ -6,22 +6,26 @@ use std::sync::Arc;
 use rondel_status::{Result, ensure, status};
 use socket2::Socket;
 
-use super::handshake::Patience;
-use super::{Join, Meeting, coordinator, launchers};
+use super::address::{host_and_port, split_port};
+use super::coordinator;
+use super::settings::{Meeting, Settings};
+use super::waiting::Waiter;
 use crate::sys::{self, Watch};
 
 const MAX_LINE: usize = 4096;
 
 struct Manager<'a> {
     socket: Arc<Socket>,
-    patience: Patience<'a>,
+    waiter: Waiter<'a>,
 }
 
 impl Manager<'_> {
     /// Sends a command, and returns the value of `field` in the reply.
     fn ask(&self, command: &str, field: &str) -> Result<String> {
-        let failed = |failure| coordinator::explain(failure, format!("the reply to `{command}`"));
-        self.patience
+        self.waiter.expect(format_args!("the process manager's reply to `{command}`"));
+        let failed = |failure| self.waiter.explain(failure);
+        self.waiter
+            .limit
             .write(&self.socket, format!("cmd={command}\n").as_bytes(), None)
             .map_err(failed)?;
         let mut line = Vec::new();
@@ -29,10 +33,10 @@ impl Manager<'_> {
             // The socket blocks, and is not ours to change.
             let mut watch = [Watch::read(&self.socket)];
             while !watch[0].signalled {
-                self.patience.poll(&mut watch).map_err(failed)?;
+                self.waiter.limit.poll(&mut watch).map_err(failed)?;
             }
             let mut byte = [0];
-            self.patience.read(&self.socket, &mut byte).map_err(failed)?;
+            self.waiter.limit.read(&self.socket, &mut byte).map_err(failed)?;
             line.extend(byte);
         }
         let line = String::from_utf8_lossy(&line);
@@ -64,25 +68,31 @@ pub fn local_job(fd: i32) -> Option<String> {
 }
 
 /// Replaces [`Meeting::Pmi`] by a real place.
-pub fn arrange(join: &mut Join, fd: i32, patience: Patience<'_>) -> Result<()> {
-    let manager = Manager { socket: Arc::new(open(fd)?), patience };
+pub fn arrange(settings: &mut Settings, fd: i32, waiter: Waiter<'_>) -> Result<()> {
+    let manager = Manager { socket: Arc::new(open(fd)?), waiter };
     let once = "the manager serves one join; set MASTER_ADDR for more";
     manager
         .ask("init pmi_version=1 pmi_subversion=1", "cmd")
         .map_err(|status| status.context(once))?;
     let space = manager.ask("get_my_kvsname", "kvsname")?;
-    if join.rank == 0 {
-        let own_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let host = join
-            .advertise
-            .as_deref()
-            .map_or_else(own_name, |address| coordinator::split_port(address).0.to_owned());
-        join.meeting = Meeting::Tcp(launchers::address(&host, 0));
-        let address = launchers::address(&host, join.listen()?.port());
+    if settings.rank == 0 {
+        let host = match &settings.advertise {
+            Some(address) => split_port(address).0.to_owned(),
+            None => rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        };
+        settings.meeting = Meeting::Tcp(host_and_port(&host, 0));
+        let listener = match settings.listener.take() {
+            Some(listener) => listener,
+            None => coordinator::bind(settings, waiter)?,
+        };
+        let port = listener.local_addr()?.as_socket().map_or(0, |address| address.port());
+        settings.listener = Some(listener);
+        let address = host_and_port(&host, port);
         manager.ask(&format!("put kvsname={space} key=rondel value={address}"), "cmd")?;
     }
     manager.ask("barrier_in", "cmd")?;
-    join.meeting = Meeting::Tcp(manager.ask(&format!("get kvsname={space} key=rondel"), "value")?);
-    join.job += &space;
+    let address = manager.ask(&format!("get kvsname={space} key=rondel"), "value")?;
+    settings.meeting = Meeting::Tcp(address);
+    settings.job += &space;
     manager.ask("finalize", "cmd").map(drop)
 }

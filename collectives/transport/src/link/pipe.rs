@@ -87,14 +87,14 @@ fn body_at(len: usize) -> usize {
 }
 
 /// How a sleeping side is woken, and learns that the other has gone.
-enum Bell {
+enum Notifier {
     /// The kernel closes a dead process's socket.
     Process(Arc<Socket>),
-    Thread(Arc<ThreadBell>),
+    Thread(Arc<ThreadNotifier>),
 }
 
 #[derive(Default)]
-struct ThreadBell {
+struct ThreadNotifier {
     wakers: Mutex<[Option<Arc<Waker>>; 2]>,
     closed: AtomicBool,
 }
@@ -104,18 +104,18 @@ struct ThreadBell {
 #[repr(align(128))]
 pub struct Pipe {
     flags: Flags<Memory>,
-    bell: Bell,
+    notifier: Notifier,
     /// The slot and the checked length of the message that has arrived.
     waiting: Option<(usize, usize)>,
     closed: bool,
 }
 
 impl Pipe {
-    fn new(map: Arc<MmapRaw>, max_message: usize, side: usize, bell: Bell) -> Self {
+    fn new(map: Arc<MmapRaw>, max_message: usize, side: usize, notifier: Notifier) -> Self {
         assert!(map.len() >= Memory::len(max_message));
         Self {
             flags: Flags::new(Memory { map, max_message }, side),
-            bell,
+            notifier,
             waiting: None,
             closed: false,
         }
@@ -125,8 +125,10 @@ impl Pipe {
     pub fn pair(max_message: usize) -> io::Result<[Self; 2]> {
         let map =
             Arc::new(MmapRaw::from(MmapOptions::new().len(Memory::len(max_message)).map_anon()?));
-        let bell = Arc::new(ThreadBell::default());
-        Ok([0, 1].map(|side| Self::new(map.clone(), max_message, side, Bell::Thread(bell.clone()))))
+        let notifier = Arc::new(ThreadNotifier::default());
+        Ok([0, 1].map(|side| {
+            Self::new(map.clone(), max_message, side, Notifier::Thread(notifier.clone()))
+        }))
     }
 
     /// The first end of a link between processes, and the file to pass to the second through
@@ -144,7 +146,7 @@ impl Pipe {
     fn map(socket: &Arc<Socket>, file: &OwnedFd, max_message: usize, side: usize) -> Option<Self> {
         let len = sys::memory_len(file).filter(|&len| len == Memory::len(max_message))?;
         let map = MmapOptions::new().len(len).map_raw(file).ok()?;
-        Some(Self::new(Arc::new(map), max_message, side, Bell::Process(socket.clone())))
+        Some(Self::new(Arc::new(map), max_message, side, Notifier::Process(socket.clone())))
     }
 
     pub fn flags(&self) -> &Flags<Memory> {
@@ -152,12 +154,14 @@ impl Pipe {
     }
 
     #[cold]
-    fn ring(&self) {
-        match &self.bell {
-            Bell::Process(socket) => sys::ring(socket),
-            Bell::Thread(bell) => {
-                let waker = bell.wakers.lock()[self.flags.peer()].clone();
-                waker.inspect(|waker| waker.wake());
+    fn wake_peer(&self) {
+        match &self.notifier {
+            Notifier::Process(socket) => sys::notify(socket),
+            Notifier::Thread(notifier) => {
+                let waker = notifier.wakers.lock()[self.flags.peer()].clone();
+                if let Some(waker) = waker {
+                    waker.wake();
+                }
             }
         }
     }
@@ -165,7 +169,7 @@ impl Pipe {
     /// Read before a last look at the flags, which then show all that the peer did.
     fn is_closed(&self) -> bool {
         self.closed
-            || matches!(&self.bell, Bell::Thread(bell) if bell.closed.load(Ordering::Acquire))
+            || matches!(&self.notifier, Notifier::Thread(notifier) if notifier.closed.load(Ordering::Acquire))
     }
 }
 
@@ -187,7 +191,7 @@ impl Link for Pipe {
             start.add(HEAD_AT).cast::<Head>().write(*head);
         }
         if self.flags.publish(body.len() as u32) {
-            self.ring();
+            self.wake_peer();
         }
         Ok(true)
     }
@@ -220,7 +224,7 @@ impl Link for Pipe {
     fn release(&mut self) {
         self.waiting.take().expect("a message is waiting");
         if self.flags.consume() {
-            self.ring();
+            self.wake_peer();
         }
     }
 
@@ -228,10 +232,10 @@ impl Link for Pipe {
         if !(want.message || want.room) {
             return None;
         }
-        let watch = match &self.bell {
-            Bell::Process(socket) => Some(Watch::read(socket)),
-            Bell::Thread(bell) => {
-                bell.wakers.lock()[self.flags.side] = Some(waker.clone());
+        let watch = match &self.notifier {
+            Notifier::Process(socket) => Some(Watch::read(socket)),
+            Notifier::Thread(notifier) => {
+                notifier.wakers.lock()[self.flags.side] = Some(waker.clone());
                 None
             }
         };
@@ -241,8 +245,8 @@ impl Link for Pipe {
 
     fn disarm(&mut self, signalled: bool) {
         self.flags.wake_up();
-        if signalled && let Bell::Process(socket) = &self.bell {
-            self.closed |= !sys::silence(socket);
+        if signalled && let Notifier::Process(socket) = &self.notifier {
+            self.closed |= !sys::drain_notifications(socket);
         }
     }
 
@@ -253,10 +257,10 @@ impl Link for Pipe {
 
 impl Drop for Pipe {
     fn drop(&mut self) {
-        if let Bell::Thread(bell) = &self.bell {
+        if let Notifier::Thread(notifier) = &self.notifier {
             // The wakers' lock orders this against a sleeper's `arm`.
-            bell.closed.store(true, Ordering::Release);
-            self.ring();
+            notifier.closed.store(true, Ordering::Release);
+            self.wake_peer();
         }
     }
 }

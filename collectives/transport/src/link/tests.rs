@@ -10,7 +10,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::flags::{Word, Words};
 use super::*;
-use crate::join::handshake::encode;
+use crate::handshake::encode;
 use crate::mutation::{assert_no_huge_allocation, edgy_word, mutate, mutations};
 use crate::sys;
 

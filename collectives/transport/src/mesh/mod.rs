@@ -5,7 +5,6 @@ mod loan;
 mod pace;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
-mod topology;
 mod wait;
 
 use std::collections::HashMap;
@@ -19,16 +18,14 @@ use rondel_status::{Result, Status, bail, ensure, status};
 use rondel_sync::{CancelToken, Deadline};
 
 pub use self::loan::Loan;
-pub use self::topology::Topology;
-pub(crate) use self::topology::max_message;
-use crate::SharedBuffer;
-use crate::join::MAX_RANKS;
-use crate::join::handshake::encode;
+use crate::fault::Fault;
+use crate::handshake::{Interrupt, encode};
+use crate::limits::{DEFAULT_TIMEOUT, check_job_size};
 use crate::link::{Link, Want};
+use crate::memory::SharedBuffer;
 use crate::node::{CONTROL, Mailbox, Membership, Node};
 use crate::sys::{self, Waker};
-
-pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+use crate::topology::Topology;
 
 /// The id of the group of all ranks.
 const WORLD: u64 = CONTROL + 1;
@@ -36,10 +33,6 @@ const WORLD: u64 = CONTROL + 1;
 /// The low byte of a head's last word. The rest is the core that the sender is on.
 const PLAIN: u64 = 0;
 const OFFER: u64 = 1;
-
-/// Asked about twenty times a second while a call sleeps. An error ends the wait and aborts the
-/// group.
-pub type Interrupt = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
 /// What a call is. Every message carries its call's words, and the receiver compares them with its
 /// own.
@@ -82,11 +75,7 @@ impl Mesh {
 
     /// The meshes of `size` ranks in this process, one for each thread.
     pub fn threads(size: usize) -> Result<Vec<Self>> {
-        ensure!(
-            (1..=MAX_RANKS).contains(&size),
-            InvalidArgument,
-            "a job has from 1 to {MAX_RANKS} ranks, not {size}"
-        );
+        check_job_size(size)?;
         Node::threads(size)?
             .into_iter()
             .map(|node| Self::of_job(node, DEFAULT_TIMEOUT, None))
@@ -113,7 +102,8 @@ impl Mesh {
     ) -> Result<Self> {
         let shared = node.shared.clone();
         let size = members.len();
-        let topology = Topology::new(members.iter().map(|&member| shared.members[member].island));
+        let topology =
+            Topology::new(members.iter().map(|&member| shared.members[member].memory_domain));
         let group = Arc::new(Membership {
             id,
             rank,
@@ -142,7 +132,7 @@ impl Mesh {
         };
         mesh.mailbox.check()?;
         for peer in mesh.topology.watched_by(rank) {
-            mesh.dial(peer, |node, peer, patience| node.control_link(peer, patience))?;
+            mesh.dial(peer, |node, peer, limit| node.control_link(peer, limit))?;
         }
         Ok(mesh)
     }
@@ -335,10 +325,9 @@ impl Mesh {
         calls.sort();
         let [first, second] =
             calls.map(|(rank, call)| format!("{} called {call}", self.name(rank)));
-        self.mailbox.node.abort(
-            &self.mailbox.group,
-            status!(InvalidArgument, "the ranks' calls differ: {first}, but {second}"),
-        )
+        let error = status!(InvalidArgument, "the ranks' calls differ: {first}, but {second}");
+        let fault = Fault::CallsDiffer(self.rank().min(peer), self.rank().max(peer));
+        self.mailbox.node.abort(&self.mailbox.group, error.with_cause(fault))
     }
 }
 
@@ -346,9 +335,10 @@ impl Mailbox {
     /// Allocates a zeroed buffer that the ranks on this host can read in place. Only this rank
     /// takes part.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        let island = self.node.members[self.node.rank].island;
+        let memory_domain = self.node.members[self.node.rank].memory_domain;
         let has_neighbour =
-            self.node.members.iter().filter(|member| member.island == island).count() > 1;
+            self.node.members.iter().filter(|member| member.memory_domain == memory_domain).count()
+                > 1;
         SharedBuffer::new(
             len,
             (has_neighbour && !self.node.is_threads()).then_some(&self.node.buffers),

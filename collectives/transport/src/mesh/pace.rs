@@ -20,7 +20,7 @@ const REPLACE_EVERY: u32 = 16;
 
 pub struct Pace {
     /// Whether the host has more ranks than cores.
-    crowded: bool,
+    oversubscribed: bool,
     /// The core on which the current call began, as [`crate::sys::current_core`] gives it.
     pub core: u64,
     /// The core that each member on this host last sent from.
@@ -37,7 +37,14 @@ impl Pace {
             .iter()
             .map(|&member| (node.members[member].host == me.host).then_some(0))
             .collect();
-        Self { crowded: me.crowded, core: 0, cores, shared_waits: 0, penalty: 0, sleeps_left: 0 }
+        Self {
+            oversubscribed: me.oversubscribed,
+            core: 0,
+            cores,
+            shared_waits: 0,
+            penalty: 0,
+            sleeps_left: 0,
+        }
     }
 
     #[inline]
@@ -56,7 +63,7 @@ impl Pace {
     /// Spinning only delays a peer that needs this core.
     #[inline]
     pub fn spins(&self, peer: usize) -> usize {
-        if self.crowded || self.shares_core(peer) { 1 } else { SPINS }
+        if self.oversubscribed || self.shares_core(peer) { 1 } else { SPINS }
     }
 
     pub fn should_yield(&mut self, peer: usize) -> bool {
@@ -66,7 +73,7 @@ impl Pace {
         }
         // Two ranks that yield to each other stay on one core. The kernel looks for an idle one
         // when it wakes a sleeper.
-        let stuck = !self.crowded && self.shares_core(peer);
+        let stuck = !self.oversubscribed && self.shares_core(peer);
         self.shared_waits = if stuck { self.shared_waits + 1 } else { 0 } % REPLACE_EVERY;
         self.shared_waits != 1
     }

@@ -41,14 +41,14 @@ fn wait<T>(mut pending: Pending<Result<T>>) -> Result<T> {
 fn an_unreceived_transfer_blocks_no_other_and_stays_with_its_sender() {
     for meshes in pairs() {
         let [a, b] = meshes.each_ref().map(Mesh::mailbox);
-        let unreceived: Vec<_> = (0..40).map(|_| send(a, b"later", vec![1; 100_000])).collect();
+        let unreceived: Vec<_> = (0..40).map(|_| send(a, b"deferred", vec![1; 100_000])).collect();
         let _sent = send(a, b"now", vec![2; LARGE]);
         assert!(wait(recv(b, b"now").1) == Ok(vec![2; LARGE]));
         assert!(unreceived.iter().filter(|sent| sent.is_ready()).count() <= 5);
         assert!(
             unreceived
                 .into_iter()
-                .all(|sent| wait(recv(b, b"later").1).is_ok() && wait(sent).is_ok())
+                .all(|sent| wait(recv(b, b"deferred").1).is_ok() && wait(sent).is_ok())
         );
     }
 }

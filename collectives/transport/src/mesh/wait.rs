@@ -9,9 +9,10 @@ use rondel_sync::Deadline;
 
 use super::Mesh;
 use super::pace::YIELDING;
-use crate::join::handshake::{CHECK_INTERVAL, Failure, Patience};
+use crate::fault::Fault;
+use crate::handshake::{CHECK_INTERVAL, Failure, WaitLimit};
 use crate::link::{Closed, Link, Want};
-use crate::node::{Culprit, Departure, Shared, Whereabouts};
+use crate::node::{Departure, Shared, Whereabouts};
 use crate::sys;
 
 /// How long a closed link waits for the control link to say why.
@@ -62,9 +63,10 @@ impl Mesh {
         if self.links[peer].is_none() {
             let group = self.mailbox.group.id;
             let max_message = self.topology.max_message();
-            self.links[peer] = Some(self.dial(peer, |node, peer, patience| {
-                node.data_link(group, peer, max_message, patience)
-            })?);
+            self.links[peer] =
+                Some(self.dial(peer, |node, peer, limit| {
+                    node.data_link(group, peer, max_message, limit)
+                })?);
             if self.try_once(peer, attempt)? {
                 return Ok(());
             }
@@ -169,7 +171,7 @@ impl Mesh {
     pub(super) fn dial<T>(
         &mut self,
         peer: usize,
-        connect: impl FnOnce(&Shared, usize, Patience<'_>) -> Result<T, Failure>,
+        connect: impl FnOnce(&Shared, usize, WaitLimit<'_>) -> Result<T, Failure>,
     ) -> Result<T> {
         if peer == self.rank() {
             return Err(self.fail(status!(InvalidArgument, "a rank has no link to itself")));
@@ -179,7 +181,7 @@ impl Mesh {
         let node = &self.mailbox.node;
         let group = &self.mailbox.group;
         group.waiting_on.store(peer, Relaxed);
-        let result = connect(node, group.members[peer], Patience { deadline, check: &check })
+        let result = connect(node, group.members[peer], WaitLimit { deadline, check: &check })
             .map_err(|failure| match failure {
                 Failure::TimedOut => self.timed_out(peer),
                 Failure::Fatal(status) => {
@@ -211,7 +213,7 @@ impl Mesh {
     pub(super) fn closed(&self, peer: usize, otherwise: Option<Status>) -> Status {
         let node = &self.mailbox.node;
         let group = &self.mailbox.group;
-        let patience = Deadline::after(EXPLANATION);
+        let limit = Deadline::after(EXPLANATION);
         loop {
             let departure = node.departure(group, peer);
             if let Err(first) = self.mailbox.check() {
@@ -220,7 +222,7 @@ impl Mesh {
             if let Some(departure) = departure {
                 return self.fail(group.gone(peer, departure));
             }
-            if patience.has_passed() {
+            if limit.has_passed() {
                 return self.fail(otherwise.unwrap_or_else(|| group.gone(peer, Departure::Lost)));
             }
             std::thread::sleep(Duration::from_millis(1));
@@ -259,6 +261,6 @@ impl Mesh {
             self.timeout,
             self.name(suspect)
         );
-        self.fail(status.with_cause(Culprit(suspect)))
+        self.fail(status.with_cause(Fault::PeerLate(suspect)))
     }
 }

@@ -5,19 +5,19 @@
 //! on before its own call fails, so the cause is on its way before that rank can exit. A link that
 //! ends without a goodbye means a *lost* rank.
 
-use std::collections::{HashMap, HashSet};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rondel_status::{Code, Status, status};
-use rondel_sync::{Deadline, Pending, Promise, oneshot};
+use rondel_status::{Code, Status, ensure, status};
+use rondel_sync::{Deadline, Pending, oneshot};
 
-use super::exchange::Exchange;
-use super::{Culprit, Membership, Shared, State, remember};
-use crate::join::handshake::Patience;
-use crate::link::{Closed, Head, Link};
+use super::callbacks::Deferred;
+use super::protocol::kind;
+use super::state::{Departure, Membership, Peer, Shared, State, Whereabouts, remember};
+use crate::fault::Fault;
+use crate::handshake::WaitLimit;
+use crate::link::{Closed, Head};
 
 /// A lost rank's groups fail this much later. If it merely exited without dropping them, the others
 /// can still finish the last call that they shared.
@@ -26,107 +26,48 @@ const GRACE: Duration = Duration::from_millis(250);
 /// A peer that cannot be dialled for this long is lost.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The first word of a head. Each comment gives the other two words, and the body.
-pub mod kind {
-    /// Group, the code in the low byte and the calls spared above it; the culprit, then the
-    /// message.
-    pub const ABORT: u64 = 1;
-    /// Group.
-    pub const LEAVE: u64 = 2;
-    /// Nothing.
-    pub const GOODBYE: u64 = 3;
-    /// Group, query.
-    pub const WHERE: u64 = 4;
-    /// Query, calls entered; the member waited on.
-    pub const HERE: u64 = 5;
-    /// Transfer, length; the key. The data waits for `ACCEPT`.
-    pub const OFFER: u64 = 6;
-    /// As `OFFER`, but the data follows at once.
-    pub const PUSH: u64 = 7;
-    /// Transfer.
-    pub const ACCEPT: u64 = 8;
-    /// Transfer; the next piece.
-    pub const DATA: u64 = 9;
-    /// Bytes that may be pushed again.
-    pub const CREDIT: u64 = 10;
-    /// A prefix of keys whose transfers the sender takes back.
-    pub const WITHDRAW: u64 = 11;
-    /// Group, the bytes of the message that follow this piece; the piece.
-    pub const BULK: u64 = 12;
-    /// As `BULK`, on the other lane.
-    pub const URGENT: u64 = 13;
-}
-
-/// Callbacks that became due under the lock.
-#[derive(Default)]
-pub struct Later(Vec<Box<dyn FnOnce()>>);
-
-impl Later {
-    pub fn push(&mut self, callback: impl FnOnce() + 'static) {
-        self.0.push(Box::new(callback));
-    }
-
-    pub fn run(self) {
-        for callback in self.0 {
-            // The panic hook has reported it. The service thread must go on.
-            let _ = catch_unwind(AssertUnwindSafe(callback));
+impl Shared {
+    /// Enters a group. It has failed already if a member is known to be gone or to have aborted it.
+    pub fn register(&self, group: &Arc<Membership>) {
+        let mut state = self.state.lock();
+        state.groups.insert(group.id, group.clone());
+        let aborted = state
+            .aborted
+            .iter()
+            .position(|(id, _)| *id == group.id)
+            .and_then(|at| state.aborted.remove(at));
+        let gone = |(rank, peer)| Some(group.gone(rank, state.peers.get(peer)?.departure?));
+        let cause = aborted
+            .map(|(_, cause)| cause)
+            .or_else(|| group.members.iter().enumerate().find_map(gone));
+        drop(state);
+        if let Some(cause) = cause {
+            self.abort(group, cause);
         }
     }
-}
 
-/// How a peer went.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Departure {
-    Left,
-    Lost,
-}
-
-/// Where a member stands in a group's sequence of calls.
-pub struct Whereabouts {
-    pub calls_entered: u64,
-    pub waiting_on: u64,
-}
-
-pub struct Peer {
-    pub link: Option<Box<dyn Link>>,
-    pub departure: Option<Departure>,
-    pub exchange: Exchange,
-    /// The groups of ours that it has left.
-    left: HashSet<u64>,
-    queries: HashMap<u64, Promise<Whereabouts>>,
-    dialling: bool,
-}
-
-impl Peer {
-    pub fn departure_from(&self, group: u64) -> Option<Departure> {
-        self.left.contains(&group).then_some(Departure::Left).or(self.departure)
-    }
-}
-
-/// Keys start with their group's id.
-pub fn prefix(group: u64) -> [u8; 8] {
-    group.to_le_bytes()
-}
-
-impl Shared {
-    pub(super) fn peer<'a>(&self, state: &'a mut State, rank: usize) -> &'a mut Peer {
-        state.peers.entry(rank).or_insert_with(|| Peer {
-            link: None,
-            departure: None,
-            exchange: Exchange::new(self.control_message, self.members.len()),
-            left: HashSet::new(),
-            queries: HashMap::new(),
-            dialling: false,
-        })
+    /// Leaves a group: its keyed transfers fail, and its links close.
+    pub fn retire(&self, group: &Membership) {
+        self.update(|state, deferred| {
+            group.failure.cancel(status!(
+                Cancelled,
+                "{} has dropped the group",
+                group.name(group.rank)
+            ));
+            self.leave(state, group, deferred);
+            state.groups.remove(&group.id);
+            state.channels.retain(|&(channel, _), _| channel != group.id);
+            remember(&mut state.retired, group.id);
+        });
     }
 
     /// Writes what is queued for a peer, and leaves what does not fit to the service thread.
-    pub(super) fn flush(&self, rank: usize, peer: &mut Peer, later: &mut Later) {
+    pub(super) fn flush(&self, rank: usize, peer: &mut Peer, deferred: &mut Deferred) {
         if rank == self.rank {
-            peer.exchange.loop_back(later);
+            peer.exchange.loop_back(deferred);
         } else if let Some(link) = &mut peer.link {
             // The service thread notices a closed link, after reading its last messages.
-            let _ = peer.exchange.flush(&mut |head, body| link.try_send(head, body), later);
+            let _ = peer.exchange.flush(&mut |head, body| link.try_send(head, body), deferred);
             if peer.exchange.has_output() && !self.relieved.load(Relaxed) {
                 self.waker.wake();
             }
@@ -134,7 +75,7 @@ impl Shared {
     }
 
     /// Starts to make the control link to a peer, on a short-lived thread, unless it exists.
-    pub(super) fn reach(self: &Arc<Self>, state: &mut State, rank: usize, later: &mut Later) {
+    pub(super) fn reach(self: &Arc<Self>, state: &mut State, rank: usize, deferred: &mut Deferred) {
         let peer = self.peer(state, rank);
         if rank == self.rank
             || peer.link.is_some()
@@ -146,30 +87,29 @@ impl Shared {
         let shared = self.clone();
         let dial = move || {
             let check = || {
-                if shared.stopping.load(Relaxed) {
-                    Err(status!(Cancelled, "stopping"))
-                } else {
-                    Ok(())
-                }
+                ensure!(!shared.stopping.load(Relaxed), Cancelled, "stopping");
+                Ok(())
             };
             if shared
-                .control_link(rank, Patience { deadline: DIAL_TIMEOUT.into(), check: &check })
+                .control_link(rank, WaitLimit { deadline: DIAL_TIMEOUT.into(), check: &check })
                 .is_err()
             {
                 // It may have left in good order. If it died, its neighbours fail its groups.
-                shared.update(|state, later| shared.depart(state, rank, Departure::Lost, later));
+                shared.update(|state, deferred| {
+                    shared.depart(state, rank, Departure::Lost, deferred)
+                });
             }
         };
         state.diallers.retain(|thread| !thread.is_finished());
         match std::thread::Builder::new().name("rondel-dial".into()).spawn(dial) {
             Ok(thread) => state.diallers.push(thread),
-            Err(_) => self.depart(state, rank, Departure::Lost, later),
+            Err(_) => self.depart(state, rank, Departure::Lost, deferred),
         }
     }
 
     /// Fails a group everywhere. Returns its first failure, which may be an earlier one.
     pub fn abort(&self, group: &Membership, cause: Status) -> Status {
-        self.update(|state, later| self.abort_locked(state, group, &cause, None, later));
+        self.update(|state, deferred| self.abort_locked(state, group, &cause, None, deferred));
         group.failure.check().err().unwrap_or(cause)
     }
 
@@ -180,7 +120,7 @@ impl Shared {
         group: &Membership,
         cause: &Status,
         spared: Option<u64>,
-        later: &mut Later,
+        deferred: &mut Deferred,
     ) {
         if group.failure.is_cancelled() {
             return;
@@ -189,20 +129,17 @@ impl Shared {
         group.calls_spared.store(spared, Relaxed);
         let message =
             &cause.message()[..cause.message().floor_char_boundary(self.control_message - 8)];
-        let body = [
-            &Culprit::of(cause).map_or(u64::MAX, |rank| rank as u64).to_le_bytes(),
-            message.as_bytes(),
-        ]
-        .concat();
+        let fault = Fault::of(cause).map_or(0, Fault::to_word);
+        let body = [&fault.to_le_bytes(), message.as_bytes()].concat();
         for &rank in &group.members {
             let Some(peer) = state.peers.get_mut(&rank) else { continue };
-            peer.exchange.forget(group.id, cause, later);
+            peer.exchange.forget(group.id, cause, deferred);
             if rank != self.rank && peer.departure.is_none() {
                 peer.exchange.post(
                     [kind::ABORT, group.id, spared << 8 | cause.code().number() as u64],
                     &body,
                 );
-                self.flush(rank, peer, later);
+                self.flush(rank, peer, deferred);
             }
         }
         // The token has no callbacks, so no foreign code runs here.
@@ -210,15 +147,15 @@ impl Shared {
         group.waker.wake();
     }
 
-    pub(super) fn leave(&self, state: &mut State, group: &Membership, later: &mut Later) {
+    pub(super) fn leave(&self, state: &mut State, group: &Membership, deferred: &mut Deferred) {
         let Err(cause) = group.failure.check() else { return };
         for &rank in &group.members {
             let Some(peer) = state.peers.get_mut(&rank) else { continue };
             peer.left.remove(&group.id);
-            peer.exchange.forget(group.id, &cause, later);
+            peer.exchange.forget(group.id, &cause, deferred);
             if rank != self.rank && peer.departure.is_none() {
                 peer.exchange.post([kind::LEAVE, group.id, 0], &[]);
-                self.flush(rank, peer, later);
+                self.flush(rank, peer, deferred);
             }
         }
     }
@@ -232,15 +169,15 @@ impl Shared {
     pub fn ask(self: &Arc<Self>, group: &Membership, member: usize) -> Pending<Whereabouts> {
         let (promise, pending) = oneshot();
         let rank = group.members[member];
-        self.update(|state, later| {
+        self.update(|state, deferred| {
             state.next_id += 1;
             let query = state.next_id;
-            self.reach(state, rank, later);
+            self.reach(state, rank, deferred);
             let peer = self.peer(state, rank);
             if peer.departure.is_none() {
                 peer.queries.insert(query, promise);
                 peer.exchange.post([kind::WHERE, group.id, query], &[]);
-                self.flush(rank, peer, later);
+                self.flush(rank, peer, deferred);
             }
         });
         pending
@@ -251,7 +188,7 @@ impl Shared {
         state: &mut State,
         rank: usize,
         departure: Departure,
-        later: &mut Later,
+        deferred: &mut Deferred,
     ) {
         let peer = self.peer(state, rank);
         if peer.departure.is_some() {
@@ -263,7 +200,7 @@ impl Shared {
         for group in state.groups.values() {
             let member = group.members.iter().position(|&member| member == rank);
             if let Some((member, peer)) = member.zip(state.peers.get_mut(&rank)) {
-                peer.exchange.sever(group.id, &group.gone(member, departure), later);
+                peer.exchange.sever(group.id, &group.gone(member, departure), deferred);
             }
         }
         if was_linked && departure == Departure::Lost {
@@ -271,32 +208,36 @@ impl Shared {
         }
     }
 
+    /// Fails every group that `rank` is in and has not left.
+    pub(super) fn fail_groups_of(
+        &self,
+        state: &mut State,
+        rank: usize,
+        departure: Departure,
+        deferred: &mut Deferred,
+    ) {
+        for group in Vec::from_iter(state.groups.values().cloned()) {
+            if let Some(member) = group.members.iter().position(|&member| member == rank)
+                && !self.peer(state, rank).left.contains(&group.id)
+            {
+                self.abort_locked(state, &group, &group.gone(member, departure), None, deferred);
+            }
+        }
+    }
+
     /// Fails the groups of lost ranks whose grace is over, and those whose alarm is due. Returns
     /// when to look again.
-    pub(super) fn expire(&self, state: &mut State, later: &mut Later) -> Deadline {
+    pub(super) fn expire(&self, state: &mut State, deferred: &mut Deferred) -> Deadline {
         while let Some(alarm) =
             state.alarms.first_entry().filter(|alarm| alarm.key().0 <= Instant::now())
         {
             let (id, cause) = alarm.remove();
             if let Some(group) = state.groups.get(&id).cloned() {
-                self.abort_locked(state, &group, &cause, None, later);
+                self.abort_locked(state, &group, &cause, None, deferred);
             }
         }
         while let Some((_, rank)) = state.doomed.pop_front_if(|(due, _)| due.has_passed()) {
-            for group in state.groups.values().cloned().collect::<Vec<_>>() {
-                let left = self.peer(state, rank).left.contains(&group.id);
-                if let Some(member) =
-                    group.members.iter().position(|&member| member == rank && !left)
-                {
-                    self.abort_locked(
-                        state,
-                        &group,
-                        &group.gone(member, Departure::Lost),
-                        None,
-                        later,
-                    );
-                }
-            }
+            self.fail_groups_of(state, rank, Departure::Lost, deferred);
         }
         // The time of a dropped alarm stands, so that a series of alarms need not wake the thread
         // for each.
@@ -317,23 +258,27 @@ impl Shared {
         rank: usize,
         head: Head,
         body: &[u8],
-        later: &mut Later,
+        deferred: &mut Deferred,
     ) -> Result<(), Closed> {
         let live = |state: &State, id| {
             state.groups.get(&id).filter(|group| !group.failure.is_cancelled()).cloned()
         };
+        self.peer(state, rank).silent_ticks = 0;
         match head {
+            [kind::HEARTBEAT, ..] => {}
             [kind::ABORT, id, code] => {
-                let (&culprit, message) = body.split_first_chunk().ok_or(Closed)?;
+                let (&fault, message) = body.split_first_chunk().ok_or(Closed)?;
                 let mut cause = Status::new(
                     Code::from_number((code as u8).into()).unwrap_or(Code::Unknown),
                     String::from_utf8_lossy(message),
                 );
-                if culprit != u64::MAX.to_le_bytes() {
-                    cause = cause.with_cause(Culprit(u64::from_le_bytes(culprit) as usize));
+                if let Some(fault) = Fault::from_word(u64::from_le_bytes(fault)) {
+                    cause = cause.with_cause(fault);
                 }
                 match state.groups.get(&id).cloned() {
-                    Some(group) => self.abort_locked(state, &group, &cause, Some(code >> 8), later),
+                    Some(group) => {
+                        self.abort_locked(state, &group, &cause, Some(code >> 8), deferred)
+                    }
                     None if state.aborted.iter().any(|(known, _)| *known == id) => {}
                     None => remember(&mut state.aborted, (id, cause)),
                 }
@@ -344,10 +289,10 @@ impl Shared {
                         group.members.iter().position(|&member| member == rank).ok_or(Closed)?;
                     let peer = self.peer(state, rank);
                     peer.left.insert(id);
-                    peer.exchange.sever(id, &group.gone(member, Departure::Left), later);
+                    peer.exchange.sever(id, &group.gone(member, Departure::Left), deferred);
                 }
             }
-            [kind::GOODBYE, ..] => self.depart(state, rank, Departure::Left, later),
+            [kind::GOODBYE, ..] => self.depart(state, rank, Departure::Left, deferred),
             [kind::WHERE, id, query] => {
                 let read = |group: &Arc<Membership>| {
                     (group.calls_entered.load(Relaxed), group.waiting_on.load(Relaxed) as u64)
@@ -366,10 +311,10 @@ impl Shared {
             [kind::OFFER | kind::PUSH, ..] => {
                 let group = u64::from_le_bytes(*body.first_chunk().ok_or(Closed)?);
                 let wanted = live(state, group).is_some();
-                self.peer(state, rank).exchange.offered(head, body, wanted, later)?;
+                self.peer(state, rank).exchange.offered(head, body, wanted, deferred)?;
             }
             [kind::BULK | kind::URGENT, id, _] if live(state, id).is_none() => {}
-            _ => self.peer(state, rank).exchange.handle(head, body, later)?,
+            _ => self.peer(state, rank).exchange.handle(head, body, deferred)?,
         }
         Ok(())
     }

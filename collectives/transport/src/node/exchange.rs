@@ -12,8 +12,10 @@ use std::collections::{HashMap, VecDeque};
 
 use rondel_status::{Result, Status, status};
 
-use super::control::{Later, kind, prefix};
+use super::callbacks::Deferred;
 use super::lanes::{Inlets, Lane};
+use super::protocol::{kind, prefix};
+use super::reserve::reserve;
 use crate::link::{Closed, DEPTH, Head};
 
 /// The bytes that all peers together may push to a rank before it receives them.
@@ -22,8 +24,6 @@ const CREDIT_BUDGET: usize = 1 << 20;
 const MIN_CREDIT: usize = 4096;
 /// What a pushed transfer costs beyond its key and data.
 const OVERHEAD: usize = 128;
-/// The most that is reserved on the sender's word. Beyond it, the room doubles as the data comes.
-const FIRST_RESERVATION: usize = 64 << 20;
 
 pub type Payload = Box<dyn AsRef<[u8]> + Send>;
 pub type Callback<T> = Box<dyn FnOnce(Result<T>) + Send>;
@@ -39,8 +39,8 @@ struct Outgoing {
 }
 
 impl Outgoing {
-    fn finish(self, result: Result<()>, later: &mut Later) {
-        later.push(move || {
+    fn finish(self, result: Result<()>, deferred: &mut Deferred) {
+        deferred.push(move || {
             drop(self.payload);
             self.done.into_iter().for_each(|done| done(result.clone()));
         });
@@ -66,31 +66,14 @@ struct Parcel {
     sent: usize,
 }
 
-/// Makes room in `data` for at least `more` of the bytes that are still `coming`.
-pub fn reserve(data: &mut Vec<u8>, more: usize, coming: usize) -> Result<()> {
-    let have = data.len();
-    if data.capacity() - have >= more {
-        return Ok(());
-    }
-    let allowed = FIRST_RESERVATION.saturating_sub(have).max(have).max(more);
-    let result = data.try_reserve_exact(coming.min(allowed));
-    result.map_err(|_| {
-        status!(
-            ResourceExhausted,
-            "no memory for a transfer of {} bytes",
-            have.saturating_add(coming)
-        )
-    })
-}
-
 pub struct Receiver {
     pub id: u64,
     pub done: Callback<Vec<u8>>,
 }
 
 impl Receiver {
-    fn finish(self, result: Result<Vec<u8>>, later: &mut Later) {
-        later.push(move || (self.done)(result));
+    fn finish(self, result: Result<Vec<u8>>, deferred: &mut Deferred) {
+        deferred.push(move || (self.done)(result));
     }
 }
 
@@ -173,7 +156,11 @@ impl Exchange {
     }
 
     /// Writes the notices, and a bounded amount of data. Returns whether anything went out.
-    pub fn flush(&mut self, write: &mut Writer<'_>, later: &mut Later) -> Result<bool, Closed> {
+    pub fn flush(
+        &mut self,
+        write: &mut Writer<'_>,
+        deferred: &mut Deferred,
+    ) -> Result<bool, Closed> {
         let mut progress = false;
         let mut pieces = 0;
         while pieces < 2 * DEPTH {
@@ -208,7 +195,7 @@ impl Exchange {
                 transfer.sent += piece.len();
                 pieces += 1;
                 match self.flowing.pop_front_if(|transfer| last || transfer.done.is_none()) {
-                    Some(transfer) => transfer.finish(Ok(()), later),
+                    Some(transfer) => transfer.finish(Ok(()), deferred),
                     None => self.flowing.rotate_left(1),
                 }
             } else {
@@ -220,16 +207,16 @@ impl Exchange {
     }
 
     /// Delivers the output to this same exchange, for a rank's transfers to itself.
-    pub fn loop_back(&mut self, later: &mut Later) {
+    pub fn loop_back(&mut self, deferred: &mut Deferred) {
         while self.has_output() {
             let mut messages = Vec::new();
             let mut keep = |head: &Head, body: &[u8]| {
                 messages.push((*head, body.to_vec()));
                 Ok(true)
             };
-            let _ = self.flush(&mut keep, later);
+            let _ = self.flush(&mut keep, deferred);
             for (head, body) in messages {
-                let _ = self.handle(head, &body, later);
+                let _ = self.handle(head, &body, deferred);
             }
         }
     }
@@ -253,12 +240,12 @@ impl Exchange {
         self.queues.get(key).is_some_and(|queue| !queue.unclaimed.is_empty())
     }
 
-    pub fn recv(&mut self, key: Vec<u8>, receiver: Receiver, later: &mut Later) {
+    pub fn recv(&mut self, key: Vec<u8>, receiver: Receiver, deferred: &mut Deferred) {
         self.queues.entry(key.clone()).or_default().receivers.push_back(receiver);
-        self.pair_up(&key, later);
+        self.pair_up(&key, deferred);
     }
 
-    fn pair_up(&mut self, key: &[u8], later: &mut Later) {
+    fn pair_up(&mut self, key: &[u8], deferred: &mut Deferred) {
         while let Some(queue) = self.queues.get_mut(key) {
             if queue.unclaimed.is_empty() || queue.receivers.is_empty() {
                 if queue.unclaimed.is_empty() && queue.receivers.is_empty() {
@@ -270,17 +257,17 @@ impl Exchange {
             let Some(transfer) = self.incoming.get_mut(&id) else { continue };
             transfer.receiver = queue.receivers.pop_front();
             if transfer.complete {
-                self.remove(id, Ok(()), later);
+                self.remove(id, Ok(()), deferred);
             } else if !std::mem::replace(&mut transfer.flowing, true) {
                 self.post([kind::ACCEPT, id, 0], &[]);
             }
         }
     }
 
-    fn remove(&mut self, id: u64, result: Result<()>, later: &mut Later) {
+    fn remove(&mut self, id: u64, result: Result<()>, deferred: &mut Deferred) {
         let Some(Incoming { data, cost, receiver, .. }) = self.incoming.remove(&id) else { return };
         if let Some(receiver) = receiver {
-            receiver.finish(result.map(|()| data), later);
+            receiver.finish(result.map(|()| data), deferred);
         }
         self.repay(cost);
     }
@@ -299,7 +286,7 @@ impl Exchange {
         [kind, id, len]: Head,
         key: &[u8],
         wanted: bool,
-        later: &mut Later,
+        deferred: &mut Deferred,
     ) -> Result<(), Closed> {
         let len = usize::try_from(len).map_err(|_| Closed)?;
         let flowing = kind == kind::PUSH;
@@ -324,14 +311,19 @@ impl Exchange {
         };
         entry.insert(transfer);
         self.queues.entry(key.to_vec()).or_default().unclaimed.push_back(id);
-        self.pair_up(key, later);
+        self.pair_up(key, deferred);
         Ok(())
     }
 
     /// Handles a message. Those about a transfer that has been given up are ignored.
-    pub fn handle(&mut self, head: Head, body: &[u8], later: &mut Later) -> Result<(), Closed> {
+    pub fn handle(
+        &mut self,
+        head: Head,
+        body: &[u8],
+        deferred: &mut Deferred,
+    ) -> Result<(), Closed> {
         match head {
-            [kind::OFFER | kind::PUSH, ..] => self.offered(head, body, true, later)?,
+            [kind::OFFER | kind::PUSH, ..] => self.offered(head, body, true, deferred)?,
             [kind::ACCEPT, id, _] => self.flowing.extend(self.offered.remove(&id)),
             [kind::DATA, id, _] => {
                 let Some(transfer) = self.incoming.get_mut(&id) else { return Ok(()) };
@@ -343,23 +335,25 @@ impl Exchange {
                     // With no receiver to tell, the transfer would vanish and the next one be taken
                     // for it.
                     transfer.receiver.as_ref().ok_or(Closed)?;
-                    self.remove(id, Err(status), later);
+                    self.remove(id, Err(status), deferred);
                     return Ok(());
                 }
                 transfer.data.extend_from_slice(body);
                 transfer.complete = transfer.data.len() == transfer.len;
                 if transfer.complete && transfer.receiver.is_some() {
-                    self.remove(id, Ok(()), later);
+                    self.remove(id, Ok(()), deferred);
                 }
             }
-            [kind::BULK, group, rest] => self.inlets.piece(group, Lane::Bulk, body, rest, later)?,
+            [kind::BULK, group, rest] => {
+                self.inlets.piece(group, Lane::Bulk, body, rest, deferred)?
+            }
             [kind::URGENT, group, rest] => {
-                self.inlets.piece(group, Lane::Urgent, body, rest, later)?
+                self.inlets.piece(group, Lane::Urgent, body, rest, deferred)?
             }
             [kind::CREDIT, bytes, _] => self.credit = self.credit.saturating_add(bytes as usize),
             [kind::WITHDRAW, ..] => {
                 let cause = status!(Aborted, "the sender withdrew the transfer");
-                self.drop_incoming(|transfer| transfer.key.starts_with(body), &cause, later);
+                self.drop_incoming(|transfer| transfer.key.starts_with(body), &cause, deferred);
             }
             _ => return Err(Closed),
         }
@@ -372,7 +366,7 @@ impl Exchange {
         &mut self,
         select: impl Fn(&[u8], u64) -> bool,
         cause: &Status,
-        later: &mut Later,
+        deferred: &mut Deferred,
     ) -> bool {
         let mut cancelled = Vec::new();
         self.queues.retain(|key, queue| {
@@ -393,15 +387,15 @@ impl Exchange {
                 freed.push(transfer.key.clone());
             }
         }
-        freed.iter().for_each(|key| self.pair_up(key, later));
+        freed.iter().for_each(|key| self.pair_up(key, deferred));
         let any = !cancelled.is_empty();
-        cancelled.into_iter().for_each(|receiver| receiver.finish(Err(cause.clone()), later));
+        cancelled.into_iter().for_each(|receiver| receiver.finish(Err(cause.clone()), deferred));
         any
     }
 
     /// Fails this side's sends and receives whose keys start with `prefix`.
-    pub fn give_up(&mut self, prefix: &[u8], cause: &Status, later: &mut Later) {
-        self.cancel(|key, _| key.starts_with(prefix), cause, later);
+    pub fn give_up(&mut self, prefix: &[u8], cause: &Status, deferred: &mut Deferred) {
+        self.cancel(|key, _| key.starts_with(prefix), cause, deferred);
         let mut failed: Vec<_> = self
             .offered
             .extract_if(|_, transfer| transfer.key.starts_with(prefix))
@@ -413,38 +407,38 @@ impl Exchange {
             } else if index == 0 && self.mid_piece {
                 let done = transfer.done.take();
                 let cause = cause.clone();
-                later.push(move || done.into_iter().for_each(|done| done(Err(cause.clone()))));
+                deferred.push(move || done.into_iter().for_each(|done| done(Err(cause.clone()))));
                 self.flowing.push_back(transfer);
             } else {
                 failed.push(transfer);
             }
         }
-        failed.into_iter().for_each(|transfer| transfer.finish(Err(cause.clone()), later));
+        failed.into_iter().for_each(|transfer| transfer.finish(Err(cause.clone()), deferred));
     }
 
     /// The peer is gone. What has arrived whole can still be received.
-    pub fn sever(&mut self, group: u64, cause: &Status, later: &mut Later) {
+    pub fn sever(&mut self, group: u64, cause: &Status, deferred: &mut Deferred) {
         let prefix = &prefix(group);
-        self.end_lanes(group, cause, later);
-        self.give_up(prefix, cause, later);
+        self.end_lanes(group, cause, deferred);
+        self.give_up(prefix, cause, deferred);
         self.drop_incoming(
             |transfer| transfer.key.starts_with(prefix) && !transfer.complete,
             cause,
-            later,
+            deferred,
         );
     }
 
     /// The group has ended.
-    pub fn forget(&mut self, group: u64, cause: &Status, later: &mut Later) {
+    pub fn forget(&mut self, group: u64, cause: &Status, deferred: &mut Deferred) {
         let prefix = &prefix(group);
-        self.end_lanes(group, cause, later);
+        self.end_lanes(group, cause, deferred);
         self.inlets.remove(group);
-        self.give_up(prefix, cause, later);
-        self.drop_incoming(|transfer| transfer.key.starts_with(prefix), cause, later);
+        self.give_up(prefix, cause, deferred);
+        self.drop_incoming(|transfer| transfer.key.starts_with(prefix), cause, deferred);
     }
 
-    fn end_lanes(&mut self, group: u64, cause: &Status, later: &mut Later) {
-        self.inlets.end(group, cause, later);
+    fn end_lanes(&mut self, group: u64, cause: &Status, deferred: &mut Deferred) {
+        self.inlets.end(group, cause, deferred);
         let mut is_half_written = self.mid_parcel;
         self.parcels.retain(|parcel| std::mem::take(&mut is_half_written) || parcel.group != group);
     }
@@ -453,7 +447,7 @@ impl Exchange {
         &mut self,
         select: impl Fn(&Incoming) -> bool,
         cause: &Status,
-        later: &mut Later,
+        deferred: &mut Deferred,
     ) {
         let ids: Vec<_> = self
             .incoming
@@ -461,7 +455,7 @@ impl Exchange {
             .filter(|(_, transfer)| select(transfer))
             .map(|(&id, _)| id)
             .collect();
-        ids.into_iter().for_each(|id| self.remove(id, Err(cause.clone()), later));
+        ids.into_iter().for_each(|id| self.remove(id, Err(cause.clone()), deferred));
         self.queues.retain(|_, queue| {
             queue.unclaimed.retain(|id| self.incoming.contains_key(id));
             !queue.receivers.is_empty() || !queue.unclaimed.is_empty()

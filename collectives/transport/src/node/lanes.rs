@@ -10,8 +10,8 @@ use std::sync::Arc;
 use rondel_status::{Result, Status};
 use rondel_sync::Mutex;
 
-use super::control::Later;
-use super::exchange::reserve;
+use super::callbacks::Deferred;
+use super::reserve::reserve;
 use crate::link::Closed;
 
 /// One of a group's two ordered channels from one rank to another. See
@@ -70,10 +70,10 @@ struct Inlet {
 }
 
 impl Inlet {
-    fn deliver(&self, message: Result<Vec<u8>>, later: &mut Later) {
+    fn deliver(&self, message: Result<Vec<u8>>, deferred: &mut Deferred) {
         let outlet = self.outlet.clone();
         outlet.push(message);
-        later.push(move || outlet.drain(None));
+        deferred.push(move || outlet.drain(None));
     }
 }
 
@@ -112,7 +112,7 @@ impl Inlets {
         lane: Lane,
         piece: &[u8],
         rest: u64,
-        later: &mut Later,
+        deferred: &mut Deferred,
     ) -> Result<(), Closed> {
         let inlet = self.find(group, lane);
         let coming = usize::try_from(rest)
@@ -121,21 +121,21 @@ impl Inlets {
             .ok_or(Closed)?;
         match reserve(&mut inlet.partial, piece.len(), coming) {
             Ok(()) => inlet.partial.extend_from_slice(piece),
-            Err(error) => inlet.deliver(Err(error), later),
+            Err(error) => inlet.deliver(Err(error), deferred),
         }
         if rest == 0 {
             let message = std::mem::take(&mut inlet.partial);
-            inlet.deliver(Ok(message), later);
+            inlet.deliver(Ok(message), deferred);
         }
         Ok(())
     }
 
     /// Ends a group's lanes after the messages that have arrived whole.
-    pub fn end(&mut self, group: u64, cause: &Status, later: &mut Later) {
+    pub fn end(&mut self, group: u64, cause: &Status, deferred: &mut Deferred) {
         self.0
             .iter()
             .filter(|inlet| inlet.group == group)
-            .for_each(|inlet| inlet.deliver(Err(cause.clone()), later));
+            .for_each(|inlet| inlet.deliver(Err(cause.clone()), deferred));
     }
 
     pub fn remove(&mut self, group: u64) {

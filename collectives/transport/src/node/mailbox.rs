@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 use rondel_status::{Result, Status, ensure, status};
 use rondel_sync::{Deadline, spin_until};
 
-use super::control::{Later, kind, prefix};
+use super::callbacks::Deferred;
 use super::exchange::{Callback, Payload, Receiver};
 use super::lanes::{Lane, Listener};
-use super::{Culprit, Membership, Shared, State};
+use super::protocol::{kind, prefix};
+use super::state::{Membership, Shared, State};
+use crate::fault::Fault;
 
 /// The limit on a key's length.
 const MAX_KEY: usize = 4000;
@@ -74,13 +76,13 @@ impl Mailbox {
     }
 
     fn send_boxed(&self, to: usize, key: &[u8], payload: Payload, done: Callback<()>) {
-        self.node.update(|state, later| match self.open(state, to, key, false, later) {
+        self.node.update(|state, deferred| match self.open(state, to, key, false, deferred) {
             Ok((rank, key)) => {
                 let peer = self.node.peer(state, rank);
                 peer.exchange.send(key, payload, done);
-                self.node.flush(rank, peer, later);
+                self.node.flush(rank, peer, deferred);
             }
-            Err(status) => later.push(move || {
+            Err(status) => deferred.push(move || {
                 drop(payload);
                 done(Err(status));
             }),
@@ -98,16 +100,16 @@ impl Mailbox {
     }
 
     fn recv_boxed(&self, from: usize, key: &[u8], done: Callback<Vec<u8>>) -> RecvId {
-        self.node.update(|state, later| {
+        self.node.update(|state, deferred| {
             state.next_id += 1;
             let id = state.next_id;
-            match self.open(state, from, key, true, later) {
+            match self.open(state, from, key, true, deferred) {
                 Ok((rank, key)) => {
                     let peer = self.node.peer(state, rank);
-                    peer.exchange.recv(key, Receiver { id, done }, later);
-                    self.node.flush(rank, peer, later);
+                    peer.exchange.recv(key, Receiver { id, done }, deferred);
+                    self.node.flush(rank, peer, deferred);
                 }
-                Err(status) => later.push(move || done(Err(status))),
+                Err(status) => deferred.push(move || done(Err(status))),
             }
             RecvId { from, id }
         })
@@ -117,12 +119,12 @@ impl Mailbox {
     /// transfer, but nothing holds a sender back: what has no listener yet waits in the receiver's
     /// memory. A message for a rank that goes is lost.
     pub fn post(&self, to: usize, lane: Lane, message: Vec<u8>) -> Result<()> {
-        self.node.update(|state, later| {
-            let (rank, gone) = self.reach(state, to, later)?;
+        self.node.update(|state, deferred| {
+            let (rank, gone) = self.reach(state, to, deferred)?;
             gone.map_or(Ok(()), Err)?;
             let peer = self.node.peer(state, rank);
             peer.exchange.post_on_lane(self.group.id, lane, message);
-            self.node.flush(rank, peer, later);
+            self.node.flush(rank, peer, deferred);
             Ok(())
         })
     }
@@ -140,8 +142,8 @@ impl Mailbox {
     }
 
     fn listen_boxed(&self, from: usize, lane: Lane, mut listener: Listener) {
-        let outlet = self.node.update(|state, later| {
-            let (rank, gone) = self.reach(state, from, later)?;
+        let outlet = self.node.update(|state, deferred| {
+            let (rank, gone) = self.reach(state, from, deferred)?;
             let outlet = self.node.peer(state, rank).exchange.inlets.claim(self.group.id, lane);
             let outlet = outlet.ok_or_else(|| {
                 status!(FailedPrecondition, "that lane from rank {from} has a listener")
@@ -170,7 +172,7 @@ impl Mailbox {
         &self,
         state: &mut State,
         member: usize,
-        later: &mut Later,
+        deferred: &mut Deferred,
     ) -> Result<(usize, Option<Status>)> {
         ensure!(
             member < self.size(),
@@ -180,7 +182,7 @@ impl Mailbox {
         );
         self.check()?;
         let rank = self.group.members[member];
-        self.node.reach(state, rank, later);
+        self.node.reach(state, rank, deferred);
         let departure = self.node.peer(state, rank).departure_from(self.group.id);
         Ok((rank, departure.map(|departure| self.group.gone(member, departure))))
     }
@@ -192,7 +194,7 @@ impl Mailbox {
         member: usize,
         key: &[u8],
         receiving: bool,
-        later: &mut Later,
+        deferred: &mut Deferred,
     ) -> Result<(usize, Vec<u8>)> {
         ensure!(
             key.len() <= MAX_KEY,
@@ -200,7 +202,7 @@ impl Mailbox {
             "a key of {} bytes is longer than {MAX_KEY}",
             key.len()
         );
-        let (rank, gone) = self.reach(state, member, later)?;
+        let (rank, gone) = self.reach(state, member, deferred)?;
         let key = [&prefix(self.group.id), key].concat();
         match gone {
             Some(gone)
@@ -241,10 +243,10 @@ impl Mailbox {
     /// to the next receive.
     pub fn cancel(&self, receive: RecvId, cause: &Status) -> bool {
         let Some(&rank) = self.group.members.get(receive.from) else { return false };
-        self.node.update(|state, later| {
+        self.node.update(|state, deferred| {
             let Some(peer) = state.peers.get_mut(&rank) else { return false };
-            let cancelled = peer.exchange.cancel(|_, id| id == receive.id, cause, later);
-            self.node.flush(rank, peer, later);
+            let cancelled = peer.exchange.cancel(|_, id| id == receive.id, cause, deferred);
+            self.node.flush(rank, peer, deferred);
             cancelled
         })
     }
@@ -257,15 +259,15 @@ impl Mailbox {
             return;
         }
         let start = [&prefix(self.group.id), start].concat();
-        self.node.update(|state, later| {
+        self.node.update(|state, deferred| {
             for &rank in &self.group.members {
                 let Some(peer) = state.peers.get_mut(&rank).filter(|peer| peer.departure.is_none())
                 else {
                     continue;
                 };
-                peer.exchange.give_up(&start, cause, later);
+                peer.exchange.give_up(&start, cause, deferred);
                 peer.exchange.post([kind::WITHDRAW, 0, 0], &start);
-                self.node.flush(rank, peer, later);
+                self.node.flush(rank, peer, deferred);
             }
         });
     }
@@ -297,7 +299,7 @@ impl Mailbox {
 
     /// The rank whose death, departure or silence failed the group, if one did.
     pub fn culprit(&self) -> Option<usize> {
-        Culprit::of(&self.check().err()?).filter(|&rank| rank < self.size())
+        Fault::of(&self.check().err()?)?.culprit().filter(|&rank| rank < self.size())
     }
 
     /// Fails with the group's first failure, if it has one.

@@ -1,14 +1,17 @@
 //! The thread that accepts links and serves the control links.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use rondel_status::Result;
 use rondel_sync::Deadline;
 
-use super::control::{Departure, Later, kind};
-use super::{CONTROL, Shared, State};
-use crate::join::door::Door;
-use crate::join::handshake::Verdict;
+use super::callbacks::Deferred;
+use super::protocol::{CONTROL, kind};
+use super::state::{Departure, Peer, Shared, State};
+use crate::acceptor::Acceptor;
+use crate::handshake::Verdict;
 use crate::link::{Closed, DEPTH, Link, Want};
 use crate::sys::{self, Watch};
 
@@ -20,9 +23,22 @@ const LINGER: Duration = Duration::from_millis(100);
 const RELIEF: Duration = Duration::from_millis(2);
 
 impl Shared {
+    pub(super) fn spawn_service(
+        self: &Arc<Self>,
+        state: &mut State,
+        acceptor: Option<Acceptor>,
+    ) -> Result<()> {
+        if state.service.is_none() {
+            let shared = self.clone();
+            let builder = std::thread::Builder::new().name("rondel-control".into());
+            state.service = Some(builder.spawn(move || shared.serve(acceptor))?);
+        }
+        Ok(())
+    }
+
     /// Moves a bounded amount on every control link, on a caller's thread.
     pub(super) fn poll_links(&self) {
-        self.update(|state, later| {
+        self.update(|state, deferred| {
             self.polled.store(true, Relaxed);
             if !self.relieved.swap(true, Relaxed) {
                 self.waker.wake();
@@ -31,13 +47,13 @@ impl Shared {
             while let Some((&rank, peer)) = state.peers.range_mut(next..).next() {
                 next = rank + 1;
                 let Some(mut link) = peer.link.take() else { continue };
-                let received = self.receive(state, rank, &mut *link, later);
+                let received = self.receive(state, rank, &mut *link, deferred);
                 let peer = self.peer(state, rank);
                 if peer.departure.is_none() {
                     peer.link = Some(link);
                     match received {
-                        Ok(_) => self.flush(rank, peer, later),
-                        Err(Closed) => self.depart(state, rank, Departure::Lost, later),
+                        Ok(_) => self.flush(rank, peer, deferred),
+                        Err(Closed) => self.depart(state, rank, Departure::Lost, deferred),
                     }
                 }
             }
@@ -51,33 +67,33 @@ impl Shared {
         self.waker.wake();
     }
 
-    pub(super) fn serve(&self, mut door: Option<Door>) {
+    fn serve(&self, mut acceptor: Option<Acceptor>) {
         let mut watches = Vec::new();
         let mut watched = Vec::new();
         let mut leaving: Option<Deadline> = None;
         loop {
             self.waker.reset();
             if leaving.is_none() && self.stopping.load(Relaxed) {
-                (leaving, door) = (Some(LINGER.into()), None);
+                (leaving, acceptor) = (Some(LINGER.into()), None);
                 self.state
                     .lock()
                     .peers
                     .values_mut()
                     .for_each(|peer| peer.exchange.post([kind::GOODBYE, 0, 0], &[]));
             }
-            if let Some(door) = &mut door
+            if let Some(acceptor) = &mut acceptor
                 && (watches.iter().skip(watched.len()).any(|watch: &Watch| watch.signalled)
-                    || door.next_visit().has_passed()
-                    || door.jammed.is_some())
+                    || acceptor.next_check().has_passed()
+                    || acceptor.accept_error().is_some())
             {
-                self.answer(door);
+                self.answer(acceptor);
             }
             let signalled: Vec<_> = watched
                 .drain(..)
                 .zip(watches.drain(..))
                 .filter(|(_, watch)| watch.signalled)
                 .collect();
-            let mut wake_at = self.update(|state, later| {
+            let mut wake_at = self.update(|state, deferred| {
                 let mut busy = false;
                 let relieved = self.polled.swap(false, Relaxed) && leaving.is_none();
                 self.relieved.store(relieved, Relaxed);
@@ -89,11 +105,11 @@ impl Shared {
                     .collect();
                 for rank in linked {
                     let signalled = signalled.iter().any(|&(watched, _)| watched == rank);
-                    let watch = self.tend(state, rank, signalled, &mut busy, later);
+                    let watch = self.tend(state, rank, signalled, &mut busy, deferred);
                     watched.extend(watch.as_ref().map(|_| rank));
                     watches.extend(watch);
                 }
-                let due = self.expire(state, later);
+                let due = self.expire(state, deferred);
                 match (relieved, busy) {
                     (true, _) => due.min(RELIEF.into()),
                     (false, true) => Duration::ZERO.into(),
@@ -105,7 +121,7 @@ impl Shared {
                 // Closing a socket with unread data may lose what we wrote, so there the peer
                 // closes first.
                 let mut state = self.state.lock();
-                let unsettled = |peer: &super::Peer| {
+                let unsettled = |peer: &Peer| {
                     peer.link
                         .as_ref()
                         .is_some_and(|link| peer.exchange.has_output() || link.as_pipe().is_none())
@@ -118,9 +134,9 @@ impl Shared {
                 }
                 wake_at = wake_at.min(deadline);
             }
-            if let Some(door) = &door {
-                watches.extend(door.watches());
-                wake_at = wake_at.min(door.next_visit());
+            if let Some(acceptor) = &acceptor {
+                watches.extend(acceptor.watches());
+                wake_at = wake_at.min(acceptor.next_check());
             }
             watches.push(self.waker.watch());
             sys::poll(&mut watches, wake_at);
@@ -128,15 +144,16 @@ impl Shared {
         }
     }
 
-    fn answer(&self, door: &mut Door) {
-        for guest in door.admit() {
-            let channel = guest.hello.channel;
-            let peer = guest.hello.from as usize;
-            if channel == CONTROL && guest.hello.max_message != self.control_message as u64 {
-                guest.answer(&door.credentials, Verdict::OtherJob);
-            } else if let Err(verdict) = self.admit(channel, peer, || guest.link(&door.credentials))
+    fn answer(&self, acceptor: &mut Acceptor) {
+        for request in acceptor.accept() {
+            let channel = request.hello.channel;
+            let peer = request.hello.from as usize;
+            if channel == CONTROL && request.hello.max_message != self.control_message as u64 {
+                request.answer(&acceptor.credentials, Verdict::OtherJob);
+            } else if let Err(verdict) =
+                self.admit(channel, peer, || request.link(&acceptor.credentials))
             {
-                guest.answer(&door.credentials, verdict);
+                request.answer(&acceptor.credentials, verdict);
             }
         }
     }
@@ -149,7 +166,7 @@ impl Shared {
         rank: usize,
         signalled: bool,
         busy: &mut bool,
-        later: &mut Later,
+        deferred: &mut Deferred,
     ) -> Option<Watch> {
         let peer = self.peer(state, rank);
         let mut link = peer.link.take()?;
@@ -161,7 +178,7 @@ impl Shared {
             link.disarm(false);
             watch = watch.filter(|_| link.as_pipe().is_some());
         }
-        let received = self.receive(state, rank, &mut *link, later);
+        let received = self.receive(state, rank, &mut *link, deferred);
         let peer = self.peer(state, rank);
         if peer.departure.is_some() {
             *busy = true;
@@ -170,7 +187,7 @@ impl Shared {
         // A failed write shows as the end of the input.
         let sent = peer
             .exchange
-            .flush(&mut |head, body| link.try_send(head, body), later)
+            .flush(&mut |head, body| link.try_send(head, body), deferred)
             .unwrap_or(false);
         // A blocked write reads ahead, which a poll would not show.
         *busy |= sent
@@ -178,7 +195,7 @@ impl Shared {
             || peer.exchange.has_output() && link.try_recv(0) != Ok(false);
         peer.link = Some(link);
         if received.is_err() {
-            self.depart(state, rank, Departure::Lost, later);
+            self.depart(state, rank, Departure::Lost, deferred);
         }
         watch.filter(|_| received.is_ok())
     }
@@ -186,19 +203,19 @@ impl Shared {
     /// Does the service thread's work on one link, from a thread that would otherwise wait for it
     /// to wake.
     pub(super) fn assist(&self, rank: usize) {
-        self.update(|state, later| {
+        self.update(|state, deferred| {
             let Some(mut link) = state.peers.get_mut(&rank).and_then(|peer| peer.link.take())
             else {
                 return;
             };
-            let received = self.receive(state, rank, &mut *link, later);
+            let received = self.receive(state, rank, &mut *link, deferred);
             let peer = self.peer(state, rank);
             // That thread deals with the end of a link, and with messages that were read ahead.
             if peer.departure.is_some() || link.try_recv(0) != Ok(false) || received.is_err() {
                 self.waker.wake();
             }
             peer.link = peer.departure.is_none().then_some(link);
-            self.flush(rank, peer, later);
+            self.flush(rank, peer, deferred);
         });
     }
 
@@ -207,14 +224,14 @@ impl Shared {
         state: &mut State,
         rank: usize,
         link: &mut dyn Link,
-        later: &mut Later,
+        deferred: &mut Deferred,
     ) -> Result<bool, Closed> {
         for count in 0..2 * DEPTH {
             if self.peer(state, rank).departure.is_some() || !link.try_recv(1024)? {
                 return Ok(count > 0);
             }
             let (head, body) = link.message();
-            self.handle(state, rank, head, body, later)?;
+            self.handle(state, rank, head, body, deferred)?;
             link.release();
         }
         Ok(true)

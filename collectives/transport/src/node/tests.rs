@@ -6,8 +6,9 @@ use proptest::prelude::*;
 use rondel_status::Code;
 use rondel_sync::oneshot;
 
-use super::control::{Departure, kind, prefix};
-use crate::join::handshake::{Patience, decode, encode};
+use super::protocol::{kind, prefix};
+use super::state::Departure;
+use crate::handshake::{WaitLimit, decode, encode};
 use crate::mutation::{assert_no_huge_allocation, mutate, mutations};
 use crate::{Lane, Mesh};
 
@@ -26,6 +27,7 @@ fn conversation(group: u64) -> Vec<Vec<u8>> {
         ([kind::URGENT, group, 0], vec![0]),
         ([kind::BULK, group, 0], vec![9]),
         ([kind::ACCEPT, 1, 0], vec![]),
+        ([kind::HEARTBEAT, 0, 0], vec![]),
         ([kind::CREDIT, 100, 0], vec![]),
         ([kind::WHERE, group, 1], vec![]),
         ([kind::HERE, 1, 5], encode(&[0])),
@@ -48,15 +50,15 @@ proptest! {
             mailbox.recv(0, key, |result| promise.set(result));
             pending
         });
-        node.update(|state, later| {
+        node.update(|state, deferred| {
             for message in mutate(conversation(mailbox.group.id), &mutations) {
                 let Some((head, body)) = message.split_first_chunk::<24>() else { break };
                 let head = decode(head).collect::<Vec<_>>().try_into().unwrap();
-                if node.peer(state, 0).departure.is_some() || node.handle(state, 0, head, body, later).is_err() {
+                if node.peer(state, 0).departure.is_some() || node.handle(state, 0, head, body, deferred).is_err() {
                     break;
                 }
             }
-            node.depart(state, 0, Departure::Lost, later);
+            node.depart(state, 0, Departure::Lost, deferred);
         });
         let results = receives.each_mut().map(|pending| pending.wait(PATIENCE.into()).unwrap().map_err(|e| e.code()));
         prop_assert!(results[2].is_err() && mailbox.culprit().is_none_or(|rank| rank < 2));
@@ -111,7 +113,7 @@ fn an_announced_length_is_not_allocated_before_its_data_comes() {
     mailbox.recv(0, b"", |_| {});
     let head = [kind::OFFER, 1, 1 << 31];
     let key = prefix(mailbox.group.id);
-    node.update(|state, later| node.handle(state, 0, head, &key, later)).unwrap();
+    node.update(|state, deferred| node.handle(state, 0, head, &key, deferred)).unwrap();
     assert_no_huge_allocation();
 }
 
@@ -121,8 +123,8 @@ fn a_message_that_grows_after_its_first_piece_stays_within_the_first_reservation
     let node = &meshes[1].mailbox().node;
     let group = meshes[1].mailbox().group.id;
     for rest in [1, 1 << 31] {
-        node.update(|state, later| {
-            node.handle(state, 0, [kind::BULK, group, rest], &[7, 7], later)
+        node.update(|state, deferred| {
+            node.handle(state, 0, [kind::BULK, group, rest], &[7, 7], deferred)
         })
         .unwrap();
     }
@@ -135,7 +137,7 @@ fn a_link_for_messages_of_another_size_is_refused() {
     let node = &meshes[0].mailbox().node;
     let group = meshes[0].mailbox().group.id;
     let _link = node
-        .data_link(group, 1, 8, Patience { deadline: PATIENCE.into(), check: &|| Ok(()) })
+        .data_link(group, 1, 8, WaitLimit { deadline: PATIENCE.into(), check: &|| Ok(()) })
         .ok()
         .unwrap();
     let error = meshes[1].send(0, &[0; 100]).unwrap_err();

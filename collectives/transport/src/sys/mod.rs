@@ -53,43 +53,45 @@ pub fn poll(watches: &mut [Watch], deadline: Deadline) {
         std::thread::sleep(Duration::from_millis(1));
     }
     let found: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
-    watches.iter_mut().zip(found).for_each(|(watch, found)| watch.signalled = found);
+    for (watch, found) in watches.iter_mut().zip(found) {
+        watch.signalled = found;
+    }
 }
 
 /// Ends another thread's [`poll`].
 pub struct Waker {
-    ear: Arc<Socket>,
-    mouth: Socket,
+    reader: Arc<Socket>,
+    writer: Socket,
 }
 
 impl Waker {
     pub fn new() -> io::Result<Arc<Self>> {
-        let (ear, mouth) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
-        ear.set_nonblocking(true)?;
-        mouth.set_nonblocking(true)?;
-        Ok(Arc::new(Self { ear: Arc::new(ear), mouth }))
+        let (reader, writer) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+        reader.set_nonblocking(true)?;
+        writer.set_nonblocking(true)?;
+        Ok(Arc::new(Self { reader: Arc::new(reader), writer }))
     }
 
     pub fn wake(&self) {
-        ring(&self.mouth);
+        notify(&self.writer);
     }
 
     pub fn watch(&self) -> Watch {
-        Watch::read(&self.ear)
+        Watch::read(&self.reader)
     }
 
     pub fn reset(&self) {
-        silence(&self.ear);
+        drain_notifications(&self.reader);
     }
 }
 
-/// Makes the other end readable. A full or closed socket needs no more ringing.
-pub fn ring(socket: &Socket) {
+/// Makes the other end readable. A full or closed socket needs no further notice.
+pub fn notify(socket: &Socket) {
     let _ = send(socket, &[IoSlice::new(&[0])], None);
 }
 
-/// Takes what [`ring`] wrote. Returns whether the other end is still there.
-pub fn silence(socket: &Socket) -> bool {
+/// Takes what [`notify`] wrote. Returns whether the other end is still there.
+pub fn drain_notifications(socket: &Socket) -> bool {
     recv(socket, &mut [0; 64]).is_ok()
 }
 

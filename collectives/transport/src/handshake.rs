@@ -19,11 +19,16 @@ use crate::link::{Link, Pipe, Stream};
 use crate::sys::{self, Watch};
 
 pub const MAGIC: u64 = u64::from_le_bytes(*b"\0rondel\0");
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 
-pub(super) const CHALLENGE: usize = 4 * 8;
-pub(super) const HELLO: usize = 10 * 8;
-pub(super) const PROOF: usize = 32;
+// The sizes of the messages, in bytes.
+pub const CHALLENGE: usize = 4 * 8;
+pub const HELLO: usize = 10 * 8;
+pub const PROOF: usize = 32;
+
+/// Asked about twenty times a second while a join or a call sleeps. An error ends the wait, and
+/// aborts the group.
+pub type Interrupt = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
 /// How often a wait asks whether its caller has given up.
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(50);
@@ -39,7 +44,7 @@ pub fn decode(bytes: &[u8]) -> impl Iterator<Item = u64> {
     bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word))
 }
 
-pub(super) fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {
+pub fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {
     let mut words = decode(bytes);
     std::array::from_fn(|_| words.next().unwrap_or(0))
 }
@@ -62,7 +67,7 @@ pub struct Hello {
 }
 
 impl Hello {
-    pub(super) fn link(self, socket: Arc<Socket>, pipe: Option<Pipe>) -> Box<dyn Link> {
+    pub fn link(self, socket: Arc<Socket>, pipe: Option<Pipe>) -> Box<dyn Link> {
         match pipe {
             Some(pipe) => Box::new(pipe),
             None => {
@@ -110,12 +115,12 @@ impl From<io::Error> for Failure {
 
 /// When a blocking exchange gives up: at the deadline, or when `check` fails.
 #[derive(Clone, Copy)]
-pub struct Patience<'a> {
+pub struct WaitLimit<'a> {
     pub deadline: Deadline,
     pub check: &'a dyn Fn() -> Result<()>,
 }
 
-impl Patience<'_> {
+impl WaitLimit<'_> {
     pub fn check(&self) -> Result<(), Failure> {
         (self.check)().map_err(Failure::Fatal)?;
         if self.deadline.has_passed() { Err(Failure::TimedOut) } else { Ok(()) }
@@ -147,14 +152,17 @@ impl Patience<'_> {
         while !bytes.is_empty() {
             match sys::send(socket, &[IoSlice::new(bytes)], fd.map(AsFd::as_fd))? {
                 0 => self.poll(&mut [Watch::new(socket, false, true)])?,
-                count => (bytes, fd) = (&bytes[count..], None),
+                count => {
+                    bytes = &bytes[count..];
+                    fd = None;
+                }
             }
         }
         Ok(())
     }
 }
 
-pub(super) fn configure(socket: &Socket, local: bool) -> io::Result<()> {
+pub fn configure(socket: &Socket, local: bool) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     if !local {
         socket.set_tcp_nodelay(true)?;
@@ -168,21 +176,21 @@ pub(super) fn configure(socket: &Socket, local: bool) -> io::Result<()> {
     Ok(())
 }
 
-pub(super) fn prove(credentials: &Credentials, transcript: &[&[u8]]) -> [u8; PROOF] {
+pub fn prove(credentials: &Credentials, transcript: &[&[u8]]) -> [u8; PROOF] {
     HMAC::mac(transcript.concat(), &credentials.token)
 }
 
 /// Compares in constant time.
-pub(super) fn proofs_match(expected: [u8; PROOF], given: &[u8]) -> bool {
-    expected
-        .iter()
-        .zip(given)
-        .fold(0, |difference, (a, b)| std::hint::black_box(difference | (a ^ b)))
-        == 0
+pub fn proofs_match(expected: [u8; PROOF], given: &[u8]) -> bool {
+    let mut difference = 0;
+    for (a, b) in expected.iter().zip(given) {
+        difference = std::hint::black_box(difference | (a ^ b));
+    }
+    difference == 0
 }
 
 /// Opens a connection, with nothing said yet.
-pub fn connect(address: &SockAddr, patience: Patience<'_>) -> Result<Arc<Socket>, Failure> {
+pub fn connect(address: &SockAddr, limit: WaitLimit<'_>) -> Result<Arc<Socket>, Failure> {
     let socket = Arc::new(Socket::new(address.domain(), Type::STREAM, None)?);
     configure(&socket, address.is_unix())?;
     // The port that this end is given must not keep a coordinator from binding it.
@@ -191,15 +199,17 @@ pub fn connect(address: &SockAddr, patience: Patience<'_>) -> Result<Arc<Socket>
         match socket.connect(address) {
             Ok(()) => break,
             // A local listener's backlog is full.
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => patience.poll(&mut [])?,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => limit.poll(&mut [])?,
             Err(error)
                 if error.raw_os_error() == Some(rustix::io::Errno::INPROGRESS.raw_os_error()) =>
             {
                 let mut watch = [Watch::new(&socket, false, true)];
                 while !watch[0].signalled {
-                    patience.poll(&mut watch)?;
+                    limit.poll(&mut watch)?;
                 }
-                socket.take_error()?.map_or(Ok(()), Err)?;
+                if let Some(error) = socket.take_error()? {
+                    return Err(error.into());
+                }
                 break;
             }
             Err(error) => return Err(error.into()),
@@ -220,12 +230,12 @@ pub fn introduce(
     credentials: &Credentials,
     hello: Hello,
     memory: Option<&OwnedFd>,
-    patience: Patience<'_>,
+    limit: WaitLimit<'_>,
 ) -> Result<Verdict, Failure> {
     let mut challenge = [0; CHALLENGE];
-    patience.read(socket, &mut challenge[..16])?;
+    limit.read(socket, &mut challenge[..16])?;
     match words(&challenge) {
-        [MAGIC, VERSION] => patience.read(socket, &mut challenge[16..])?,
+        [MAGIC, VERSION] => limit.read(socket, &mut challenge[16..])?,
         [MAGIC, other] => {
             let status = status!(
                 FailedPrecondition,
@@ -254,14 +264,14 @@ pub fn introduce(
         nonce[0],
         nonce[1],
     ]);
-    patience.write(
+    limit.write(
         socket,
         &[&hello[..], &prove(credentials, &[&challenge, &hello])].concat(),
         memory,
     )?;
 
     let mut answer = [0; 1 + PROOF];
-    patience.read(socket, &mut answer)?;
+    limit.read(socket, &mut answer)?;
     let proven =
         proofs_match(prove(credentials, &[&challenge, &hello, &answer[..1]]), &answer[1..]);
     match VERDICTS
@@ -281,14 +291,12 @@ pub fn dial(
     address: &SockAddr,
     credentials: &Credentials,
     hello: Hello,
-    patience: Patience<'_>,
+    limit: WaitLimit<'_>,
 ) -> Result<Box<dyn Link>, Failure> {
-    let socket = connect(address, patience)?;
-    let (pipe, memory) = address
-        .is_unix()
-        .then(|| Pipe::create(&socket, hello.max_message as usize))
-        .flatten()
-        .unzip();
-    let verdict = introduce(&socket, credentials, hello, memory.as_ref(), patience)?;
+    let socket = connect(address, limit)?;
+    let offer =
+        if address.is_unix() { Pipe::create(&socket, hello.max_message as usize) } else { None };
+    let (pipe, memory) = offer.unzip();
+    let verdict = introduce(&socket, credentials, hello, memory.as_ref(), limit)?;
     Ok(hello.link(socket, pipe.filter(|_| verdict == Verdict::Pipe)))
 }

@@ -1,4 +1,4 @@
-//! The accepting side of the [handshake](super::handshake).
+//! The accepting side of the [handshake](crate::handshake).
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -9,7 +9,7 @@ use std::time::Duration;
 use rondel_sync::Deadline;
 use socket2::{SockAddr, Socket, Type};
 
-use super::handshake::{
+use crate::handshake::{
     CHALLENGE, CHECK_INTERVAL, Credentials, HELLO, Hello, MAGIC, PROOF, VERSION, Verdict,
     configure, encode, proofs_match, prove, words,
 };
@@ -20,18 +20,20 @@ use crate::sys::{self, Watch};
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A connection whose hello is on its way or has come.
-pub struct Guest {
+pub struct Request {
     pub socket: Arc<Socket>,
     pub hello: Hello,
     /// The challenge, the hello and its proof.
     transcript: [u8; CHALLENGE + HELLO + PROOF],
+    /// How much of the transcript is there.
     filled: usize,
+    /// The shared memory that the dialler offers.
     memory: Option<OwnedFd>,
     expires: Deadline,
 }
 
-impl Guest {
-    fn greet(socket: Socket, local: bool) -> io::Result<Self> {
+impl Request {
+    fn challenge(socket: Socket, local: bool) -> io::Result<Self> {
         configure(&socket, local)?;
         let mut transcript = [0; _];
         transcript[..CHALLENGE].copy_from_slice(&encode(&[
@@ -47,7 +49,7 @@ impl Guest {
         Ok(Self { socket, hello, transcript, filled: CHALLENGE, memory: None, expires })
     }
 
-    /// Sends the verdict. It fits in a fresh socket's buffer; if the guest has left, its next read
+    /// Sends the verdict. It fits in a fresh socket's buffer; if the dialler has left, its next read
     /// shows that.
     pub fn answer(&self, credentials: &Credentials, verdict: Verdict) {
         let verdict = [verdict as u8];
@@ -61,7 +63,7 @@ impl Guest {
         let _ = sys::send(&self.socket, &[IoSlice::new(&verdict), IoSlice::new(&proof)], None);
     }
 
-    /// Welcomes the guest as a link.
+    /// Grants the request, and makes the link.
     pub fn link(&self, credentials: &Credentials) -> Box<dyn Link> {
         let open = |memory| Pipe::open(&self.socket, memory, self.hello.max_message as usize);
         let pipe = self.memory.as_ref().and_then(open);
@@ -70,17 +72,17 @@ impl Guest {
     }
 }
 
-/// Listeners, and the connections that have not yet said who they are. It never blocks, so no guest
+/// Listeners, and the connections that have not yet said who they are. It never blocks, so no dialler
 /// holds up another.
-pub struct Door {
+pub struct Acceptor {
     listeners: Vec<Arc<Socket>>,
-    waiting: VecDeque<Guest>,
+    waiting: VecDeque<Request>,
     pub credentials: Credentials,
     rank: usize,
     size: usize,
     /// Set when `accept` fails, as it does without descriptors; polling the listener would then
     /// spin.
-    pub jammed: Option<io::Error>,
+    accept_error: Option<io::Error>,
 }
 
 /// Listens at an address.
@@ -96,43 +98,57 @@ pub fn listen(address: &SockAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
-impl Door {
+impl Acceptor {
     pub fn new(
         listeners: Vec<Socket>,
         credentials: Credentials,
         rank: usize,
         size: usize,
     ) -> io::Result<Self> {
-        listeners.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
+        for listener in &listeners {
+            listener.set_nonblocking(true)?;
+        }
         let listeners = listeners.into_iter().map(Arc::new).collect();
-        Ok(Self { listeners, waiting: VecDeque::new(), credentials, rank, size, jammed: None })
+        Ok(Self {
+            listeners,
+            waiting: VecDeque::new(),
+            credentials,
+            rank,
+            size,
+            accept_error: None,
+        })
+    }
+
+    /// Why the last attempt to accept a connection failed, if it did.
+    pub fn accept_error(&self) -> Option<&io::Error> {
+        self.accept_error.as_ref()
     }
 
     pub fn watches(&self) -> impl Iterator<Item = Watch> {
-        let listeners = self.listeners.iter().filter(|_| self.jammed.is_none());
-        listeners.chain(self.waiting.iter().map(|guest| &guest.socket)).map(Watch::read)
+        let listeners = self.listeners.iter().filter(|_| self.accept_error.is_none());
+        listeners.chain(self.waiting.iter().map(|request| &request.socket)).map(Watch::read)
     }
 
-    /// When [`admit`](Self::admit) is due even if no socket is ready.
-    pub fn next_visit(&self) -> Deadline {
-        let oldest = self.waiting.front().map_or(Deadline::NEVER, |guest| guest.expires);
-        if self.jammed.is_some() { CHECK_INTERVAL.into() } else { oldest }
+    /// When [`accept`](Self::accept) is due even if no socket is ready.
+    pub fn next_check(&self) -> Deadline {
+        let oldest = self.waiting.front().map_or(Deadline::NEVER, |request| request.expires);
+        if self.accept_error.is_some() { CHECK_INTERVAL.into() } else { oldest }
     }
 
-    /// Returns the guests that have proved to be ranks of this job. Each needs an answer.
-    pub fn admit(&mut self) -> Vec<Guest> {
+    /// Returns the requests of diallers that have proved to be ranks of this job. Each needs an answer.
+    pub fn accept(&mut self) -> Vec<Request> {
         let limit = 2 * self.size + 64;
-        self.jammed = None;
+        self.accept_error = None;
         for listener in &self.listeners {
             for _ in 0..limit {
                 match listener.accept() {
                     Ok((socket, address))
                         if address.as_socket().is_none() && !sys::is_same_user(&socket) => {}
-                    Ok((socket, address)) => {
-                        self.waiting.extend(Guest::greet(socket, address.as_socket().is_none()))
-                    }
+                    Ok((socket, address)) => self
+                        .waiting
+                        .extend(Request::challenge(socket, address.as_socket().is_none())),
                     Err(error) => {
-                        self.jammed =
+                        self.accept_error =
                             Some(error).filter(|error| error.kind() != io::ErrorKind::WouldBlock);
                         break;
                     }
@@ -140,26 +156,26 @@ impl Door {
             }
         }
         let mut admitted = Vec::new();
-        for mut guest in std::mem::take(&mut self.waiting) {
+        for mut request in std::mem::take(&mut self.waiting) {
             let read = sys::recv_with_fd(
-                &guest.socket,
-                &mut guest.transcript[guest.filled..],
-                &mut guest.memory,
+                &request.socket,
+                &mut request.transcript[request.filled..],
+                &mut request.memory,
             );
             let Ok(count) = read else { continue };
-            guest.filled += count;
-            if guest.filled == guest.transcript.len() {
-                admitted.extend(self.examine(guest));
-            } else if !guest.expires.has_passed() {
-                self.waiting.push_back(guest);
+            request.filled += count;
+            if request.filled == request.transcript.len() {
+                admitted.extend(self.examine(request));
+            } else if !request.expires.has_passed() {
+                self.waiting.push_back(request);
             }
         }
         self.waiting.drain(..self.waiting.len().saturating_sub(limit));
         admitted
     }
 
-    fn examine(&self, mut guest: Guest) -> Option<Guest> {
-        let (said, proof) = guest.transcript.split_at(CHALLENGE + HELLO);
+    fn examine(&self, mut request: Request) -> Option<Request> {
+        let (said, proof) = request.transcript.split_at(CHALLENGE + HELLO);
         let [MAGIC, VERSION, job, from, to, size, channel, max_message] = words(&said[CHALLENGE..])
         else {
             return None;
@@ -176,10 +192,10 @@ impl Door {
         } else if from == to {
             Verdict::DuplicateRank
         } else {
-            guest.hello = Hello { from, to, size, channel, max_message };
-            return Some(guest);
+            request.hello = Hello { from, to, size, channel, max_message };
+            return Some(request);
         };
-        guest.answer(&self.credentials, refusal);
+        request.answer(&self.credentials, refusal);
         None
     }
 }

@@ -1,4 +1,9 @@
+//! Where the ranks of a job are, and what follows from that for a group.
+
 use std::collections::HashMap;
+use std::net::SocketAddr;
+
+use socket2::SockAddr;
 
 /// The memory for the messages that one rank has in flight on all its links, a slot deep.
 const MESSAGE_BUDGET: usize = 512 << 10;
@@ -9,10 +14,27 @@ const SMALLEST_MESSAGE: usize = 4 << 10;
 /// No algorithm keeps more streams than this busy at once.
 const BUSY_STREAMS: usize = 8;
 
+/// What is known about one rank of the job.
+#[derive(Clone, Debug)]
+pub(crate) struct Member {
+    /// The lowest rank on the same host.
+    pub host: u64,
+    /// The lowest rank that shares memory with this one.
+    pub memory_domain: usize,
+    /// Whether it shares its cores with more ranks than there are cores.
+    pub oversubscribed: bool,
+    /// Its local socket, where the system has those.
+    pub local: Option<SockAddr>,
+    /// Its TCP listener, if any link of the job needs TCP.
+    pub tcp: Option<SocketAddr>,
+}
+
 /// The size of a message among ranks on these hosts.
 pub(crate) fn max_message(hosts: impl Iterator<Item = usize>) -> usize {
     let mut counts = HashMap::<usize, usize>::new();
-    hosts.for_each(|host| *counts.entry(host).or_default() += 1);
+    for host in hosts {
+        *counts.entry(host).or_default() += 1;
+    }
     let size = counts.values().sum::<usize>();
     let fullest = counts.values().copied().max().unwrap_or(1);
     let links = fullest.max(size.min(BUSY_STREAMS + 1)).max(2) - 1;

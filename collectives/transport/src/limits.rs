@@ -1,0 +1,26 @@
+//! Limits and defaults that joins, meshes and the background thread share.
+
+use std::time::Duration;
+
+use rondel_status::{Result, ensure};
+
+/// The most ranks that a job may have.
+pub const MAX_RANKS: usize = 1 << 16;
+
+/// The limit on a join, and on each call, unless the caller sets another.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// How long a peer may give no sign of life, unless the caller sets another limit.
+pub const DEFAULT_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A shorter limit is raised to this, so that heartbeats never keep a core busy.
+pub const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(100);
+
+pub fn check_job_size(size: usize) -> Result<()> {
+    ensure!(
+        (1..=MAX_RANKS).contains(&size),
+        InvalidArgument,
+        "a job has from 1 to {MAX_RANKS} ranks, not {size}"
+    );
+    Ok(())
+}
