@@ -70,6 +70,19 @@ pub trait Exchange<T>: Send + Sync + 'static {
     /// stays.
     fn abort(&self, cause: Status);
 
+    /// Whether every sender is in this process. If so, a step in which all nodes wait for each
+    /// other is deadlocked. If not, it can only [report that](Self::report_blocked).
+    fn is_local(&self) -> bool {
+        false
+    }
+
+    /// Lets an exchange that reaches other processes find a deadlock among them, and abort the
+    /// step. The step calls this now and then while it has nothing to run.
+    ///
+    /// `probe` gives this process's account of the deadlock if, at that moment, only a message can
+    /// wake its part of the step.
+    fn report_blocked(&self, _probe: &dyn Fn() -> Option<Status>) {}
+
     /// Stays awake until `ready` holds or `budget` is spent, and returns whether it held. An
     /// exchange that reaches other processes uses the time to move messages.
     fn spin_until(&self, budget: std::time::Duration, ready: &mut dyn FnMut() -> bool) -> bool {

@@ -172,6 +172,10 @@ impl<T: Send + 'static> Exchange<T> for Rendezvous<T> {
         self.recv_with(key, done);
     }
 
+    fn is_local(&self) -> bool {
+        true
+    }
+
     fn abort(&self, cause: Status) {
         let mut state = self.0.lock();
         let first = state.aborted.get_or_insert(cause).clone();

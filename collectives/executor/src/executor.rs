@@ -102,7 +102,25 @@ impl CollectiveExecutor {
         token: &CancelToken,
         done: impl FnOnce(Result<Tensor>) + Send + 'static,
     ) {
-        self.start_boxed(device, call, token, Box::new(done));
+        self.start_boxed(device, call, token, None, Box::new(done));
+    }
+
+    /// Like [`start`](Self::start), and keeps `gathering` for as long as the call waits for other
+    /// members. It is dropped once all have come and agree, and in any case before `done` runs.
+    pub fn start_holding(
+        &self,
+        device: &Arc<Device>,
+        call: Call,
+        token: &CancelToken,
+        gathering: impl Send + 'static,
+        done: impl FnOnce(Result<Tensor>) + Send + 'static,
+    ) {
+        self.start_boxed(device, call, token, Some(Box::new(gathering)), Box::new(done));
+    }
+
+    /// Whether a clone of this executor exists, through which other calls may come.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.tables) > 1
     }
 
     fn start_boxed(
@@ -110,9 +128,11 @@ impl CollectiveExecutor {
         device: &Arc<Device>,
         call: Call,
         token: &CancelToken,
+        gathering: Option<Box<dyn Send>>,
         mut done: Done<Tensor>,
     ) {
         if let Err(status) = token.check().and_then(|()| call.check_size()) {
+            drop(gathering);
             return done(Err(status));
         }
         let mut token = token.clone();
@@ -138,7 +158,8 @@ impl CollectiveExecutor {
                 done(result);
             });
         }
-        let member = Member::new(device.clone(), call, token, done);
+        let mut member = Member::new(device.clone(), call, token, done);
+        member.gathering = gathering;
         match &self.options.cluster {
             None => instance::arrive(self, member, None),
             Some(cluster) => match cluster.known(member.call.key.group) {

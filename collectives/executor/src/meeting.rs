@@ -22,6 +22,8 @@ pub struct Member {
     pub(crate) rank: usize,
     pub(crate) ticket: u64,
     pub(crate) waiting: Registration,
+    /// The caller's guard, kept until every member of the group has come.
+    pub(crate) gathering: Option<Box<dyn Send>>,
     done: Option<Done<Tensor>>,
 }
 
@@ -39,6 +41,7 @@ impl Member {
             rank: 0,
             ticket: 0,
             waiting: Registration::default(),
+            gathering: None,
             done: Some(done),
         }
     }
@@ -79,6 +82,7 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
+        self.gathering = None;
         if let Some(done) = self.done.take() {
             done(Err(status!(Internal, "{} was dropped unfinished", self.call.key)));
         }
@@ -177,7 +181,18 @@ impl Meeting {
         if let Err(cause) = meeting.members.iter().try_for_each(|member| member.token.check()) {
             return meeting.fail(&cause);
         }
-        if meeting.peers.is_some() { meeting.agree() } else { meeting.dispatch() }
+        if meeting.peers.is_some() {
+            return meeting.agree();
+        }
+        meeting.end_gathering();
+        meeting.dispatch();
+    }
+
+    /// From here on, the collective needs no further call to finish.
+    fn end_gathering(&mut self) {
+        for member in &mut self.members {
+            member.gathering = None;
+        }
     }
 
     fn check(&mut self) -> Result<()> {
@@ -223,6 +238,7 @@ impl Meeting {
             let (Some(_), Some(_)) = &*parts else { return };
             let (Some(mut meeting), Some(answer)) = std::mem::take(&mut *parts) else { return };
             drop(parts);
+            meeting.end_gathering();
             match answer {
                 Ok(Agreed::Source(source)) => {
                     meeting.source = source;

@@ -55,7 +55,8 @@ impl FileAccess {
         ensure!(
             allowed,
             PermissionDenied,
-            "the graph may not {verb} {}, which lies outside the folders that it was given",
+            "the graph may not {verb} {}, which lies outside the folders that it was given; add one with \
+             --files, or with `allow_files` in a program",
             path.display()
         );
         Ok(())

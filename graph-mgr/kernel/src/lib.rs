@@ -53,7 +53,7 @@ use rondel_rendezvous::FrameIter;
 use rondel_status::Result;
 use rondel_tensor::Tensor;
 pub use spec::{KernelSpec, Services};
-pub use step::{Step, StepBuilder};
+pub use step::{Blocked, Step, StepBuilder};
 pub use transfer::transfer_key;
 pub use variable::{Variable, VariableGuard};
 

@@ -2,6 +2,7 @@ use std::sync::{Arc, OnceLock};
 
 use rondel_device::Resources;
 use rondel_rendezvous::{Exchange, Rendezvous};
+use rondel_sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rondel_sync::{CancelToken, Deadline, Registration};
 use rondel_tensor::Tensor;
 
@@ -12,6 +13,9 @@ pub struct Step {
     cancel: CancelToken,
     rendezvous: OnceLock<(Arc<dyn Exchange<Tensor>>, Registration)>,
     resources: Resources,
+    is_alone: bool,
+    /// The number of live [`Blocked`] guards.
+    blocked: AtomicUsize,
     _caller: Registration,
 }
 
@@ -26,6 +30,8 @@ impl Step {
             cancel,
             rendezvous,
             resources,
+            is_alone: false,
+            blocked: AtomicUsize::new(0),
             _caller: Registration::default(),
         })
     }
@@ -74,11 +80,43 @@ impl Step {
         &self.resources
     }
 
+    /// Whether only the step's own nodes can send to its Recvs and join its collectives.
+    #[inline]
+    pub fn is_alone(&self) -> bool {
+        self.is_alone
+    }
+
+    /// Declares that a deferred kernel can go on only once another node has run, as a Recv needs
+    /// its Send. If every kernel that is left of a step that [is alone](Self::is_alone) says so,
+    /// the step is deadlocked, and fails.
+    ///
+    /// The kernel takes one guard while it computes, and drops it before it finishes its
+    /// completion. One that waits for a device, a timer or the host takes none.
+    pub fn block(self: &Arc<Self>) -> Blocked {
+        self.blocked.fetch_add(1, Relaxed);
+        Blocked(self.clone())
+    }
+
+    /// How many kernels hold a guard from [`block`](Self::block).
+    pub fn blocked_kernels(&self) -> usize {
+        self.blocked.load(Relaxed)
+    }
+
     fn tie(
         &self,
         rendezvous: Arc<dyn Exchange<Tensor>>,
     ) -> (Arc<dyn Exchange<Tensor>>, Registration) {
         (rendezvous.clone(), self.cancel.on_cancel(move |cause| rendezvous.abort(cause)))
+    }
+}
+
+/// The guard of [`Step::block`].
+#[must_use = "the kernel counts as blocked only while this lives"]
+pub struct Blocked(Arc<Step>);
+
+impl Drop for Blocked {
+    fn drop(&mut self) {
+        self.0.blocked.fetch_sub(1, Relaxed);
     }
 }
 
@@ -97,6 +135,13 @@ impl StepBuilder {
     /// Lets `token` cancel the step. The step's own failure leaves `token` alone.
     pub fn cancelled_by(mut self, token: &CancelToken) -> Self {
         self.0._caller = token.forward_to(&self.0.cancel);
+        self
+    }
+
+    /// Says whether the step [is alone](Step::is_alone). By default it is not.
+    #[inline]
+    pub fn alone(mut self, is_alone: bool) -> Self {
+        self.0.is_alone = is_alone;
         self
     }
 

@@ -16,6 +16,7 @@ use rondel_status::{Code, Result, Status, status};
 use rondel_sync::{Deadline, Mutex, oneshot};
 use rondel_tensor::{HostAllocator, Tensor};
 
+use crate::deadlock::Counts;
 use crate::groups::Groups;
 use crate::parts::{Address, Part};
 use crate::table::{Entry, Slots, Table, slot};
@@ -27,6 +28,9 @@ pub const FAREWELL: i64 = i64::MIN;
 /// How long a waiting thread polls the links before it sleeps. It outlasts the skew in a step of
 /// `train-digits`.
 pub const SPIN: Duration = Duration::from_micros(1000);
+
+/// How often a process that waits at a barrier looks for a deadlock.
+const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 /// The longest that a process which is leaving waits for its last control messages to go out.
 const LINGER: Duration = Duration::from_secs(1);
@@ -44,6 +48,10 @@ pub struct Hub {
     pub table: Table,
     pub groups: Groups,
     pub farewells: Slots,
+    /// The frames that [may wake a node](Frame::may_wake_a_node), counted before they are posted.
+    pub sent: Counts,
+    /// Likewise, counted once they have been acted on.
+    pub received: Counts,
     /// For the tensors that arrive.
     allocator: HostAllocator,
     releases: Mutex<Releases>,
@@ -55,6 +63,8 @@ impl Hub {
         let (table, groups, farewells, allocator, releases) = Default::default();
         let mailbox = group.mailbox().clone();
         let hub = Arc::new(Self {
+            sent: Counts::new(mailbox.size()),
+            received: Counts::new(mailbox.size()),
             mailbox,
             table,
             groups,
@@ -88,17 +98,21 @@ impl Hub {
     /// Sends on the bulk lane. A failure to deliver needs no report: the peer has gone, and rank 0
     /// fails the job.
     pub fn send(&self, to: usize, frame: &Frame) -> Result<()> {
-        _ = self.mailbox.post(to, Lane::Bulk, frame.encode()?);
+        self.post(to, Lane::Bulk, frame, frame.encode()?);
         Ok(())
     }
 
     /// Sends on the urgent lane, which joins rank 0 to each other rank.
     pub fn tell(&self, to: usize, frame: &Frame) {
-        _ = self.mailbox.post(
-            to,
-            Lane::Urgent,
-            frame.encode().expect("control holds only numbers and text"),
-        );
+        let bytes = frame.encode().expect("control holds only numbers and text");
+        self.post(to, Lane::Urgent, frame, bytes);
+    }
+
+    fn post(&self, to: usize, lane: Lane, frame: &Frame, bytes: Vec<u8>) {
+        if frame.may_wake_a_node() {
+            self.sent.add(to, lane);
+        }
+        _ = self.mailbox.post(to, lane, bytes);
     }
 
     /// Tells rank 0, or from there everyone.
@@ -151,11 +165,11 @@ impl Hub {
         name: &str,
         deadline: Deadline,
     ) -> Result<Option<Vec<Tensor>>> {
-        self.wait_after(|| (), slots, from, name, deadline)
+        self.wait_after(|| (), &|| (), slots, from, name, deadline)
     }
 
     /// Ends a step, or an exchange at the start, together with rank 0 and `others`. `late` names
-    /// one that has not come.
+    /// one that has not come, and `idle` runs now and then during a long wait.
     ///
     /// Whoever passes may leave the job, which fails it. That news must not overtake the release of
     /// the others: so they wait before they ask, and rank 0 holds it back until it has released
@@ -166,16 +180,24 @@ impl Hub {
         others: &[usize],
         deadline: Deadline,
         late: impl Fn(usize) -> Status,
+        idle: &dyn Fn(),
     ) -> Result<()> {
         let signal = Frame::Signal(step, "done".into(), Vec::new());
         if !self.is_first() {
-            let release =
-                self.wait_after(|| self.tell(0, &signal), &entry.signals, 0, "done", deadline)?;
+            let release = self.wait_after(
+                || self.tell(0, &signal),
+                idle,
+                &entry.signals,
+                0,
+                "done",
+                deadline,
+            )?;
             return release.map(drop).ok_or_else(|| late(0));
         }
         entry.failure.check()?;
         for &rank in others {
-            self.wait(&entry.signals, rank, "done", deadline)?.ok_or_else(|| late(rank))?;
+            self.wait_after(|| (), idle, &entry.signals, rank, "done", deadline)?
+                .ok_or_else(|| late(rank))?;
         }
         self.releases.lock().under_way += 1;
         others.iter().for_each(|&rank| self.tell(rank, &signal));
@@ -190,6 +212,7 @@ impl Hub {
     fn wait_after(
         &self,
         ask: impl FnOnce(),
+        idle: &dyn Fn(),
         slots: &Slots,
         from: usize,
         name: &str,
@@ -202,7 +225,13 @@ impl Hub {
         if !std::ptr::eq(slots, &self.farewells) {
             self.mailbox.spin_until(SPIN, &mut || pending.is_ready());
         }
-        let signal = match pending.wait(deadline) {
+        let signal = loop {
+            match pending.wait(deadline.min(LOOK_EVERY.into())) {
+                Err(_) if !deadline.has_passed() => idle(),
+                signal => break signal,
+            }
+        };
+        let signal = match signal {
             Ok(signal) => signal,
             Err(_) if slots.cancel(&key, ticket, status!(DeadlineExceeded, "{name}")) => {
                 return Ok(None);
@@ -231,7 +260,13 @@ impl Hub {
 
     fn receive(&self, from: usize, lane: Lane, bytes: Result<Vec<u8>>) {
         match bytes.map(|bytes| Frame::decode(&bytes, self.allocator.for_this_thread())) {
-            Ok(Ok(frame)) => self.deliver(from, frame),
+            Ok(Ok(frame)) => {
+                let counts = frame.may_wake_a_node();
+                self.deliver(from, frame);
+                if counts {
+                    self.received.add(from, lane);
+                }
+            }
             Ok(Err(error)) => {
                 self.fail(&error.context(format_args!("receiving from rank {from}")), true)
             }
@@ -277,6 +312,11 @@ impl Hub {
             }
             Frame::Join(group, size, device) => self.join(group, size, device),
             Frame::Fail(cause) => self.fail(&cause, false),
+            Frame::Passive(step, report) => {
+                if let Some(entry) = self.table.find(step) {
+                    entry.reports.note(from, &report);
+                }
+            }
         }
     }
 

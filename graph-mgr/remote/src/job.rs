@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
-use rondel_collectives::Group;
+use rondel_collectives::{Fault, Group};
 use rondel_device::{Client, ClientBuilder, GlobalDeviceId};
 use rondel_runtime::{Runtime, RuntimeBuilder};
 use rondel_status::{Result, Status, bail, ensure, status};
-use rondel_sync::Deadline;
+use rondel_sync::{CancelToken, Deadline};
 use rondel_tensor::Tensor;
 
 use crate::collectives::Collectives;
@@ -184,34 +184,57 @@ impl Job {
     /// Every rank's `lines`, in every process. It is meant for settings at the start, and waits up
     /// to ten minutes.
     pub fn gather(&self, lines: &[String]) -> Result<Vec<Vec<String>>> {
-        let hub = &self.hub;
+        self.gather_with(lines, START_TIMEOUT.into(), &CancelToken::new())
+    }
+
+    /// Like [`gather`](Self::gather), but it waits until `deadline`, which may be
+    /// [`Deadline::NEVER`], or until `cancel` is cancelled.
+    ///
+    /// A process that gives up fails this exchange in all, and the job goes on. The wait also ends
+    /// when the job fails, as it does when a process dies or gives no sign of life.
+    pub fn gather_with(
+        &self,
+        lines: &[String],
+        deadline: Deadline,
+        cancel: &CancelToken,
+    ) -> Result<Vec<Vec<String>>> {
         let id = self.exchanges.fetch_add(1, Relaxed);
-        let deadline = Deadline::after(START_TIMEOUT);
+        let hub = self.hub.clone();
+        let _cancel = cancel.on_cancel(move |cause| hub.abort_step(id, &cause, true));
+        let all = self.exchange(id, lines, deadline);
+        if let Err(error) = &all {
+            self.hub.abort_step(id, error, true);
+        }
+        self.hub.table.remove(id);
+        all
+    }
+
+    fn exchange(&self, id: i64, lines: &[String], deadline: Deadline) -> Result<Vec<Vec<String>>> {
+        let hub = &self.hub;
         let entry = hub.table.find(id).expect("an id is used once");
-        let ours = Tensor::from_strings(
-            [lines.len()],
-            lines.iter().map(|line| line.as_bytes().into()).collect(),
-        )?;
-        let frame = Frame::Signal(id, "start".into(), vec![ours]);
-        hub.others().try_for_each(|rank| hub.send(rank, &frame))?;
+        let others = Vec::from_iter(hub.others());
         let late = |rank| {
-            status!(DeadlineExceeded, "rank {rank} was not ready to start within {START_TIMEOUT:?}")
+            status!(DeadlineExceeded, "timed out waiting for rank {rank} to exchange its settings")
+                .with_cause(Fault::PeerLate(rank))
         };
-        let receive = |rank: usize| {
-            if rank == self.rank() {
-                return Ok(lines.to_vec());
-            }
+
+        let ours = lines.iter().map(|line| line.as_bytes().into()).collect();
+        let frame =
+            Frame::Signal(id, "start".into(), vec![Tensor::from_strings([lines.len()], ours)?]);
+        for &rank in &others {
+            hub.send(rank, &frame)?;
+        }
+
+        let mut all = vec![Vec::new(); self.size()];
+        all[self.rank()] = lines.to_vec();
+        for &rank in &others {
             let theirs =
                 hub.wait(&entry.signals, rank, "start", deadline)?.ok_or_else(|| late(rank))?;
             let lines = theirs.first().map(Tensor::as_strings).transpose()?.unwrap_or_default();
-            Ok(lines.iter().map(|line| String::from_utf8_lossy(line).into_owned()).collect())
-        };
-        let all = (0..self.size()).map(receive).collect::<Result<_>>();
-        let others = Vec::from_iter(hub.others());
-        let all =
-            all.and_then(|all| hub.barrier((id, &entry), &others, deadline, late).map(|()| all));
-        hub.table.remove(id);
-        all
+            all[rank] = lines.iter().map(|line| String::from_utf8_lossy(line).into()).collect();
+        }
+        hub.barrier((id, &entry), &others, deadline, late, &|| ())?;
+        Ok(all)
     }
 }
 

@@ -33,6 +33,7 @@
 #![forbid(unsafe_code)]
 
 mod collectives;
+mod deadlock;
 mod directory;
 mod groups;
 mod hub;
@@ -47,3 +48,5 @@ mod tests;
 mod wire;
 
 pub use job::Job;
+pub use rondel_collectives::{Fault, Group};
+pub use rondel_sync::{CancelToken, Deadline};

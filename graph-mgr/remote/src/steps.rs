@@ -7,12 +7,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rondel_collectives::Fault;
 use rondel_rendezvous::{Callback, Exchange, Key, Message};
 use rondel_runtime::RemoteRendezvous;
 use rondel_status::{Result, Status, status};
 use rondel_sync::{CancelToken, Deadline, Registration};
 use rondel_tensor::Tensor;
 
+use crate::deadlock::Report;
 use crate::directory::Directory;
 use crate::hub::{Hub, SPIN, ended};
 use crate::table::Entry;
@@ -31,6 +33,20 @@ pub struct Steps {
 impl Steps {
     fn is_active(&self) -> bool {
         self.directory.active.binary_search(&self.hub.rank()).is_ok()
+    }
+
+    /// Tells rank 0 that this process is passive. There, it fails the step if all are deadlocked.
+    fn report(&self, step: i64, entry: &Entry, received: Vec<u64>, waits: Option<Status>) {
+        let hub = &self.hub;
+        let report = Report { received, sent: hub.sent.read(), waits };
+        let is_news = entry.reports.note(hub.rank(), &report);
+        if hub.is_first() {
+            if let Some(error) = entry.reports.deadlock(&self.directory.active) {
+                hub.abort_step(step, &error, true);
+            }
+        } else if is_news {
+            hub.tell(0, &Frame::Passive(step, report));
+        }
     }
 
     fn entry(&self, step: i64) -> Arc<Entry> {
@@ -69,11 +85,17 @@ impl RemoteRendezvous for Steps {
             let late = status!(
                 DeadlineExceeded,
                 "the step passed its deadline waiting for rank {rank} to finish it"
-            );
+            )
+            .with_cause(Fault::PeerLate(rank));
             hub.abort_step(step, &late, true);
             late
         };
-        if self.is_active() { hub.barrier((step, &entry), others, deadline, late) } else { Ok(()) }
+        let idle = || self.report(step, &entry, hub.received.read(), None);
+        if self.is_active() {
+            hub.barrier((step, &entry), others, deadline, late, &idle)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -107,6 +129,13 @@ impl Exchange<Tensor> for Rendezvous {
     fn abort(&self, cause: Status) {
         // Nobody waits for an idle process, so the others may be past this step.
         self.steps.hub.abort_step(self.step, &cause, self.steps.is_active());
+    }
+
+    fn report_blocked(&self, probe: &dyn Fn() -> Option<Status>) {
+        let received = self.steps.hub.received.read();
+        if let Some(waits) = probe() {
+            self.steps.report(self.step, &self.entry, received, Some(waits));
+        }
     }
 
     fn spin_until(&self, budget: Duration, ready: &mut dyn FnMut() -> bool) -> bool {

@@ -12,6 +12,7 @@ use rondel_status::{Result, Status};
 use rondel_sync::{CancelToken, Mutex};
 use rondel_tensor::Tensor;
 
+use crate::deadlock::Reports;
 use crate::parts::Parts;
 
 /// How many ended steps are remembered. A message is late only by as long as it takes to cross a
@@ -33,6 +34,7 @@ pub struct Entry {
     /// Only [`fail`](Self::fail) cancels it.
     pub failure: CancelToken,
     pub parts: Parts,
+    pub reports: Reports,
 }
 
 impl Entry {

@@ -3,12 +3,12 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use rondel_collective_executor::Key as CollectiveKey;
-use rondel_collectives::Group;
+use rondel_collectives::{Fault, Group};
 use rondel_device::{Client, DeviceAssignment, GlobalDeviceId};
 use rondel_graph_mgr::{GraphBuilder, Session, StepOptions};
 use rondel_rendezvous::{FrameIter, Key, Message};
 use rondel_status::{Code, Result, status};
-use rondel_sync::Mutex;
+use rondel_sync::{CancelToken, Deadline, Mutex};
 use rondel_tensor::{DType, HostAllocator, Tensor};
 
 use crate::Job;
@@ -94,6 +94,57 @@ fn a_process_that_leaves_or_stays_away_is_named() {
             step.call(&[1.into()]).unwrap_err(),
             status!(Unavailable, "rank 1 has left the group")
         );
+    });
+}
+
+#[test]
+fn a_gather_obeys_its_deadline_and_its_token_and_the_job_goes_on() {
+    let gave_up = std::sync::Barrier::new(3);
+    let token = CancelToken::new();
+    ranks(3, |job| {
+        let gather = |deadline, token: &CancelToken| job.gather_with(&[], deadline, token);
+        let never = CancelToken::new();
+        let late = match job.rank() {
+            0 => gather(Deadline::NEVER, &never),
+            1 => gather(Duration::from_millis(200).into(), &never),
+            _ => Ok(Vec::new()),
+        };
+        gave_up.wait();
+        let late = late.and_then(|_| gather(Deadline::NEVER, &never)).unwrap_err();
+        assert_eq!(late.code(), Code::DeadlineExceeded);
+        assert!(matches!(Fault::of(&late), Some(Fault::PeerLate(0 | 2))), "{late}");
+
+        let stop = status!(Cancelled, "stop");
+        if job.rank() == 2 {
+            token.cancel(stop.clone());
+            gave_up.wait();
+            assert_eq!(gather(Deadline::NEVER, &never), Err(stop));
+        } else {
+            let token = if job.rank() == 1 { &token } else { &never };
+            assert_eq!(gather(Deadline::NEVER, token), Err(stop));
+            gave_up.wait();
+        }
+        job.agree(&[]).unwrap();
+    });
+}
+
+#[test]
+fn a_token_ends_the_wait_at_the_end_of_a_step() {
+    let gave_up = std::sync::Barrier::new(2);
+    let token = CancelToken::new();
+    ranks(2, |job| {
+        let mut graph = GraphBuilder::new();
+        let nothing = graph.op("NoOp").device("/cpu:0").finish();
+        let step = session(&job, 2, graph).prepare(&[], &[], &[&nothing]).unwrap();
+        let stop = status!(Cancelled, "stop");
+        if job.rank() == 0 {
+            let options = StepOptions::new().cancelled_by(token.clone());
+            assert_eq!(step.call_with(&[], &options), Err(stop));
+        } else {
+            std::thread::sleep(Duration::from_millis(50));
+            token.cancel(stop);
+        }
+        gave_up.wait();
     });
 }
 

@@ -6,10 +6,12 @@
 use std::sync::Arc;
 
 use rondel_collective_executor::Key as CollectiveKey;
+use rondel_collectives::Fault;
 use rondel_rendezvous::{FrameIter, Key, Message};
 use rondel_status::{Code, Result, Status, bail, ensure, status};
 use rondel_tensor::{Allocator, DType, Shape, Tensor};
 
+use crate::deadlock::Report;
 use crate::parts::Part;
 
 /// More than lists and optionals can nest, and few enough for the stack.
@@ -36,9 +38,16 @@ pub enum Frame {
     Join(i64, u64, String),
     /// The job has failed.
     Fail(Status),
+    /// The sender has nothing to run in a step.
+    Passive(i64, Report),
 }
 
 impl Frame {
+    /// Whether it may let a waiting node go on, so that it counts in the search for deadlocks.
+    pub fn may_wake_a_node(&self) -> bool {
+        matches!(self, Self::Tensor(..) | Self::Part(..) | Self::Join(..))
+    }
+
     pub fn encode(&self) -> Result<Vec<u8>> {
         let payload = match self {
             Self::Tensor(_, _, message) => message.value.byte_len(),
@@ -73,6 +82,16 @@ impl Frame {
             Self::AbortCollective(key, cause) => out.words([4]).collective(key).status(cause),
             Self::Join(group, size, device) => out.words([5, *group as u64, *size]).bytes(device),
             Self::Fail(cause) => out.words([6]).status(cause),
+            Self::Passive(step, Report { received, sent, waits }) => {
+                out.words([16, *step as u64]);
+                for counts in [received, sent] {
+                    out.words([counts.len() as u64]).words(counts.iter().copied());
+                }
+                out.words([u64::from(waits.is_some())]);
+                if let Some(waits) = waits {
+                    out.status(waits);
+                }
+            }
         }
         Ok(out.0)
     }
@@ -104,6 +123,13 @@ impl Frame {
             4 => Self::AbortCollective(input.collective()?, input.status()?),
             5 => Self::Join(input.word()? as i64, input.word()?, input.text()?.into()),
             6 => Self::Fail(input.status()?),
+            16 => {
+                let step = input.word()? as i64;
+                let received = input.list(Reader::word)?;
+                let sent = input.list(Reader::word)?;
+                let waits = if input.word()? == 0 { None } else { Some(input.status()?) };
+                Self::Passive(step, Report { received, sent, waits })
+            }
             _ => return Err(damaged()),
         };
         if input.0.is_empty() { Ok(frame) } else { Err(damaged()) }
@@ -127,7 +153,8 @@ impl Writer {
     }
 
     fn status(&mut self, status: &Status) {
-        self.words([status.code().number() as u64]).bytes(status.message());
+        let fault = Fault::of(status).map_or(0, Fault::to_word);
+        self.words([status.code().number() as u64, fault]).bytes(status.message());
     }
 
     fn collective(&mut self, key: &CollectiveKey) -> &mut Self {
@@ -205,7 +232,12 @@ impl<'a> Reader<'a> {
     }
 
     fn status(&mut self) -> Result<Status> {
-        Ok(Status::new(Code::from_number(self.word()? as i32).ok_or_else(damaged)?, self.text()?))
+        let [code, fault] = self.words()?;
+        let status = Status::new(Code::from_number(code as i32).ok_or_else(damaged)?, self.text()?);
+        Ok(match Fault::from_word(fault) {
+            Some(fault) => status.with_cause(fault),
+            None => status,
+        })
     }
 
     fn collective(&mut self) -> Result<CollectiveKey> {

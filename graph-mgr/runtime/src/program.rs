@@ -57,7 +57,7 @@ pub struct Program {
     executor: Executor,
     devices: Vec<Arc<Device>>,
     fetches: Vec<Fetch>,
-    _stateful: Vec<SharedKernel>,
+    stateful: Vec<SharedKernel>,
 }
 
 impl Program {
@@ -70,6 +70,11 @@ impl Program {
     /// The devices of this process that have a partition.
     pub fn devices(&self) -> &[Arc<Device>] {
         &self.devices
+    }
+
+    /// Whether it has a stateful kernel, such as a random op's, whose state would go with it.
+    pub fn is_stateful(&self) -> bool {
+        !self.stateful.is_empty()
     }
 
     /// Its `_Retval` nodes, in the order of their indices.
@@ -146,7 +151,7 @@ impl Runtime {
             executor,
             devices,
             fetches: fetches.into_iter().map(|(_, fetch)| fetch).collect(),
-            _stateful: stateful,
+            stateful,
         })
     }
 

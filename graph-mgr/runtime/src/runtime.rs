@@ -43,6 +43,7 @@ pub(crate) struct Shared {
     pub services: Services,
     pub kernels: KernelCache,
     remote: Option<Arc<dyn RemoteRendezvous>>,
+    shares_collectives: bool,
     steps: StepIds,
 }
 
@@ -129,6 +130,13 @@ impl Runtime {
         self.run_step(id, Step::builder(id), |_| work())
     }
 
+    /// Whether it was built on a collective executor that others hold too, so that their steps may
+    /// join the collectives of its own.
+    #[inline]
+    pub fn shares_collectives(&self) -> bool {
+        self.0.shares_collectives
+    }
+
     /// The stateful kernels that programs hold.
     pub fn kernel_cache(&self) -> &KernelCache {
         &self.0.kernels
@@ -211,10 +219,20 @@ impl RuntimeBuilder {
                 pair[0].name()
             );
         }
+        let shares_collectives = collectives.is_shared();
         services.insert(Arc::new(collectives));
         services.insert(Arc::new(builtin::LocalDevices(client.devices().to_vec())));
         let kernels = KernelCache::default();
         let steps = StepIds(AtomicI64::new(1));
-        Ok(Runtime(Arc::new(Shared { client, targets, ops, services, kernels, remote, steps })))
+        Ok(Runtime(Arc::new(Shared {
+            client,
+            targets,
+            ops,
+            services,
+            kernels,
+            remote,
+            shares_collectives,
+            steps,
+        })))
     }
 }

@@ -1,6 +1,7 @@
 //! One test program, since each costs a link.
 
 mod conformance;
+mod deadlock;
 mod equivalence;
 mod gpu;
 mod gpu_collectives;

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use rondel_device::Done;
 use rondel_kernel::{Completion, Outputs, Sink, Step};
-use rondel_status::{Result, status};
+use rondel_status::{Code, Result, Status};
 use rondel_sync::atomic::{AtomicBool, Ordering::Relaxed};
 use rondel_sync::{Condvar, Deadline, Mutex, MutexGuard, Registration};
 use rondel_tensor::Tensor;
@@ -38,6 +38,9 @@ const SHORT_START: Duration = Duration::from_micros(100);
 
 /// A token is the partition, the iteration and the item, in 12, 28 and 24 bits.
 const ITERATION_BITS: u32 = 28;
+
+/// How often an idle caller lets the step's other processes know that it is blocked.
+const REPORT_EVERY: Duration = Duration::from_millis(50);
 
 /// The most nodes that the error of a time-out lists.
 const MAX_LISTED: usize = 12;
@@ -117,6 +120,10 @@ impl Crew {
             if board.unfinished == 0 {
                 return self.conclude(board);
             }
+            board = self.fail_if_deadlocked(board);
+            if board.unfinished == 0 {
+                continue;
+            }
             board.caller_is_idle = true;
             self.caller_is_idle.store(true, Relaxed);
             drop(board);
@@ -124,8 +131,17 @@ impl Crew {
             board = self.board.lock();
             while board.caller_is_idle {
                 let timed_out;
-                (board, timed_out) = self.wake_caller.wait(board, deadline);
-                if timed_out {
+                let report = if self.is_alone_across_processes() {
+                    Deadline::after(REPORT_EVERY)
+                } else {
+                    Deadline::NEVER
+                };
+                (board, timed_out) = self.wake_caller.wait(board, deadline.min(report));
+                if timed_out && !deadline.has_passed() {
+                    drop(board);
+                    self.step.rendezvous().report_blocked(&|| self.deadlock(self.board.lock()));
+                    board = self.board.lock();
+                } else if timed_out {
                     drop(board);
                     self.time_out();
                     (board, deadline) = (self.board.lock(), Deadline::NEVER); // Cancelled kernels end by themselves.
@@ -231,6 +247,7 @@ impl Crew {
         board.summoned -= 1;
         board = Member { crew: &self, guest: None }.work(board);
         if board.unfinished > 0 {
+            drop(self.fail_if_deadlocked(board));
             return;
         }
         if let Some((done, _timer)) = board.done.take() {
@@ -265,35 +282,69 @@ impl Crew {
         if gave_up { self.step.cancel_token().check().map(|()| fetched) } else { Ok(fetched) }
     }
 
+    fn is_alone_across_processes(&self) -> bool {
+        self.step.is_alone() && self.step.has_rendezvous() && !self.step.rendezvous().is_local()
+    }
+
+    fn fail_if_deadlocked<'a>(&'a self, board: MutexGuard<'a, Board>) -> MutexGuard<'a, Board> {
+        if !self.step.is_alone() || self.is_alone_across_processes() || !self.is_blocked(&board) {
+            return board;
+        }
+        if let Some(error) = self.deadlock(board) {
+            self.step.cancel_token().cancel(error);
+        }
+        self.board.lock()
+    }
+
+    /// Whether nothing runs, and every kernel that is left waits for another node.
+    fn is_blocked(&self, board: &Board) -> bool {
+        let states = board.parts.iter().filter_map(|part| part.state.as_ref());
+        board.unfinished > 0
+            && board.members + board.waiting_jobs() == 0
+            && states.map(|state| state.awaited).sum::<usize>() == self.step.blocked_kernels()
+    }
+
+    fn deadlock(&self, board: MutexGuard<'_, Board>) -> Option<Status> {
+        let has_deadline = self.step.deadline() != Deadline::NEVER;
+        let code = if has_deadline { Code::DeadlineExceeded } else { Code::FailedPrecondition };
+        let what = "the step can never finish, since nothing is left that could wake its nodes";
+        self.is_blocked(&board).then(|| self.explain(board, code, what))
+    }
+
     /// Cancels the step with an error that says what it was waiting for.
     #[cold]
     fn time_out(&self) {
+        let what = "the step passed its deadline";
+        let error = self.explain(self.board.lock(), Code::DeadlineExceeded, what);
+        self.step.cancel_token().cancel(error);
+    }
+
+    #[cold]
+    fn explain(&self, board: MutexGuard<'_, Board>, code: Code, what: &str) -> Status {
         let mut waits = Vec::new();
-        let mut running = Vec::new();
-        for (part, plan) in self.board.lock().parts.iter().zip(&*self.lane.plans) {
+        let mut lines = vec![what.to_owned()];
+        for (part, plan) in board.parts.iter().zip(&*self.lane.plans) {
             match &part.state {
                 Some(state) => {
                     waits.extend(state.flow.deferred(plan).into_iter().map(|wait| (plan, wait)))
                 }
-                None => running.push(format!("{} was still computing", plan.device)),
+                None => lines.push(format!("{} was still computing", plan.device)),
             }
         }
-        let describe = |&(plan, (item, position)): &(&Plan, (u32, _))| {
+        drop(board);
+        for &(plan, (item, position)) in waits.iter().take(MAX_LISTED) {
             let Action::Kernel(kernel) = &plan.items[item as usize].action else {
                 unreachable!("only kernels defer")
             };
             let awaited =
                 kernel.waits_for(&self.step, position).unwrap_or_else(|| "its kernel".into());
-            format!("{} on {} was waiting for {awaited}", plan.labels[item as usize], plan.device)
-        };
-        let more = (waits.len() > MAX_LISTED)
-            .then(|| format!("{} more nodes were waiting", waits.len() - MAX_LISTED));
-        let lines =
-            running.into_iter().chain(waits.iter().take(MAX_LISTED).map(describe)).chain(more);
-        let details: String = lines.flat_map(|line| ["\n  ".into(), line]).collect();
-        self.step
-            .cancel_token()
-            .cancel(status!(DeadlineExceeded, "the step passed its deadline{details}"));
+            let node = &plan.labels[item as usize];
+            lines.push(format!("{node} on {} was waiting for {awaited}", plan.device));
+        }
+        if waits.len() > MAX_LISTED {
+            lines.push(format!("{} more nodes were waiting", waits.len() - MAX_LISTED));
+        }
+        Status::new(code, lines.join("\n  "))
     }
 }
 

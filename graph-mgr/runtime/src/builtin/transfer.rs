@@ -82,12 +82,13 @@ impl Kernel for Recv {
             open(message, dtype)?.into_iter().for_each(|value| context.set_output(0, value));
         } else {
             let done = context.defer();
-            let outputs =
-                move |message| open(message, dtype).map(|value| Outputs::from_buf([value]));
-            context
-                .step()
-                .rendezvous()
-                .recv_then(&key, Box::new(move |message| done.finish(message.and_then(outputs))));
+            let blocked = context.step().block();
+            let arrived = move |message: Result<Message<Tensor>>| {
+                drop(blocked);
+                let value = message.and_then(|message| open(message, dtype));
+                done.finish(value.map(|value| Outputs::from_buf([value])));
+            };
+            context.step().rendezvous().recv_then(&key, Box::new(arrived));
         }
         Ok(())
     }
