@@ -71,6 +71,6 @@ fn a_push_that_parks_behind_a_batch_against_the_batch_ending() {
         let large = OutfeedItem { consumer: 2, values: vec![[0u8; 1000].into()] };
         let pushed = large.clone();
         thread::spawn(move || queue.push(pushed, &cancel, Box::new(Result::unwrap)));
-        assert_eq!(listener.next_batch(Deadline::NEVER).unwrap(), [large]);
+        assert_eq!(listener.next_batch(Deadline::NEVER).unwrap(), [Ok(large)]);
     });
 }

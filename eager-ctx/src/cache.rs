@@ -9,7 +9,8 @@ use rondel_sync::Mutex;
 
 use crate::dispatch::{Form, Prepared};
 
-/// The map starts afresh beyond this size, in case a program's attributes never repeat.
+/// Beyond this many stateless entries, they are dropped, in case a program's attributes never
+/// repeat. Stateful ones stay.
 const MAX_CACHED: usize = 1 << 14;
 
 const SEATS: usize = 512;
@@ -24,7 +25,7 @@ pub(crate) struct Cache {
 #[derive(Default)]
 struct Entries {
     by_hash: HashMap<u64, Vec<Arc<Prepared>>>,
-    len: usize,
+    stateless: usize,
 }
 
 impl Cache {
@@ -64,18 +65,24 @@ impl Cache {
             return Ok(known);
         }
         let ours = Arc::new(prepare()?);
-        let _evicted;
+        let mut evicted = Vec::new();
         let mut entries = self.entries.lock();
         if let Some(known) = find(&entries) {
             return Ok(known); // Another thread was faster, and a stateful kernel must stay the only one.
         }
-        _evicted = (entries.len >= MAX_CACHED).then(|| std::mem::take(&mut *entries));
+        if entries.stateless >= MAX_CACHED {
+            entries.by_hash.retain(|_, bucket| {
+                evicted.extend(bucket.extract_if(.., |prepared| !prepared.is_stateful()));
+                !bucket.is_empty()
+            });
+            entries.stateless = 0;
+        }
         entries.by_hash.entry(hash).or_default().push(ours.clone());
-        entries.len += 1;
+        entries.stateless += usize::from(!ours.is_stateful());
         Ok(ours)
     }
 
     pub fn len(&self) -> usize {
-        self.entries.lock().len
+        self.entries.lock().by_hash.values().map(Vec::len).sum()
     }
 }

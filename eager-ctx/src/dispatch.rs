@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use foldhash::fast::FixedState;
 use rondel_device::Device;
-use rondel_graph::{Attr, Attrs, Library, Node, Signature, Signatures};
+use rondel_graph::{Attr, Attrs, Library, Node, Signature, Signatures, did_you_mean};
 use rondel_kernel::{Kernel, KernelSpec, Memory, Step, call_kernel};
 use rondel_runtime::{CompileOptions, Program, Runtime};
 use rondel_status::{Result, ResultExt, Status, ensure, status};
@@ -69,6 +69,17 @@ impl Form<'_> {
     }
 
     fn node(self, signature: &Arc<Signature>) -> Result<Node> {
+        let known = || signature.attrs.iter().map(|attr| &*attr.name);
+        for (name, _) in self.attrs.iter() {
+            // TensorFlow reserves the names with a leading underscore for hints to the runtime.
+            ensure!(
+                name.starts_with('_') || known().any(|known| known == name),
+                InvalidArgument,
+                "{} has no attribute '{name}'{}",
+                self.op,
+                attribute_advice(name, known().collect())
+            );
+        }
         let types: Vec<DType> = self.inputs.iter().map(|input| input.0).collect();
         let node = Node::new(self.op.into(), signature.clone(), self.attrs.clone(), &types)?;
         let list =
@@ -176,7 +187,22 @@ impl Form<'_> {
     }
 }
 
+fn attribute_advice(wrong: &str, known: Vec<&str>) -> String {
+    match did_you_mean(wrong, known.iter().copied()) {
+        _ if known.is_empty() => "; it takes none".into(),
+        advice if advice.is_empty() => format!("; it takes {}", known.join(", ")),
+        advice => advice,
+    }
+}
+
 impl Prepared {
+    pub fn is_stateful(&self) -> bool {
+        match &self.body {
+            Body::Kernel { is_stateful, .. } => *is_stateful,
+            Body::Function(program) | Body::Joint(program, _) => program.is_stateful(),
+        }
+    }
+
     #[inline(always)]
     pub fn serves(&self, form: Form<'_>) -> bool {
         self.op == form.op

@@ -51,6 +51,53 @@ fn kernels_are_cached_by_type_and_wrong_calls_explain_themselves() {
 }
 
 #[test]
+fn an_unknown_attribute_is_an_error_that_suggests_the_right_one() {
+    for ops_as_functions in [false, true] {
+        let ctx = across_devices(Context::builder().ops_as_functions(ops_as_functions));
+        let x = ctx.tensor([1, 1], &[1]).unwrap();
+        let with = |op, name| ctx.op(op).inputs([&x, &x]).attr(name, true).output();
+        let error = |op, name| with(op, name).unwrap_err().to_string();
+        assert_eq!(
+            error("MatMul", "transpos_b"),
+            "InvalidArgument: MatMul has no attribute 'transpos_b'; did you mean 'transpose_b'?"
+        );
+        assert!(error("AddV2", "saturate").ends_with("no attribute 'saturate'; it takes T"));
+        assert!(error("f", "fast").ends_with("f has no attribute 'fast'; it takes none"));
+        assert!(with("MatMul", "transpose_b").is_ok() && with("MatMul", "_hint").is_ok());
+    }
+}
+
+#[test]
+fn random_ops_and_functions_keep_their_place_when_the_cache_overflows() {
+    let draws = |flood: usize| {
+        let ctx = Context::new().unwrap();
+        let mut body = GraphBuilder::new();
+        let noise = body.op("RandomUniform").input("shape").attr("dtype", DType::F32);
+        let noise = noise.attr("seed", 7).finish();
+        let signature = "noise(shape: int32) -> (y: float32)".parse().unwrap();
+        ctx.register(body.into_function(signature, [noise])).unwrap();
+        let shape = ctx.constant([4]);
+        let x = ctx.constant(1.0f32);
+        let leaky = |alpha: usize| ctx.op("LeakyRelu").input(&x).attr("alpha", alpha as f32);
+
+        let mut drawn = Vec::new();
+        for round in 0..2 {
+            for alpha in round * flood..(round + 1) * flood {
+                leaky(alpha).run().unwrap();
+            }
+            let op = ctx.op("RandomUniform").input(&shape).attr("dtype", DType::F32);
+            drawn.push(op.attr("seed", 8).output().unwrap().tensor().unwrap());
+            drawn.push(ctx.call("noise", &[&shape]).unwrap()[0].tensor().unwrap());
+        }
+        assert!(ctx.cached_kernels() < 10_000, "the stateless kernels were not dropped");
+        drawn
+    };
+    let undisturbed = draws(0);
+    assert_ne!(undisturbed[..2], undisturbed[2..]);
+    assert_eq!(draws(10_000), undisturbed);
+}
+
+#[test]
 fn each_placement_policy_decides_about_foreign_inputs() {
     struct Warnings(Mutex<Vec<String>>);
     impl log::Log for Warnings {

@@ -20,7 +20,9 @@
 //! # Ok::<(), rondel_outfeed::Status>(())
 //! ```
 #![forbid(unsafe_code)]
+#![warn(missing_debug_implementations)]
 
+mod failures;
 #[cfg(feature = "graph")]
 mod graph;
 #[cfg(all(test, rondel_loom))]
@@ -28,16 +30,22 @@ mod loom_tests;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
 
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 #[cfg(feature = "graph")]
 pub use graph::Value;
-pub use rondel_device::{Client, OutfeedItem};
-use rondel_device::{Listener, OutfeedQueue};
+use rondel_device::Listener;
+pub use rondel_device::{Client, OutfeedItem, OutfeedQueue};
+#[cfg(feature = "graph")]
+pub use rondel_graph::{GraphBuilder, Output};
+use rondel_status::ResultExt;
 pub use rondel_status::{Code, Result, Status};
 use rondel_sync::{Deadline, Mutex, thread};
-pub use rondel_tensor::{DType, Tensor};
+pub use rondel_tensor::{DType, PartialShape, Tensor};
+
+use crate::failures::Failures;
 
 type Callback = dyn Fn(&str, u32, Vec<Tensor>) -> Result<()> + Send + Sync;
 
@@ -55,14 +63,15 @@ pub struct Receiver {
 
 struct Shared {
     callback: Box<Callback>,
-    first_error: Mutex<Option<Status>>,
+    failures: Mutex<Failures>,
 }
 
 impl Receiver {
     /// Listens to every device of `clients`, which are borrowed for this call alone.
     ///
     /// `callback` gets the device's name, the consumer's id and the tuple. If it fails or panics,
-    /// the first error is kept for [`status`](Self::status), and delivery goes on.
+    /// delivery goes on. The error is logged through the `log` crate, and is kept for
+    /// [`status`](Self::status) and [`take_errors`](Self::take_errors).
     /// `max_queued_bytes` bounds each device's queue: beyond it, producers wait.
     pub fn new<'a>(
         callback: impl Fn(&str, u32, Vec<Tensor>) -> Result<()> + Send + Sync + 'static,
@@ -83,10 +92,7 @@ impl Receiver {
         max_queued_bytes: usize,
     ) -> Result<Self> {
         Ok(Self {
-            shared: Arc::new(Shared {
-                callback: Box::new(callback),
-                first_error: Mutex::new(None),
-            }),
+            shared: Arc::new(Shared { callback: Box::new(callback), failures: Mutex::default() }),
             listeners: queues
                 .into_iter()
                 .map(|queue| queue.listen(max_queued_bytes).map(Arc::new))
@@ -111,12 +117,19 @@ impl Receiver {
         Ok(())
     }
 
-    /// Fails with the callback's first error so far.
+    /// Fails if an item could not be delivered or its callback failed. The error has the code of
+    /// the first such failure, lists the next few, and counts the rest.
     pub fn status(&self) -> Result<()> {
-        self.shared.first_error.lock().clone().map_or(Ok(()), Err)
+        self.shared.failures.lock().summary()
     }
 
-    /// Like dropping the receiver, but also returns the callback's first error.
+    /// Removes the failures so far, and returns them in order. Beyond 1,024 since the last call,
+    /// one last error counts the rest.
+    pub fn take_errors(&self) -> Vec<Status> {
+        std::mem::take(&mut *self.shared.failures.lock()).into_vec()
+    }
+
+    /// Like dropping the receiver, but also returns its [`status`](Self::status).
     pub fn finish(mut self) -> Result<()> {
         self.drain();
         self.status()
@@ -124,15 +137,19 @@ impl Receiver {
 
     fn drain(&mut self) {
         let listeners = std::mem::take(&mut self.listeners);
-        listeners.iter().for_each(|listener| listener.stop());
-        listeners[self.threads.len()..]
-            .iter()
-            .for_each(|never_started| self.shared.deliver(never_started));
+        for listener in &listeners {
+            listener.stop();
+        }
+        for never_started in &listeners[self.threads.len()..] {
+            self.shared.deliver(never_started);
+        }
         // A callback that drops the receiver cannot wait for itself, nor for a device that may be
         // waiting for its own.
         let threads = std::mem::take(&mut self.threads);
         if threads.iter().all(|handle| handle.thread().id() != thread::current().id()) {
-            threads.into_iter().for_each(|handle| _ = handle.join());
+            for handle in threads {
+                _ = handle.join();
+            }
         }
     }
 }
@@ -143,23 +160,38 @@ impl Drop for Receiver {
     }
 }
 
+impl fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receiver").field("listeners", &self.listeners).finish_non_exhaustive()
+    }
+}
+
 impl Shared {
+    /// Delivers a queue's items until its listener is stopped. No failure ends this early, since
+    /// the queue's producers would then stay parked.
     fn deliver(&self, listener: &Listener) {
-        let batches = std::iter::from_fn(|| {
-            listener.next_batch(Deadline::NEVER).ok().filter(|batch| !batch.is_empty())
-        });
         let device = listener.queue().device();
-        for OutfeedItem { consumer, values } in batches.flatten() {
-            let outcome =
-                catch_unwind(AssertUnwindSafe(|| (self.callback)(device, consumer, values)));
-            if let Err(error) =
-                outcome.unwrap_or_else(|payload| Err(Status::from_panic("it", &*payload)))
-            {
-                let error = error.context(format_args!(
-                    "the outfeed callback for consumer {consumer} of {device}"
-                ));
-                self.first_error.lock().get_or_insert_with(|| error.clone());
+        loop {
+            let batch = listener.next_batch(Deadline::NEVER).expect("it has no deadline");
+            if batch.is_empty() {
+                return;
+            }
+            for item in batch {
+                let outcome = match item {
+                    Ok(item) => self.call_back(device, item),
+                    Err(error) => Err(error.context(format_args!("the outfeed of {device}"))),
+                };
+                if let Err(error) = outcome {
+                    self.failures.lock().push(&error);
+                    log::error!("{error}");
+                }
             }
         }
+    }
+
+    fn call_back(&self, device: &str, OutfeedItem { consumer, values }: OutfeedItem) -> Result<()> {
+        catch_unwind(AssertUnwindSafe(|| (self.callback)(device, consumer, values)))
+            .unwrap_or_else(|payload| Err(Status::from_panic("it", &*payload)))
+            .context(|| format!("the outfeed callback for consumer {consumer} of {device}"))
     }
 }

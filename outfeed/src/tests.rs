@@ -30,11 +30,33 @@ fn a_failing_callback_is_reported_and_blocks_no_producer() {
     };
     let mut receiver = Receiver::on_queues(callback, [&queue], 1).unwrap();
     receiver.start().unwrap();
-    (1..5).for_each(|consumer| push(&queue, item(consumer, 100)).unwrap());
+    for consumer in 1..4 {
+        push(&queue, item(consumer, 100)).unwrap();
+    }
     assert_eq!(
         receiver.finish().unwrap_err().to_string(),
-        "DataLoss: the outfeed callback for consumer 1 of cpu: no disk"
+        "DataLoss: the outfeed callback for consumer 1 of cpu: no disk\n  \
+         then Internal: the outfeed callback for consumer 2 of cpu: it panicked: again\n  \
+         then Internal: the outfeed callback for consumer 3 of cpu: it panicked: again"
     );
+}
+
+#[test]
+fn each_failure_can_be_taken_once_and_those_beyond_the_limit_are_counted() {
+    let queue = OutfeedQueue::new("cpu");
+    let callback = |_: &str, consumer, _| bail!(DataLoss, "{consumer}");
+    let mut receiver = Receiver::on_queues(callback, [&queue], 1 << 20).unwrap();
+    for consumer in 1..=1030 {
+        push(&queue, item(consumer, 0)).unwrap();
+    }
+    receiver.drain();
+    assert!(receiver.status().unwrap_err().message().ends_with("1022 more outfeed items failed"));
+    let errors = receiver.take_errors();
+    for (error, consumer) in errors.iter().zip(1..=1024) {
+        assert!(error.message().ends_with(&format!("cpu: {consumer}")), "{error}");
+    }
+    assert!(errors[1024].message().starts_with("6 more outfeed items failed"));
+    assert_eq!((receiver.take_errors(), receiver.finish()), (vec![], Ok(())));
 }
 
 #[test]

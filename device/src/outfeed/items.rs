@@ -6,11 +6,13 @@
 
 use std::collections::VecDeque;
 
-use rondel_status::Result;
+use rondel_status::{Result, ResultExt};
 use rondel_tensor::{DType, Shape, Tensor};
 
 /// The most bytes in a packed tensor.
 const TINY: usize = 64;
+
+const WORD: usize = size_of::<u64>();
 
 /// One tuple of host tensors for one consumer.
 #[derive(Clone, Debug, PartialEq)]
@@ -68,7 +70,9 @@ impl Items {
         };
         let before = self.words.len();
         if (1..=usize::from(u8::MAX)).contains(&values.len()) && values.iter().all(is_tiny) {
-            values.iter().for_each(|value| self.pack(value));
+            for value in &values {
+                self.pack(value);
+            }
         } else {
             self.whole.push_back(values);
         }
@@ -82,7 +86,9 @@ impl Items {
         self.words.extend([value.dtype().number() as u64, value.rank() as u64]);
         self.words.extend(value.dims().iter().map(|&size| size as u64));
         self.words.extend(
-            elements.as_chunks().0[..len.div_ceil(8)].iter().map(|&word| u64::from_ne_bytes(word)),
+            elements.as_chunks().0[..len.div_ceil(WORD)]
+                .iter()
+                .map(|&word| u64::from_ne_bytes(word)),
         );
     }
 
@@ -104,28 +110,53 @@ impl Items {
         Self { heads, words, whole }
     }
 
-    pub fn unpack(mut self) -> Result<Vec<OutfeedItem>> {
+    /// The items. One that cannot be made anew, for lack of memory, costs none of the others.
+    pub fn unpack(mut self) -> Vec<Result<OutfeedItem>> {
         let mut words = &*self.words.make_contiguous();
-        let item = |head: &Head| {
-            let mut own = words.split_off(..head.words as usize).unwrap_or_default();
-            let mut values = Vec::new();
-            while let [dtype, rank, rest @ ..] = own {
-                let dtype = DType::from_number(*dtype as i32);
-                let (dims, rest) = rest.split_at(*rank as usize);
-                let mut value =
-                    Tensor::zeros(dtype, Shape::from_iter(dims.iter().map(|&size| size as usize)))?;
-                let elements = value.as_bytes_mut()?;
-                elements
-                    .chunks_mut(8)
-                    .zip(rest)
-                    .for_each(|(to, word)| to.copy_from_slice(&word.to_ne_bytes()[..to.len()]));
-                own = &rest[elements.len().div_ceil(8)..];
-                values.push(value);
-            }
-            let values =
-                if head.words == 0 { self.whole.pop_front().unwrap_or_default() } else { values };
-            Ok(OutfeedItem { consumer: head.consumer, values })
-        };
-        self.heads.iter().map(item).collect()
+        let mut items = Vec::with_capacity(self.heads.len());
+        for &Head { consumer, words: count, .. } in &self.heads {
+            let values = match words.split_off(..count as usize) {
+                Some(own @ [_, ..]) => unpack_tuple(own),
+                _ => Ok(self.whole.pop_front().expect("a tuple without words is kept whole")),
+            };
+            let values = values.context(|| format!("unpacking an item for consumer {consumer}"));
+            items.push(values.map(|values| OutfeedItem { consumer, values }));
+        }
+        items
+    }
+}
+
+fn unpack_tuple(mut words: &[u64]) -> Result<Vec<Tensor>> {
+    let mut values = Vec::new();
+    while let [dtype, rank, rest @ ..] = words {
+        let (dims, rest) = rest.split_at(*rank as usize);
+        let shape = Shape::from_iter(dims.iter().map(|&size| size as usize));
+        let mut value = Tensor::zeros(DType::from_number(*dtype as i32), shape)?;
+        let elements = value.as_bytes_mut()?;
+        for (bytes, word) in elements.chunks_mut(WORD).zip(rest) {
+            bytes.copy_from_slice(&word.to_ne_bytes()[..bytes.len()]);
+        }
+        words = &rest[elements.len().div_ceil(WORD)..];
+        values.push(value);
+    }
+    Ok(values)
+}
+
+#[cfg(all(test, not(rondel_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_item_that_fails_to_unpack_costs_no_other() {
+        let item = |consumer| OutfeedItem { consumer, values: vec![[1i32, 2].into()] };
+        let mut items = Items::default();
+        for consumer in 1..=3 {
+            items.push(item(consumer), 0);
+        }
+        // Each takes four words, of which the third is its size.
+        items.words[4 + 2] = u64::MAX;
+        let [first, second, third] = items.unpack().try_into().unwrap();
+        assert_eq!([first, third], [Ok(item(1)), Ok(item(3))]);
+        assert!(second.unwrap_err().message().starts_with("unpacking an item for consumer 2"));
     }
 }

@@ -9,6 +9,7 @@
 mod items;
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,7 +40,7 @@ pub struct OutfeedQueue(Arc<Shared>);
 struct Shared {
     device: String,
     /// Whether the listener has something to do, for spinning without the lock.
-    news: AtomicBool,
+    has_work: AtomicBool,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -49,8 +50,10 @@ struct State {
     admitted: Items,
     /// The bytes of those, and `batch_bytes`.
     bytes: usize,
+    /// The bytes of the batch that is being delivered, apart from its first item.
     batch_bytes: usize,
     parked: VecDeque<Parked>,
+    /// The last ticket given to a push, by which a cancellation finds it in `parked`.
     tickets: u64,
     /// The limit of the listener, if there is one.
     limit: Option<usize>,
@@ -100,6 +103,12 @@ impl State {
     }
 }
 
+impl fmt::Debug for OutfeedQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OutfeedQueue").field("device", &self.device()).finish_non_exhaustive()
+    }
+}
+
 impl OutfeedQueue {
     /// The bytes that a queue holds for a listener that is yet to come.
     pub const LIMIT_WITHOUT_LISTENER: usize = 16 << 20;
@@ -107,8 +116,13 @@ impl OutfeedQueue {
     /// An empty queue. `device` names it in errors.
     pub fn new(device: &str) -> Self {
         let device = device.into();
-        let news = AtomicBool::new(false);
-        Self(Arc::new(Shared { device, news, state: Mutex::default(), changed: Condvar::new() }))
+        let has_work = AtomicBool::new(false);
+        Self(Arc::new(Shared {
+            device,
+            has_work,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        }))
     }
 
     /// The name of the queue's device.
@@ -183,7 +197,7 @@ impl OutfeedQueue {
         let admits = state.parked.is_empty() && state.has_room(item);
         match state.limit {
             _ if state.closed => Err(self.closed()),
-            None if !admits => Err(self.unheard()),
+            None if !admits => Err(self.no_listener()),
             _ => Ok(admits),
         }
     }
@@ -210,18 +224,22 @@ impl OutfeedQueue {
             resumed.push((done, _cancellation));
         }
         self.publish(state);
-        resumed.into_iter().for_each(|(done, _)| done(Ok(())));
+        for (done, _cancellation) in resumed {
+            done(Ok(()));
+        }
     }
 
     fn fail_parked(&self, mut state: MutexGuard<'_, State>, cause: Status) {
         let parked = std::mem::take(&mut state.parked);
         self.publish(state);
-        parked.into_iter().for_each(|parked| (parked.done)(Err(cause.clone())));
+        for Parked { done, .. } in parked {
+            done(Err(cause.clone()));
+        }
     }
 
     /// Releases the lock and tells the listener of any change.
     fn publish(&self, state: MutexGuard<'_, State>) {
-        self.0.news.store(
+        self.0.has_work.store(
             !state.admitted.is_empty() || state.closed || state.last_items.is_some(),
             Relaxed,
         );
@@ -237,7 +255,7 @@ impl OutfeedQueue {
         )
     }
 
-    fn unheard(&self) -> Status {
+    fn no_listener(&self) -> Status {
         status!(
             FailedPrecondition,
             "the outfeed of {} is full, and no receiver listens to it",
@@ -248,6 +266,7 @@ impl OutfeedQueue {
 
 /// The receiving end of an [`OutfeedQueue`]. Dropping it fails the parked producers and frees the
 /// queue for another.
+#[derive(Debug)]
 pub struct Listener {
     queue: OutfeedQueue,
     /// Whether the last batch left items waiting.
@@ -262,9 +281,11 @@ impl Listener {
 
     /// Waits for the next items. It gives none once the queue was closed or the listener stopped,
     /// and all was delivered.
-    pub fn next_batch(&self, deadline: Deadline) -> Result<Vec<OutfeedItem>> {
+    ///
+    /// It fails only at the deadline. An item that cannot be handed over is an error in its place.
+    pub fn next_batch(&self, deadline: Deadline) -> Result<Vec<Result<OutfeedItem>>> {
         let shared = &self.queue.0;
-        if !self.is_behind.load(Relaxed) && spin_until(SPIN, || shared.news.load(Relaxed)) {
+        if !self.is_behind.load(Relaxed) && spin_until(SPIN, || shared.has_work.load(Relaxed)) {
             spin_until(LINGER, || false);
         }
         let mut state = shared.state.lock();
@@ -281,7 +302,7 @@ impl Listener {
         let batch = state.take_batch();
         self.is_behind.store(!state.admitted.is_empty() || !state.parked.is_empty(), Relaxed);
         self.queue.admit_parked(state);
-        batch.unpack()
+        Ok(batch.unpack())
     }
 
     /// Makes [`next_batch`](Self::next_batch) end after the items pushed so far, the parked ones
@@ -298,7 +319,8 @@ impl Drop for Listener {
     fn drop(&mut self) {
         let mut state = self.queue.0.state.lock();
         state.end_batch();
-        (state.limit, state.last_items) = (None, None);
-        self.queue.fail_parked(state, self.queue.unheard());
+        state.limit = None;
+        state.last_items = None;
+        self.queue.fail_parked(state, self.queue.no_listener());
     }
 }
