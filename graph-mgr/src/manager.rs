@@ -151,7 +151,7 @@ impl GraphMgr {
     ) -> Result<(Arc<Program>, Arc<Step>)> {
         let program =
             self.graphs.lock().by_handle.get(handle).cloned().ok_or_else(|| unknown(handle))?;
-        let step = options.step(step_id).rendezvous(self.rendezvous(step_id)).build();
+        let step = options.step(step_id, false).rendezvous(self.rendezvous(step_id)).build();
         feeds
             .into_iter()
             .try_for_each(|(key, value)| step.rendezvous().send(&key, Message::live(value)))?;

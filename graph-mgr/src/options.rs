@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use rondel_executor::{Collector, RunOptions};
 use rondel_kernel::{Step, StepBuilder};
+use rondel_status::Result;
 use rondel_sync::{CancelToken, Deadline};
 
 /// The options of a step. By default it has no deadline, since a step may rightly take hours.
@@ -13,6 +14,7 @@ pub struct StepOptions {
     cancel: Option<CancelToken>,
     collector: Option<Arc<Collector>>,
     start_here_if_short: bool,
+    is_alone: Option<bool>,
 }
 
 impl StepOptions {
@@ -47,14 +49,37 @@ impl StepOptions {
         self
     }
 
+    /// Says whether only the step's own nodes, in any of its processes, can send to its Recvs and
+    /// join its collectives. A step that is alone fails at once if all the nodes that it has left
+    /// wait for each other, and the error lists them. Its code is `FailedPrecondition`, or
+    /// `DeadlineExceeded` if the step has a time-out, which it could never meet.
+    ///
+    /// A [`Session`](crate::Session)'s steps are alone by default, unless its runtime shares a
+    /// collective executor with another. Those of [`GraphMgr::execute`](crate::GraphMgr::execute)
+    /// are not, since other calls may use the same step id.
+    pub fn alone(mut self, is_alone: bool) -> Self {
+        self.is_alone = Some(is_alone);
+        self
+    }
+
+    pub(crate) fn without_timeout(self) -> Self {
+        Self { timeout: None, ..self }
+    }
+
+    pub(crate) fn check_cancelled(&self) -> Result<()> {
+        self.cancel.as_ref().map_or(Ok(()), CancelToken::check)
+    }
+
     #[inline]
     pub(crate) fn deadline(&self) -> Deadline {
         self.timeout.map_or(Deadline::NEVER, Deadline::after)
     }
 
     #[inline]
-    pub(crate) fn step(&self, id: i64) -> StepBuilder {
-        let mut step = Step::builder(id).deadline(self.deadline());
+    pub(crate) fn step(&self, id: i64, is_alone_by_default: bool) -> StepBuilder {
+        let mut step = Step::builder(id)
+            .deadline(self.deadline())
+            .alone(self.is_alone.unwrap_or(is_alone_by_default));
         if let Some(token) = &self.cancel {
             step = step.cancelled_by(token);
         }

@@ -225,7 +225,7 @@ fn a_run_that_is_saved_and_restored_equals_an_unbroken_one() {
     let prefix = folder.path().join("new/model");
     unbroken.run(&[], &[], &["init"]).unwrap();
     accumulate(&unbroken, 3);
-    unbroken.save_with(&prefix, &[("epoch", 7.into())]).unwrap();
+    unbroken.save_with(&prefix, &[("epoch", 7.into())], &StepOptions::new()).unwrap();
     assert_eq!(resumed.restore(&prefix).unwrap(), [("epoch".into(), 7.into())].into());
     assert_eq!(accumulate(&resumed, 2), accumulate(&unbroken, 2));
 

@@ -1,4 +1,4 @@
-//! From a binary `GraphDef` to the graph. The field numbers are named in [`crate::text::schema`].
+//! From a binary `GraphDef` to the graph.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,6 +10,10 @@ use rondel_status::{Code, Result, ResultExt, ensure};
 use rondel_tensor::{DType, PartialShape};
 
 use crate::limits::{Budget, MAX_LIST_ITEMS, check_depth};
+use crate::schema::{
+    arg_def, attr_def, attr_value, entry, function_def, graph_def, library, list_value,
+    name_attr_list, node_def, op_def, versions,
+};
 use crate::tensor;
 use crate::wire::{self, Number, Value};
 
@@ -28,9 +32,11 @@ impl Decoder {
         let mut producer = 0;
         for field in wire::fields(message) {
             match field? {
-                (1, node) => graph.nodes.push(self.node(node.bytes()?, graph.nodes.last())?),
-                (2, library) => {
-                    for function in wire::repeated(library.bytes()?, 1) {
+                (graph_def::NODE, node) => {
+                    graph.nodes.push(self.node(node.bytes()?, graph.nodes.last())?)
+                }
+                (graph_def::LIBRARY, functions) => {
+                    for function in wire::repeated(functions.bytes()?, library::FUNCTION) {
                         let function = self.function(function?)?;
                         let name = function.signature.name.clone();
                         let same =
@@ -43,7 +49,9 @@ impl Decoder {
                         graph.library.insert(name, Arc::new(function));
                     }
                 }
-                (4, versions) => producer = wire::int(versions.bytes()?, 1)?,
+                (graph_def::VERSIONS, version) => {
+                    producer = wire::int(version.bytes()?, versions::PRODUCER)?
+                }
                 _ => {}
             }
         }
@@ -63,11 +71,11 @@ impl Decoder {
         let mut read = || {
             for field in wire::fields(message) {
                 match field? {
-                    (1, name) => node.name = name.text()?.into(),
-                    (2, op) => node.op = op.text()?.into(),
-                    (3, input) => node.inputs.push(input.text()?.into()),
-                    (4, device) => node.device = device.text()?.into(),
-                    (5, entry) => attrs.push(self.named_attr(entry.bytes()?, 0)?),
+                    (node_def::NAME, name) => node.name = name.text()?.into(),
+                    (node_def::OP, op) => node.op = op.text()?.into(),
+                    (node_def::INPUT, input) => node.inputs.push(input.text()?.into()),
+                    (node_def::DEVICE, device) => node.device = device.text()?.into(),
+                    (node_def::ATTR, entry) => attrs.push(self.named_attr(entry.bytes()?, 0)?),
                     _ => {}
                 }
             }
@@ -75,7 +83,7 @@ impl Decoder {
             ensure!(!node.op.is_empty(), InvalidArgument, "it has no op");
             Ok(())
         };
-        read().context(|| match (wire::text(message, 1), previous) {
+        read().context(|| match (wire::text(message, node_def::NAME), previous) {
             (Ok(name), _) if !name.is_empty() => format!("node '{name}'"),
             (_, Some(previous)) => format!("the node after '{}'", previous.name),
             (_, None) => "the first node".into(),
@@ -87,21 +95,25 @@ impl Decoder {
 
     fn named_attr<'a>(&mut self, entry: &'a [u8], depth: usize) -> Result<(&'a str, Attr)> {
         let (name, value) = wire::entry(entry)?;
-        let attr = self.attr(value, depth + 2);
-        Ok((
-            name,
-            if depth == 0 { attr.context(|| format!("the attribute '{name}'"))? } else { attr? },
-        ))
+        let mut attr = self.attr(value, depth + 2);
+        // Only the outermost is named, or deep nesting would make a long error.
+        if depth == 0 {
+            attr = attr.context(|| format!("the attribute '{name}'"));
+        }
+        Ok((name, attr?))
     }
 
     fn attr(&mut self, message: &[u8], depth: usize) -> Result<Attr> {
         check_depth(depth)?;
-        let mut attr = Attr::List(Vec::new()); // Some producers write an empty list as an empty value.
+        // Some producers write an empty list as an empty value.
+        let mut attr = Attr::List(Vec::new());
         for field in wire::fields(message) {
             match field? {
-                (1, list) => attr = self.list(list.bytes()?, depth + 1)?,
-                (9, name) => attr = Attr::Placeholder(name.text()?.into()),
-                (10, function) => attr = self.function_ref(function.bytes()?, depth + 1)?,
+                (attr_value::LIST, list) => attr = self.list(list.bytes()?, depth + 1)?,
+                (attr_value::PLACEHOLDER, name) => attr = Attr::Placeholder(name.text()?.into()),
+                (attr_value::FUNC, function) => {
+                    attr = self.function_ref(function.bytes()?, depth + 1)?
+                }
                 (number, value) => self.values(number, value, &mut |value| {
                     attr = value;
                     Ok(())
@@ -124,7 +136,9 @@ impl Decoder {
         };
         for field in wire::fields(message) {
             match field? {
-                (9, function) => push(self.function_ref(function.bytes()?, depth + 1)?)?,
+                (list_value::FUNC, function) => {
+                    push(self.function_ref(function.bytes()?, depth + 1)?)?
+                }
                 (number, value) => self.values(number, value, &mut push)?,
             }
         }
@@ -133,7 +147,7 @@ impl Decoder {
         Ok(invalid.unwrap_or(Attr::List(items)))
     }
 
-    /// The fields that a value and a list of values have in common.
+    /// The fields that a value and a list of values have in common, under the same numbers.
     fn values(
         &mut self,
         number: u32,
@@ -141,15 +155,15 @@ impl Decoder {
         emit: &mut dyn FnMut(Attr) -> Result<()>,
     ) -> Result<()> {
         match number {
-            2 => emit(Attr::String(value.bytes()?.into())),
-            3 => value.numbers(Number::Varint, |bits| emit(Attr::Int(bits as i64))),
-            4 => value
+            attr_value::S => emit(Attr::String(value.bytes()?.into())),
+            attr_value::I => value.numbers(Number::Varint, |bits| emit(Attr::Int(bits as i64))),
+            attr_value::F => value
                 .numbers(Number::Fixed32, |bits| emit(Attr::Float(f32::from_bits(bits as u32)))),
-            5 => value.numbers(Number::Varint, |bits| emit(Attr::Bool(bits != 0))),
-            6 => value
+            attr_value::B => value.numbers(Number::Varint, |bits| emit(Attr::Bool(bits != 0))),
+            attr_value::TYPE => value
                 .numbers(Number::Varint, |bits| emit(Attr::Type(DType::from_number(bits as i32)))),
-            7 => emit(Attr::Shape(tensor::decode_shape(value.bytes()?)?)),
-            8 => emit(match tensor::decode(value.bytes()?, &mut self.budget) {
+            attr_value::SHAPE => emit(Attr::Shape(tensor::decode_shape(value.bytes()?)?)),
+            attr_value::TENSOR => emit(match tensor::decode(value.bytes()?, &mut self.budget) {
                 Err(foreign) if foreign.code() == Code::Unimplemented => Attr::Invalid(foreign),
                 tensor => Attr::Tensor(tensor?),
             }),
@@ -158,22 +172,27 @@ impl Decoder {
     }
 
     fn function_ref(&mut self, message: &[u8], depth: usize) -> Result<Attr> {
-        let attrs: Result<Attrs> =
-            wire::repeated(message, 2).map(|entry| self.named_attr(entry?, depth)).collect();
-        Ok(Attr::Function(FunctionRef { name: wire::text(message, 1)?.into(), attrs: attrs? }))
+        let attrs: Result<Attrs> = wire::repeated(message, name_attr_list::ATTR)
+            .map(|entry| self.named_attr(entry?, depth))
+            .collect();
+        Ok(Attr::Function(FunctionRef {
+            name: wire::text(message, name_attr_list::NAME)?.into(),
+            attrs: attrs?,
+        }))
     }
 
     fn function(&mut self, message: &[u8]) -> Result<FunctionDef> {
-        let signature = wire::bytes(message, 1)?;
-        let name = wire::text(signature, 1)?;
+        let signature = wire::bytes(message, function_def::SIGNATURE)?;
+        let name = wire::text(signature, op_def::NAME)?;
         ensure!(!name.is_empty(), InvalidArgument, "a function has no name");
         let mut read = || -> Result<_> {
             let mut function = FunctionDef::new(self.signature(name, signature)?);
-            for node in wire::repeated(message, 3) {
+            for node in wire::repeated(message, function_def::NODE_DEF) {
                 function.nodes.push(self.node(node?, function.nodes.last())?);
             }
-            function.returns = text_map(message, 4)?;
-            function.control_returns = text_map(message, 6)?.into_values().collect();
+            function.returns = text_map(message, function_def::RET)?;
+            function.control_returns =
+                text_map(message, function_def::CONTROL_RET)?.into_values().collect();
             Ok(function)
         };
         read().context(|| format!("function '{name}'"))
@@ -183,18 +202,20 @@ impl Decoder {
         let mut signature = Signature::new(name);
         for field in wire::fields(message) {
             match field? {
-                (2, input) => signature.inputs.push(arg(input.bytes()?)?),
-                (3, output) => signature.outputs.push(arg(output.bytes()?)?),
-                (4, attr) => {
+                (op_def::INPUT_ARG, input) => signature.inputs.push(arg(input.bytes()?)?),
+                (op_def::OUTPUT_ARG, output) => signature.outputs.push(arg(output.bytes()?)?),
+                (op_def::ATTR, attr) => {
                     let attr = attr.bytes()?;
-                    let mut spec = AttrSpec::new(wire::text(attr, 1)?, wire::text(attr, 2)?)?;
-                    spec.default = wire::repeated(attr, 3)
-                        .last()
-                        .map(|value| self.attr(value?, 1))
-                        .transpose()?;
+                    let mut spec = AttrSpec::new(
+                        wire::text(attr, attr_def::NAME)?,
+                        wire::text(attr, attr_def::TYPE)?,
+                    )?;
+                    if let Some(default) = wire::optional(attr, attr_def::DEFAULT_VALUE)? {
+                        spec.default = Some(self.attr(default, 1)?);
+                    }
                     signature.attrs.push(spec);
                 }
-                (17, stateful) => signature.stateful = stateful.int()? != 0,
+                (op_def::IS_STATEFUL, stateful) => signature.stateful = stateful.int()? != 0,
                 _ => {}
             }
         }
@@ -203,19 +224,27 @@ impl Decoder {
 }
 
 fn arg(message: &[u8]) -> Result<Arg> {
-    let dtype = match (wire::text(message, 4)?, wire::text(message, 6)?) {
-        ("", "") => ArgType::Fixed(DType::from_number(wire::int(message, 3)? as i32)),
+    let dtype = match (
+        wire::text(message, arg_def::TYPE_ATTR)?,
+        wire::text(message, arg_def::TYPE_LIST_ATTR)?,
+    ) {
+        ("", "") => ArgType::Fixed(DType::from_number(wire::int(message, arg_def::TYPE)? as i32)),
         ("", list) => ArgType::List(list.into()),
         (attr, _) => ArgType::Attr(attr.into()),
     };
-    let mut arg = Arg::new(wire::text(message, 1)?, dtype);
+    let mut arg = Arg::new(wire::text(message, arg_def::NAME)?, dtype);
     ensure!(!arg.name.is_empty(), InvalidArgument, "an argument has no name");
-    arg.count = Some(wire::text(message, 5)?).filter(|count| !count.is_empty()).map(Into::into);
-    arg.is_ref = wire::int(message, 16)? != 0;
+    let count = wire::text(message, arg_def::NUMBER_ATTR)?;
+    arg.count = (!count.is_empty()).then(|| count.into());
+    arg.is_ref = wire::int(message, arg_def::IS_REF)? != 0;
     Ok(arg)
 }
 
 fn text_map(message: &[u8], number: u32) -> Result<BTreeMap<String, String>> {
-    let pair = |entry| Ok((wire::text(entry, 1)?.into(), wire::text(entry, 2)?.into()));
-    wire::repeated(message, number).map(|entry| pair(entry?)).collect()
+    let mut map = BTreeMap::new();
+    for pair in wire::repeated(message, number) {
+        let pair = pair?;
+        map.insert(wire::text(pair, entry::KEY)?.into(), wire::text(pair, entry::VALUE)?.into());
+    }
+    Ok(map)
 }

@@ -1,9 +1,15 @@
-//! From the graph to a binary `GraphDef`. The field numbers are named in [`crate::text::schema`].
+//! From the graph to a binary `GraphDef`.
 
-use rondel_graph::{Arg, ArgType, Attr, Attrs, FunctionDef, GraphDef, NodeDef};
+use rondel_graph::{
+    Arg, ArgType, Attr, AttrSpec, Attrs, FunctionDef, FunctionRef, GraphDef, NodeDef,
+};
 use rondel_status::{Result, ResultExt, bail, ensure};
 
 use crate::limits::{MAX_FILE_BYTES, check_depth};
+use crate::schema::{
+    arg_def, attr_def, attr_value, entry, function_def, graph_def, library, list_value,
+    name_attr_list, node_def, op_def, versions,
+};
 use crate::tensor;
 use crate::wire::{Number, Writer};
 
@@ -14,14 +20,12 @@ const PRODUCER: i32 = 134;
 pub(crate) fn graph(graph: &GraphDef) -> Result<Vec<u8>> {
     let mut out = Writer::default();
     for def in &graph.nodes {
-        out.message(1, |out| node(out, def))?;
+        out.message(graph_def::NODE, |out| node(out, def))?;
     }
     if !graph.library.is_empty() {
-        out.message(2, |out| {
-            graph.library.values().try_for_each(|def| out.message(1, |out| function(out, def)))
-        })?;
+        out.message(graph_def::LIBRARY, |out| functions(out, graph))?;
     }
-    out.message(4, |out| out.int(1, PRODUCER));
+    out.message(graph_def::VERSIONS, |out| out.int(versions::PRODUCER, PRODUCER));
     let bytes = out.finish();
     let fits = bytes.len() as u64 <= MAX_FILE_BYTES;
     ensure!(fits, ResourceExhausted, "the graph exceeds the limit of {MAX_FILE_BYTES} bytes");
@@ -29,103 +33,146 @@ pub(crate) fn graph(graph: &GraphDef) -> Result<Vec<u8>> {
 }
 
 fn node(out: &mut Writer, node: &NodeDef) -> Result<()> {
-    out.bytes(1, &node.name);
-    out.bytes(2, &node.op);
-    node.inputs.iter().for_each(|input| out.bytes(3, input));
-    if !node.device.is_empty() {
-        out.bytes(4, &node.device);
+    out.bytes(node_def::NAME, &node.name);
+    out.bytes(node_def::OP, &node.op);
+    for input in &node.inputs {
+        out.bytes(node_def::INPUT, input);
     }
-    attrs(out, 5, &node.attrs, 0).context(|| format!("node '{}'", node.name))
+    if !node.device.is_empty() {
+        out.bytes(node_def::DEVICE, &node.device);
+    }
+    attrs(out, node_def::ATTR, &node.attrs, 0).context(|| format!("node '{}'", node.name))
 }
 
 fn attrs(out: &mut Writer, field: u32, attrs: &Attrs, depth: usize) -> Result<()> {
     check_depth(depth)?;
-    attrs.iter().try_for_each(|(name, value)| {
+    for (name, value) in attrs.iter() {
         out.message(field, |out| {
-            out.bytes(1, name);
-            out.message(2, |out| attr(out, value, false, depth + 2))
-        })
-    })
+            out.bytes(entry::KEY, name);
+            out.message(entry::VALUE, |out| attr(out, value, depth + 2))
+        })?;
+    }
+    Ok(())
 }
 
-fn attr(out: &mut Writer, value: &Attr, in_list: bool, depth: usize) -> Result<()> {
+fn attr(out: &mut Writer, value: &Attr, depth: usize) -> Result<()> {
     match value {
-        Attr::List(items) if !in_list => {
-            out.message(1, |out| {
-                items.iter().try_for_each(|item| attr(out, item, true, depth + 1))
-            })?;
+        Attr::List(items) => out.message(attr_value::LIST, |out| list(out, items, depth + 1)),
+        Attr::Function(function) => {
+            out.message(attr_value::FUNC, |out| function_ref(out, function, depth + 1))
         }
-        Attr::String(bytes) => out.bytes(2, bytes),
-        Attr::Int(value) => out.int(3, *value),
-        Attr::Float(value) => out.number(4, Number::Fixed32, value.to_bits().into()),
-        Attr::Bool(value) => out.int(5, *value),
-        Attr::Type(dtype) => out.int(6, dtype.number()),
-        Attr::Shape(shape) => out.message(7, |out| tensor::encode_shape(out, shape)),
-        Attr::Tensor(value) => out.message(8, |out| tensor::encode(out, value))?,
-        Attr::Placeholder(name) if !in_list => out.bytes(9, name),
-        Attr::Function(function) => out.message(if in_list { 9 } else { 10 }, |out| {
-            out.bytes(1, &function.name);
-            attrs(out, 2, &function.attrs, depth + 1)
-        })?,
+        Attr::Placeholder(name) => {
+            out.bytes(attr_value::PLACEHOLDER, name);
+            Ok(())
+        }
+        _ => plain_value(out, value),
+    }
+}
+
+fn list(out: &mut Writer, items: &[Attr], depth: usize) -> Result<()> {
+    for item in items {
+        match item {
+            Attr::Function(function) => {
+                out.message(list_value::FUNC, |out| function_ref(out, function, depth + 1))?;
+            }
+            _ => plain_value(out, item)?,
+        }
+    }
+    Ok(())
+}
+
+/// The fields that a value and a list of values have in common, under the same numbers.
+fn plain_value(out: &mut Writer, value: &Attr) -> Result<()> {
+    match value {
+        Attr::String(bytes) => out.bytes(attr_value::S, bytes),
+        Attr::Int(value) => out.int(attr_value::I, *value),
+        Attr::Float(value) => out.number(attr_value::F, Number::Fixed32, value.to_bits().into()),
+        Attr::Bool(value) => out.int(attr_value::B, *value),
+        Attr::Type(dtype) => out.int(attr_value::TYPE, dtype.number()),
+        Attr::Shape(shape) => {
+            out.message(attr_value::SHAPE, |out| tensor::encode_shape(out, shape))
+        }
+        Attr::Tensor(value) => out.message(attr_value::TENSOR, |out| tensor::encode(out, value))?,
         Attr::Invalid(cause) => return Err(cause.clone()),
         _ => bail!(InvalidArgument, "the value {value} has no stored form"),
     }
     Ok(())
 }
 
-fn function(out: &mut Writer, function: &FunctionDef) -> Result<()> {
-    let signature = &function.signature;
-    out.message(1, |out| -> Result<()> {
-        out.bytes(1, &signature.name);
-        signature.inputs.iter().for_each(|input| out.message(2, |out| arg(out, input)));
-        signature.outputs.iter().for_each(|output| out.message(3, |out| arg(out, output)));
-        for spec in &signature.attrs {
-            out.message(4, |out| {
-                out.bytes(1, &spec.name);
-                out.bytes(
-                    2,
-                    if spec.is_list {
-                        format!("list({})", spec.kind)
-                    } else {
-                        spec.kind.to_string()
-                    },
-                );
-                spec.default
-                    .iter()
-                    .try_for_each(|default| out.message(3, |out| attr(out, default, false, 1)))
-            })?;
-        }
-        if signature.stateful {
-            out.int(17, true);
-        }
-        function.control_returns.iter().for_each(|name| out.bytes(20, name));
-        Ok(())
-    })?;
-    for def in &function.nodes {
-        out.message(3, |out| node(out, def))
-            .context(|| format!("function '{}'", signature.name))?;
+fn function_ref(out: &mut Writer, function: &FunctionRef, depth: usize) -> Result<()> {
+    out.bytes(name_attr_list::NAME, &function.name);
+    attrs(out, name_attr_list::ATTR, &function.attrs, depth)
+}
+
+fn functions(out: &mut Writer, graph: &GraphDef) -> Result<()> {
+    for (name, def) in &graph.library {
+        out.message(library::FUNCTION, |out| function(out, def))
+            .context(|| format!("function '{name}'"))?;
     }
-    let returns = function.returns.iter().map(|(name, source)| (4, name, source));
-    for (field, key, value) in
-        returns.chain(function.control_returns.iter().map(|name| (6, name, name)))
-    {
-        out.message(field, |out| {
-            out.bytes(1, key);
-            out.bytes(2, value);
-        });
+    Ok(())
+}
+
+fn function(out: &mut Writer, function: &FunctionDef) -> Result<()> {
+    out.message(function_def::SIGNATURE, |out| signature(out, function))?;
+    for def in &function.nodes {
+        out.message(function_def::NODE_DEF, |out| node(out, def))?;
+    }
+    for (name, source) in &function.returns {
+        out.message(function_def::RET, |out| text_entry(out, name, source));
+    }
+    for name in &function.control_returns {
+        out.message(function_def::CONTROL_RET, |out| text_entry(out, name, name));
+    }
+    Ok(())
+}
+
+fn text_entry(out: &mut Writer, key: &str, value: &str) {
+    out.bytes(entry::KEY, key);
+    out.bytes(entry::VALUE, value);
+}
+
+fn signature(out: &mut Writer, function: &FunctionDef) -> Result<()> {
+    let signature = &function.signature;
+    out.bytes(op_def::NAME, &signature.name);
+    for input in &signature.inputs {
+        out.message(op_def::INPUT_ARG, |out| arg(out, input));
+    }
+    for output in &signature.outputs {
+        out.message(op_def::OUTPUT_ARG, |out| arg(out, output));
+    }
+    for spec in &signature.attrs {
+        out.message(op_def::ATTR, |out| attr_spec(out, spec))?;
+    }
+    if signature.stateful {
+        out.int(op_def::IS_STATEFUL, true);
+    }
+    for name in &function.control_returns {
+        out.bytes(op_def::CONTROL_OUTPUT, name);
     }
     Ok(())
 }
 
 fn arg(out: &mut Writer, arg: &Arg) {
-    out.bytes(1, &arg.name);
+    out.bytes(arg_def::NAME, &arg.name);
     match &arg.dtype {
-        ArgType::Fixed(dtype) => out.int(3, dtype.number()),
-        ArgType::Attr(name) => out.bytes(4, name),
-        ArgType::List(name) => out.bytes(6, name),
+        ArgType::Fixed(dtype) => out.int(arg_def::TYPE, dtype.number()),
+        ArgType::Attr(name) => out.bytes(arg_def::TYPE_ATTR, name),
+        ArgType::List(name) => out.bytes(arg_def::TYPE_LIST_ATTR, name),
     }
-    arg.count.iter().for_each(|count| out.bytes(5, count));
+    if let Some(count) = &arg.count {
+        out.bytes(arg_def::NUMBER_ATTR, count);
+    }
     if arg.is_ref {
-        out.int(16, true);
+        out.int(arg_def::IS_REF, true);
     }
+}
+
+fn attr_spec(out: &mut Writer, spec: &AttrSpec) -> Result<()> {
+    let kind = if spec.is_list { format!("list({})", spec.kind) } else { spec.kind.to_string() };
+    out.bytes(attr_def::NAME, &spec.name);
+    out.bytes(attr_def::TYPE, kind);
+    if let Some(default) = &spec.default {
+        out.message(attr_def::DEFAULT_VALUE, |out| attr(out, default, 1))?;
+    }
+    Ok(())
 }

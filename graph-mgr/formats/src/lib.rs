@@ -22,13 +22,17 @@
 //! Binary messages are decoded straight into their final form, in one pass and within the
 //! [`limits`]. Text is first translated to binary, so there is one decoder.
 #![forbid(unsafe_code)]
+#![warn(missing_debug_implementations)]
 
 mod checkpoint;
 mod decode;
 mod encode;
+mod keras;
 pub mod limits;
+mod load;
 mod model;
 mod saved_model;
+mod schema;
 mod sniff;
 mod tensor;
 #[cfg(test)]
@@ -36,7 +40,7 @@ mod tests;
 mod text;
 mod wire;
 
-pub use checkpoint::{Checkpoint, CheckpointWriter, Slice};
+pub use checkpoint::{Checkpoint, CheckpointWriter, Slice, Transaction};
 pub use model::{Asset, Model, Saver, SignatureDef, TensorInfo};
 use rondel_graph::GraphDef;
 use rondel_status::Result;
@@ -50,7 +54,7 @@ pub fn decode_graph(bytes: &[u8]) -> Result<GraphDef> {
 
 /// Reads a `GraphDef` in protobuf's text format. Unknown fields are skipped.
 pub fn parse_graph(text: impl AsRef<[u8]>) -> Result<GraphDef> {
-    decode_graph(&text::to_wire(text.as_ref(), &text::schema::GRAPH)?)
+    decode_graph(&text::to_wire(text.as_ref(), &schema::graph_def::SCHEMA)?)
 }
 
 /// Writes a binary `GraphDef`. It fails on an attribute that has no stored form, such as a
@@ -61,7 +65,7 @@ pub fn encode_graph(graph: &GraphDef) -> Result<Vec<u8>> {
 
 /// Writes a `GraphDef` in protobuf's text format.
 pub fn print_graph(graph: &GraphDef) -> Result<String> {
-    text::from_wire(&encode_graph(graph)?, &text::schema::GRAPH)
+    text::from_wire(&encode_graph(graph)?, &schema::graph_def::SCHEMA)
 }
 
 /// Reads a `TensorProto` of numbers, booleans or strings.

@@ -1,5 +1,9 @@
 //! What a file may declare. Each limit is checked before anything is allocated for it.
 
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
 use rondel_status::{Result, ensure};
 
 /// The most bytes in a graph file, which is protobuf's own limit: 2 GiB. Checkpoints have none.
@@ -46,4 +50,27 @@ pub(crate) fn check_depth(depth: usize) -> Result<()> {
         "messages nest deeper than the limit of {MAX_DEPTH}"
     );
     Ok(())
+}
+
+/// The contents of a file, within [`MAX_FILE_BYTES`].
+pub(crate) fn read_file(path: &Path) -> Result<Vec<u8>> {
+    read_to_end(&File::open(path)?)
+}
+
+/// Like [`read_file`], for a file that is open.
+pub(crate) fn read_to_end(file: &File) -> Result<Vec<u8>> {
+    let check = |len: u64| {
+        ensure!(
+            len <= MAX_FILE_BYTES,
+            ResourceExhausted,
+            "the file exceeds the limit of {MAX_FILE_BYTES} bytes"
+        );
+        Ok(())
+    };
+    let len = file.metadata()?.len();
+    check(len)?;
+    let mut bytes = Vec::with_capacity(len as usize + 1);
+    // A pipe has no length beforehand.
+    check(file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64)?;
+    Ok(bytes)
 }

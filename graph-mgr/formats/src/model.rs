@@ -1,17 +1,10 @@
-//! Loading a graph file or a SavedModel.
+//! What a graph file or a SavedModel holds.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rondel_graph::GraphDef;
-use rondel_status::{Result, ResultExt, bail, ensure};
 use rondel_tensor::{DType, PartialShape, Tensor};
-
-use crate::limits::MAX_FILE_BYTES;
-use crate::saved_model;
-use crate::sniff::{Content, identify};
 
 /// A graph, and what a SavedModel says about using it. For a plain graph, all but `graph` is empty.
 ///
@@ -34,8 +27,17 @@ pub struct Model {
     pub variables: Option<PathBuf>,
     /// The files that the graph reads.
     pub assets: Vec<Asset>,
+    /// If the SavedModel's files are links into one other folder, as in the cache of a model hub:
+    /// the files that they lead to.
+    pub linked_files: Vec<PathBuf>,
     /// The node to run once after the variables are restored.
     pub init_op: Option<String>,
+}
+
+impl From<GraphDef> for Model {
+    fn from(graph: GraphDef) -> Self {
+        Self { graph, ..Self::default() }
+    }
 }
 
 /// One way to call a model.
@@ -82,96 +84,4 @@ pub struct Asset {
     pub tensor: String,
     /// The path, inside the model's `assets` folder.
     pub path: PathBuf,
-}
-
-const MODEL_FILES: [&str; 2] = ["saved_model.pb", "saved_model.pbtxt"];
-
-impl Model {
-    /// Loads a binary or text `GraphDef`, a SavedModel's folder or its `saved_model.pb`, told apart
-    /// by content.
-    ///
-    /// A SavedModel's only MetaGraph is used whatever its tags; among several, the one tagged
-    /// `serve`.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Self::load_tagged(path.as_ref(), &[])
-    }
-
-    /// As [`load`](Self::load), but takes the MetaGraph with exactly these tags, if any are given.
-    pub fn load_with_tags(path: impl AsRef<Path>, tags: &[impl AsRef<str>]) -> Result<Self> {
-        Self::load_tagged(path.as_ref(), &tags.iter().map(AsRef::as_ref).collect::<Vec<_>>())
-    }
-
-    fn load_tagged(path: &Path, tags: &[&str]) -> Result<Self> {
-        let file = if path.is_dir() {
-            model_file(path).context(|| path.display())?
-        } else {
-            path.to_owned()
-        };
-        let attempt = || match identify(&read(&file)?)? {
-            Content::SavedModel(bytes) => {
-                let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty());
-                saved_model::decode(&bytes, folder.unwrap_or(Path::new(".")), tags)
-            }
-            Content::Graph(bytes) => {
-                ensure!(
-                    tags.is_empty(),
-                    InvalidArgument,
-                    "tags were given, but this is a GraphDef, which has none"
-                );
-                let graph = crate::decode_graph(&bytes)?;
-                let empty = graph.nodes.is_empty() && graph.library.is_empty();
-                ensure!(!empty, InvalidArgument, "the file holds no nodes; is it a GraphDef?");
-                Ok(Self::from(graph))
-            }
-        };
-        attempt().context(|| file.display())
-    }
-}
-
-impl From<GraphDef> for Model {
-    fn from(graph: GraphDef) -> Self {
-        Self { graph, ..Self::default() }
-    }
-}
-
-fn model_file(folder: &Path) -> Result<PathBuf> {
-    let find =
-        |folder: &Path| MODEL_FILES.iter().map(|name| folder.join(name)).find(|file| file.exists());
-    if let Some(file) = find(folder) {
-        return Ok(file);
-    }
-    let inner = fs::read_dir(folder)?
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(|path| find(path).is_some())
-        .max();
-    match inner {
-        Some(inner) => {
-            bail!(NotFound, "the folder holds no saved_model.pb; did you mean {}?", inner.display())
-        }
-        None if folder.join("config.json").exists() && folder.join("model.weights.h5").exists() => {
-            bail!(
-                InvalidArgument,
-                "this is an unpacked Keras model; in Keras, load it and call model.export(folder)"
-            )
-        }
-        None => bail!(NotFound, "the folder holds no saved_model.pb, so it is not a SavedModel"),
-    }
-}
-
-pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
-    let check = |len: u64| {
-        ensure!(
-            len <= MAX_FILE_BYTES,
-            ResourceExhausted,
-            "the file exceeds the limit of {MAX_FILE_BYTES} bytes"
-        );
-        Ok(())
-    };
-    let file = File::open(path)?;
-    let len = file.metadata()?.len();
-    check(len)?;
-    let mut bytes = Vec::with_capacity(len as usize + 1);
-    check(file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64)?; // A pipe has no length beforehand.
-    Ok(bytes)
 }

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use rondel_status::{Result, bail, ensure};
 
-use crate::text::{self, schema};
+use crate::schema::{graph_def, meta_graph, node_def, onnx_model, saved_model};
+use crate::text;
 use crate::wire::{self, Value};
 
 /// A file that we can load, in the binary encoding.
@@ -84,7 +85,7 @@ fn from_utf16(bytes: &[u8]) -> Option<String> {
 fn of_text(bytes: &[u8]) -> Result<Content<'static>> {
     refuse(match (text::first_field(bytes), bytes.trim_ascii_start().first()) {
         (Some("saved_model_schema_version" | "meta_graphs"), _) => {
-            return Ok(Content::SavedModel(text::to_wire(bytes, &schema::SAVED_MODEL)?.into()));
+            return Ok(Content::SavedModel(text::to_wire(bytes, &saved_model::SCHEMA)?.into()));
         }
         (Some("meta_info_def" | "graph_def"), _) => Some(META_GRAPH),
         (Some("ir_version"), _) => Some(ONNX),
@@ -99,7 +100,7 @@ fn of_text(bytes: &[u8]) -> Result<Content<'static>> {
         }
         _ => None,
     })?;
-    match text::to_wire(bytes, &schema::GRAPH) {
+    match text::to_wire(bytes, &graph_def::SCHEMA) {
         Err(error) if text::first_field(bytes).is_none() => {
             Err(error.context(format_args!("this is text, {NEITHER}")))
         }
@@ -108,29 +109,46 @@ fn of_text(bytes: &[u8]) -> Result<Content<'static>> {
 }
 
 fn of_binary(bytes: &[u8]) -> Result<Content<'_>> {
-    let mut fields = wire::fields(bytes).map_while(Result::ok);
-    let names_an_op =
-        |node| wire::text(node, 2).is_ok_and(|op| !op.is_empty() && !op.contains(char::is_control));
-    let starts_with_node =
-        |graph| wire::repeated(graph, 1).next().is_some_and(|node| node.is_ok_and(names_an_op));
-    let holds_graph = |meta| {
-        wire::repeated(meta, 2).next().is_some_and(|graph| graph.is_ok_and(starts_with_node))
+    let names_an_op = |node| {
+        wire::text(node, node_def::OP)
+            .is_ok_and(|op| !op.is_empty() && !op.contains(char::is_control))
     };
-    match fields.next() {
-        Some((1, Value::Varint(_))) if fields.any(|field| matches!(field.0, 7 | 8)) => {
+    let starts_with_node = |graph| {
+        wire::repeated(graph, graph_def::NODE)
+            .next()
+            .is_some_and(|node| node.is_ok_and(names_an_op))
+    };
+    let holds_graph = |meta| {
+        wire::repeated(meta, meta_graph::GRAPH_DEF)
+            .next()
+            .is_some_and(|graph| graph.is_ok_and(starts_with_node))
+    };
+    let has_onnx_fields = || {
+        let mut numbers = wire::fields(bytes).map_while(Result::ok).map(|(number, _)| number);
+        numbers.any(|number| matches!(number, onnx_model::GRAPH | onnx_model::OPSET_IMPORT))
+    };
+    // The key of `meta_graphs` is looked for by itself, since that field may be cut short.
+    let meta_graphs_follow = bytes.get(2) == Some(&wire::key_of_message(saved_model::META_GRAPHS));
+    match wire::fields(bytes).map_while(Result::ok).next() {
+        Some((onnx_model::IR_VERSION, Value::Varint(_))) if has_onnx_fields() => {
             refuse(Some(ONNX))?
         }
-        Some((1, Value::Varint(1))) if bytes.get(2) == Some(&0x12) => {
+        Some((saved_model::SAVED_MODEL_SCHEMA_VERSION, Value::Varint(1))) if meta_graphs_follow => {
             return Ok(Content::SavedModel(bytes.into()));
         }
-        Some((1, Value::Varint(2..=30))) => refuse(Some(ONNX))?,
-        Some((1, Value::Bytes(node))) if names_an_op(node) => {}
-        Some((1 | 2, Value::Bytes(_))) if holds_graph(bytes) => refuse(Some(META_GRAPH))?,
-        Some((2, Value::Bytes(meta))) if holds_graph(meta) => {
+        Some((onnx_model::IR_VERSION, Value::Varint(2..=30))) => refuse(Some(ONNX))?,
+        Some((graph_def::NODE, Value::Bytes(node))) if names_an_op(node) => {}
+        Some((meta_graph::META_INFO_DEF | meta_graph::GRAPH_DEF, Value::Bytes(_)))
+            if holds_graph(bytes) =>
+        {
+            refuse(Some(META_GRAPH))?
+        }
+        Some((saved_model::META_GRAPHS, Value::Bytes(meta))) if holds_graph(meta) => {
             return Ok(Content::SavedModel(bytes.into()));
         }
-        Some((1 | 2 | 4, Value::Bytes(_))) => {}
-        None if bytes[0] == b'\n' => {} // The first node is cut short, which the decoder will say.
+        Some((graph_def::NODE | graph_def::LIBRARY | graph_def::VERSIONS, Value::Bytes(_))) => {}
+        // The first node is cut short, which the decoder will say.
+        None if bytes[0] == wire::key_of_message(graph_def::NODE) => {}
         _ => bail!(InvalidArgument, "this is {NEITHER}, nor any other format that we know"),
     }
     Ok(Content::Graph(bytes.into()))

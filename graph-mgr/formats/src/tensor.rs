@@ -1,4 +1,4 @@
-//! `TensorProto` and `TensorShapeProto`. The field numbers are named in [`crate::text::schema`].
+//! `TensorProto` and `TensorShapeProto`.
 
 use std::borrow::Cow;
 
@@ -6,21 +6,22 @@ use rondel_status::{Result, ResultExt, bail, ensure, status};
 use rondel_tensor::{ByteString, DType, PartialShape, Shape, Tensor};
 
 use crate::limits::Budget;
+use crate::schema::{dim, shape, tensor_proto};
 use crate::wire::{self, Number, Writer};
 
 pub(crate) fn decode_shape(message: &[u8]) -> Result<PartialShape> {
-    if wire::int(message, 3)? != 0 {
+    if wire::int(message, shape::UNKNOWN_RANK)? != 0 {
         return Ok(PartialShape::UNKNOWN);
     }
     let mut dims = Vec::new();
     let limit = Shape::MAX_RANK;
-    for dim in wire::repeated(message, 2) {
+    for axis in wire::repeated(message, shape::DIM) {
         ensure!(
             dims.len() < limit,
             InvalidArgument,
             "a shape exceeds the limit of {limit} dimensions"
         );
-        dims.push(wire::int(dim?, 1)?);
+        dims.push(wire::int(axis?, dim::SIZE)?);
     }
     Ok(PartialShape::from_signed(&dims))
 }
@@ -35,23 +36,23 @@ pub(crate) fn decode_known_shape(message: &[u8]) -> Result<Shape> {
 }
 
 pub(crate) fn encode_shape(out: &mut Writer, shape: &PartialShape) {
-    let Some(dims) = shape.dims() else { return out.int(3, 1) };
-    for dim in dims {
-        out.message(2, |out| out.int(1, dim.map_or(-1, |size| size as i64)));
+    let Some(dims) = shape.dims() else { return out.int(shape::UNKNOWN_RANK, true) };
+    for size in dims {
+        out.message(shape::DIM, |out| out.int(dim::SIZE, size.map_or(-1, |size| size as i64)));
     }
 }
 
 /// The field that lists values of this type.
 fn list_of(dtype: DType) -> (u32, Number) {
     match dtype {
-        DType::F32 => (5, Number::Fixed32),
-        DType::F64 => (6, Number::Fixed64),
-        DType::I64 => (10, Number::Varint),
-        DType::Bool => (11, Number::Varint),
-        DType::F16 | DType::BF16 => (13, Number::Varint),
-        DType::U32 => (16, Number::Varint),
-        DType::U64 => (17, Number::Varint),
-        _ => (7, Number::Varint),
+        DType::F32 => (tensor_proto::FLOAT_VAL, Number::Fixed32),
+        DType::F64 => (tensor_proto::DOUBLE_VAL, Number::Fixed64),
+        DType::I64 => (tensor_proto::INT64_VAL, Number::Varint),
+        DType::Bool => (tensor_proto::BOOL_VAL, Number::Varint),
+        DType::F16 | DType::BF16 => (tensor_proto::HALF_VAL, Number::Varint),
+        DType::U32 => (tensor_proto::UINT32_VAL, Number::Varint),
+        DType::U64 => (tensor_proto::UINT64_VAL, Number::Varint),
+        _ => (tensor_proto::INT_VAL, Number::Varint),
     }
 }
 
@@ -65,12 +66,12 @@ pub(crate) fn little_endian(bytes: &[u8], size: usize) -> Cow<'_, [u8]> {
 
 /// A tensor holds its elements as raw bytes, or as a list whose last value repeats.
 pub(crate) fn decode(message: &[u8], budget: &mut Budget) -> Result<Tensor> {
-    let dtype = DType::from_number(wire::int(message, 1)? as i32);
+    let dtype = DType::from_number(wire::int(message, tensor_proto::DTYPE)? as i32);
     ensure!(dtype != DType::Foreign(0), InvalidArgument, "a tensor has no dtype");
     let stored = dtype.size().is_some() || dtype == DType::String;
     ensure!(stored, Unimplemented, "constants of {dtype} are not supported");
-    let shape = decode_known_shape(wire::bytes(message, 2)?)?;
-    let content = wire::bytes(message, 4)?;
+    let shape = decode_known_shape(wire::bytes(message, tensor_proto::TENSOR_SHAPE)?)?;
+    let content = wire::bytes(message, tensor_proto::TENSOR_CONTENT)?;
     let Some(size) = dtype.size() else { return decode_strings(message, content, shape, budget) };
     if !content.is_empty() {
         return Tensor::from_bytes(dtype, shape, &little_endian(content, size));
@@ -97,13 +98,18 @@ pub(crate) fn decode(message: &[u8], budget: &mut Budget) -> Result<Tensor> {
         if number == list {
             value.numbers(encoding, |bits| {
                 last = if dtype == DType::Bool { u64::from(bits != 0) } else { bits };
-                slots.next().into_iter().for_each(|slot| store(slot, last)); // TensorFlow ignores a surplus too.
+                // TensorFlow ignores a surplus too.
+                if let Some(slot) = slots.next() {
+                    store(slot, last);
+                }
                 Ok(())
             })?;
         }
     }
     if last != 0 {
-        slots.for_each(|slot| store(slot, last));
+        for slot in slots {
+            store(slot, last);
+        }
     }
     Ok(tensor)
 }
@@ -121,7 +127,7 @@ fn decode_strings(
         .context(|| format!("a tensor of string{shape}"))?;
     let mut strings: Vec<ByteString> = Vec::new();
     if content.is_empty() {
-        for string in wire::repeated(message, 8).take(count) {
+        for string in wire::repeated(message, tensor_proto::STRING_VAL).take(count) {
             strings.push(string?.into());
         }
         strings.resize(count, strings.last().cloned().unwrap_or_default());
@@ -137,26 +143,30 @@ fn decode_strings(
 
 pub(crate) fn encode(out: &mut Writer, tensor: &Tensor) -> Result<()> {
     let dtype = tensor.dtype();
-    out.int(1, dtype.number());
-    out.message(2, |out| encode_shape(out, &tensor.shape().into()));
+    out.int(tensor_proto::DTYPE, dtype.number());
+    out.message(tensor_proto::TENSOR_SHAPE, |out| encode_shape(out, &tensor.shape().into()));
     match dtype.size() {
         // One value goes in the list, where people can read it.
         Some(size) if tensor.len() == 1 && dtype != DType::COMPLEX64 => {
-            let bits = little_endian(tensor.as_bytes()?, size)
-                .iter()
-                .rev()
-                .fold(0, |bits, &b| bits << 8 | u64::from(b));
-            let spare = if matches!(dtype, DType::I8 | DType::I16 | DType::I32) {
-                64 - 8 * size
-            } else {
-                0
+            let mut word = [0; 8];
+            word[..size].copy_from_slice(&little_endian(tensor.as_bytes()?, size));
+            let bits = match dtype {
+                // A negative number is extended to 64 bits.
+                DType::I8 => tensor.item::<i8>()? as u64,
+                DType::I16 => tensor.item::<i16>()? as u64,
+                DType::I32 => tensor.item::<i32>()? as u64,
+                _ => u64::from_le_bytes(word),
             };
             let (list, encoding) = list_of(dtype);
-            out.number(list, encoding, ((bits << spare) as i64 >> spare) as u64);
+            out.number(list, encoding, bits);
         }
-        Some(size) => out.bytes(4, little_endian(tensor.as_bytes()?, size)),
+        Some(size) => {
+            out.bytes(tensor_proto::TENSOR_CONTENT, little_endian(tensor.as_bytes()?, size))
+        }
         None if dtype == DType::String => {
-            tensor.as_strings()?.iter().for_each(|string| out.bytes(8, string))
+            for string in tensor.as_strings()? {
+                out.bytes(tensor_proto::STRING_VAL, string);
+            }
         }
         None => bail!(Unimplemented, "a tensor of {dtype} has no stored form"),
     }

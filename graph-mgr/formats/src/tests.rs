@@ -5,6 +5,7 @@ use rondel_status::Code;
 use rondel_tensor::{DType, PartialShape};
 
 use super::*;
+use crate::schema::{attr_value, entry, graph_def, name_attr_list, node_def};
 
 const GRAPH: &str = r#"
 # Every kind of attribute.
@@ -103,15 +104,20 @@ fn bad_files_are_named_for_what_they_are() {
     let binary = encode_graph(&parse_graph(GRAPH).unwrap()).unwrap();
     let meta = text::to_wire(
         format!("meta_info_def {{ tags: 'a' }} graph_def {{ {GRAPH} }}").as_bytes(),
-        &text::schema::META_GRAPH,
+        &schema::meta_graph::SCHEMA,
     );
-    let nested = (0..200).fold(Vec::new(), |inner, _| {
+    let mut nested = Vec::new();
+    for _ in 0..200 {
         let mut out = wire::Writer::default();
-        out.message(10, |out| out.message(2, |out| out.bytes(2, inner)));
-        out.finish()
-    });
+        out.message(attr_value::FUNC, |out| {
+            out.message(name_attr_list::ATTR, |out| out.bytes(entry::VALUE, nested))
+        });
+        nested = out.finish();
+    }
     let mut deep = wire::Writer::default();
-    deep.message(1, |out| out.message(5, |out| out.bytes(2, nested)));
+    deep.message(graph_def::NODE, |out| {
+        out.message(node_def::ATTR, |out| out.bytes(entry::VALUE, nested))
+    });
     let cases: [(&[u8], &str); 16] = [
         (b"", "empty"),
         (b"# Nothing.\n", "no nodes"),
@@ -225,7 +231,7 @@ proptest! {
         for [to, from] in moves {
             *to.get_mut(&mut tokens) = *from.get(&spare);
         }
-        match text::to_wire(tokens.concat().as_bytes(), &text::schema::GRAPH) {
+        match text::to_wire(tokens.concat().as_bytes(), &graph_def::SCHEMA) {
             Err(error) => prop_assert!(error.message().starts_with("line "), "{}", error),
             Ok(bytes) => prop_assert!(decode_graph(&bytes).err().is_none_or(|error| error.code() != Code::Internal)),
         }
@@ -237,7 +243,7 @@ proptest! {
         let clean = match form {
             0 => GRAPH.into(),
             1 => encode_graph(&parse_graph(GRAPH)?)?,
-            2 => text::to_wire(saved.as_bytes(), &text::schema::SAVED_MODEL)?,
+            2 => text::to_wire(saved.as_bytes(), &schema::saved_model::SCHEMA)?,
             _ => saved.into(),
         };
         let graph = sniff::identify(&damaged(clean, &edits)).and_then(|content| match content {

@@ -2,6 +2,14 @@
 
 use rondel_status::{Result, Status, status};
 
+use crate::schema::entry;
+
+// The low three bits of a field's key say how its value is encoded.
+const VARINT: u64 = 0;
+const FIXED64: u64 = 1;
+const LENGTH_DELIMITED: u64 = 2;
+const FIXED32: u64 = 5;
+
 /// The value of one occurrence of a field.
 #[derive(Clone, Copy)]
 pub(crate) enum Value<'a> {
@@ -46,17 +54,21 @@ fn read_number(bytes: &mut &[u8], encoding: Number) -> Result<u64> {
         Number::Fixed32 => 4,
         Number::Fixed64 => 8,
     };
-    Ok(read_bytes(bytes, len)?.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
+    let mut word = [0; 8];
+    word[..len].copy_from_slice(read_bytes(bytes, len as u64)?);
+    Ok(u64::from_le_bytes(word))
 }
 
 fn read_field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Value<'a>)> {
     let key = read_varint(bytes)?;
     let number = u32::try_from(key >> 3).ok().filter(|&number| number > 0);
     let value = match key & 7 {
-        0 => Value::Varint(read_varint(bytes)?),
-        1 => Value::Fixed64(read_number(bytes, Number::Fixed64)?),
-        2 => Value::Bytes(read_varint(bytes).and_then(|len| read_bytes(bytes, len))?),
-        5 => Value::Fixed32(read_number(bytes, Number::Fixed32)? as u32),
+        VARINT => Value::Varint(read_varint(bytes)?),
+        FIXED64 => Value::Fixed64(read_number(bytes, Number::Fixed64)?),
+        LENGTH_DELIMITED => {
+            Value::Bytes(read_varint(bytes).and_then(|len| read_bytes(bytes, len))?)
+        }
+        FIXED32 => Value::Fixed32(read_number(bytes, Number::Fixed32)? as u32),
         _ => return Err(damaged("a field has an unknown encoding")),
     };
     Ok((number.ok_or_else(|| damaged("a field has no number"))?, value))
@@ -77,9 +89,18 @@ pub(crate) fn repeated(bytes: &[u8], number: u32) -> impl Iterator<Item = Result
     })
 }
 
+/// A string or message field. Of several occurrences, the last counts.
+pub(crate) fn optional(message: &[u8], number: u32) -> Result<Option<&[u8]>> {
+    let mut last = None;
+    for found in repeated(message, number) {
+        last = Some(found?);
+    }
+    Ok(last)
+}
+
 /// A string or message field, which is empty if it is missing.
 pub(crate) fn bytes(message: &[u8], number: u32) -> Result<&[u8]> {
-    repeated(message, number).try_fold(&[][..], |_, found| found)
+    Ok(optional(message, number)?.unwrap_or_default())
 }
 
 /// A text field, which is empty if it is missing.
@@ -89,15 +110,19 @@ pub(crate) fn text(message: &[u8], number: u32) -> Result<&str> {
 
 /// An integer field, which is zero if it is missing.
 pub(crate) fn int(message: &[u8], number: u32) -> Result<i64> {
-    fields(message).try_fold(0, |last, field| match field? {
-        (found, value) if found == number => value.int(),
-        _ => Ok(last),
-    })
+    let mut last = 0;
+    for field in fields(message) {
+        let (found, value) = field?;
+        if found == number {
+            last = value.int()?;
+        }
+    }
+    Ok(last)
 }
 
 /// The key and the value of an entry of a map.
-pub(crate) fn entry(entry: &[u8]) -> Result<(&str, &[u8])> {
-    Ok((text(entry, 1)?, bytes(entry, 2)?))
+pub(crate) fn entry(message: &[u8]) -> Result<(&str, &[u8])> {
+    Ok((text(message, entry::KEY)?, bytes(message, entry::VALUE)?))
 }
 
 impl<'a> Value<'a> {
@@ -139,6 +164,11 @@ impl<'a> Value<'a> {
     }
 }
 
+/// The byte that starts a message field, for numbers up to 15.
+pub(crate) fn key_of_message(number: u32) -> u8 {
+    (u64::from(number) << 3 | LENGTH_DELIMITED) as u8
+}
+
 pub(crate) fn write_varint(out: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {
         out.push(value as u8 | 0x80);
@@ -153,16 +183,20 @@ pub(crate) struct Writer(Vec<u8>);
 
 impl Writer {
     pub fn number(&mut self, field: u32, encoding: Number, bits: u64) {
-        let (kind, len) = match encoding {
-            Number::Varint => (0, 0),
-            Number::Fixed32 => (5, 4),
-            Number::Fixed64 => (1, 8),
-        };
-        write_varint(&mut self.0, u64::from(field) << 3 | kind);
-        if len == 0 {
-            write_varint(&mut self.0, bits)
-        } else {
-            self.0.extend(&bits.to_le_bytes()[..len])
+        let key = u64::from(field) << 3;
+        match encoding {
+            Number::Varint => {
+                write_varint(&mut self.0, key | VARINT);
+                write_varint(&mut self.0, bits);
+            }
+            Number::Fixed32 => {
+                write_varint(&mut self.0, key | FIXED32);
+                self.0.extend((bits as u32).to_le_bytes());
+            }
+            Number::Fixed64 => {
+                write_varint(&mut self.0, key | FIXED64);
+                self.0.extend(bits.to_le_bytes());
+            }
         }
     }
 
@@ -171,7 +205,7 @@ impl Writer {
     }
 
     pub fn bytes(&mut self, field: u32, bytes: impl AsRef<[u8]>) {
-        write_varint(&mut self.0, u64::from(field) << 3 | 2);
+        write_varint(&mut self.0, u64::from(field) << 3 | LENGTH_DELIMITED);
         write_varint(&mut self.0, bytes.as_ref().len() as u64);
         self.0.extend(bytes.as_ref());
     }

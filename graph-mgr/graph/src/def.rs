@@ -42,6 +42,16 @@ impl NodeDef {
     pub fn new(name: impl Into<String>, op: impl Into<String>) -> Self {
         Self { name: name.into(), op: op.into(), ..Self::default() }
     }
+
+    /// Whether it declares a variable, of the resource or the reference kind.
+    pub fn is_variable(&self) -> bool {
+        matches!(&*self.op, "VarHandleOp" | "VariableV2" | "Variable")
+    }
+
+    /// The names of the nodes that its data and control inputs come from.
+    pub fn input_nodes(&self) -> impl Iterator<Item = &str> {
+        self.inputs.iter().map(|input| TensorName::parse(input.trim_start_matches('^')).node)
+    }
 }
 
 /// A function: a graph with arguments and results.

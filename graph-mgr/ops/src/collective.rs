@@ -222,9 +222,15 @@ impl Kernel for Collective {
             call = call.timeout(timeout);
         }
         let completion = context.defer();
-        self.executor.start(context.device(), call, context.step().cancel_token(), |result| {
-            completion.finish_with(result)
-        });
+        let done = |result| completion.finish_with(result);
+        let step = context.step();
+        self.executor.start_holding(
+            context.device(),
+            call,
+            step.cancel_token(),
+            step.block(),
+            done,
+        );
         Ok(())
     }
 
@@ -237,11 +243,7 @@ impl Kernel for Collective {
     }
 
     fn waits_for(&self, step: &Step, frame: FrameIter) -> Option<String> {
-        self.executor.waits_for(key(
-            self.latest[0].load(Relaxed),
-            self.latest[1].load(Relaxed),
-            step,
-            frame,
-        ))
+        let key = key(self.latest[0].load(Relaxed), self.latest[1].load(Relaxed), step, frame);
+        self.executor.waits_for(key).or_else(|| Some(format!("the other members of {key}")))
     }
 }

@@ -36,6 +36,7 @@ mod tests;
 mod text;
 
 pub use debug::Printer;
+pub use files::{OpenCheckpoints, Pin};
 use rondel_kernel::Registry;
 pub use state::parts::{variant_from_parts, variant_parts};
 

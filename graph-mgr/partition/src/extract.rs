@@ -10,6 +10,7 @@ use rondel_tensor::DType;
 
 use crate::colocate::colocate;
 use crate::inline::inline;
+use crate::skip::skip_unsupported;
 
 /// Marks a node that must run although nothing uses its outputs.
 pub(crate) const TARGET: &str = "_target";
@@ -28,6 +29,7 @@ pub struct Request {
     fetches: Vec<String>,
     targets: Vec<String>,
     fetch_device: String,
+    skips_unsupported: bool,
 }
 
 impl Request {
@@ -58,6 +60,24 @@ impl Request {
     pub fn fetch_on(mut self, device: &str) -> Self {
         self.fetch_device = device.into();
         self
+    }
+
+    /// Leaves out the nodes that need a missing op or type, and those that use their outputs, as
+    /// long as no variable depends on them. It is for a model's restore and initialiser, which set
+    /// up the state of all its signatures.
+    pub fn skip_unsupported(mut self) -> Self {
+        self.skips_unsupported = true;
+        self
+    }
+
+    /// The fed tensors, with their types.
+    pub fn feeds(&self) -> &[(String, DType)] {
+        &self.feeds
+    }
+
+    /// The fetched tensors.
+    pub fn fetches(&self) -> &[String] {
+        &self.fetches
     }
 }
 
@@ -162,7 +182,11 @@ impl Source {
         }
         let retvals = added.split_off(args);
         added.extend((0..nodes.len()).filter_map(|id| kept.remove(&id)).chain(retvals));
-        inline(added, &self.graph.library, ops)
+        let mut nodes = inline(added, &self.graph.library, ops)?;
+        if request.skips_unsupported {
+            skip_unsupported(&mut nodes, ops);
+        }
+        Ok(nodes)
     }
 
     /// Every node, with functions inlined: a graph that is already cut to what its steps run.

@@ -33,6 +33,7 @@ mod extract;
 mod inline;
 mod optimize;
 mod place;
+mod skip;
 mod split;
 #[cfg(test)]
 mod tests;

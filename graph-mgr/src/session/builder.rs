@@ -5,13 +5,16 @@ use std::sync::Arc;
 use rondel_device::{Client, DeviceName};
 use rondel_formats::Model;
 use rondel_graph::GraphDef;
-use rondel_kernel::{FileAccess, Permit};
+use rondel_kernel::{FileAccess, RandomState};
+use rondel_ops::OpenCheckpoints;
 use rondel_partition::Source;
+use rondel_refmap::RefMap;
 use rondel_runtime::{CompileOptions, Runtime};
-use rondel_status::{Result, ResultExt};
-use rondel_tensor::Tensor;
+use rondel_status::Result;
+use rondel_sync::Mutex;
 
 use super::Session;
+use super::setup::Setup;
 
 /// The options of a [`Session`].
 #[derive(Default)]
@@ -85,54 +88,60 @@ impl SessionBuilder {
 
     /// Like [`load`](Self::load), for a model that is already in memory.
     pub fn open(self, model: Model) -> Result<Session> {
-        let mut session = self.build(model.graph)?;
-        (session.signatures, session.saver) = (model.signatures, model.saver);
-        session.assets = model
-            .assets
-            .into_iter()
-            .map(|asset| (asset.tensor, path_tensor(&asset.path)))
-            .collect();
-        if let Some(folder) = &model.folder {
-            session.files.permit_reading(folder)?.keep();
-        }
-        if let (Some(saver), Some(prefix)) = (&session.saver, &model.variables) {
-            session
-                .run_saver(saver, prefix, &saver.restore_op)
-                .context(|| format!("restoring {}", prefix.display()))?;
-        }
-        if let Some(init) = &model.init_op {
-            session.run_once(session.asset_feeds(), init).context(|| "initialising the model")?;
-        }
+        let setup = Setup::of(&model);
+        let session = self.adopt(model)?;
+        setup.run(&session)?;
         Ok(session)
+    }
+
+    /// A session for looking at a model: no variable is read, and no node runs. The second result
+    /// says whether [`open`](Self::open) has all the ops and files that it needs.
+    pub fn inspect(self, model: Model) -> Result<(Session, Result<()>)> {
+        let setup = Setup::of(&model);
+        let session = self.adopt(model)?;
+        let would_open = setup.check(&session);
+        Ok((session, would_open))
     }
 
     /// A session on a graph. No node runs.
     pub fn build(self, graph: GraphDef) -> Result<Session> {
-        let own_runtime = || Runtime::with_cpus(self.cpus.unwrap_or_else(|| cpus_named_by(&graph)));
-        let runtime = self.runtime.map_or_else(own_runtime, Ok)?;
-        let mut options = self.options;
+        self.adopt(graph.into())
+    }
+
+    fn adopt(self, model: Model) -> Result<Session> {
+        let runtime = match self.runtime {
+            Some(runtime) => runtime,
+            None => Runtime::with_cpus(self.cpus.unwrap_or_else(|| cpus_named_by(&model.graph)))?,
+        };
+        let files = Arc::new(FileAccess::default());
+        for folder in &self.folders {
+            files.permit_writing(folder)?.keep();
+        }
+        for path in model.folder.iter().chain(&model.linked_files) {
+            files.permit_reading(path)?.keep();
+        }
+        let random = Arc::new(RandomState::default());
+        let checkpoints = Arc::new(OpenCheckpoints::default());
+
         let mut services = runtime.services().clone();
-        let files = Arc::<FileAccess>::default();
-        let random = Arc::default();
-        self.folders
-            .iter()
-            .try_for_each(|folder| files.permit_writing(folder).map(Permit::keep))?;
         services.insert(files.clone());
-        services.insert(Arc::clone(&random));
-        (options.session, options.services) =
-            (format!("session {}", runtime.next_step_id()), Some(services));
-        let (signatures, saver, assets, callables, kept) = Default::default();
+        services.insert(random.clone());
+        services.insert(checkpoints.clone());
+        let mut options = self.options;
+        options.session = format!("session {}", runtime.next_step_id());
+        options.services = Some(services);
         Ok(Session {
             runtime,
-            source: Source::new(graph)?,
+            source: Source::new(model.graph)?,
             options,
             files,
             random,
-            signatures,
-            saver,
-            assets,
-            callables,
-            kept,
+            checkpoints,
+            signatures: model.signatures,
+            saver: model.saver,
+            assets: model.assets,
+            callables: RefMap::new(),
+            kept: Mutex::default(),
         })
     }
 }
@@ -149,8 +158,4 @@ pub fn cpus_named_by(graph: &GraphDef) -> usize {
         .filter_map(|name| name.index)
         .max();
     (highest.unwrap_or(0) as usize + 1).min(Client::MAX_DEVICES)
-}
-
-pub(super) fn path_tensor(path: &Path) -> Tensor {
-    Tensor::string(path.as_os_str().as_encoded_bytes())
 }

@@ -1,12 +1,12 @@
 use std::sync::Arc;
 
 use rondel_graph::{Node, Signatures, TensorName};
-use rondel_partition::Source;
-use rondel_runtime::{CompileOptions, Program, Runtime};
+use rondel_partition::{Request, Source};
+use rondel_runtime::{Program, Runtime};
 use rondel_status::{Result, ensure};
 use rondel_tensor::{DType, PartialShape, Tensor};
 
-use super::request;
+use super::Session;
 use crate::StepOptions;
 use crate::manager::dead_fetch;
 
@@ -24,36 +24,39 @@ struct Planned {
 
 /// What the graph declares of a fed tensor.
 struct Feed {
+    /// Its key in a signature, or else its name in the graph.
     name: String,
     dtype: DType,
     shape: PartialShape,
 }
 
-impl Callable {
-    pub(super) fn new(
-        runtime: &Runtime,
+impl Session {
+    /// Plans a request on the session's devices. `source` is the session's, or shares its state.
+    pub(super) fn plan(
+        &self,
         source: &Source,
-        options: &CompileOptions,
-        feeds: &[(&str, DType)],
-        fetches: &[&str],
-        targets: &[&str],
-    ) -> Result<Self> {
-        let mut request = request(feeds, fetches, targets);
+        mut request: Request,
+        options: &StepOptions,
+    ) -> Result<Callable> {
+        let runtime = &self.runtime;
         if runtime.remote().is_some() {
             request = request.fetch_on(runtime.targets()[0].full_name());
         }
-        let (declared, program) = runtime.together(|| {
-            let declared =
-                feeds.iter().map(|&(name, dtype)| Feed::new(runtime, source, name, dtype));
-            Ok((
-                declared.collect::<Result<_>>()?,
-                runtime.compile(source.extract(&request, runtime.ops())?, options)?,
-            ))
-        })?;
-        let fetches = fetches.iter().map(|name| name.to_string()).collect();
-        Ok(Self(Arc::new(Planned { runtime: runtime.clone(), program, feeds: declared, fetches })))
+        self.together(options, || {
+            let mut feeds = Vec::new();
+            for (tensor, dtype) in request.feeds() {
+                feeds.push(Feed::new(self, source, tensor, *dtype)?);
+            }
+            let nodes = source.extract(&request, runtime.ops())?;
+            self.check_inputs_are_fed(&nodes)?;
+            let program = runtime.compile(nodes, &self.options)?;
+            let fetches = request.fetches().to_vec();
+            Ok(Callable(Arc::new(Planned { runtime: runtime.clone(), program, feeds, fetches })))
+        })
     }
+}
 
+impl Callable {
     /// Runs one step, with the feeds' values in the order in which they were named.
     ///
     /// In a job of several processes, the one with the first device gets the fetches, and the
@@ -83,7 +86,7 @@ impl Callable {
         // Nobody else can know of a step in one process, so its rendezvous is its own and ends with
         // it.
         let id = runtime.next_step_id();
-        runtime.run_step(id, options.step(id), |step| {
+        runtime.run_step(id, options.step(id, !runtime.shares_collectives()), |step| {
             let given = feeds.len();
             let wanted = declared.len();
             ensure!(
@@ -107,15 +110,16 @@ impl Callable {
 }
 
 impl Feed {
-    fn new(runtime: &Runtime, source: &Source, name: &str, given: DType) -> Result<Self> {
+    fn new(session: &Session, source: &Source, name: &str, given: DType) -> Result<Self> {
         let def = source.producer(name, "feed")?;
         let output = TensorName::parse(name).output;
         // The node may have an unknown op, or types that only its inputs show. Then its consumers
         // do the checking.
-        let node = runtime
-            .ops()
-            .find(&def.op)
-            .and_then(|op| Node::new(def.name.clone(), op.clone(), def.attrs.clone(), &[]).ok());
+        let label = session.input_key(name).map_or(name, |(_, key)| key);
+        let node =
+            session.runtime.ops().find(&def.op).and_then(|op| {
+                Node::new(def.name.clone(), op.clone(), def.attrs.clone(), &[]).ok()
+            });
         if let Some(node) = node.filter(|_| !def.attrs.is_empty()) {
             let outputs = node.output_types();
             ensure!(
@@ -128,12 +132,12 @@ impl Feed {
             ensure!(
                 wanted == given,
                 InvalidArgument,
-                "the feed '{name}' holds {given}, but the graph wants {wanted}"
+                "the feed '{label}' holds {given}, but the graph wants {wanted}"
             );
         }
         let shape =
             def.op.starts_with("Placeholder").then(|| def.attrs.get("shape").ok()).flatten();
-        Ok(Self { name: name.into(), dtype: given, shape: shape.unwrap_or_default() })
+        Ok(Self { name: label.into(), dtype: given, shape: shape.unwrap_or_default() })
     }
 
     #[inline]

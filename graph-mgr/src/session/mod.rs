@@ -3,6 +3,7 @@
 mod builder;
 mod callable;
 mod checkpoint;
+mod setup;
 mod signatures;
 
 use std::collections::BTreeMap;
@@ -10,9 +11,10 @@ use std::sync::Arc;
 
 pub use builder::{SessionBuilder, cpus_named_by};
 pub use callable::Callable;
-use rondel_formats::{Saver, SignatureDef};
+use rondel_formats::{Asset, Saver, SignatureDef};
 use rondel_graph::GraphDef;
 use rondel_kernel::{FileAccess, RandomState};
+use rondel_ops::OpenCheckpoints;
 use rondel_partition::{Partition, Request, Source};
 use rondel_refmap::{Handle, RefMap};
 use rondel_runtime::{CompileOptions, Runtime};
@@ -33,10 +35,10 @@ pub struct Session {
     options: CompileOptions,
     files: Arc<FileAccess>,
     random: Arc<RandomState>,
+    checkpoints: Arc<OpenCheckpoints>,
     signatures: BTreeMap<String, SignatureDef>,
     saver: Option<Saver>,
-    /// The paths that a SavedModel's saver and initialiser are fed.
-    assets: Vec<(String, Tensor)>,
+    assets: Vec<Asset>,
     callables: RefMap<String, Callable>,
     /// Keeps every entry of `callables` alive.
     kept: Mutex<Vec<Handle<String, Callable>>>,
@@ -106,7 +108,7 @@ impl Session {
             return Ok(Callable::clone(&known));
         }
         let create = |_: &String| {
-            Callable::new(&self.runtime, &self.source, &self.options, feeds, fetches, targets)
+            self.plan(&self.source, request(feeds, fetches, targets), &StepOptions::default())
         };
         let created = self.callables.try_get_or_create(key, Deadline::NEVER, create)?;
         self.kept.lock().push(created.clone());
@@ -124,6 +126,15 @@ impl Session {
             self.source.extract(&request(feeds, fetches, targets), self.runtime.ops())?,
             &self.options,
         )
+    }
+
+    /// Does `work` in every process. If it fails in one, it fails in all.
+    fn together<T>(&self, options: &StepOptions, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.runtime.remote().is_none() {
+            return work();
+        }
+        let id = self.runtime.next_step_id();
+        self.runtime.run_step(id, options.step(id, false), |_| work())
     }
 }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use rondel_formats::SignatureDef;
-use rondel_graph::did_you_mean;
-use rondel_status::{Result, ensure, status};
+use rondel_graph::{NodeDef, TensorName, did_you_mean};
+use rondel_status::{Result, bail, ensure, status};
 use rondel_tensor::{DType, Tensor};
 
 use super::Session;
@@ -104,6 +104,32 @@ impl Session {
         }
         let fetches = outputs.iter().map(|key| tensor("output", key)).collect::<Result<_>>()?;
         Ok(Translation { feeds, defaults, fetches })
+    }
+
+    /// A signature that has `tensor` as an input, and its key there.
+    pub(super) fn input_key(&self, tensor: &str) -> Option<(&str, &str)> {
+        let tensor = TensorName::parse(tensor);
+        self.signatures.iter().find_map(|(signature, definition)| {
+            let mut inputs = definition.inputs.iter();
+            let (key, _) = inputs.find(|(_, info)| TensorName::parse(&info.name) == tensor)?;
+            Some((&**signature, &**key))
+        })
+    }
+
+    /// Fails if the nodes of a step still hold the placeholder of a signature's input.
+    pub(super) fn check_inputs_are_fed(&self, nodes: &[NodeDef]) -> Result<()> {
+        for node in nodes.iter().filter(|node| node.op == "Placeholder") {
+            if let Some((signature, key)) = self.input_key(&node.name) {
+                let info = &self.signatures[signature].inputs[key];
+                bail!(
+                    InvalidArgument,
+                    "the signature '{signature}' needs its input '{key}', {}{}, to be fed",
+                    info.dtype,
+                    info.shape
+                );
+            }
+        }
+        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use rondel_status::{Result, Status, ensure, status};
 use rondel_tensor::{Shape, Tensor};
 
+use crate::schema::{extent, tensor_slice};
 use crate::wire::{self, Writer};
 
 /// A box within a tensor. It parses as TensorFlow's savers write it: the whole shape, then for each
@@ -90,22 +91,22 @@ impl Slice {
 
     /// From a `TensorSliceProto`.
     pub(super) fn decode(message: &[u8], whole: &Shape) -> Result<Self> {
-        let range = |extent| -> Result<_> {
-            let start = wire::int(extent, 1)? as usize;
-            let len = wire::int(extent, 2)? as usize;
-            let bounded = wire::fields(extent).flatten().any(|field| field.0 == 2);
+        let range = |axis| -> Result<_> {
+            let start = wire::int(axis, extent::START)? as usize;
+            let len = wire::int(axis, extent::LENGTH)? as usize;
+            let bounded = wire::fields(axis).flatten().any(|(number, _)| number == extent::LENGTH);
             Ok(bounded.then(|| start..start.saturating_add(len)))
         };
-        let extents = wire::repeated(message, 1).take(Shape::MAX_RANK + 1);
-        Self::new(whole.clone(), extents.map(|extent| range(extent?)).collect::<Result<_>>()?)
+        let extents = wire::repeated(message, tensor_slice::EXTENT).take(Shape::MAX_RANK + 1);
+        Self::new(whole.clone(), extents.map(|axis| range(axis?)).collect::<Result<_>>()?)
     }
 
     pub(super) fn encode(&self, out: &mut Writer) {
         for range in &self.ranges {
-            out.message(1, |out| {
+            out.message(tensor_slice::EXTENT, |out| {
                 if let Some(range) = range {
-                    out.int(1, range.start as i64);
-                    out.int(2, range.len() as i64);
+                    out.int(extent::START, range.start as i64);
+                    out.int(extent::LENGTH, range.len() as i64);
                 }
             });
         }
@@ -116,13 +117,16 @@ impl Slice {
         let mut key = vec![0];
         for &byte in name {
             key.push(byte);
-            key.extend(matches!(byte, 0 | 0xff).then_some(!byte));
+            if matches!(byte, 0 | 0xff) {
+                key.push(!byte);
+            }
         }
         key.extend([0, 1]);
-        key.extend(
-            &[u8::from(!self.ranges.is_empty()), self.ranges.len() as u8]
-                [..1 + self.ranges.len().min(1)],
-        );
+        // The rank, after the number of bytes that it takes.
+        match self.ranges.len() {
+            0 => key.push(0),
+            rank => key.extend([1, rank as u8]),
+        }
         for range in &self.ranges {
             let Some(range) = range else {
                 key.extend([0x80, 0x7f]); // Start 0, length -1.

@@ -6,13 +6,17 @@ use std::borrow::Cow;
 
 use rondel_status::{Result, bail, ensure, status};
 
-use super::mask;
+use super::layout::mask;
 use crate::limits::MAX_NAME_BYTES;
 use crate::wire::{damaged, read_bytes, read_varint, write_varint};
 
 const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
 const FOOTER_BYTES: usize = 48;
 const ENTRIES_IN_BLOCK: usize = 256;
+
+// The byte after a block says how it is compressed.
+const UNCOMPRESSED: u8 = 0;
+const SNAPPY: u8 = 1;
 
 type Visit<'a> = dyn FnMut(&[u8], &[u8]) -> Result<()> + 'a;
 
@@ -45,8 +49,8 @@ fn block<'a>(mut table: &'a [u8], mut handle: &[u8], next: &mut u64) -> Result<C
     );
     *next = offset + len;
     match checked {
-        [plain @ .., 0] => Ok(plain.into()),
-        [compressed @ .., 1] => decompress(compressed).map(Cow::from),
+        [plain @ .., UNCOMPRESSED] => Ok(plain.into()),
+        [compressed @ .., SNAPPY] => decompress(compressed).map(Cow::from),
         _ => bail!(Unimplemented, "the index has an unknown compression"),
     }
 }
@@ -112,17 +116,18 @@ pub(super) fn write_block(table: &mut Vec<u8>, entries: &[(&[u8], Vec<u8>)]) -> 
     let mut restarts = Vec::new();
     for (key, value) in entries {
         restarts.push((table.len() - start) as u32);
-        [0, key.len(), value.len()].into_iter().for_each(|len| write_varint(table, len as u64));
+        write_varint(table, 0); // It shares nothing with the key before.
+        write_varint(table, key.len() as u64);
+        write_varint(table, value.len() as u64);
         table.extend(key.iter().chain(value));
     }
     restarts.resize(restarts.len().max(1), 0);
     restarts.push(restarts.len() as u32);
     table.extend(restarts.into_iter().flat_map(u32::to_le_bytes));
     let mut handle = Vec::new();
-    [start, table.len() - start]
-        .into_iter()
-        .for_each(|number| write_varint(&mut handle, number as u64));
-    table.push(0); // No compression.
+    write_varint(&mut handle, start as u64);
+    write_varint(&mut handle, (table.len() - start) as u64);
+    table.push(UNCOMPRESSED);
     table.extend(mask(crc32c::crc32c(&table[start..])).to_le_bytes());
     handle
 }

@@ -1,12 +1,18 @@
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use proptest::prelude::*;
 use proptest::sample::Index;
-use rondel_status::{Code, bail};
-use rondel_tensor::Tensor;
+use rondel_status::{Code, Result, bail};
+use rondel_tensor::{DType, Tensor};
 
+use super::folder::FolderLock;
+use super::layout::{Entry, index_path, mask, shard_path};
 use super::*;
 use crate::tests::{damage, damaged, tensors};
+use crate::wire;
 
 const EXTREMES: [u64; 10] = [0, 1, 2, 3, 7, 10, 1 << 31, 1 << 40, i64::MAX as u64, u64::MAX];
 
@@ -36,16 +42,190 @@ fn a_save_that_stops_anywhere_leaves_the_old_or_the_new_checkpoint() {
             stage += 1;
             if stage == stop { bail!(Aborted, "killed") } else { Ok(()) }
         };
-        assert_eq!(
-            writer(2).write_in_stages(&prefix, &mut staged).unwrap_err().code(),
-            Code::Aborted
-        );
+        let transaction = Transaction::begin(&prefix, &|| Ok(())).unwrap();
+        assert!(transaction.replace(&writer(2), &mut staged).is_err());
+        drop(transaction);
         assert_eq!(Checkpoint::open(&prefix).unwrap().read("w").unwrap(), Tensor::scalar(expected));
 
         writer(3).write(&prefix).unwrap();
         assert_eq!(Checkpoint::open(&prefix).unwrap().read("w").unwrap(), Tensor::scalar(3));
         assert_eq!(listing(folder.path()), ["model.data-00000-of-00001", "model.index"]);
     }
+}
+
+fn read(prefix: &Path) -> Tensor {
+    Checkpoint::open(prefix).unwrap().read("w").unwrap()
+}
+
+#[test]
+fn readers_beside_writers_always_get_one_whole_checkpoint() {
+    let folder = tempfile::tempdir().unwrap();
+    let prefix = folder.path().join("model");
+    let save = |value: i32| {
+        let mut writer = writer([value; 100]);
+        writer.add("again", value.into()).unwrap();
+        writer.write(&prefix).unwrap();
+    };
+    save(0);
+    let is_done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Ordering::Relaxed) {
+                let checkpoint = Checkpoint::open(&prefix).unwrap();
+                let value: i32 = checkpoint.read("again").unwrap().item().unwrap();
+                assert_eq!(checkpoint.read("w").unwrap(), Tensor::from([value; 100]));
+            }
+        });
+        let writers =
+            [100, 200, 300].map(|first| scope.spawn(move || (first..first + 15).for_each(save)));
+        let outcomes = writers.map(|writer| writer.join());
+        is_done.store(true, Ordering::Relaxed);
+        assert!(outcomes.iter().all(Result::is_ok));
+    });
+    assert_eq!(read(&prefix).as_slice::<i32>().unwrap()[0] % 100, 14);
+    assert_eq!(listing(folder.path()), ["model.data-00000-of-00001", "model.index"]);
+}
+
+#[test]
+fn an_open_checkpoint_outlives_its_replacement() {
+    let folder = tempfile::tempdir().unwrap();
+    let prefix = folder.path().join("model");
+    writer(1).write(&prefix).unwrap();
+    let old = Checkpoint::open(&prefix).unwrap();
+    assert!(!old.is_replaced());
+    writer(2).write(&prefix).unwrap();
+    assert!(old.is_replaced());
+    assert_eq!(old.read("w").unwrap(), Tensor::scalar(1));
+    assert_ne!(old.fingerprint(), Checkpoint::open(&prefix).unwrap().fingerprint());
+}
+
+/// Copies a folder. Nobody holds the locks of the copy, as if its writers had been killed.
+fn snapshot(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for name in listing(from) {
+        if from.join(&name).is_dir() {
+            snapshot(&from.join(&name), &to.join(&name));
+        } else {
+            fs::copy(from.join(&name), to.join(&name)).unwrap();
+        }
+    }
+}
+
+#[test]
+fn the_next_save_in_a_folder_removes_what_a_kill_left() {
+    let folder = tempfile::tempdir().unwrap();
+    let prefix = folder.path().join("live/model");
+    writer(1).write(&prefix).unwrap();
+    let mut killed = Vec::new();
+    let mut kill = || {
+        killed.push(folder.path().join(killed.len().to_string()));
+        snapshot(&folder.path().join("live"), &killed[killed.len() - 1]);
+        Ok(())
+    };
+    Transaction::begin(&prefix, &|| Ok(())).unwrap().replace(&writer(2), &mut kill).unwrap();
+    assert_eq!(killed.len(), 4);
+    for (folder, expected) in killed.iter().zip([1, 2, 2, 2]) {
+        fs::write(folder.join(".saving-stray"), "").unwrap();
+        writer(3).write(folder.join("other")).unwrap();
+        assert_eq!(read(&folder.join("model")), Tensor::scalar(expected));
+        assert_eq!(listing(folder).len(), 4, "{:?}", listing(folder));
+    }
+}
+
+#[test]
+fn a_save_leaves_the_files_of_a_living_writer_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let prefix = folder.path().join("model");
+    let slow = Transaction::begin(&prefix, &|| Ok(())).unwrap();
+    let elsewhere = folder.path().join(".saving-elsewhere");
+    fs::create_dir(&elsewhere).unwrap();
+    fs::write(elsewhere.join("owner"), "another host\0model").unwrap();
+    writer(1).write(&prefix).unwrap();
+    slow.commit(&writer(2)).unwrap();
+    assert_eq!(read(&prefix), Tensor::scalar(2));
+    assert!(elsewhere.exists());
+}
+
+#[test]
+fn the_caller_can_end_the_wait_for_another_writer() {
+    let folder = tempfile::tempdir().unwrap();
+    let _other = FolderLock::acquire(folder.path(), &|| Ok(())).unwrap();
+    let error = Transaction::begin(&folder.path().join("model"), &|| bail!(Cancelled, "enough"))
+        .unwrap_err();
+    assert_eq!(error.code(), Code::Cancelled);
+    assert!(error.message().contains("another writer's lock"), "{error}");
+}
+
+#[test]
+fn a_save_keeps_the_modes_of_the_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let prefix = folder.path().join("model");
+    writer(1).write(&prefix).unwrap();
+    let modes = [(index_path(&prefix), 0o640), (shard_path(&prefix, 0, 1), 0o400)];
+    for (path, mode) in &modes {
+        fs::set_permissions(path, Permissions::from_mode(*mode)).unwrap();
+    }
+    writer(2).write(&prefix).unwrap();
+    for (path, mode) in modes {
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, mode);
+    }
+}
+
+#[test]
+fn the_checkpoint_file_of_a_folder_names_the_latest_save() {
+    let folder = tempfile::tempdir().unwrap();
+    let state = folder.path().join("checkpoint");
+    let save = |name: &str| {
+        let prefix = folder.path().join(name);
+        Transaction::begin(&prefix, &|| Ok(())).unwrap().commit_as_latest(&writer(1)).unwrap();
+        prefix
+    };
+    save("first");
+    assert!(!state.exists());
+
+    let by_tensorflow = "model_checkpoint_path: \"/moved/first\"\n\
+                         all_model_checkpoint_paths: \"/moved/first\"\n\
+                         all_model_checkpoint_timestamps: 1.5\n\
+                         last_preserved_timestamp: 0.5\n";
+    fs::write(&state, by_tensorflow).unwrap();
+    assert_eq!(Checkpoint::locate(&folder), folder.path().join("first"));
+    for name in ["se\"cönd", "first", "first"] {
+        assert_eq!(save(name), Checkpoint::locate(&folder));
+    }
+    let text = fs::read_to_string(&state).unwrap();
+    assert_eq!(text.matches("all_model_checkpoint_paths").count(), 2, "{text}");
+    assert_eq!(text.matches("all_model_checkpoint_timestamps").count(), 2, "{text}");
+    assert!(text.ends_with("last_preserved_timestamp: 0.5\n"), "{text}");
+
+    fs::write(&state, "my own notes").unwrap();
+    save("first");
+    assert_eq!(fs::read_to_string(&state).unwrap(), "my own notes");
+}
+
+#[test]
+fn a_check_finds_impossible_prefixes_and_leaves_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("file"), "").unwrap();
+    fs::create_dir(folder.path().join("taken.index")).unwrap();
+    std::os::unix::fs::symlink("nowhere", folder.path().join("link")).unwrap();
+    let check = |prefix: &str| Transaction::check(&folder.path().join(prefix), &|| Ok(()));
+    check("model").unwrap();
+    check("new/deeper/model").unwrap();
+    // The index's name fits, and only the shard's does not.
+    let long = "x".repeat(240);
+    let long_folder = format!("new/{long}{long}/model");
+    for (prefix, why) in [
+        ("file/model", "file is not a folder"),
+        ("file/deeper/model", "file is not a folder"),
+        ("link/model", "link is not a folder"),
+        ("taken", "taken.index is a folder"),
+        (&long, "too long"),
+        (&long_folder, "too long"),
+    ] {
+        let error = check(prefix).unwrap_err();
+        assert!(error.message().contains(why), "{prefix}: {error}");
+    }
+    assert_eq!(listing(folder.path()), ["file", "link", "taken.index"]);
 }
 
 #[test]
@@ -109,6 +289,11 @@ proptest! {
         let file = if index { index_path(&prefix) } else { shard_path(&prefix, 0, 1) };
         fs::write(&file, damaged(fs::read(&file)?, &edits))?;
         prop_assert!(read_all().ok().is_none_or(|read| read == tensors));
+        if let Ok(checkpoint) = Checkpoint::open(&prefix) {
+            for (name, ..) in checkpoint.tensors() {
+                prop_assert_eq!(checkpoint.verify(name, None), checkpoint.read(name).map(drop));
+            }
+        }
     }
 }
 

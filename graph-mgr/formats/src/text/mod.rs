@@ -3,7 +3,6 @@
 mod lex;
 mod parse;
 mod print;
-pub(crate) mod schema;
 
 pub(crate) use parse::{first_field, to_wire};
 pub(crate) use print::from_wire;

@@ -3,8 +3,8 @@
 use rondel_status::Result;
 
 use super::lex::Lexer;
-use super::schema::{DATA_TYPES, Kind, Schema, UNKNOWN};
 use crate::limits::check_depth;
+use crate::schema::{DATA_TYPES, Kind, Schema, unknown};
 use crate::wire::{Number, Writer};
 
 pub(crate) fn to_wire(text: &[u8], schema: &Schema) -> Result<Vec<u8>> {
@@ -45,11 +45,7 @@ impl Parser<'_> {
                 _ => {}
             }
             let name = self.lexer.field_name()?;
-            let field = schema
-                .0
-                .iter()
-                .find(|field| field.0.as_bytes() == name)
-                .map(|field| (field.1, field.2));
+            let field = schema.by_name(name).map(|field| (field.number, field.kind));
             if !self.lexer.eat(b':') && !matches!(self.lexer.peek(), Some(b'{' | b'<' | b'[')) {
                 return Err(self.lexer.expected("':' or '{'"));
             }
@@ -74,13 +70,17 @@ impl Parser<'_> {
                 out.message(number, |out| self.message(out, schema, depth))
             }
             Some((number, Kind::Bytes)) => {
-                self.lexer.string(&mut self.scratch).map(|()| out.bytes(number, &self.scratch))
+                self.lexer.string(&mut self.scratch)?;
+                out.bytes(number, &self.scratch);
+                Ok(())
             }
             Some((number, kind)) => {
-                self.number(kind).map(|(encoding, bits)| out.number(number, encoding, bits))
+                let (encoding, bits) = self.number(kind)?;
+                out.number(number, encoding, bits);
+                Ok(())
             }
             None if matches!(self.lexer.peek(), Some(b'{' | b'<')) => {
-                self.message(out, &UNKNOWN, depth)
+                self.message(out, &unknown::SCHEMA, depth)
             }
             None if self.lexer.at_string() => self.lexer.string(&mut self.scratch),
             None => self.signed_word().map(drop),
@@ -88,10 +88,12 @@ impl Parser<'_> {
     }
 
     fn message(&mut self, out: &mut Writer, schema: &Schema, depth: usize) -> Result<()> {
-        let close = match () {
-            () if self.lexer.eat(b'{') => b'}',
-            () if self.lexer.eat(b'<') => b'>',
-            () => return Err(self.lexer.expected("'{'")),
+        let close = if self.lexer.eat(b'{') {
+            b'}'
+        } else if self.lexer.eat(b'<') {
+            b'>'
+        } else {
+            return Err(self.lexer.expected("'{'"));
         };
         self.fields(out, schema, Some(close), depth + 1)
     }

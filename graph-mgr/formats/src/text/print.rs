@@ -2,7 +2,7 @@
 
 use rondel_status::Result;
 
-use super::schema::{DATA_TYPES, Kind, Schema};
+use crate::schema::{DATA_TYPES, Kind, Schema};
 use crate::wire::{self, Value};
 
 pub(crate) fn from_wire(message: &[u8], schema: &Schema) -> Result<String> {
@@ -15,10 +15,9 @@ fn print(out: &mut String, message: &[u8], schema: &Schema, depth: usize) -> Res
     let indent = "  ".repeat(depth);
     for field in wire::fields(message) {
         let (number, value) = field?;
-        let Some(&(name, _, kind)) = schema.0.iter().find(|field| field.1 == number) else {
-            continue;
-        };
-        let text = match (kind, value) {
+        let Some(field) = schema.by_number(number) else { continue };
+        let name = field.name();
+        let text = match (field.kind, value) {
             (Kind::Message(schema), _) => {
                 *out += &format!("{indent}{name} {{\n");
                 print(out, value.bytes()?, schema, depth + 1)?;
