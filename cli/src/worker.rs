@@ -2,14 +2,16 @@
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
+use std::sync::mpsc;
 
 use rondel_device::DeviceName;
-use rondel_status::{ResultExt, status};
-use rondel_worker::{ClusterSpec, Hosts, Server, TfConfig};
+use rondel_status::{Result, ensure};
+use rondel_worker::{ClusterSpec, Hosts, Server, ServerBuilder, TfConfig};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use crate::failure::{Failure, Outcome};
+use crate::signals;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,6 +35,10 @@ pub struct Args {
     /// The number of threads that run kernels [default: one for each core, and at least 4].
     #[arg(long, value_name = "N", help_heading = "Devices", value_parser = clap::value_parser!(u16).range(1..))]
     threads: Option<u16>,
+    /// The most memory for each device's tensors, such as 4GiB [default: most of the machine's or
+    /// the cgroup's, for all devices together].
+    #[arg(long, value_name = "SIZE", help_heading = "Devices", value_parser = crate::bytes::parse)]
+    memory: Option<usize>,
 
     /// Where to listen [default: only this task's address in the cluster].
     #[arg(long, value_name = "HOST:PORT", help_heading = "Access")]
@@ -41,8 +47,7 @@ pub struct Args {
     /// cluster's hosts.
     #[arg(long, value_name = "HOSTS", value_delimiter = ',', help_heading = "Access")]
     allow: Vec<Hosts>,
-    /// A folder in which graphs may read and write files [default: the working and the temporary
-    /// folder].
+    /// A folder in which graphs may read and write files, such as checkpoints [default: none].
     #[arg(long, value_name = "FOLDER", help_heading = "Access")]
     files: Vec<PathBuf>,
 
@@ -67,49 +72,62 @@ pub fn main(args: &Args) -> Outcome {
             "which task is this? Set TF_CONFIG, or give flags, as in `{example}`"
         )));
     };
-    let add = |cluster: ClusterSpec, (job, addresses): &(String, String)| {
-        cluster.job(job, addresses.split(',').map(str::trim))
-    };
-    let cluster = if args.cluster.is_empty() {
-        config.cluster
-    } else {
-        args.cluster.iter().fold(ClusterSpec::new(), add)
-    };
+    let mut cluster = if args.cluster.is_empty() { config.cluster } else { ClusterSpec::new() };
+    for (job, addresses) in &args.cluster {
+        cluster = cluster.job(job, addresses.split(',').map(str::trim));
+    }
+    let index = args.task.or(config.index).unwrap_or(0);
+    let server = configure(Server::builder(cluster, job, index), args)?;
+    start_logging(args.log);
 
-    let mut server = Server::builder(cluster, job, args.task.or(config.index).unwrap_or(0))
-        .cpus(args.cpus.into());
-    server = args.threads.into_iter().fold(server, |server, count| server.threads(count.into()));
-    server = args.listen.iter().fold(server, |server, address| server.listen(address));
-    server = args.leader.iter().fold(server, |server, task| server.leader(task));
-    server = args.allow.iter().fold(server, |server, hosts| server.allow(hosts.clone()));
-    server = folders(args)?.into_iter().fold(server, |server, folder| server.allow_files(folder));
-
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    let filter = Targets::new()
-        .with_target("rondel_worker", args.log)
-        .with_default(args.log.min(LevelFilter::ERROR));
-    tracing_subscriber::registry()
-        .with(lines.with_ansi(std::io::stderr().is_terminal()))
-        .with(filter)
-        .init();
-
-    let (stop, stopped) = std::sync::mpsc::channel();
-    ctrlc::set_handler(move || _ = stop.send(()))
-        .map_err(|error| status!(Internal, "cannot watch for signals: {error}"))?;
-    let _server = server.start()?;
-    _ = stopped.recv();
+    // The start may wait minutes for a name, and a signal must end that too.
+    let (send, events) = mpsc::channel();
+    let on_signal = send.clone();
+    signals::watch(&signals::ENDING, move |_| _ = on_signal.send(Event::Signal))?;
+    std::thread::spawn(move || send.send(Event::Started(server.start())));
+    if let Ok(Event::Started(server)) = events.recv() {
+        let _serving = server?;
+        _ = events.recv();
+    }
     Ok(())
 }
 
-fn folders(args: &Args) -> Outcome<Vec<PathBuf>> {
-    if let Some(absent) = args.files.iter().find(|folder| !folder.is_dir()) {
-        return Err(status!(NotFound, "--files: there is no folder {}", absent.display()).into());
+enum Event {
+    Started(Result<Server>),
+    Signal,
+}
+
+fn configure(server: ServerBuilder, args: &Args) -> Result<ServerBuilder> {
+    let mut server = server.cpus(args.cpus.into());
+    if let Some(count) = args.threads {
+        server = server.threads(count.into());
     }
-    if !args.files.is_empty() {
-        return Ok(args.files.clone());
+    if let Some(bytes) = args.memory {
+        server = server.memory_limit(bytes);
     }
-    // Services and containers start in the root, which would open every file.
-    let working = Some(std::env::current_dir().context(|| "the working folder")?)
-        .filter(|folder| folder.parent().is_some());
-    Ok(working.into_iter().chain([std::env::temp_dir()]).collect())
+    if let Some(address) = &args.listen {
+        server = server.listen(address);
+    }
+    if let Some(task) = &args.leader {
+        server = server.leader(task);
+    }
+    for hosts in &args.allow {
+        server = server.allow(hosts.clone());
+    }
+    for folder in &args.files {
+        ensure!(folder.is_dir(), NotFound, "--files: there is no folder {}", folder.display());
+        server = server.allow_files(folder);
+    }
+    Ok(server)
+}
+
+fn start_logging(level: LevelFilter) {
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .with_ansi(std::io::stderr().is_terminal());
+    let filter = Targets::new()
+        .with_target("rondel_worker", level)
+        .with_default(level.min(LevelFilter::ERROR));
+    tracing_subscriber::registry().with(lines).with(filter).init();
 }

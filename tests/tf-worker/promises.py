@@ -39,7 +39,7 @@ def services(c: Cluster) -> None:
 
 @promise
 def files(c: Cluster) -> None:
-    """With --files, a graph writes inside that folder, and neither beside it nor through a link."""
+    """A graph writes only inside a folder of --files: neither beside it, nor through a link, nor without one."""
     prefix = tf.placeholder(tf.string, [])
     save = on(PS, tf.raw_ops.SaveV2, prefix=prefix, tensor_names=["x"], shape_and_slices=[""], tensors=[noise(4)])
     with tempfile.TemporaryDirectory() as folder:
@@ -47,6 +47,10 @@ def files(c: Cluster) -> None:
         inside.mkdir()
         outside.mkdir()
         (inside / "link").symlink_to(outside)
+        c.kill(PS)
+        c.start(PS, options=[])
+        with tf.Session(c.target) as s, raises(tf.errors.PermissionDeniedError, "--files"):
+            s.run(save, {prefix: "model"})
         c.kill(PS)
         c.start(PS, options=["--files", str(inside)])
         with tf.Session(c.target) as s:

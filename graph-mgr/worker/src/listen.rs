@@ -1,28 +1,79 @@
 //! The sockets on which a task serves.
 
-use std::net::{TcpListener, ToSocketAddrs};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::time::Duration;
 
 use rondel_status::{Result, ensure};
+use rondel_sync::Deadline;
 use tonic::transport::server::TcpIncoming;
 
 use crate::peers::{FRAME, KEEPALIVE, WINDOW};
 use crate::service::Service;
 
-/// Binds each address of a host, such as both of `localhost`, apart from those that this machine
-/// lacks.
-pub fn bind(address: &str) -> Result<Vec<TcpListener>> {
+/// How long a task waits for its own name to appear in the DNS, and how often it asks.
+const NAME_TIMEOUT: Duration = Duration::from_secs(300);
+const NAME_RETRY: Duration = Duration::from_millis(500);
+
+/// Where Debian and its heirs map the machine's own name, although other hosts know it by another
+/// address.
+const OWN_NAME: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 1, 1));
+
+pub fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
+    Ok(look_up(address)?)
+}
+
+/// Where to listen so that the other tasks reach this one at its `address` in the cluster.
+pub fn own_addresses(address: &str) -> Result<Vec<SocketAddr>> {
+    let found = retry(|| look_up(address), NAME_TIMEOUT.into(), NAME_RETRY)?;
+    Ok(reachable(address, found))
+}
+
+fn look_up(address: &str) -> io::Result<Vec<SocketAddr>> {
     let mut addresses = Vec::from_iter(address.to_socket_addrs()?);
     addresses.sort();
     addresses.dedup();
+    Ok(addresses)
+}
+
+fn retry<T>(
+    mut look_up: impl FnMut() -> io::Result<T>,
+    deadline: Deadline,
+    pause: Duration,
+) -> io::Result<T> {
+    let mut outcome = look_up();
+    let may_pass = |error: &io::Error| error.kind() != ErrorKind::InvalidInput;
+    if let Err(error) = &outcome
+        && may_pass(error)
+    {
+        tracing::warn!(%error, "waiting for this task's own name to resolve");
+    }
+    while outcome.as_ref().is_err_and(may_pass) && !deadline.has_passed() {
+        std::thread::sleep(pause);
+        outcome = look_up();
+    }
+    outcome
+}
+
+/// If a name maps to [`OWN_NAME`], nothing says on which interface its callers come, so the task
+/// listens on all. It still admits only the hosts that it knows.
+fn reachable(address: &str, found: Vec<SocketAddr>) -> Vec<SocketAddr> {
+    let is_name = address.parse::<SocketAddr>().is_err();
+    match found.iter().find(|found| is_name && found.ip() == OWN_NAME) {
+        Some(own) => vec![(Ipv4Addr::UNSPECIFIED, own.port()).into()],
+        None => found,
+    }
+}
+
+/// Binds each address of a host, such as both of `localhost`, apart from those that this machine
+/// lacks.
+pub fn bind(addresses: Vec<SocketAddr>) -> Result<Vec<TcpListener>> {
     let mut listeners = Vec::new();
     for address in addresses {
         match TcpListener::bind(address) {
             Ok(listener) => listeners.push(listener),
             Err(error)
-                if matches!(
-                    error.kind(),
-                    std::io::ErrorKind::AddrInUse | std::io::ErrorKind::PermissionDenied
-                ) =>
+                if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) =>
             {
                 return Err(error.into());
             }
@@ -35,7 +86,11 @@ pub fn bind(address: &str) -> Result<Vec<TcpListener>> {
         "it is not an address of this machine; give one with --listen"
     );
     #[cfg(target_os = "linux")]
-    listeners.iter().for_each(tune_loopback);
+    for listener in &listeners {
+        // Its connections inherit both.
+        socket2::SockRef::from(listener).set_tcp_user_timeout(Some(crate::peers::SILENCE))?;
+        tune_loopback(listener);
+    }
     Ok(listeners)
 }
 
@@ -72,13 +127,42 @@ pub async fn serve(listener: tokio::net::TcpListener, service: Service) {
     }
 }
 
-#[cfg(all(test, target_os = "linux", not(rondel_loom)))]
+#[cfg(all(test, not(rondel_loom)))]
 mod tests {
+    use super::*;
+
+    #[cfg(target_os = "linux")]
     #[test]
-    fn connections_over_loopback_are_not_paced() {
-        let listener = super::bind("127.0.0.1:0").unwrap().remove(0);
+    fn connections_are_not_paced_over_loopback_and_end_after_a_minute_of_silence() {
+        let listener = bind(resolve("127.0.0.1:0").unwrap()).unwrap().remove(0);
         let _caller = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let name = socket2::SockRef::from(&listener.accept().unwrap().0).tcp_congestion().unwrap();
+        let (connection, _) = listener.accept().unwrap();
+        let socket = socket2::SockRef::from(&connection);
+        let name = socket.tcp_congestion().unwrap();
         assert!(name.starts_with(b"reno"), "{}", name.escape_ascii());
+        assert_eq!(socket.tcp_user_timeout().unwrap(), Some(Duration::from_secs(60)));
+    }
+
+    #[test]
+    fn a_name_is_tried_until_it_resolves_but_a_malformed_one_only_once() {
+        let attempts = |kind: ErrorKind, deadline: Deadline| {
+            let mut count = 0;
+            let look_up = || {
+                count += 1;
+                if count < 3 { Err(kind.into()) } else { Ok(()) }
+            };
+            let resolved = retry(look_up, deadline, Duration::ZERO).is_ok();
+            (count, resolved)
+        };
+        assert_eq!(attempts(ErrorKind::Other, Deadline::NEVER), (3, true));
+        assert_eq!(attempts(ErrorKind::Other, Duration::ZERO.into()), (1, false));
+        assert_eq!(attempts(ErrorKind::InvalidInput, Deadline::NEVER), (1, false));
+    }
+
+    #[test]
+    fn a_name_that_maps_to_the_machine_itself_is_served_on_every_interface() {
+        let found = || vec![SocketAddr::new(OWN_NAME, 2222)];
+        assert_eq!(reachable("node-1:2222", found()), ["0.0.0.0:2222".parse().unwrap()]);
+        assert_eq!(reachable("127.0.1.1:2222", found()), found());
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
+use hyper_util::client::legacy::connect::HttpConnector;
 use prost::Message;
 use rondel_device::DeviceName;
 use rondel_status::{Result, ensure, status};
@@ -26,6 +27,11 @@ pub const FRAME: u32 = 1 << 20;
 
 /// A host that vanishes is noticed after this long in silence, and three probes this far apart.
 pub const KEEPALIVE: Duration = Duration::from_secs(15);
+
+/// A host that acknowledges nothing for this long is gone. Keepalive alone does not notice that
+/// while a request is on its way. HTTP/2's pings would, but TensorFlow's servers refuse them.
+#[cfg(target_os = "linux")]
+pub const SILENCE: Duration = Duration::from_secs(60);
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -94,16 +100,20 @@ impl Peers {
 /// A channel that connects at its first call, and again after a failure.
 pub fn connect(address: &str) -> Result<Channel> {
     let endpoint = Endpoint::from_shared(format!("http://{address}"));
+    let mut connector = HttpConnector::new();
+    connector.set_nodelay(true);
+    connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    connector.set_keepalive(Some(KEEPALIVE));
+    connector.set_keepalive_interval(Some(KEEPALIVE));
+    connector.set_keepalive_retries(Some(3));
+    #[cfg(target_os = "linux")]
+    connector.set_tcp_user_timeout(Some(SILENCE));
     Ok(endpoint
         .map_err(|_| status!(InvalidArgument, "{address:?} is not host:port"))?
-        .connect_timeout(CONNECT_TIMEOUT)
-        .tcp_keepalive(Some(KEEPALIVE))
-        .tcp_keepalive_interval(Some(KEEPALIVE))
-        .tcp_keepalive_retries(Some(3))
         .initial_stream_window_size(WINDOW)
         .initial_connection_window_size(WINDOW)
         .max_frame_size(FRAME)
-        .connect_lazy())
+        .connect_with_connector_lazy(connector))
 }
 
 pub async fn call(mut channel: Channel, path: &str, request: Encoded) -> Result<Bytes> {

@@ -12,7 +12,7 @@ use rondel_kernel::{FileAccess, Permit};
 use rondel_status::{Result, ResultExt, ensure, status};
 
 use crate::cluster::task_of;
-use crate::listen::{bind, serve};
+use crate::listen::{bind, own_addresses, resolve, serve};
 use crate::peers::Peers;
 use crate::service::Service;
 use crate::worker::{Common, Identity, Task, Worker};
@@ -51,16 +51,16 @@ pub struct Load {
 impl Server {
     /// Starts from the task `index` of `job`, with one CPU device and no access to files.
     pub fn builder(cluster: ClusterSpec, job: &str, index: u32) -> ServerBuilder {
-        let (listen, leader, threads, allowed, folders) = Default::default();
         ServerBuilder {
             cluster,
             task: DeviceName::task(job, index),
             cpus: 1,
-            listen,
-            leader,
-            threads,
-            allowed,
-            folders,
+            listen: None,
+            leader: None,
+            threads: None,
+            memory_limit: None,
+            allowed: Vec::new(),
+            folders: Vec::new(),
         }
     }
 
@@ -114,6 +114,7 @@ pub struct ServerBuilder {
     listen: Option<String>,
     leader: Option<DeviceName>,
     threads: Option<usize>,
+    memory_limit: Option<usize>,
     allowed: Vec<Hosts>,
     folders: Vec<PathBuf>,
 }
@@ -128,6 +129,13 @@ impl ServerBuilder {
     /// The number of threads that run kernels. The default is one for each core, and at least four.
     pub fn threads(mut self, count: usize) -> Self {
         self.threads = Some(count);
+        self
+    }
+
+    /// The most bytes that each device's tensors may take. By default they share most of the
+    /// machine's memory.
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.memory_limit = Some(bytes);
         self
     }
 
@@ -156,16 +164,24 @@ impl ServerBuilder {
     }
 
     /// Binds the address, and serves until the server is dropped.
+    ///
+    /// If the task's name in the cluster does not resolve yet, as in a pod that is starting, it
+    /// tries again for five minutes.
     pub fn start(self) -> Result<Server> {
-        let Self { cluster, task, cpus, listen, leader, threads, allowed, folders } = self;
+        let Self { cluster, task, cpus, listen, leader, threads, memory_limit, allowed, folders } =
+            self;
         ensure!(cpus > 0, InvalidArgument, "a task needs a device");
         cluster.check()?;
         leader
             .iter()
             .try_for_each(|leader| cluster.address(leader).map(drop))
             .context(|| "the leader")?;
-        let address = listen.map_or_else(|| cluster.address(&task).map(String::from), Ok)?;
-        let listeners = bind(&address).context(|| format!("{task} cannot listen on {address}"))?;
+        let (address, addresses) = match &listen {
+            Some(address) => (&**address, resolve(address)),
+            None => (cluster.address(&task)?, own_addresses(cluster.address(&task)?)),
+        };
+        let listeners =
+            addresses.and_then(bind).context(|| format!("{task} cannot listen on {address}"))?;
         let addresses =
             listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
         let files = Arc::<FileAccess>::default();
@@ -181,6 +197,7 @@ impl ServerBuilder {
             cpus,
             Pool::new(threads.unwrap_or(cores.max(MIN_THREADS))),
             files,
+            memory_limit,
         ));
         let common = Common { identity, steps: Arc::default(), leader: Arc::default() };
         let own =

@@ -38,10 +38,16 @@ pub struct Identity {
     incarnations: Vec<u64>,
     pub pool: Pool,
     files: Arc<FileAccess>,
+    memory_limit: Option<usize>,
 }
 
 impl Identity {
-    pub fn new(cpus: usize, pool: Pool, files: Arc<FileAccess>) -> Self {
+    pub fn new(
+        cpus: usize,
+        pool: Pool,
+        files: Arc<FileAccess>,
+        memory_limit: Option<usize>,
+    ) -> Self {
         let seed = RandomState::new();
         Self {
             incarnations: (0..cpus.min(Client::MAX_DEVICES + 1))
@@ -49,6 +55,7 @@ impl Identity {
                 .collect(),
             pool,
             files,
+            memory_limit,
         }
     }
 
@@ -90,15 +97,18 @@ impl Task {
         let Common { identity, steps, leader: tables } = common;
         let peers = Arc::new(peers);
         peers.cluster.check()?;
-        let client = Client::builder()
-            .task(peers.task.job.as_deref().unwrap_or(""), peers.task.task.unwrap_or(0));
-        let client =
-            client.cpus(identity.incarnations.len()).pool(identity.pool.clone()).build()?;
+        let mut client = Client::builder()
+            .task(peers.task.job.as_deref().unwrap_or(""), peers.task.task.unwrap_or(0))
+            .cpus(identity.incarnations.len())
+            .pool(identity.pool.clone());
+        if let Some(bytes) = identity.memory_limit {
+            client = client.memory_limit(bytes);
+        }
         let leader = (
             leader.or_else(|| peers.cluster.leader()).unwrap_or_else(|| peers.task.clone()),
             tables,
         );
-        let runtime = Runtime::builder(client)
+        let runtime = Runtime::builder(client.build()?)
             .service(identity.files.clone())
             .remote_rendezvous(Arc::new(Puller { steps: steps.clone(), peers: peers.clone() }));
         let shared = collectives::Shared {
