@@ -24,6 +24,10 @@ pub struct GraphArgs {
     /// The number of threads that the devices share [default: one for each core].
     #[arg(long, value_name = "N", help_heading = "Devices", value_parser = clap::value_parser!(u16).range(1..))]
     threads: Option<u16>,
+    /// The most memory for each device's tensors, such as 4GiB [default: most of the machine's or
+    /// the cgroup's, for all devices together].
+    #[arg(long, value_name = "SIZE", help_heading = "Devices", value_parser = crate::bytes::parse)]
+    memory: Option<usize>,
     /// Put nodes that ask for an absent device on the nearest one.
     #[arg(long, help_heading = "Devices")]
     soft_placement: bool,
@@ -52,6 +56,9 @@ impl GraphArgs {
             process.job().map_or_else(|| Ok(Client::builder().cpus(cpus)), |job| job.cpus(cpus))?;
         if let Some(threads) = self.threads {
             client = client.threads(threads.into());
+        }
+        if let Some(bytes) = self.memory {
+            client = client.memory_limit(bytes);
         }
         self.gpus.runtime(client, cpus, process)?.algorithm(self.algorithm).build()
     }

@@ -13,8 +13,8 @@ pub enum Failure {
     Status(Status),
     /// The call was wrong: status 2, as for clap's own errors.
     Usage(String),
-    /// The user interrupted it: status 130, as shells expect.
-    Interrupted(String),
+    /// A signal ended it, and calls for this status.
+    Interrupted(String, u8),
     /// A launched job failed: its own status.
     Job(String, u8),
     /// This process, or another of its job, has said why.
@@ -32,28 +32,42 @@ impl From<Status> for Failure {
 }
 
 impl Failure {
-    pub fn report(self) -> ExitCode {
-        let (text, code) = match self {
-            Self::Status(status) => (format!("error: {status}"), 1),
+    pub fn of_standard_output(error: Status) -> Self {
+        let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref());
+        match cause.map(io::Error::kind) {
+            Some(io::ErrorKind::BrokenPipe) => Self::OutputClosed,
+            _ => error.context("standard output").into(),
+        }
+    }
+
+    /// Says on standard error why the command failed.
+    pub fn report(&self) {
+        match self {
+            Self::Status(status) => note(format_args!("error: {status}")),
             Self::Usage(text) => {
-                (format!("error: {text}\n\nFor more information, try '--help'."), 2)
+                note(format_args!("error: {text}\n\nFor more information, try '--help'."));
             }
-            Self::Interrupted(text) => (text, 130),
-            Self::Job(text, code) => (format!("error: {text}"), code),
-            Self::Reported(code) => return code,
-            Self::OutputClosed => return ExitCode::SUCCESS,
-        };
-        note(text);
-        ExitCode::from(code)
+            Self::Interrupted(text, _) => note(text),
+            Self::Job(text, _) => note(format_args!("error: {text}")),
+            Self::Reported(_) | Self::OutputClosed => {}
+        }
+    }
+
+    pub fn exit_code(&self) -> ExitCode {
+        match *self {
+            Self::Status(_) => ExitCode::FAILURE,
+            Self::Usage(_) => ExitCode::from(2),
+            Self::Interrupted(_, status) | Self::Job(_, status) => ExitCode::from(status),
+            Self::Reported(code) => code,
+            Self::OutputClosed => ExitCode::SUCCESS,
+        }
     }
 }
 
 /// Writes a line to standard output.
 pub fn print(line: impl Display) -> Outcome {
-    writeln!(io::stdout().lock(), "{}", harmless(line)).map_err(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => Failure::OutputClosed,
-        _ => Status::from(error).context("standard output").into(),
-    })
+    let written = writeln!(io::stdout().lock(), "{}", harmless(line));
+    written.map_err(|error| Failure::of_standard_output(error.into()))
 }
 
 /// Writes a line to standard error, if that is open.

@@ -1,6 +1,7 @@
 //! The `rondel` command.
 
 mod bench;
+mod bytes;
 mod devices;
 mod failure;
 mod gpus;
@@ -8,11 +9,13 @@ mod inspect;
 mod launch;
 mod processes;
 mod run;
+mod signals;
 mod worker;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// A distributed runtime for ML: runs TensorFlow graphs across devices, and collectives across
 /// processes.
@@ -37,7 +40,16 @@ enum Command {
     },
 }
 
+/// A rank holds a few descriptors for each peer, so the usual soft limit of 1024 would end a job
+/// near 500 ranks. The ranks that `launch` starts inherit the new one.
+fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    // Where the system refuses, a job that is too large says so when it joins.
+    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
 fn main() -> ExitCode {
+    raise_descriptor_limit();
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(&args),
         Command::Inspect(args) => inspect::main(&args),
@@ -50,5 +62,7 @@ fn main() -> ExitCode {
             failure::print(String::from_utf8_lossy(&script).trim_end())
         }
     };
-    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+    let Err(failure) = outcome else { return ExitCode::SUCCESS };
+    failure.report();
+    failure.exit_code()
 }

@@ -5,11 +5,11 @@
 
 use std::time::Instant;
 
-use rondel_collectives::{Algorithm, Group, Join, ReduceOp, Transport};
+use rondel_collectives::{Algorithm, Group, ReduceOp, Transport};
 use rondel_status::{Result, Status, ensure, status};
 
 use crate::failure::{Outcome, print};
-use crate::launch;
+use crate::{launch, processes};
 
 /// Each size is run until it has moved this much, within these numbers of calls.
 const BYTES_PER_SIZE: usize = 256 << 20;
@@ -49,20 +49,13 @@ pub struct Args {
 }
 
 fn parse_bytes(text: &str) -> Result<usize, String> {
-    let unit = [("KiB", 10), ("MiB", 20), ("GiB", 30)]
-        .into_iter()
-        .find_map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)));
-    let (digits, shift) = unit.unwrap_or((text, 0));
-    let bytes =
-        digits.trim().parse::<usize>().ok().and_then(|number| number.checked_mul(1 << shift));
-    bytes
-        .filter(|bytes| bytes % size_of::<f32>() == 0)
-        .ok_or_else(|| "expected a multiple of 4, such as 8 or 64KiB".into())
+    let bytes = crate::bytes::parse(text)?;
+    if bytes % size_of::<f32>() == 0 { Ok(bytes) } else { Err("expected a multiple of 4".into()) }
 }
 
 /// Runs the benchmark, as the whole job or as one of its ranks.
 pub fn main(args: &Args) -> Outcome {
-    let join = Join::from_env()?;
+    let join = processes::join_from_env()?;
     match args.transport {
         Some(Links::Thread) => std::thread::scope(|scope| {
             let groups = Group::threads(args.ranks.into())?;

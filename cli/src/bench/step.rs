@@ -4,11 +4,12 @@ use std::time::{Duration, Instant};
 
 use rondel_outfeed::Receiver;
 use rondel_status::Result;
+use rondel_sync::{CancelToken, Deadline};
 use serde_json::json;
 
 use crate::failure::{Outcome, print};
 use crate::processes::{self, Process};
-use crate::run::{self, Job};
+use crate::run::{self, Workload};
 
 /// Without `--steps`, it measures for this long, and at least [`MIN_STEPS`] steps.
 const DURATION: Duration = Duration::from_millis(500);
@@ -31,18 +32,22 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Outcome {
-    processes::together(&args.run, &Default::default(), |process| bench(args, process))
+    let never = CancelToken::new();
+    processes::together(&never, |process| bench(args, process, &never))
 }
 
-fn bench(args: &Args, process: &Process) -> Outcome {
+fn bench(args: &Args, process: &Process, interrupt: &CancelToken) -> Outcome {
     let options = run::step_options(&args.run);
-    let mut job = Job::open(&args.run, &options, process)?;
-    let is_idle = job.is_idle();
-    let clients = (!args.run.watch.is_empty()).then(|| job.session.runtime().client());
-    let mut receiver = Receiver::new(|_, _, _| Ok(()), clients, run::WATCH_QUEUE_BYTES)?;
+    let mut workload = Workload::plan(&args.run, process, interrupt)?;
+    workload.initialise(&args.run, args.run.restore.as_deref(), &options)?;
+    let is_idle = workload.is_idle();
+    let client = (!args.run.watch.is_empty()).then(|| workload.session.runtime().client());
+    let mut receiver = Receiver::new(|_, _, _| Ok(()), client, run::WATCH_QUEUE_BYTES)?;
     receiver.start()?;
-    let (feeds, _) = job.data.at(0)?;
-    let step = || job.step.call_with(feeds, &options).map(drop);
+    workload.data.advance_to(0)?;
+    let feeds = workload.data.values();
+    let callable = &workload.step;
+    let step = || callable.call_with(feeds, &options).map(drop);
     (0..WARM_UP_STEPS).try_for_each(|_| step())?;
 
     // Processes must run equally many steps, so they cannot each go by the clock.
@@ -50,11 +55,9 @@ fn bench(args: &Args, process: &Process) -> Outcome {
     if count.is_none() && process.job().is_some() {
         let start = Instant::now();
         (0..MIN_STEPS).try_for_each(|_| step())?;
-        count = Some(
-            process
-                .first(DURATION.div_duration_f64(start.elapsed() / MIN_STEPS as u32) as u64)?
-                .max(MIN_STEPS),
-        );
+        let fitting = DURATION.div_duration_f64(start.elapsed() / MIN_STEPS as u32) as u64;
+        let [by_rank_0] = process.gather([fitting], Deadline::NEVER)?[0];
+        count = Some(by_rank_0.max(MIN_STEPS));
     }
     if is_idle {
         return Ok(());

@@ -1,23 +1,24 @@
 //! `rondel launch`: starts the ranks of a job on this machine, and leaves none of them behind.
 
-mod job;
 mod output;
+mod ranks;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, mpsc};
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc;
 use std::thread;
 
 use rondel_status::{Result, ResultExt, status};
-use rustix::process::{Pid, Signal};
+use rustix::process::Pid;
 
-use self::job::{End, Job};
 use self::output::forward;
+use self::ranks::{Cause, End, Event, Ranks};
 use crate::failure::{Failure, Outcome};
+use crate::signals::{self, Signal};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -44,41 +45,43 @@ impl Args {
 
 /// Runs the job. The exit status is that of the first rank to fail.
 pub fn main(args: &Args) -> Outcome {
-    let Some((rank, end)) = run(args)? else { return Ok(()) };
-    let who = rank.map_or_else(|| "the job".into(), |rank| format!("rank {rank}"));
+    let (who, end) = match run(args)? {
+        None => return Ok(()),
+        Some(Cause::Rank { rank, end, .. }) => (format!("rank {rank}"), end),
+        Some(Cause::Signal(signal)) => ("the job".into(), End::Signal(signal.as_raw())),
+    };
     Err(Failure::Job(format!("{who} {end}"), end.code()))
 }
 
-fn run(args: &Args) -> Result<Option<(Option<u16>, End)>> {
-    let interrupt = Arc::new(AtomicUsize::new(0));
-    for signal in [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT].map(Signal::as_raw) {
-        signal_hook::flag::register_usize(signal, interrupt.clone(), signal as usize)?;
-    }
+fn run(args: &Args) -> Result<Option<Cause>> {
+    let (report, events) = mpsc::channel();
+    let report_signal = report.clone();
+    signals::watch(&[&signals::ENDING[..], &[Signal::QUIT]].concat(), move |signal| {
+        _ = report_signal.send(Event::Signalled(signal));
+    })?;
     let variables = variables(args.ranks)?;
-    let over = AtomicBool::new(false);
+    let over = &AtomicBool::new(false);
     thread::scope(|scope| {
-        let mut job = Job { ranks: Vec::new(), over: &over };
-        let (report, ends) = mpsc::channel();
+        let mut ranks = Ranks { children: Vec::new(), over };
         for rank in 0..args.ranks {
             let mut child = start(&args.command, rank, &variables)
                 .context(|| format!("starting {}", args.command[0].display()))?;
             let pid = Pid::from_child(&child);
-            let streams = child.stdout.take().zip(child.stderr.take());
-            job.ranks.push(child);
-            let label = if args.no_labels { String::new() } else { format!("[{rank}] ") };
-            let label_too = label.clone();
-            let report = report.clone();
-            let over = &over;
-            if let Some((stdout, stderr)) = streams {
-                thread::Builder::new()
-                    .spawn_scoped(scope, move || forward(stdout, io::stdout(), &label, over))?;
-                thread::Builder::new()
-                    .spawn_scoped(scope, move || forward(stderr, io::stderr(), &label_too, over))?;
-            }
+            let stdout = child.stdout.take().expect("it is piped");
+            let stderr = child.stderr.take().expect("it is piped");
+            ranks.children.push(child);
+
+            let label = move || if args.no_labels { String::new() } else { format!("[{rank}] ") };
+            let report = &report;
             thread::Builder::new()
-                .spawn_scoped(scope, move || report.send((rank, End::of(pid))))?;
+                .spawn_scoped(scope, move || forward(stdout, io::stdout(), &label(), over))?;
+            thread::Builder::new()
+                .spawn_scoped(scope, move || forward(stderr, io::stderr(), &label(), over))?;
+            thread::Builder::new().spawn_scoped(scope, move || {
+                report.send(Event::Ended { rank, end: End::of(pid) })
+            })?;
         }
-        Ok(job.supervise(&ends, &interrupt, args.keep_going))
+        Ok(ranks.supervise(&events, args.keep_going))
     })
 }
 

@@ -1,5 +1,9 @@
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use crate::devices::GraphArgs;
 
@@ -19,7 +23,7 @@ pub struct Args {
     #[arg(long, value_name = "N", help_heading = "Steps")]
     pub steps: Option<u64>,
     /// A tensor's value, from a `.npy` or `.npz` file.
-    #[arg(long, value_name = "TENSOR=FILE", value_parser = parse_feed, help_heading = "Steps")]
+    #[arg(long, value_name = "TENSOR=FILE", value_parser = OsStringValueParser::new().try_map(parse_feed), help_heading = "Steps")]
     pub feed: Vec<(String, PathBuf)>,
     /// A node to run in each step.
     #[arg(long, value_name = "NODE", help_heading = "Steps")]
@@ -43,9 +47,15 @@ pub struct Args {
     /// Skip the last batch of an epoch if it is short.
     #[arg(long, requires = "batch", help_heading = "Data")]
     pub drop_remainder: bool,
+    /// A fetch that has a row for each row of a batch, if the graph does not show that.
+    #[arg(long, value_name = "TENSOR", requires = "batch", help_heading = "Data")]
+    pub join: Vec<String>,
+    /// A fetch of which only the last step's value is wanted.
+    #[arg(long, value_name = "TENSOR", requires = "batch", help_heading = "Data")]
+    pub last: Vec<String>,
 
-    /// Write the fetches to this file, and do not print them.
-    #[arg(long, value_name = "RESULT.npz", help_heading = "Output")]
+    /// Write the fetches to this `.npz`, `.npy` or `.json` file. `-` is JSON on standard output.
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub out: Option<PathBuf>,
     /// A tensor to show from every step, while the run goes on.
     #[arg(long, value_name = "TENSOR", help_heading = "Output")]
@@ -54,7 +64,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE.json", help_heading = "Output")]
     pub trace: Option<PathBuf>,
 
-    /// Write the variables to a checkpoint after the last step.
+    /// Write the variables to a checkpoint after the last step, or at Ctrl-C or SIGTERM. The same
+    /// command then resumes.
     #[arg(long, value_name = "PREFIX", help_heading = "Checkpoints")]
     pub save: Option<PathBuf>,
     /// Also write it after every N steps.
@@ -66,10 +77,12 @@ pub struct Args {
     pub restore: Option<PathBuf>,
 }
 
-fn parse_feed(text: &str) -> Result<(String, PathBuf), &'static str> {
-    let parts =
-        text.split_once('=').filter(|(tensor, file)| !tensor.is_empty() && !file.is_empty());
-    parts.map(|(tensor, file)| (tensor.into(), file.into())).ok_or("expected TENSOR=FILE.npy")
+fn parse_feed(word: OsString) -> Result<(String, PathBuf), &'static str> {
+    let mut parts = word.as_bytes().splitn(2, |&byte| byte == b'=').filter(|part| !part.is_empty());
+    match (parts.next().map(str::from_utf8), parts.next()) {
+        (Some(Ok(tensor)), Some(file)) => Ok((tensor.into(), OsStr::from_bytes(file).into())),
+        _ => Err("expected TENSOR=FILE.npy"),
+    }
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {

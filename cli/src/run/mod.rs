@@ -1,157 +1,178 @@
 //! `rondel run`.
+//!
+//! All that can be refused is refused before the first step. [`workload`] plans the step,
+//! [`reports`] and [`output`] settle what becomes of its fetches, [`resume`] and [`schedule`] which
+//! steps are to be made, and [`steps`] makes them.
 
 mod args;
+mod batches;
+mod compare;
 mod data;
-mod job;
-mod progress;
+mod digest;
+mod effects;
+mod interrupt;
+mod json;
+mod monitor;
+mod naming;
+mod output;
+mod preview;
+mod reports;
 mod results;
+mod resume;
+mod rows;
 mod schedule;
+mod steps;
+mod stop;
 mod trace;
+mod workload;
 
-use std::path::Path;
+use std::process::ExitCode;
 use std::sync::Arc;
 
-pub use args::Args;
-pub use job::Job;
-use progress::Progress;
-use results::Results;
-use rondel_graph_mgr::{CancelToken, Collector, StepOptions};
-use rondel_outfeed::Receiver;
-use rondel_status::{Result, ensure, status};
-use rondel_tensor::Tensor;
-use schedule::Schedule;
+use rondel_graph_mgr::{Collector, StepOptions};
+use rondel_npy::Destination;
+use rondel_status::{Result, bail};
 
-use crate::failure::{Failure, Outcome, note, print};
+pub use self::args::Args;
+use self::batches::LastEpoch;
+use self::effects::Effect;
+use self::interrupt::Interrupt;
+use self::output::Output;
+use self::results::Results;
+use self::resume::Identity;
+use self::rows::Report;
+use self::schedule::{Plan, Progress, Schedule};
+pub use self::steps::WATCH_QUEUE_BYTES;
+use self::steps::{Ending, Saving, Steps};
+pub use self::workload::Workload;
+use crate::failure::{Failure, Outcome, note};
 use crate::processes::{self, Process};
 
-/// How far the watched values may lag behind the steps.
-pub const WATCH_QUEUE_BYTES: usize = 8 << 20;
-
 pub fn main(args: &Args) -> Outcome {
-    let interrupt = cancel_on_interrupt()?;
-    processes::together(args, &interrupt, |process| run(args, process, &interrupt))
-}
-
-fn run(args: &Args, process: &Process, interrupt: &CancelToken) -> Outcome {
-    let out = args.out.clone().filter(|_| process.reports());
-    let trace = args.trace.as_ref().map(|path| process.own_file(path));
-    [&out, &trace].into_iter().flatten().try_for_each(|path| check_writable(path))?;
-    let collector = Arc::new(Collector::new());
-    let mut options = step_options(args).cancelled_by(interrupt.clone());
-    if args.trace.is_some() {
-        options = options.collector(collector.clone());
-    }
-
-    let outcome = Job::open(args, &options, process).and_then(|mut job| {
-        if job.is_idle() {
-            return Ok(());
+    let interrupt = Interrupt::watch()?;
+    let work = |process: &Process| match traced(args, process, &interrupt) {
+        Err(Failure::Status(error)) if interrupt.token().is_cancelled() => {
+            Err(Failure::Interrupted(error.to_string(), interrupt.status().unwrap_or(1)))
         }
-        let fetched = run_steps(args, &mut job, &options, interrupt, process.reports())?;
-        if process.reports() { report(args, &job.fetches, &fetched) } else { Ok(()) }
-    });
-    // A trace is most wanted when the run has failed.
-    let traced = trace.as_ref().map_or(Ok(()), |path| trace::write(path, &collector));
-    match outcome {
-        Err(Failure::Status(error)) if interrupt.is_cancelled() => {
-            Err(Failure::Interrupted(error.to_string()))
-        }
-        outcome => outcome.and(Ok(traced?)),
+        outcome => outcome,
+    };
+    match processes::together(interrupt.token(), work)? {
+        Ending::Finished => Ok(()),
+        Ending::Stopped(status) => Err(Failure::Reported(ExitCode::from(status))),
     }
 }
 
 pub fn step_options(args: &Args) -> StepOptions {
-    args.timeout.into_iter().fold(StepOptions::new(), StepOptions::timeout)
+    let options = StepOptions::new().alone(true);
+    match args.timeout {
+        Some(timeout) => options.timeout(timeout),
+        None => options,
+    }
 }
 
-/// A run may take hours, so a mistyped path should not wait for its end.
-fn check_writable(path: &Path) -> Result<()> {
-    let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    ensure!(
-        folder.is_dir(),
-        NotFound,
-        "cannot write {}: there is no folder {}",
-        path.display(),
-        folder.display()
-    );
-    ensure!(!path.is_dir(), InvalidArgument, "cannot write {}: it is a folder", path.display());
-    Ok(())
+fn traced(args: &Args, process: &Process, interrupt: &Interrupt) -> Outcome<Ending> {
+    let options = step_options(args).cancelled_by(interrupt.token().clone());
+    let Some(path) = &args.trace else { return run(args, process, interrupt, &options) };
+    let destination = Destination::open(process.own_file(path))?;
+    let collector = Arc::new(Collector::new());
+    let outcome = run(args, process, interrupt, &options.collector(collector.clone()));
+    // A trace is most wanted when the run has failed.
+    let written = trace::write(&destination, &collector);
+    let ending = outcome?;
+    written?;
+    Ok(ending)
 }
 
-/// The first Ctrl-C cancels the step. A second does not wait for its kernels.
-fn cancel_on_interrupt() -> Result<CancelToken> {
-    let token = CancelToken::new();
-    let interrupt = token.clone();
-    let handler = move || {
-        if !interrupt.cancel(status!(Cancelled, "interrupted")) {
-            std::process::exit(130);
-        }
-    };
-    ctrlc::set_handler(handler)
-        .map_err(|error| status!(Internal, "cannot watch for Ctrl-C: {error}"))?;
-    Ok(token)
-}
-
-fn run_steps(
+fn run(
     args: &Args,
-    job: &mut Job,
+    process: &Process,
+    interrupt: &Interrupt,
     options: &StepOptions,
-    interrupt: &CancelToken,
-    reports: bool,
-) -> Result<Vec<Tensor>> {
-    let schedule = Schedule::new(args, &job.data, &job.notes);
-    let steps = schedule.steps.clone();
-    if reports && steps.start > 0 && !steps.is_empty() {
+) -> Outcome<Ending> {
+    let out = args.out.as_deref().filter(|_| process.reports());
+    let output = out.map(|path| Output::open(path, args)).transpose()?;
+    let workload = Workload::plan(args, process, interrupt.token())?;
+    let fetches = workload.fetches.clone();
+    let reports = reports::decide(args, &workload)?;
+    if let Some(output) = &output {
+        output.check_fetches(&workload.fetch_types()?)?;
+    }
+
+    let identify = || Identity::new(args, &workload, interrupt.token());
+    let mut identity = None;
+    let mut checkpoint = args.restore.as_deref();
+    if let Some(prefix) = &args.save {
+        workload.session.check_save(prefix, options)?;
+        if identity.insert(identify()?).was_cut_short_at(prefix, process)? {
+            checkpoint = Some(prefix);
+        }
+    }
+    let notes = workload.initialise(args, checkpoint, options)?;
+    let mut saved = Progress::default();
+    if resume::has_same_work(args, &workload, &notes) {
+        let identity = if let Some(known) = &identity { known } else { &identify()? };
+        saved = identity.progress(&notes, process.reports());
+    }
+
+    let per_epoch = workload.data.batches().map_or(1, |batches| batches.per_epoch);
+    let plan = Plan { epochs: args.epochs, steps: args.steps, per_epoch };
+    let mut schedule = Schedule::new(plan, saved);
+    let joined = fetches.iter().zip(&reports).find(|&(_, &report)| report == Report::Joined);
+    let epoch =
+        joined.map(|(name, _)| cover_rows(args, &workload, name, &mut schedule)).transpose()?;
+    if process.reports() {
+        announce(&workload, &schedule, epoch.as_ref());
+    }
+
+    let results = Results::new(&fetches, &reports, epoch, output.as_ref());
+    let saving = args.save.as_deref().zip(identity.as_ref());
+    let saving = saving.map(|(prefix, identity)| Saving { prefix, identity });
+    Steps { args, process, interrupt, options, workload, schedule, results, saving }.run()
+}
+
+/// A joined fetch needs every step of the last epoch, and a resumed run may begin inside it. Steps
+/// that change nothing are then simply made again.
+fn cover_rows(
+    args: &Args,
+    workload: &Workload,
+    fetch: &str,
+    schedule: &mut Schedule,
+) -> Result<LastEpoch> {
+    let batches = workload.data.batches().expect("only batches are joined");
+    let epoch = batches.last_epoch(schedule.steps.end);
+    if epoch.start < schedule.steps.start && !schedule.steps.is_empty() {
+        if args.steps.is_some() || Effect::of_step(workload.graph()?) != Effect::None {
+            bail!(
+                FailedPrecondition,
+                "'{fetch}' would lack the rows of steps {} to {}, which ran before the checkpoint \
+                 was saved; leave it out or add `--last {fetch}`, and fetch it in a run of its own",
+                epoch.start + 1,
+                schedule.steps.start
+            );
+        }
+        schedule.steps.start = epoch.start;
+    }
+    Ok(epoch)
+}
+
+fn announce(workload: &Workload, Schedule { steps, .. }: &Schedule, epoch: Option<&LastEpoch>) {
+    if steps.is_empty() {
+        return;
+    }
+    if steps.start > 0 {
         note(format_args!(
             "note: resuming with step {}, up to step {}",
             steps.start + 1,
             steps.end
         ));
     }
-    let progress = Arc::new(Progress::new(if reports { &steps } else { &(0..0) }, &args.watch));
-    let display = progress.clone();
-    let clients = (!args.watch.is_empty()).then(|| job.session.runtime().client());
-    let mut receiver =
-        Receiver::new(move |_, _, values| display.show(&values), clients, WATCH_QUEUE_BYTES)?;
-    receiver.start()?;
-
-    let save = |position| {
-        args.save
-            .iter()
-            .try_for_each(|prefix| job.session.save_with(prefix, &schedule.notes(position)))
-    };
-    let mut results = Results::default();
-    let outcome = steps.clone().try_for_each(|position| {
-        let mut step = || {
-            interrupt.check()?;
-            results.release();
-            if position.is_multiple_of(job.data.steps_per_epoch()) {
-                results.start_epoch();
-            }
-            let (feeds, rows) = job.data.at(position)?;
-            results.record(job.step.call_with(feeds, options)?, rows);
-            Result::<()>::Ok(())
-        };
-        step().map_err(|error| {
-            if steps.end > 1 { error.context(format_args!("step {}", position + 1)) } else { error }
-        })?;
-        progress.step_done();
-        let is_due = args.save_every.is_some_and(|every| (position + 1).is_multiple_of(every))
-            && position + 1 < steps.end;
-        if is_due { save(position + 1) } else { Ok(()) }
-    });
-    let watched = receiver.finish();
-    progress.finish();
-    outcome.and_then(|()| save(steps.end)).and(watched)?;
-    results.finish()
-}
-
-fn report(args: &Args, names: &[String], values: &[Tensor]) -> Outcome {
-    match &args.out {
-        Some(path) => Ok(rondel_npy::write_npz(path, names.iter().zip(values))?),
-        None => names.iter().zip(values).try_for_each(|(name, value)| match value.rank() {
-            0 => print(format_args!("{name} = {value:#}")),
-            _ => print(format_args!("{name} = {value}")),
-        }),
+    if let Some(LastEpoch { row_count, .. }) = epoch
+        && let Some(batches) = workload.data.batches()
+        && *row_count < batches.rows
+    {
+        note(format_args!(
+            "note: the last epoch gets {row_count} of the {} rows, so joined fetches have only those",
+            batches.rows
+        ));
     }
 }

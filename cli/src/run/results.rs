@@ -1,80 +1,156 @@
-//! The fetches that a run reports: the last step's, or with `--batch`, the rows of the last epoch
-//! joined.
+//! The fetches that a run reports: the last step's, or the rows of the last epoch joined.
 
-use rondel_status::Result;
-use rondel_tensor::{DType, Tensor};
+use rondel_npy::{Chunks, Spool};
+use rondel_status::{Result, ResultExt, ensure};
+use rondel_tensor::{Shape, Tensor};
 
-#[derive(Default)]
-pub struct Results {
-    last: Vec<Tensor>,
-    /// The rows of this epoch's batches so far.
-    rows: Vec<usize>,
-    /// For each fetch, its value for each of those batches, as long as each had a row for each row
-    /// that was fed.
-    pieces: Vec<Option<Vec<Tensor>>>,
+use super::batches::LastEpoch;
+use super::output::Output;
+use super::preview::Preview;
+use super::reports;
+use super::rows::Report;
+use crate::failure::{Outcome, print};
+
+pub struct Results<'a> {
+    fetches: Vec<Fetch<'a>>,
+    /// Without one, the fetches are printed.
+    output: Option<&'a Output>,
+    /// Present if a fetch is joined.
+    epoch: Option<LastEpoch>,
 }
 
-impl Results {
-    pub fn start_epoch(&mut self) {
-        self.rows.clear();
-        self.pieces.clear();
+struct Fetch<'a> {
+    name: &'a str,
+    report: Report,
+    /// The shape of a row of a joined fetch, as the first batch showed it.
+    row_shape: Option<Shape>,
+    value: Value,
+}
+
+enum Value {
+    Pending,
+    Last(Tensor),
+    Printed(Preview),
+    Spooled(Spool),
+}
+
+impl<'a> Results<'a> {
+    pub fn new(
+        names: &'a [String],
+        reports: &[Report],
+        epoch: Option<LastEpoch>,
+        output: Option<&'a Output>,
+    ) -> Self {
+        let fetch = |(name, &report): (&'a String, _)| Fetch {
+            name,
+            report,
+            row_shape: None,
+            value: Value::Pending,
+        };
+        Self { fetches: names.iter().zip(reports).map(fetch).collect(), output, epoch }
     }
 
-    pub fn record(&mut self, fetched: Vec<Tensor>, rows: Option<Vec<usize>>) {
-        if let Some(rows) = rows {
-            self.pieces.resize(fetched.len(), Some(Vec::new()));
-            for (pieces, value) in self.pieces.iter_mut().zip(&fetched) {
-                let has_rows = value.dims().first() == Some(&rows.len());
-                pieces.take_if(|pieces| {
-                    !has_rows
-                        || pieces
-                            .first()
-                            .is_some_and(|first| first.dims()[1..] != value.dims()[1..])
-                });
-                pieces.iter_mut().for_each(|pieces| pieces.push(value.clone()));
+    /// Takes what the step at `position` fetched for these `rows` of the files. Every step is
+    /// checked, so that a fetch that cannot be reported is found in the first epoch.
+    pub fn record(
+        &mut self,
+        position: u64,
+        is_last: bool,
+        rows: &[usize],
+        fetched: Vec<Tensor>,
+    ) -> Result<()> {
+        for (fetch, value) in self.fetches.iter_mut().zip(fetched) {
+            if let Some(output) = self.output.filter(|_| is_last || fetch.report == Report::Joined)
+            {
+                output.check_value(fetch.name, &value)?;
             }
-            self.rows.extend(rows);
-        }
-        self.last = fetched;
-    }
-
-    /// Drops the last step's tensors, so that the next can update the variables that they may be
-    /// views of.
-    pub fn release(&mut self) {
-        self.last.clear();
-    }
-
-    pub fn finish(mut self) -> Result<Vec<Tensor>> {
-        let mut order = Vec::from_iter(0..self.rows.len());
-        order.sort_unstable_by_key(|&index| self.rows[index]);
-        for (last, pieces) in self.last.iter_mut().zip(&self.pieces) {
-            if let Some(pieces) = pieces {
-                *last = join(pieces, &order)?;
+            match (fetch.report, &self.epoch) {
+                (Report::Joined, Some(epoch)) => {
+                    let batch = fetch.as_rows(value, rows.len())?;
+                    if position >= epoch.start {
+                        let joined = fetch.join(&batch, rows, epoch, self.output);
+                        joined.context(|| format!("keeping the rows of '{}'", fetch.name))?;
+                    }
+                }
+                (Report::LastIfScalar, _) if value.rank() > 0 => {
+                    return Err(reports::undecided(fetch.name));
+                }
+                // An earlier value is not kept, since a variable whose buffer it shares could then
+                // not be updated in place.
+                _ if is_last => fetch.value = Value::Last(value),
+                _ => {}
             }
         }
-        Ok(self.last)
+        Ok(())
+    }
+
+    pub fn report(self) -> Outcome {
+        let mut arrays: Vec<(&str, &dyn Chunks)> = Vec::new();
+        for Fetch { name, value, .. } in &self.fetches {
+            match value {
+                Value::Pending => {}
+                Value::Spooled(spool) => arrays.push((name, spool)),
+                Value::Last(value) if self.output.is_some() => arrays.push((name, value)),
+                Value::Last(value) if value.rank() == 0 => {
+                    print(format_args!("{name} = {value:#}"))?
+                }
+                Value::Last(value) => print(format_args!("{name} = {value}"))?,
+                Value::Printed(preview) => print(format_args!("{name} = {preview}"))?,
+            }
+        }
+        self.output.map_or(Ok(()), |output| output.write(&arrays))
     }
 }
 
-/// The rows of `pieces`, laid end to end and then taken in `order`.
-fn join(pieces: &[Tensor], order: &[usize]) -> Result<Tensor> {
-    fn pick<T: Clone>(pieces: Vec<&[T]>, order: &[usize]) -> Vec<T> {
-        let width = pieces.iter().map(|piece| piece.len()).sum::<usize>() / order.len();
-        let rows: Vec<&[T]> =
-            pieces.into_iter().flat_map(|piece| piece.chunks(width.max(1))).collect();
-        order.iter().filter_map(|&index| rows.get(index).copied()).collect::<Vec<_>>().concat()
+impl Fetch<'_> {
+    /// Checks that `value` has `count` rows, each like those of the earlier batches.
+    fn as_rows(&mut self, mut value: Tensor, count: usize) -> Result<Tensor> {
+        let name = self.name;
+        // A `Squeeze` without axes drops that of the rows too, if a short batch has only one.
+        if count == 1 && self.row_shape.as_ref() == Some(value.shape()) {
+            let mut shape = value.shape().clone();
+            shape.insert(0, 1);
+            value = value.reshape(shape)?;
+        }
+        ensure!(
+            value.dims().first() == Some(&count),
+            InvalidArgument,
+            "cannot join '{name}': it has the shape {} for a batch of {count} rows; \
+             `--last {name}` gives its value in the last step",
+            value.shape()
+        );
+        let row_shape = Shape::from(&value.dims()[1..]);
+        let earlier = self.row_shape.get_or_insert_with(|| row_shape.clone());
+        ensure!(
+            *earlier == row_shape,
+            InvalidArgument,
+            "cannot join '{name}': its rows had the shape {earlier}, and now have {row_shape}; pad \
+             them to one shape in the graph, or give `--last {name}` for the last step's value"
+        );
+        Ok(value)
     }
-    let mut shape = pieces[0].shape().clone();
-    shape[0] = order.len();
-    match pieces[0].dtype() {
-        DType::String => Tensor::from_strings(
-            shape,
-            pick(pieces.iter().map(Tensor::as_strings).collect::<Result<_>>()?, order),
-        ),
-        dtype => Tensor::from_bytes(
-            dtype,
-            shape,
-            &pick(pieces.iter().map(Tensor::as_bytes).collect::<Result<_>>()?, order),
-        ),
+
+    fn join(
+        &mut self,
+        batch: &Tensor,
+        rows: &[usize],
+        epoch: &LastEpoch,
+        output: Option<&Output>,
+    ) -> Result<()> {
+        if let Value::Pending = self.value {
+            let mut shape = batch.shape().clone();
+            shape[0] = epoch.row_count;
+            self.value = match output {
+                Some(output) => {
+                    Value::Spooled(Spool::new(&output.scratch_folder(), batch.dtype(), shape)?)
+                }
+                None => Value::Printed(Preview::new(batch.dtype(), shape)?),
+            };
+        }
+        match &mut self.value {
+            Value::Spooled(spool) => spool.put(&epoch.places(rows), batch),
+            Value::Printed(preview) => preview.put(&epoch.places(rows), batch),
+            Value::Pending | Value::Last(_) => unreachable!("a joined fetch holds rows"),
+        }
     }
 }

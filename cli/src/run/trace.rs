@@ -4,13 +4,12 @@
 //! (Recvs and collectives) on tracks of their own, and its memory in a counter.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{BufWriter, Write};
-use std::path::Path;
+use std::io::Write;
 use std::time::Instant;
 
 use rondel_graph_mgr::{Collector, NodeEvent};
-use rondel_status::{Result, ResultExt};
+use rondel_npy::Destination;
+use rondel_status::Result;
 use serde_json::{Value, json};
 
 use crate::failure::note;
@@ -18,7 +17,7 @@ use crate::failure::note;
 /// The tracks of waits are numbered from here, so that they sort below the kernels.
 const FIRST_WAIT_TRACK: usize = 1_000_000;
 
-pub fn write(path: &Path, collector: &Collector) -> Result<()> {
+pub fn write(destination: &Destination, collector: &Collector) -> Result<()> {
     let mut events = collector.take();
     events.sort_by_key(|event| event.start);
     if collector.dropped() > 0 {
@@ -28,18 +27,18 @@ pub fn write(path: &Path, collector: &Collector) -> Result<()> {
             collector.dropped()
         ));
     }
-    let write = || {
-        let mut file = BufWriter::new(File::create(path)?);
+    destination.write(|file| {
         let mut timeline = Timeline::default();
         let mut separator = "";
         file.write_all(b"{\"traceEvents\": [")?;
-        for record in events.iter().flat_map(|event| timeline.records(event, events[0].start)) {
-            write!(file, "{}\n{record}", std::mem::replace(&mut separator, ","))?;
+        for event in &events {
+            for record in timeline.records(event, events[0].start) {
+                write!(file, "{separator}\n{record}")?;
+                separator = ",";
+            }
         }
-        file.write_all(b"\n]}\n")?;
-        file.flush()
-    };
-    write().context(|| path.display())
+        Ok(file.write_all(b"\n]}\n")?)
+    })
 }
 
 /// By device and by kind of track: when each track is free again.

@@ -1,0 +1,162 @@
+//! Watching the ranks, and ending them.
+//!
+//! Each rank leads a process group, so its own children end with it. Ranks are reaped only at the
+//! very end, so that their ids cannot pass to other processes while we may still signal them.
+
+use std::fmt;
+use std::process::Child;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, WaitId, WaitIdOptions};
+
+use crate::signals::{self, Signal};
+
+/// After a failure, the other ranks have this long to report it themselves, and as long again after
+/// `SIGTERM`.
+const GRACE: Duration = Duration::from_millis(1500);
+/// After the launcher has passed on a signal, the ranks have this long to finish a step and save.
+const TIME_TO_SAVE: Duration = Duration::from_secs(600);
+/// Failures this close together may be seen in either order.
+const SIMULTANEOUS: Duration = Duration::from_millis(100);
+
+/// How a process ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Exit(i32),
+    Signal(i32),
+}
+
+impl End {
+    /// Waits for a process to end, without reaping it.
+    pub fn of(pid: Pid) -> Self {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let wait = || rustix::process::waitid(WaitId::Pid(pid), options);
+        let Ok(Some(status)) = rustix::io::retry_on_intr(wait) else { return Self::Exit(1) };
+        match status.terminating_signal() {
+            Some(signal) => Self::Signal(signal),
+            None => Self::Exit(status.exit_status().unwrap_or(1)),
+        }
+    }
+
+    /// Whether this is how a Rust program ends on an error or a panic, as it does when a peer has
+    /// gone.
+    fn is_plain(self) -> bool {
+        matches!(self, Self::Exit(1 | 101))
+    }
+
+    pub fn code(self) -> u8 {
+        match self {
+            Self::Exit(code) => code as u8,
+            Self::Signal(signal) => signals::exit_status(signal),
+        }
+    }
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exit(code) => write!(f, "exited with status {code}"),
+            Self::Signal(signal) => write!(f, "was ended by signal {signal}"),
+        }
+    }
+}
+
+pub enum Event {
+    Ended {
+        rank: u16,
+        end: End,
+    },
+    /// The launcher itself got a signal.
+    Signalled(Signal),
+}
+
+/// The first thing that went wrong.
+pub enum Cause {
+    Rank { rank: u16, end: End, seen_at: Instant },
+    Signal(Signal),
+}
+
+/// A signal that the ranks get unless they end first.
+#[derive(Clone, Copy)]
+struct Escalation {
+    signal: Signal,
+    due: Instant,
+}
+
+impl Escalation {
+    fn after(delay: Duration, signal: Signal) -> Self {
+        Self { signal, due: Instant::now() + delay }
+    }
+}
+
+pub struct Ranks<'a> {
+    pub children: Vec<Child>,
+    /// Set once no rank is left.
+    pub over: &'a AtomicBool,
+}
+
+impl Ranks<'_> {
+    fn signal(&self, signal: Signal) {
+        for child in &self.children {
+            _ = rustix::process::kill_process_group(Pid::from_child(child), signal);
+        }
+    }
+
+    /// Waits for every rank. The first signal to the launcher is passed on, and a second kills.
+    pub fn supervise(&self, events: &Receiver<Event>, keep_going: bool) -> Option<Cause> {
+        let mut running = self.children.len();
+        let mut cause = None;
+        let mut escalation: Option<Escalation> = None;
+        let mut was_signalled = false;
+        while running > 0 {
+            let patience =
+                escalation.map_or(Duration::MAX, |next| next.due.duration_since(Instant::now()));
+            match events.recv_timeout(patience) {
+                Ok(Event::Ended { end: End::Exit(0), .. }) => running -= 1,
+                Ok(Event::Ended { rank, end }) => {
+                    running -= 1;
+                    if cause.is_none() && !keep_going {
+                        escalation = Some(Escalation::after(GRACE, Signal::TERM));
+                    }
+                    if cause.as_ref().is_none_or(|cause| was_overtaken(end, cause)) {
+                        cause = Some(Cause::Rank { rank, end, seen_at: Instant::now() });
+                    }
+                }
+                Ok(Event::Signalled(_)) if was_signalled => self.signal(Signal::KILL),
+                Ok(Event::Signalled(signal)) => {
+                    was_signalled = true;
+                    cause.get_or_insert(Cause::Signal(signal));
+                    self.signal(signal);
+                    escalation.get_or_insert(Escalation::after(TIME_TO_SAVE, Signal::KILL));
+                }
+                Err(_) => {
+                    self.signal(escalation.map_or(Signal::KILL, |due| due.signal));
+                    escalation = Some(Escalation::after(GRACE, Signal::KILL));
+                }
+            }
+        }
+        cause
+    }
+}
+
+/// A rank's links close before its exit shows, so the exit of a survivor can be seen first.
+fn was_overtaken(late: End, by: &Cause) -> bool {
+    match by {
+        Cause::Rank { end, seen_at, .. } => {
+            end.is_plain() && !late.is_plain() && seen_at.elapsed() < SIMULTANEOUS
+        }
+        Cause::Signal(_) => false,
+    }
+}
+
+impl Drop for Ranks<'_> {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+        for child in &mut self.children {
+            _ = child.kill().and_then(|()| child.wait());
+        }
+        self.over.store(true, Relaxed);
+    }
+}
