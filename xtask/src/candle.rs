@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::conda;
-use crate::shell::{Run, cargo, command, debug_binary, root, target};
+use crate::shell::{Run, cargo, command, debug_binary, root};
 
 /// Ranks add in another order than one process does.
 const LOSS_TOLERANCE: f64 = 1e-4;
@@ -14,7 +14,8 @@ const LEAST_ACCURACY: f64 = 0.85;
 
 pub fn all() -> Result<()> {
     let folder = root().join("bindings/candle");
-    let outputs = target().join("candle");
+    // The manual's commands build there too.
+    let outputs = folder.join("target");
     cargo(["fmt", "--check"]).current_dir(&folder).run()?;
     // With clippy as the compiler of the binding, candle is built once, not checked as well.
     cargo(["test", "--locked"])

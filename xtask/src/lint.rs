@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::layers;
-use crate::shell::{Run, cargo, command, target};
+use crate::shell::{Run, cargo, target, tracked_files};
 use crate::tools::Venv;
 
 pub fn all() -> Result<()> {
@@ -35,16 +35,15 @@ fn python() -> Result<()> {
     venv.command("ruff").args(["check", "."]).run()?;
 
     // Scripts import their neighbours by bare names, so each folder of them is checked by itself.
-    let listed = command("git").args(["ls-files", "*.py"]).read()?;
+    let files = tracked_files("*.py")?;
     let mut folders = BTreeMap::<_, Vec<_>>::new();
-    for file in listed
-        .lines()
-        .map(Path::new)
-        .filter(|file| !file.components().any(|part| part.as_os_str() == "tests"))
-    {
-        folders.entry(file.parent()).or_default().push(file);
+    for file in files.iter().map(Path::new) {
+        if !file.iter().any(|part| part == "tests") {
+            folders.entry(file.parent()).or_default().push(file);
+        }
     }
-    folders.values().try_for_each(|files| {
-        venv.command("mypy").arg("--cache-dir").arg(target().join("mypy")).args(files).run()
-    })
+    for files in folders.values() {
+        venv.command("mypy").arg("--cache-dir").arg(target().join("mypy")).args(files).run()?;
+    }
+    Ok(())
 }

@@ -8,10 +8,10 @@ mod fuzz;
 mod gpu;
 mod hosts;
 mod jobs;
-mod keras;
 mod layers;
 mod lint;
 mod loom;
+mod manual;
 mod mutants;
 mod python;
 mod shell;
@@ -40,8 +40,8 @@ enum Task {
         /// A folder with `case.json` files anywhere below it.
         folder: PathBuf,
     },
-    /// Run the commands of the Keras guide on a debug build. It installs TensorFlow.
-    Keras,
+    /// Run every command and Rust example of the manual. It installs TensorFlow, PyTorch and Open MPI.
+    Manual(manual::Args),
     /// Check formatting, clippy, rustdoc, the layering and the Python scripts.
     Lint,
     /// Compile every CUDA kernel with NVRTC and resolve NCCL's symbols. It installs both, and needs
@@ -91,14 +91,17 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Test => cargo(["test", "--workspace"]).run().and_then(|()| loom::all()),
+        Task::Test => {
+            cargo(["test", "--workspace"]).run()?;
+            loom::all()
+        }
         Task::Loom => loom::all(),
         Task::Conformance { folder } => {
             cargo(["test", "--workspace", "--test", "all", "conformance::"])
                 .env("RONDEL_CASES", folder.canonicalize()?)
                 .run()
         }
-        Task::Keras => keras::main(),
+        Task::Manual(args) => manual::main(&args),
         Task::Lint => lint::all(),
         Task::Cuda => gpu::check_libraries(),
         Task::Gpu => gpu::pack(),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use crate::loom;
-use crate::shell::{Run, command, root, target};
+use crate::shell::{Run, command, root, target, tracked_files};
 
 pub fn all() -> Result<()> {
     let copy = target().join("mutants/workspace");
@@ -61,13 +61,9 @@ fn apply(copy: &Path, patch: &Path, options: &[&str]) -> Result<()> {
 
 /// Copies the files that differ, so that cargo keeps what it has built from the others.
 fn copy_workspace(copy: &Path) -> Result<()> {
-    let listed = command("git")
-        .args(["ls-files", "--cached", "--others", "--exclude-standard", "-z"])
-        .read()?;
-    for file in listed.split_terminator('\0').chain(["Cargo.lock"]) {
-        let (Ok(bytes), destination) = (fs::read(root().join(file)), copy.join(file)) else {
-            continue;
-        };
+    for file in tracked_files("*")? {
+        let bytes = fs::read(root().join(&file))?;
+        let destination = copy.join(file);
         if fs::read(&destination).ok().as_ref() != Some(&bytes) {
             fs::create_dir_all(destination.parent().unwrap_or(copy))?;
             fs::write(destination, bytes)?;

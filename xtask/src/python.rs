@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::bench::{median, number, records};
 use crate::conda;
-use crate::shell::{Run, cargo, command, target};
+use crate::shell::{Run, cargo, command, empty_folder, target};
 use crate::tools::Venv;
 
 const MANIFEST: &str = "bindings/python/Cargo.toml";
@@ -72,10 +72,7 @@ pub fn main(args: &Args) -> Result<()> {
 /// Returns the environment's interpreter. It sees conda-forge's PyTorch, which brings no CUDA.
 fn install(release: bool) -> Result<PathBuf> {
     let base = conda::prefix(conda::TORCH)?.join("bin/python");
-    let folder = target().join("python");
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
-    }
+    let folder = empty_folder("python")?;
     let wheels = folder.join("wheels");
     let python = folder.join("venv/bin/python");
     let mut build = Venv::new("maturin", &["maturin>=1.16,<2"])?.command("maturin");

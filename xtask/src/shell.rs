@@ -1,8 +1,10 @@
 //! Running programs.
 
 use std::ffi::OsStr;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 
@@ -31,6 +33,44 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// A command with a network of its own, which has only loopback. It is for programs that listen on
+/// every interface with no authentication, as TensorFlow's servers and torchrun do.
+pub fn isolated(program: impl AsRef<OsStr>) -> Command {
+    static IS_POSSIBLE: LazyLock<bool> = LazyLock::new(|| {
+        let is_possible = in_new_network("true").read().is_ok();
+        if !is_possible {
+            eprintln!("warning: no network namespace can be made, so servers listen on the host");
+        }
+        is_possible
+    });
+    if *IS_POSSIBLE { in_new_network(program) } else { command(program) }
+}
+
+fn in_new_network(program: impl AsRef<OsStr>) -> Command {
+    let script = r#"ip link set lo up && exec "$@""#;
+    let mut unshare = command("unshare");
+    unshare.args(["--map-root-user", "--net", "sh", "-c", script, "sh"]).arg(program);
+    unshare
+}
+
+/// Makes a folder among the build outputs, or empties it.
+pub fn empty_folder(name: &str) -> Result<PathBuf> {
+    let folder = target().join(name);
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
+/// The files that match a pattern and that git does not ignore, from the workspace's folder.
+pub fn tracked_files(pattern: &str) -> Result<Vec<String>> {
+    let options = ["ls-files", "--cached", "--others", "--exclude-standard", "-z", pattern];
+    let listed = command("git").args(options).read()?;
+    let files = listed.split_terminator('\0').filter(|file| root().join(file).exists());
+    Ok(files.map(String::from).collect())
+}
+
 pub fn cargo<'a>(args: impl IntoIterator<Item = &'a str>) -> Command {
     let mut cargo = command(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.args(args);
@@ -40,7 +80,7 @@ pub fn cargo<'a>(args: impl IntoIterator<Item = &'a str>) -> Command {
 /// Builds `rondel` as the tests do, and returns its path. `cargo build` would choose other
 /// features, and build again.
 pub fn debug_binary() -> Result<PathBuf> {
-    cargo(["test", "--workspace", "--test", "processes", "--no-run"]).run()?;
+    cargo(["test", "--workspace", "--test", "command", "--no-run"]).run()?;
     Ok(target().join("debug/rondel"))
 }
 

@@ -1,7 +1,8 @@
 //! Programs from elsewhere, installed on first use into `target/tools`, or into `RONDEL_TOOLS` if
 //! that is set.
 
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
@@ -46,24 +47,27 @@ impl Venv {
         Ok(venv)
     }
 
+    /// An environment with PyTorch, whose `torchrun` sees what is installed later.
+    pub fn with_torchrun() -> Result<Self> {
+        let venv = Self::with_torch("torchrun", &["numpy"])?;
+        let script = venv.bin().join("torchrun");
+        std::fs::write(&script, "#!/bin/sh\nexec python -m torch.distributed.run \"$@\"\n")?;
+        std::fs::set_permissions(script, std::fs::Permissions::from_mode(0o755))?;
+        Ok(venv)
+    }
+
+    /// The folder of its programs.
+    pub fn bin(&self) -> PathBuf {
+        self.0.join("bin")
+    }
+
     /// One of its programs.
     pub fn command(&self, program: &str) -> Command {
-        prepared(command(self.0.join("bin").join(program)))
+        prepared(command(self.bin().join(program)))
     }
 
     pub fn python(&self) -> Command {
         self.command("python")
-    }
-
-    /// A shell script that finds the programs of the environment and of the folder `more`, and
-    /// stops at a failure.
-    pub fn shell(&self, more: &Path, script: &str) -> Result<Command> {
-        let inherited = std::env::var_os("PATH").unwrap_or_default();
-        let folders =
-            [more.into(), self.0.join("bin")].into_iter().chain(std::env::split_paths(&inherited));
-        let mut shell = prepared(command("sh"));
-        shell.args(["-ec", script]).env("PATH", std::env::join_paths(folders)?);
-        Ok(shell)
     }
 }
 

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::bench::{median, number, records};
-use crate::shell::{Run, command, debug_binary, release_binary};
+use crate::shell::{Run, debug_binary, isolated, release_binary};
 use crate::tools::{TENSORFLOW, Venv, prepared};
 
 /// Each metric of `check.py --bench`, its unit, and whether more is better.
@@ -60,30 +60,8 @@ pub fn main(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// TensorFlow's servers listen on every interface, with no authentication. So they get a network of
-/// their own.
 fn check(tensorflow: &Venv, worker: &str) -> Command {
-    let isolated = |program: &std::ffi::OsStr| {
-        let mut unshare = command("unshare");
-        unshare
-            .args([
-                "--map-root-user",
-                "--net",
-                "sh",
-                "-c",
-                r#"ip link set lo up && exec "$@""#,
-                "sh",
-            ])
-            .arg(program);
-        unshare
-    };
-    let mut python = tensorflow.python();
-    match isolated("true".as_ref()).read() {
-        Ok(_) => python = prepared(isolated(python.get_program())),
-        Err(_) => eprintln!(
-            "warning: no network namespace can be made, so TensorFlow listens on every interface"
-        ),
-    }
+    let mut python = prepared(isolated(tensorflow.bin().join("python")));
     python.args(["tests/tf-worker/check.py", "--worker", worker]);
     python
 }

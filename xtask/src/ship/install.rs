@@ -4,10 +4,10 @@ use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use crate::layers;
 use crate::shell::{Run, cargo, command, root, target};
+use crate::{layers, manual};
 
 const MAX_BYTES: u64 = 30 << 20;
 const SYSTEM_LIBRARIES: [&str; 8] =
@@ -75,9 +75,5 @@ fn main_job(rondel: &Path, folder: &Path) -> Result<()> {
     fs::copy(root().join("examples/train-digits/graph.pb"), folder.join("graph.pb"))?;
     let job = "run graph.pb --cpus 2 --algorithm ring --init init --steps 300 --target train --watch loss --fetch accuracy";
     let output = command(rondel).args(job.split(' ')).current_dir(folder).read()?;
-    let last = output.split_whitespace().last().unwrap_or_default();
-    let accuracy: f64 = last.parse().with_context(|| format!("the output ends with {last:?}"))?;
-    ensure!(accuracy > 0.95, "the accuracy is only {accuracy}");
-    eprintln!("The main job reaches an accuracy of {accuracy}.");
-    Ok(())
+    manual::ensure_digits_are_learnt(&output)
 }
