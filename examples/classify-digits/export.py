@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 TRAINING_ROWS = 1500
 
 pixels, digits = load_digits(return_X_y=True)
-pixels = np.float32(pixels / 16)
+pixels = (pixels / 16).astype(np.float32)
 fitted = LogisticRegression(max_iter=1000).fit(pixels[:TRAINING_ROWS], digits[:TRAINING_ROWS])
 
 module = tf.Module()
