@@ -31,7 +31,7 @@ pub struct GraphArgs {
     /// Put nodes that ask for an absent device on the nearest one.
     #[arg(long, help_heading = "Devices")]
     soft_placement: bool,
-    /// The algorithm of collectives: `auto` or `ring`.
+    /// The algorithm of collectives: `auto`, `ring` or `reproducible`.
     #[arg(long, value_name = "NAME", default_value = "auto", help_heading = "Devices")]
     algorithm: Algorithm,
     /// Run the graph as it is written: fold no constants and merge no nodes.

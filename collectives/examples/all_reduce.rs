@@ -29,7 +29,9 @@ fn main() -> ExitCode {
         std::env::args().nth(1).map_or(1, |text| text.parse().expect("a number of rounds"));
     let result = Group::from_env().and_then(|mut group| {
         sum(&mut group, rounds).inspect_err(|_| {
-            group.recent_calls().iter().rev().take(3).rev().for_each(|call| eprintln!("{call}"))
+            for call in group.recent_calls().iter().rev().take(3).rev() {
+                eprintln!("{call}");
+            }
         })
     });
     result.map_or_else(

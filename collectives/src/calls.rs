@@ -5,8 +5,8 @@ use rondel_simd::{Element, ElementType};
 use rondel_status::{Result, status};
 
 use crate::algorithms;
-use crate::call::{Arithmetic, Call, Kind};
 use crate::{Group, ReduceOp};
+use rondel_collective_call::{Arithmetic, Call, Kind};
 
 impl Group {
     /// Replaces `values` on every rank by the elementwise reduction of all ranks' values.

@@ -1,16 +1,18 @@
 //! A group's collectives on tensors in a GPU's memory.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use rondel_cuda::Gpu;
 use rondel_device::{GlobalDeviceId, Streams};
-use rondel_nccl::{Clique, CliqueKey, Cliques, Collective, IdRequest, Nccl, UniqueId};
-use rondel_status::{Result, bail, ensure};
+use rondel_nccl::{Clique, CliqueKey, Cliques, Collective, IdRequest, Nccl, Running, UniqueId};
+use rondel_status::{Result, bail, status};
 use rondel_sync::{CancelToken, Deadline, Mutex, spin_until};
 use rondel_tensor::{DType, Shape, Tensor};
 
-use crate::{Element, Group, ReduceOp, bf16, f16};
+use crate::{Element, Fault, Group, ReduceOp, bf16, f16};
 
 impl Group {
     /// Gives every rank the leader's new NCCL id. All ranks call this, and each is one process of
@@ -41,14 +43,14 @@ impl Group {
 /// A [`Group`] whose ranks each have a GPU. Calls are checked and timed as the group's are, and
 /// return when done.
 ///
-/// ```
+/// ```no_run
 /// use rondel_collectives::{GpuGroup, Group, ReduceOp};
-/// use rondel_cuda::{Fake, Platform};
+/// use rondel_cuda::Platform;
 /// use rondel_device::Streams;
 /// use rondel_tensor::Tensor;
 ///
 /// let group = Group::from_env()?;
-/// let platform = Platform::open().unwrap_or_else(|_| Fake::new(1, 0).platform());
+/// let platform = Platform::open()?;
 /// let gpu = platform.gpu(group.rank() % platform.cards(), "gpu")?;
 /// let mut gradients = gpu.upload(&Tensor::from([1.0f32; 1000]))?;
 /// GpuGroup::new(group, gpu)?.all_reduce(&mut gradients, ReduceOp::Mean)?;
@@ -107,143 +109,161 @@ impl GpuGroup {
     /// Replaces `values` on every rank by the reduction of all ranks' values, in place unless
     /// another holds them.
     pub fn all_reduce(&mut self, values: &mut Tensor, op: ReduceOp) -> Result<()> {
-        *values = self.run(
-            Collective::AllReduce(translate(op)),
-            op,
-            values,
-            values.shape().clone(),
-            values.is_unique(),
-        )?;
-        Ok(())
+        self.run_in_place(Collective::AllReduce(op), values)
     }
 
     /// Replaces `values` on every rank by those of `root`.
     pub fn broadcast(&mut self, values: &mut Tensor, root: usize) -> Result<()> {
-        *values = self.run(
-            Collective::Broadcast(root),
-            ReduceOp::Sum,
-            values,
-            values.shape().clone(),
-            values.is_unique(),
-        )?;
-        Ok(())
+        self.run_in_place(Collective::Broadcast(Some(root)), values)
     }
 
     /// Every rank's `mine`, in rank order along a new first dimension.
     pub fn all_gather(&mut self, mine: &Tensor) -> Result<Tensor> {
         let mut shape = mine.shape().clone();
         shape.insert(0, self.group.size());
-        self.run(Collective::AllGather, ReduceOp::Sum, mine, shape, false)
+        self.run(Collective::AllGather, mine, Output::New(shape))
     }
 
     /// This rank's part, along the first dimension, of the reduction of every rank's `all`.
     pub fn reduce_scatter(&mut self, all: &Tensor, op: ReduceOp) -> Result<Tensor> {
         let mut shape = all.shape().clone();
-        shape.iter_mut().take(1).for_each(|rows| *rows /= self.group.size());
-        self.run(Collective::ReduceScatter(translate(op)), op, all, shape, false)
+        if let Some(rows) = shape.first_mut() {
+            *rows /= self.group.size();
+        }
+        self.run(Collective::ReduceScatter(op), all, Output::New(shape))
+    }
+
+    fn run_in_place(&mut self, collective: Collective, values: &mut Tensor) -> Result<()> {
+        let is_ours = values.is_unique() && values.device_buffer().is_some();
+        let output = if is_ours { Output::Input } else { Output::New(values.shape().clone()) };
+        *values = self.run(collective, values, output)?;
+        Ok(())
     }
 
     /// Any failure fails the group, so that no other rank is left waiting.
-    fn run(
+    fn run(&mut self, collective: Collective, input: &Tensor, output: Output) -> Result<Tensor> {
+        let outcome = self.try_run(collective, input, output);
+        if let Err(error) = &outcome {
+            self.group.abort(error);
+            if let Some(clique) = &self.clique {
+                clique.abort(error.clone());
+            }
+        }
+        outcome
+    }
+
+    fn try_run(
         &mut self,
         collective: Collective,
-        op: ReduceOp,
         input: &Tensor,
-        shape: Shape,
-        in_place: bool,
+        output: Output,
     ) -> Result<Tensor> {
         let deadline = Deadline::after(self.group.settings.timeout);
-        let mut attempt = || {
-            self.agree(&format!("{collective:?} of {}[{}]", input.dtype(), input.len()))?;
-            let output = if in_place && input.device_buffer().is_some() {
-                input.clone()
-            } else {
-                self.gpu.allocate(input.dtype(), shape.clone())?
-            };
-            let Some(clique) = self.clique.as_ref().filter(|_| collective.supports(input.dtype()))
-            else {
-                let input = if input.device_buffer().is_some() {
-                    self.gpu.read(input, deadline)?
-                } else {
-                    input.clone()
-                };
-                return self
-                    .gpu
-                    .copy(&output, &on_host(&mut self.group, collective, op, input, &shape)?)
-                    .map(|()| output);
-            };
-            let mut running =
-                clique.start(collective, &[(&*self.gpu.reach(input)?, &output)], deadline)?;
-            let group = self.group.handle();
-            while !spin_until(Duration::from_micros(200), || running.poll().unwrap_or(true))
-                && !deadline.has_passed()
-            {
-                if let Some(cause) = group.failure() {
-                    return Err(cause);
-                }
-                std::thread::sleep(Duration::from_micros(50));
-            }
-            running.wait(deadline).map(|()| output)
+        self.agree(Signature { collective, dtype: input.dtype(), len: input.len() as u64 })?;
+        let output = match output {
+            Output::Input => input.clone(),
+            Output::New(shape) => self.gpu.allocate(input.dtype(), shape)?,
         };
-        attempt().inspect_err(|error| {
-            self.group.abort(error);
-            self.clique.iter().for_each(|clique| _ = clique.abort(error.clone()));
-        })
+        match &self.clique {
+            Some(clique) if Nccl::supports(collective, input.dtype()) => {
+                let buffers = [(&*self.gpu.reach(input)?, &output)];
+                self.await_nccl(clique.start(collective, &buffers, deadline)?, deadline)?;
+            }
+            _ => {
+                let input = match input.device_buffer() {
+                    Some(_) => self.gpu.read(input, deadline)?,
+                    None => input.clone(),
+                };
+                let result = on_host(&mut self.group, collective, input, output.shape())?;
+                self.gpu.copy(&output, &result)?;
+            }
+        }
+        Ok(output)
+    }
+
+    /// NCCL does not notice a rank that has died, so this watches the group meanwhile.
+    fn await_nccl(&self, mut running: Running, deadline: Deadline) -> Result<()> {
+        let group = self.group.handle();
+        while !spin_until(Duration::from_micros(200), || running.poll().unwrap_or(true))
+            && !deadline.has_passed()
+        {
+            if let Some(cause) = group.failure() {
+                return Err(cause);
+            }
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        running.wait(deadline)
     }
 
     /// NCCL hangs on calls that differ, and on ranks that stay away. The group names both.
-    fn agree(&mut self, call: &str) -> Result<()> {
-        const WIDTH: usize = 72;
-        let mine = format!("{call:WIDTH$.WIDTH$}");
-        let mut all = vec![0; WIDTH * self.group.size()];
-        self.group.all_gather(mine.as_bytes(), &mut all)?;
-        if let Some((rank, theirs)) =
-            all.chunks(WIDTH).enumerate().find(|(_, theirs)| *theirs != mine.as_bytes())
-        {
-            let me = self.group.rank();
-            let theirs = String::from_utf8_lossy(theirs.trim_ascii_end());
-            bail!(
-                InvalidArgument,
-                "the calls differ: rank {me} called {call}, but rank {rank} called {theirs}"
-            );
+    fn agree(&mut self, ours: Signature) -> Result<()> {
+        let mut all = vec![[0; 4]; self.group.size()];
+        self.group.all_gather(&ours.to_words(), all.as_flattened_mut())?;
+        for (other, words) in all.into_iter().enumerate() {
+            let theirs = Signature::from_words(words)?;
+            if theirs != ours {
+                let rank = self.group.rank();
+                let error = status!(
+                    InvalidArgument,
+                    "the calls differ: rank {rank} called {ours}, but rank {other} called {theirs}"
+                );
+                return Err(error.with_cause(Fault::CallsDiffer(rank, other)));
+            }
         }
         Ok(())
     }
 }
 
-fn translate(op: ReduceOp) -> rondel_nccl::ReduceOp {
-    match op {
-        ReduceOp::Sum => rondel_nccl::ReduceOp::Sum,
-        ReduceOp::Mean => rondel_nccl::ReduceOp::Mean,
-        ReduceOp::Product => rondel_nccl::ReduceOp::Product,
-        ReduceOp::Min => rondel_nccl::ReduceOp::Min,
-        ReduceOp::Max => rondel_nccl::ReduceOp::Max,
+/// Where a call puts its result.
+enum Output {
+    Input,
+    New(Shape),
+}
+
+/// What the ranks' calls must have in common.
+#[derive(Clone, Copy, PartialEq)]
+struct Signature {
+    collective: Collective,
+    dtype: DType,
+    len: u64,
+}
+
+impl Signature {
+    fn to_words(self) -> [u64; 4] {
+        let [kind, parameter] = self.collective.to_words();
+        [kind, parameter, self.dtype.number() as u64, self.len]
+    }
+
+    fn from_words([kind, parameter, dtype, len]: [u64; 4]) -> Result<Self> {
+        let collective = Collective::from_words([kind, parameter])
+            .ok_or_else(|| status!(InvalidArgument, "a rank made a call that is no GPU's"))?;
+        Ok(Self { collective, dtype: DType::from_number(dtype as i32), len })
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} of {}[{}]", self.collective, self.dtype, self.len)
     }
 }
 
 fn on_host(
     group: &mut Group,
     collective: Collective,
-    op: ReduceOp,
     mut input: Tensor,
     shape: &Shape,
 ) -> Result<Tensor> {
-    fn reduce<T: Element>(
-        group: &mut Group,
-        op: ReduceOp,
-        input: &mut [u8],
-        part: Option<&mut [u8]>,
-    ) -> Result<()> {
-        match part {
-            Some(part) => group.reduce_scatter::<T>(
-                bytemuck::cast_slice(input),
-                bytemuck::cast_slice_mut(part),
-                op,
-            ),
-            None => group.all_reduce::<T>(bytemuck::cast_slice_mut(input), op),
-        }
+    let dtype = input.dtype();
+    if let Collective::Broadcast(Some(root)) = collective {
+        group.broadcast(input.as_bytes_mut()?, root)?;
+        return Ok(input);
     }
-    let reduce = match input.dtype() {
+    let Some(op) = collective.reduce_op() else {
+        let mut all = Tensor::zeros(dtype, shape.clone())?;
+        group.all_gather(input.as_bytes()?, all.as_bytes_mut()?)?;
+        return Ok(all);
+    };
+    let reduce = match dtype {
         DType::F16 => reduce::<f16>,
         DType::BF16 => reduce::<bf16>,
         DType::F32 => reduce::<f32>,
@@ -252,28 +272,30 @@ fn on_host(
         DType::I16 => reduce::<i16>,
         DType::I32 => reduce::<i32>,
         DType::I64 => reduce::<i64>,
+        DType::U8 => reduce::<u8>,
         DType::U16 => reduce::<u16>,
         DType::U32 => reduce::<u32>,
         DType::U64 => reduce::<u64>,
-        _ => reduce::<u8>,
+        _ => bail!(InvalidArgument, "tensors of {dtype} cannot be reduced"),
     };
-    let reduces = matches!(collective, Collective::AllReduce(_) | Collective::ReduceScatter(_));
-    let dtype = input.dtype();
-    ensure!(
-        !reduces || dtype.is_float() || dtype.is_integer(),
-        InvalidArgument,
-        "tensors of {dtype} cannot be reduced"
-    );
-    match collective {
-        Collective::AllReduce(_) => reduce(group, op, input.as_bytes_mut()?, None).map(|()| input),
-        Collective::Broadcast(root) => group.broadcast(input.as_bytes_mut()?, root).map(|()| input),
-        _ => {
-            let mut output = Tensor::zeros(input.dtype(), shape.clone())?;
-            match reduces {
-                true => reduce(group, op, input.as_bytes_mut()?, Some(output.as_bytes_mut()?)),
-                false => group.all_gather(input.as_bytes()?, output.as_bytes_mut()?),
-            }
-            .map(|()| output)
-        }
+    if let Collective::AllReduce(_) = collective {
+        reduce(group, op, input.as_bytes_mut()?, None)?;
+        return Ok(input);
+    }
+    let mut part = Tensor::zeros(dtype, shape.clone())?;
+    reduce(group, op, input.as_bytes_mut()?, Some(part.as_bytes_mut()?))?;
+    Ok(part)
+}
+
+/// Reduces `values` in place, or scatters their reduction into `part`.
+fn reduce<T: Element>(
+    group: &mut Group,
+    op: ReduceOp,
+    values: &mut [u8],
+    part: Option<&mut [u8]>,
+) -> Result<()> {
+    match part {
+        Some(part) => group.reduce_scatter::<T>(cast_slice(values), cast_slice_mut(part), op),
+        None => group.all_reduce::<T>(cast_slice_mut(values), op),
     }
 }

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use rondel_simd::Element;
 use rondel_status::{Result, Status, status};
-use rondel_transport::{Interrupt, Join, Mailbox, Mesh, SharedBuffer};
+use rondel_transport::{Interrupt, Join, Mailbox, Mesh, SharedBuffer, Signature};
 
 use crate::algorithms::{self, Scratch};
-use crate::call::{Call, Kind};
 use crate::pairs::Sequences;
 use crate::record::Record;
 use crate::request::Worker;
 use crate::{Algorithm, CallRecord};
+use rondel_collective_call::{Call, Kind};
 
 /// What runs collectives. It moves to the background thread while non-blocking calls are in flight.
 #[repr(align(128))]
@@ -125,7 +125,7 @@ impl Group {
 
     /// No rank may use the group, or leave it, before all have their links.
     fn form(mut mesh: Mesh, algorithm: Algorithm) -> Result<Self> {
-        mesh.begin(Call::new(Kind::Form).signature())?;
+        mesh.begin(signature(Call::new(Kind::Form)))?;
         algorithms::barrier(&mut mesh)?;
         mesh.end();
         Ok(Self::new(mesh, algorithm))
@@ -244,7 +244,7 @@ impl Group {
         let number = record.begin(call);
         let result = engine
             .mesh
-            .begin(call.signature())
+            .begin(signature(call))
             .and_then(|()| work(engine))
             .map(|()| engine.mesh.end());
         record.end(number, result.as_ref().copied());
@@ -256,7 +256,7 @@ impl Group {
     #[cold]
     pub(crate) fn reject(&mut self, call: Call, problem: impl fmt::Display) -> Result<()> {
         self.run(call.invalid(), |engine| {
-            let what = crate::call::describe(call.0);
+            let what = call;
             Err(match algorithms::barrier(&mut engine.mesh).map(|()| engine.mesh.end()) {
                 Ok(()) => status!(InvalidArgument, "{what}: {problem}"),
                 Err(failure) => {
@@ -289,4 +289,10 @@ impl fmt::Debug for GroupHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("GroupHandle").field(&self.mailbox).finish()
     }
+}
+
+/// A call as the transport carries and compares it.
+#[inline]
+fn signature(call: Call) -> Signature {
+    Signature { words: call.words(), describe: |words| Call::from_words(words).to_string() }
 }

@@ -23,7 +23,6 @@
 //!   unspecified.
 
 mod algorithms;
-mod call;
 mod calls;
 #[cfg(feature = "cuda")]
 mod gpu;
@@ -31,17 +30,21 @@ mod group;
 mod pairs;
 mod record;
 mod request;
+#[cfg(feature = "test-util")]
 mod simulation;
 
-pub use call::{Algorithm, ReduceOp};
 #[cfg(feature = "cuda")]
 pub use gpu::GpuGroup;
 pub use group::{Group, GroupHandle};
 pub use record::{CallRecord, Outcome};
 pub use request::Request;
-pub use rondel_simd::{Element, bf16, f16};
+pub use rondel_collective_call::{Algorithm, ReduceOp};
+pub use rondel_simd::{Accumulator, Element, ElementType, Merge, bf16, f16};
 pub use rondel_status::{Code, Result, Status};
+pub use rondel_sync::Deadline;
+pub use rondel_transport as transport;
 pub use rondel_transport::{
     Fault, Interrupt, Join, Lane, Mailbox, RecvId, SharedBuffer, Transport,
 };
+#[cfg(feature = "test-util")]
 pub use simulation::{Cost, simulate_all_reduce};

@@ -16,8 +16,8 @@ use rondel_status::{Result, Status, bail, ensure, status};
 use rondel_sync::{Mutex, Promise};
 use rondel_transport::Alarm;
 
-use crate::call::{Call, Kind, describe};
 use crate::{Group, GroupHandle, Request};
+use rondel_collective_call::{Call, Kind};
 
 const HEADER_BYTES: usize = 16;
 /// The most values that ride with the header.
@@ -49,7 +49,7 @@ impl Message {
         let call = Call::of::<T>(kind, count).root(peer);
         let size = group.size();
         let timeout = group.settings.timeout;
-        let what = describe(call.0);
+        let what = call.to_string();
         ensure!(
             peer < size,
             InvalidArgument,
@@ -109,7 +109,7 @@ impl Message {
     }
 
     fn encode(&self, piece: usize, values: &[u8]) -> Vec<u8> {
-        let header = self.sent.0.map(u64::to_le);
+        let header = self.sent.words().map(u64::to_le);
         [if piece == 0 { cast_slice(&header) } else { &[] }, &values[self.range(piece)]].concat()
     }
 
@@ -118,11 +118,11 @@ impl Message {
             data.split_at(if piece == 0 { HEADER_BYTES.min(data.len()) } else { 0 });
         let theirs =
             bytemuck::try_pod_read_unaligned(header).unwrap_or([u64::MAX; 2]).map(u64::from_le);
-        if piece == 0 && theirs != self.sent.0 {
-            let theirs = describe(theirs);
+        if piece == 0 && theirs != self.sent.words() {
+            let theirs = Call::from_words(theirs);
             let peer = self.peer;
             let rank = self.group.mailbox.rank();
-            let mine = describe(self.call.0);
+            let mine = self.call;
             let cause = status!(
                 InvalidArgument,
                 "the ranks' calls differ: rank {peer} called {theirs}, but rank {rank} called {mine}"
@@ -250,7 +250,9 @@ impl Group {
             let key = message.key(piece);
             let shared = flight.clone();
             let done = move |result: Result<()>| {
-                shared.parts.iter().for_each(|(message, ..)| drop(message.note(result.clone())))
+                if let Some((message, ..)) = &shared.parts {
+                    drop(message.note(result.clone()));
+                }
             };
             match piece {
                 0 => self.mailbox().send(

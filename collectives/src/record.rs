@@ -6,7 +6,7 @@ use std::fmt;
 use rondel_status::{Result, Status};
 use rondel_sync::Mutex;
 
-use crate::call::{Call, describe};
+use rondel_collective_call::Call;
 
 /// The calls that a record keeps.
 const LENGTH: usize = 64;
@@ -75,7 +75,7 @@ impl Record {
         let calls = self.0.lock().clone();
         calls
             .into_iter()
-            .map(|(number, call, outcome)| CallRecord { number, call: describe(call.0), outcome })
+            .map(|(number, call, outcome)| CallRecord { number, call: call.to_string(), outcome })
             .collect()
     }
 }

@@ -89,16 +89,18 @@ impl Worker {
         let (jobs, queue) = crossbeam_channel::unbounded::<Job>();
         // A job catches its own work's panic. This one is for a waker's or a buffer's.
         let serve = move || {
-            queue
-                .into_iter()
-                .for_each(|job| drop(catch_unwind(AssertUnwindSafe(|| job(&mut view)))))
+            for job in queue {
+                drop(catch_unwind(AssertUnwindSafe(|| job(&mut view))));
+            }
         };
         let thread = std::thread::Builder::new().name("rondel-calls".into()).spawn(serve)?;
         Ok(Self { jobs: Some(jobs), in_flight: Arc::default(), thread: Some(thread) })
     }
 
     fn push(&self, job: Job) {
-        self.jobs.iter().zip([job]).for_each(|(jobs, job)| drop(jobs.send(job)));
+        for (jobs, job) in self.jobs.iter().zip([job]) {
+            drop(jobs.send(job));
+        }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -153,7 +155,8 @@ impl Group {
         let in_flight = worker.in_flight.clone();
         in_flight.fetch_add(1, Relaxed);
         worker.push(Box::new(move |view| {
-            (view.engine, view.settings) = (engine.or(view.engine.take()), settings);
+            view.engine = engine.or(view.engine.take());
+            view.settings = settings;
             view.apply_settings();
             let result = catch_unwind(AssertUnwindSafe(|| work(view))).unwrap_or_else(|panic| {
                 Err(view.mailbox().abort(Status::from_panic("a started call", &*panic)))
@@ -277,9 +280,9 @@ impl Group {
     #[cold]
     fn recall(&mut self) {
         let (promise, request) = Request::new();
-        self.worker.iter().zip([promise]).for_each(|(worker, promise)| {
-            worker.push(Box::new(|view| promise.set(Ok(view.engine.take()))))
-        });
+        for (worker, promise) in self.worker.iter().zip([promise]) {
+            worker.push(Box::new(|view| promise.set(Ok(view.engine.take()))));
+        }
         self.engine = self.block_on(request).ok().flatten();
         self.apply_settings();
     }

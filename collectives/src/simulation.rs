@@ -10,8 +10,8 @@ use rondel_status::{Result, ensure};
 use rondel_transport::{Mesh, Topology};
 
 use crate::algorithms::{self, Scratch, Wire};
-use crate::call::Arithmetic;
 use crate::{Algorithm, ReduceOp};
+use rondel_collective_call::Arithmetic;
 
 /// The limit on ranks times bytes, which is about the work that a simulation does.
 const MAX_WORK: usize = 1 << 40;

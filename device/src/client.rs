@@ -1,3 +1,4 @@
+use std::fmt;
 use std::sync::Arc;
 
 use rondel_pool::Pool;
@@ -58,7 +59,9 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.devices.iter().for_each(|device| device.outfeed().close());
+        for device in &self.devices {
+            device.outfeed().close();
+        }
     }
 }
 
@@ -194,5 +197,15 @@ impl ClientBuilder {
             Arc::new(Device::new(name, id, allocator, streams, pool.clone()))
         });
         Ok(Client { devices: devices.collect(), pool })
+    }
+}
+
+impl fmt::Debug for ClientBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientBuilder")
+            .field("task", &self.task)
+            .field("cpus", &self.cpus)
+            .field("memory_limit", &self.memory_limit)
+            .finish_non_exhaustive()
     }
 }

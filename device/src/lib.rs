@@ -34,5 +34,7 @@ pub use outfeed::{Listener, OutfeedItem, OutfeedQueue};
 pub use resources::{Resource, Resources};
 pub use rondel_pool::{Guest, Pool, Timer};
 pub use rondel_status::{Code, Result, Status};
-pub use rondel_tensor::{DType, Tensor};
+pub use rondel_sync::{CancelToken, Deadline, Registration};
+pub use rondel_tensor as tensor;
+pub use rondel_tensor::{DType, Element, Shape, Tensor};
 pub use streams::{Done, Streams};

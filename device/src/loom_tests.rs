@@ -66,7 +66,9 @@ fn a_push_that_parks_behind_a_batch_against_the_batch_ending() {
         let queue = OutfeedQueue::new("cpu");
         let cancel = CancelToken::new();
         let listener = queue.listen(1000).unwrap();
-        (0..2).for_each(|_| drop(push(&queue, &cancel)));
+        for _ in 0..2 {
+            drop(push(&queue, &cancel));
+        }
         assert_eq!(listener.next_batch(Deadline::NEVER).unwrap().len(), 2);
         let large = OutfeedItem { consumer: 2, values: vec![[0u8; 1000].into()] };
         let pushed = large.clone();

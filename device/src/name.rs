@@ -78,7 +78,7 @@ impl DeviceName {
         };
         match part.split_once(':')? {
             ("job", job) => {
-                self.job = open_or(job, |c| c.is_ascii_alphanumeric() || c == '_' || c == '-')?
+                self.job = open_or(job, |c| c.is_ascii_alphanumeric() || c == '_' || c == '-')?;
             }
             ("replica", replica) => self.replica = number(replica)?,
             ("task", task) => self.task = number(task)?,
@@ -119,9 +119,15 @@ impl FromStr for DeviceName {
 
 impl fmt::Display for DeviceName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.job.iter().try_for_each(|job| write!(f, "/job:{job}"))?;
-        self.replica.iter().try_for_each(|replica| write!(f, "/replica:{replica}"))?;
-        self.task.iter().try_for_each(|task| write!(f, "/task:{task}"))?;
+        if let Some(job) = &self.job {
+            write!(f, "/job:{job}")?;
+        }
+        if let Some(replica) = &self.replica {
+            write!(f, "/replica:{replica}")?;
+        }
+        if let Some(task) = &self.task {
+            write!(f, "/task:{task}")?;
+        }
         match (self.kind.as_deref(), self.index) {
             (None, None) => Ok(()),
             (Some(kind), None) => write!(f, "/device:{kind}:*"),

@@ -1,5 +1,6 @@
 use std::any::{Any, type_name};
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 
 use rondel_status::{Result, status};
@@ -72,7 +73,9 @@ impl Resources {
             .map(|(_, held)| held.clone())
             .collect();
         drop(table);
-        used.iter().for_each(|resource| resource.reset());
+        for resource in &used {
+            resource.reset();
+        }
     }
 }
 
@@ -80,4 +83,12 @@ fn downcast<T: Resource>(resource: Arc<dyn Any + Send + Sync>, name: &str) -> Re
     resource.downcast().map_err(|_| {
         status!(InvalidArgument, "the resource '{name}' is not a {}", type_name::<T>())
     })
+}
+
+impl fmt::Debug for Resources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Resources")
+            .field("names", &Vec::from_iter(self.0.lock().keys().cloned()))
+            .finish_non_exhaustive()
+    }
 }

@@ -113,7 +113,8 @@ fn clearing_a_container_resets_what_is_held_and_drops_the_rest() {
     let make = |container, name| {
         resources.get_or_create(container, name, || Ok(Counter(Mutex::new(5)))).unwrap()
     };
-    let (held, elsewhere) = (make("a", "held"), make("b", "held"));
+    let held = make("a", "held");
+    let elsewhere = make("b", "held");
     make("a", "unused");
     resources.clear("a");
     assert_eq!((*held.0.lock(), *elsewhere.0.lock(), resources.all::<Counter>().len()), (0, 5, 2));
@@ -161,12 +162,9 @@ fn a_full_queue_without_a_listener_is_an_error() {
 fn tensors() -> impl Strategy<Value = Tensor> {
     let filled = |(number, dims): (i32, Vec<usize>)| {
         let mut tensor = Tensor::zeros(DType::from_number(number), dims).unwrap();
-        tensor
-            .as_bytes_mut()
-            .into_iter()
-            .flatten()
-            .zip(1u8..=255)
-            .for_each(|(byte, count)| *byte = count);
+        for (byte, count) in tensor.as_bytes_mut().into_iter().flatten().zip(1u8..=255) {
+            *byte = count;
+        }
         tensor
     };
     (1..=9, prop::collection::vec(0..4usize, 0..4)).prop_map(filled)
@@ -182,7 +180,9 @@ proptest! {
         let mut taken = Vec::new();
         let listener = queue.listen(limit).unwrap();
         let items = Vec::from_iter((1..).zip(tuples).map(|(consumer, values)| OutfeedItem { consumer, values }));
-        items.iter().for_each(|item| queue.push(item.clone(), &CancelToken::new(), Box::new(Result::unwrap)));
+        for item in &items {
+queue.push(item.clone(), &CancelToken::new(), Box::new(Result::unwrap));
+}
         listener.stop();
         while let batch = listener.next_batch(Deadline::NEVER).unwrap() && !batch.is_empty() {
             let batch = Vec::from_iter(batch.into_iter().map(Result::unwrap));

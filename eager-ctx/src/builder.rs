@@ -1,52 +1,50 @@
-use std::sync::Arc;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use rondel_kernel::FileAccess;
 use rondel_rendezvous::Exchange;
 use rondel_runtime::Runtime;
-use rondel_status::Result;
+use rondel_status::{Result, ensure};
+use rondel_sync::Mutex;
+use rondel_sync::atomic::AtomicUsize;
 use rondel_tensor::Tensor;
 
-use crate::Context;
-use crate::steps::Creator;
+use crate::cache::Cache;
+use crate::context::Context;
+use crate::execute::Engine;
+use crate::handle::Home;
+use crate::options::{Mode, PlacementPolicy};
+use crate::prepare::Compiler;
+use crate::queues::Queues;
+use crate::steps::{Creator, Manager, Steps};
 
-/// What happens to an input that is on another device than its op.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum PlacementPolicy {
-    /// It is an error.
-    Explicit,
-    /// It is copied, with a warning through the `log` crate.
-    Warn,
-    /// It is copied.
-    #[default]
-    Silent,
-    /// It is copied if it holds `int32`s, as shapes and indices do, and is otherwise an error.
-    SilentForInt32,
-}
+impl Context {
+    /// A context in sync mode on one CPU device.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
 
-/// When a call returns.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Mode {
-    /// After the op has run.
-    #[default]
-    Sync,
-    /// At once, with pending handles. Each device runs its ops in order on a thread of its own.
-    Async,
+    /// Starts from the defaults of [`new`](Self::new).
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder::default()
+    }
 }
 
 /// The options of a [`Context`].
 #[derive(Default)]
 #[must_use]
 pub struct ContextBuilder {
-    pub(crate) runtime: Option<Runtime>,
-    pub(crate) cpus: Option<usize>,
-    pub(crate) policy: PlacementPolicy,
-    pub(crate) mode: Mode,
-    pub(crate) ops_as_functions: bool,
-    pub(crate) reuse_rendezvous: bool,
-    pub(crate) creator: Option<Creator>,
-    pub(crate) timeout: Option<Duration>,
+    runtime: Option<Runtime>,
+    cpus: Option<usize>,
+    policy: PlacementPolicy,
+    mode: Mode,
+    ops_as_functions: bool,
+    reuse_rendezvous: bool,
+    creator: Option<Manager>,
+    folders: Vec<PathBuf>,
+    timeout: Option<Duration>,
 }
 
 impl ContextBuilder {
@@ -94,7 +92,7 @@ impl ContextBuilder {
         mut self,
         create: impl Fn(i64) -> Arc<dyn Exchange<Tensor>> + Send + Sync + 'static,
     ) -> Self {
-        self.creator = Some(Box::new(create));
+        self.creator = Some(Arc::new(Creator(create)));
         self
     }
 
@@ -105,8 +103,57 @@ impl ContextBuilder {
         self
     }
 
+    /// Lets ops such as `SaveV2` and `RestoreV2` read and write files below `folder`. By default
+    /// they may use none.
+    pub fn allow_files(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.folders.push(folder.into());
+        self
+    }
+
     /// The context.
     pub fn build(self) -> Result<Context> {
-        Context::build(self)
+        let runtime = match self.runtime {
+            Some(runtime) => runtime,
+            None => Runtime::with_cpus(self.cpus.unwrap_or(1))?,
+        };
+        let devices = runtime.client().devices().to_vec();
+        ensure!(!devices.is_empty(), InvalidArgument, "an eager context needs a device");
+        let mut services = runtime.services().clone();
+        if !self.folders.is_empty() {
+            let files = FileAccess::default();
+            for folder in &self.folders {
+                files.permit_writing(folder)?.keep();
+            }
+            services.insert(Arc::new(files));
+        }
+
+        let compiler = Compiler {
+            runtime,
+            services,
+            library: Mutex::default(),
+            ops_as_functions: self.ops_as_functions,
+            graphs_made: AtomicUsize::new(0),
+        };
+        let timeout = self.timeout;
+        let home =
+            |device, engine: &Weak<_>| Arc::new(Home { device, engine: engine.clone(), timeout });
+        Ok(Context(Arc::new_cyclic(|engine| Engine {
+            compiler,
+            cache: Cache::new(),
+            steps: Arc::new(Steps::new(self.creator, timeout)),
+            policy: self.policy,
+            reuses_rendezvous: self.reuse_rendezvous,
+            queues: (self.mode == Mode::Async).then(|| Queues::new(devices.len())),
+            homes: devices.into_iter().map(|device| home(device, engine)).collect(),
+        })))
+    }
+}
+
+impl fmt::Debug for ContextBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ContextBuilder")
+            .field("mode", &self.mode)
+            .field("policy", &self.policy)
+            .finish_non_exhaustive()
     }
 }

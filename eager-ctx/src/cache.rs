@@ -1,88 +1,96 @@
-//! Finds what has been prepared for an op.
+//! Finds what has been prepared for a call, with no lock and no reference count.
+//!
+//! It is a hash table whose chains only grow: each link is set once. Two threads that miss together
+//! both prepare the call, and race to set the link at the end of its chain. The loser finds the
+//! winner's entry there and drops its own, so a kernel with state is the only one for its key.
 
 use std::borrow::Cow;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use foldhash::HashMap;
 use rondel_status::Result;
-use rondel_sync::Mutex;
 
-use crate::dispatch::{Form, Prepared};
+use crate::key::{Key, KeyRef};
+use crate::prepared::Prepared;
 
-/// Beyond this many stateless entries, they are dropped, in case a program's attributes never
-/// repeat. Stateful ones stay.
-const MAX_CACHED: usize = 1 << 14;
+const CHAINS: usize = 1 << 10;
 
-const SEATS: usize = 512;
+/// A program's attributes may never repeat. So beyond this many entries, a call that has attributes
+/// and no state is prepared each time.
+const MAX_ENTRIES: usize = 1 << 13;
 
-pub(crate) struct Cache {
-    /// An entry keeps the seat that its hash picks, if it comes first. It is then found with no
-    /// lock and no count.
-    seats: Box<[OnceLock<Arc<Prepared>>; SEATS]>,
-    entries: Mutex<Entries>,
+type Link = OnceLock<Box<Entry>>;
+
+struct Entry {
+    key: Key,
+    prepared: Arc<Prepared>,
+    next: Link,
 }
 
-#[derive(Default)]
-struct Entries {
-    by_hash: HashMap<u64, Vec<Arc<Prepared>>>,
-    stateless: usize,
+pub(crate) struct Cache {
+    chains: Box<[Link; CHAINS]>,
+    len: AtomicUsize,
 }
 
 impl Cache {
     pub fn new() -> Self {
-        Self { seats: Box::new([const { OnceLock::new() }; SEATS]), entries: Mutex::default() }
+        Self { chains: Box::new([const { Link::new() }; CHAINS]), len: AtomicUsize::new(0) }
     }
 
     #[inline(always)]
     pub fn get_or_prepare(
         &self,
-        form: Form<'_>,
+        key: KeyRef<'_>,
         prepare: impl FnOnce() -> Result<Prepared>,
     ) -> Result<Cow<'_, Arc<Prepared>>> {
-        let hash = form.hash();
-        let seat = &self.seats[hash as usize % SEATS];
-        if let Some(seated) = seat.get()
-            && seated.serves(form)
-        {
-            return Ok(Cow::Borrowed(seated));
+        let mut link = &self.chains[key.hash() as usize % CHAINS];
+        while let Some(entry) = link.get() {
+            if key.equals(&entry.key) {
+                return Ok(Cow::Borrowed(&entry.prepared));
+            }
+            link = &entry.next;
         }
-        let found = self.look_up(hash, form, prepare)?;
-        seat.get_or_init(|| found.clone());
-        Ok(Cow::Owned(found))
+        self.append(link, key, prepare)
     }
 
-    #[inline(never)]
-    fn look_up(
-        &self,
-        hash: u64,
-        form: Form<'_>,
+    #[cold]
+    fn append<'a>(
+        &'a self,
+        mut link: &'a Link,
+        key: KeyRef<'_>,
         prepare: impl FnOnce() -> Result<Prepared>,
-    ) -> Result<Arc<Prepared>> {
-        let find = |entries: &Entries| {
-            entries.by_hash.get(&hash)?.iter().find(|prepared| prepared.serves(form)).cloned()
-        };
-        if let Some(known) = find(&self.entries.lock()) {
-            return Ok(known);
+    ) -> Result<Cow<'a, Arc<Prepared>>> {
+        let prepared = Arc::new(prepare()?);
+        if self.len() >= MAX_ENTRIES && !key.attrs.is_empty() && !prepared.is_stateful() {
+            return Ok(Cow::Owned(prepared));
         }
-        let ours = Arc::new(prepare()?);
-        let mut evicted = Vec::new();
-        let mut entries = self.entries.lock();
-        if let Some(known) = find(&entries) {
-            return Ok(known); // Another thread was faster, and a stateful kernel must stay the only one.
-        }
-        if entries.stateless >= MAX_CACHED {
-            entries.by_hash.retain(|_, bucket| {
-                evicted.extend(bucket.extract_if(.., |prepared| !prepared.is_stateful()));
-                !bucket.is_empty()
+        loop {
+            let entry = link.get_or_init(|| {
+                self.len.fetch_add(1, Relaxed);
+                let prepared = prepared.clone();
+                Box::new(Entry { key: key.into_owned(), prepared, next: Link::new() })
             });
-            entries.stateless = 0;
+            // A key with a NaN does not equal itself.
+            if Arc::ptr_eq(&entry.prepared, &prepared) || key.equals(&entry.key) {
+                return Ok(Cow::Borrowed(&entry.prepared));
+            }
+            link = &entry.next;
         }
-        entries.by_hash.entry(hash).or_default().push(ours.clone());
-        entries.stateless += usize::from(!ours.is_stateful());
-        Ok(ours)
     }
 
     pub fn len(&self) -> usize {
-        self.entries.lock().by_hash.values().map(Vec::len).sum()
+        self.len.load(Relaxed)
+    }
+}
+
+impl Drop for Cache {
+    /// A long chain would overflow the stack if each entry dropped the next.
+    fn drop(&mut self) {
+        for chain in self.chains.iter_mut() {
+            let mut next = chain.take();
+            while let Some(mut entry) = next {
+                next = entry.next.take();
+            }
+        }
     }
 }

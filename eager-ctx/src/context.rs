@@ -1,81 +1,32 @@
+use std::fmt;
 use std::sync::Arc;
 
-use rondel_device::Device;
-use rondel_graph::{Attrs, FunctionDef, Library};
-use rondel_kernel::{Step, Variable};
+use rondel_graph::{Attrs, FunctionDef};
+use rondel_kernel::Variable;
 use rondel_rendezvous::{GLOBAL_STEP, Rendezvous, StepTable};
 use rondel_runtime::Runtime;
 use rondel_status::{Result, ensure};
-use rondel_sync::Mutex;
-use rondel_sync::atomic::AtomicUsize;
 use rondel_tensor::{DType, Element, Shape, Tensor};
 
-use crate::cache::Cache;
-use crate::execute::Call;
-use crate::queues::Queues;
-use crate::steps::Steps;
-use crate::{ContextBuilder, Handle, Mode, Op, PlacementPolicy};
+use crate::execute::{Engine, Operation};
+use crate::handle::Handle;
+use crate::op::Op;
+use crate::options::PlacementPolicy;
 
 /// Devices, functions and cached kernels. Any number of threads may use one context.
 ///
 /// Dropping it cancels what is still queued or running, and cleans up every step.
-pub struct Context {
-    pub(crate) core: Arc<Core>,
-    pub(crate) policy: PlacementPolicy,
-    pub(crate) ops_as_functions: bool,
-    pub(crate) reuse_rendezvous: bool,
-    pub(crate) library: Mutex<Library>,
-    pub(crate) cache: Cache,
-    pub(crate) graphs_made: AtomicUsize,
-    /// In async mode.
-    pub(crate) queues: Option<Queues>,
-}
-
-/// What a queued job needs.
-pub(crate) struct Core {
-    pub(crate) runtime: Runtime,
-    pub(crate) steps: Steps,
-    /// For stateless kernels, which never look at their step.
-    pub(crate) no_step: Arc<Step>,
-}
+pub struct Context(pub(crate) Arc<Engine>);
 
 impl Context {
-    /// A context in sync mode on one CPU device.
-    pub fn new() -> Result<Self> {
-        Self::builder().build()
-    }
-
-    /// Starts from the defaults of [`new`](Self::new).
-    pub fn builder() -> ContextBuilder {
-        ContextBuilder::default()
-    }
-
-    pub(crate) fn build(options: ContextBuilder) -> Result<Self> {
-        let runtime =
-            options.runtime.map_or_else(|| Runtime::with_cpus(options.cpus.unwrap_or(1)), Ok)?;
-        let devices = runtime.client().devices().len();
-        ensure!(devices > 0, InvalidArgument, "an eager context needs a device");
-        let steps = Steps::new(options.creator, options.timeout);
-        Ok(Self {
-            core: Arc::new(Core { runtime, steps, no_step: Step::builder(GLOBAL_STEP).build() }),
-            policy: options.policy,
-            ops_as_functions: options.ops_as_functions,
-            reuse_rendezvous: options.reuse_rendezvous,
-            library: Mutex::default(),
-            cache: Cache::new(),
-            graphs_made: AtomicUsize::new(0),
-            queues: (options.mode == Mode::Async).then(|| Queues::new(devices)),
-        })
-    }
-
     /// The devices and ops.
     pub fn runtime(&self) -> &Runtime {
-        &self.core.runtime
+        &self.0.compiler.runtime
     }
 
     /// Puts a scalar, a slice, an array or a [`Tensor`] on the first device.
     pub fn constant(&self, value: impl Into<Tensor>) -> Handle {
-        Handle::ready(value.into(), &self.devices()[0])
+        Handle::ready(value.into(), &self.0.homes[0])
     }
 
     /// Puts a copy of `values`, in `shape`, on the first device.
@@ -87,7 +38,7 @@ impl Context {
     pub fn variable(&self, value: &Handle) -> Result<Handle> {
         let variable = Handle::ready(
             Tensor::resource(Arc::new(Variable::new("eager", value.dtype()))),
-            value.device(),
+            &value.home,
         );
         self.assign(&variable, value)?;
         Ok(variable)
@@ -100,8 +51,8 @@ impl Context {
             InvalidArgument,
             "a variable cannot leave its device"
         );
-        let copy = self.execute_for_one(Call {
-            op: "Identity",
+        let copy = self.0.first_output(Operation {
+            name: "Identity",
             attrs: &Attrs::new(),
             device: Some(device),
             inputs: &[value],
@@ -110,7 +61,7 @@ impl Context {
         match copy.device().streams().filter(|_| copy.dtype().size().is_some()) {
             // Uploading once, now, saves each op that uses it from doing so.
             Some(streams) if value.is_ready() && value.wait()?.device_buffer().is_none() => {
-                Ok(Handle::ready(streams.upload(&value.wait()?)?, copy.device()))
+                Ok(Handle::ready(streams.upload(&value.wait()?)?, &copy.home))
             }
             _ => Ok(copy),
         }
@@ -118,7 +69,7 @@ impl Context {
 
     /// Starts an op, or a call of a registered function.
     pub fn op<'a>(&'a self, name: &'a str) -> Op<'a> {
-        Op::new(self, name)
+        Op::new(&self.0, name)
     }
 
     /// Adds a function, which [`call`](Self::call) and other functions can then use. Its name must
@@ -126,8 +77,14 @@ impl Context {
     pub fn register(&self, function: FunctionDef) -> Result<()> {
         let name = function.signature.name.clone();
         let function = Arc::new(function);
-        let known =
-            self.library.lock().entry(name.clone()).or_insert_with(|| function.clone()).clone();
+        let known = self
+            .0
+            .compiler
+            .library
+            .lock()
+            .entry(name.clone())
+            .or_insert_with(|| function.clone())
+            .clone();
         ensure!(known == function, AlreadyExists, "another function is already called '{name}'");
         Ok(())
     }
@@ -140,9 +97,9 @@ impl Context {
     /// Waits for all queued work, and returns the first error in it. It also replaces the global
     /// rendezvous, which would otherwise remember a failure.
     pub fn sync(&self) -> Result<()> {
-        let deadline = self.core.steps.deadline();
-        let mut outcome = self.queues.as_ref().map_or(Ok(()), |queues| queues.sync(deadline));
-        for streams in self.devices().iter().filter_map(|device| device.streams()) {
+        let deadline = self.0.steps.deadline();
+        let mut outcome = self.0.queues.as_ref().map_or(Ok(()), |queues| queues.sync(deadline));
+        for streams in self.0.devices().iter().filter_map(|device| device.streams()) {
             outcome = outcome.and(streams.synchronize(deadline));
         }
         self.reset_global_rendezvous();
@@ -157,28 +114,31 @@ impl Context {
     /// Aborts the global rendezvous and puts a new one in its place. Holders of the old one keep a
     /// valid handle.
     pub fn reset_global_rendezvous(&self) {
-        self.core.steps.reset_global();
+        self.0.steps.reset_global();
     }
 
     /// The table of the steps' rendezvous.
-    pub fn steps(&self) -> &StepTable<Tensor> {
-        &self.core.steps.table
+    pub fn steps(&self) -> &StepTable<Rendezvous<Tensor>> {
+        &self.0.steps.table
     }
 
     /// How many kernels and function programs are cached.
     pub fn cached_kernels(&self) -> usize {
-        self.cache.len()
-    }
-
-    #[inline]
-    pub(crate) fn devices(&self) -> &[Arc<Device>] {
-        self.core.runtime.client().devices()
+        self.0.cache.len()
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        self.core.steps.shut_down();
-        self.queues.iter().for_each(Queues::close);
+        self.0.steps.shut_down();
+        if let Some(queues) = &self.0.queues {
+            queues.close();
+        }
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("devices", &self.0.devices()).finish_non_exhaustive()
     }
 }

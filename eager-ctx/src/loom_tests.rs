@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rondel_device::Client;
 use rondel_rendezvous::{GLOBAL_STEP, Key};
@@ -6,7 +6,7 @@ use rondel_status::{Code, status};
 use rondel_sync::{Deadline, model, oneshot, thread};
 use rondel_tensor::DType;
 
-use crate::Handle;
+use crate::handle::{Handle, Home};
 use crate::steps::Steps;
 
 #[test]
@@ -32,7 +32,7 @@ fn drop_against_a_running_step() {
         let steps = Arc::new(Steps::new(None, None));
         let dropping = steps.clone();
         thread::spawn(move || dropping.shut_down());
-        let outcome = steps.run(steps.next_id(), None, |step| {
+        let outcome = steps.run(steps.local_scope(), |step| {
             let (promise, mut received) = oneshot();
             step.rendezvous().recv_then(
                 &Key::new("a", 1, "b", "never"),
@@ -49,7 +49,9 @@ fn drop_against_a_running_step() {
 fn a_pending_handle_against_its_failure() {
     model(|| {
         let client = Client::builder().threads(1).build().unwrap();
-        let (handle, filler) = Handle::pending(DType::F32, &client.devices()[0], None);
+        let device = client.devices()[0].clone();
+        let home = Arc::new(Home { device, engine: Weak::new(), timeout: None });
+        let (handle, filler) = Handle::pending(DType::F32, &home);
         let reader = thread::spawn({
             let handle = handle.clone();
             move || handle.tensor()

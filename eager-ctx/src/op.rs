@@ -1,14 +1,16 @@
+use std::fmt;
+
 use rondel_graph::{Attr, Attrs};
 use rondel_status::Result;
 use smallvec::SmallVec;
 
-use crate::execute::Call;
-use crate::{Context, Handle};
+use crate::execute::{Engine, Operation};
+use crate::handle::Handle;
 
-/// An op or a function call that [`Context::op`] started.
+/// An op or a function call that [`Context::op`](crate::Context::op) started.
 #[must_use = "nothing happens until `run` or `output`"]
 pub struct Op<'a> {
-    context: &'a Context,
+    engine: &'a Engine,
     name: &'a str,
     inputs: SmallVec<[&'a Handle; 4]>,
     attrs: Attrs,
@@ -16,8 +18,8 @@ pub struct Op<'a> {
 }
 
 impl<'a> Op<'a> {
-    pub(crate) fn new(context: &'a Context, name: &'a str) -> Self {
-        Self { context, name, inputs: SmallVec::new(), attrs: Attrs::new(), device: None }
+    pub(crate) fn new(engine: &'a Engine, name: &'a str) -> Self {
+        Self { engine, name, inputs: SmallVec::new(), attrs: Attrs::new(), device: None }
     }
 
     /// Adds an input.
@@ -46,21 +48,34 @@ impl<'a> Op<'a> {
 
     /// Runs it, and returns all its outputs.
     pub fn run(self) -> Result<Vec<Handle>> {
-        self.context.execute(self.call()).map(SmallVec::into_vec)
+        let mut outputs = Vec::new();
+        self.engine.execute(self.operation(), |output| outputs.push(output))?;
+        Ok(outputs)
     }
 
     /// Runs it, and returns its first output.
     pub fn output(self) -> Result<Handle> {
-        self.context.execute_for_one(self.call())
+        self.engine.first_output(self.operation())
     }
 
-    fn call(&self) -> Call<'_> {
-        Call {
-            op: self.name,
+    fn operation(&self) -> Operation<'_> {
+        Operation {
+            name: self.name,
             attrs: &self.attrs,
             device: self.device,
             inputs: &self.inputs,
-            policy: self.context.policy,
+            policy: self.engine.policy,
         }
+    }
+}
+
+impl fmt::Debug for Op<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Op")
+            .field("name", &self.name)
+            .field("inputs", &self.inputs)
+            .field("attrs", &self.attrs)
+            .field("device", &self.device)
+            .finish_non_exhaustive()
     }
 }

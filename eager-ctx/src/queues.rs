@@ -17,12 +17,12 @@ const MAX_IN_FLIGHT: usize = 1 << 14;
 type Job = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct Queues {
-    /// By ordinal. A thread starts with its device's first job.
-    lanes: Mutex<Vec<Option<Lane>>>,
+    /// By ordinal. A thread starts with its device's first job. It is empty once closed.
+    workers: Mutex<Vec<Option<Worker>>>,
     progress: Arc<Progress>,
 }
 
-struct Lane {
+struct Worker {
     jobs: Sender<Job>,
     thread: JoinHandle<()>,
 }
@@ -41,7 +41,7 @@ struct Tally {
 
 impl Queues {
     pub fn new(devices: usize) -> Self {
-        Self { lanes: Mutex::new((0..devices).map(|_| None).collect()), progress: Arc::default() }
+        Self { workers: Mutex::new((0..devices).map(|_| None).collect()), progress: Arc::default() }
     }
 
     /// Queues `job` behind the earlier work of all `devices`, which are distinct and at least one.
@@ -54,18 +54,24 @@ impl Queues {
         self.progress.wait_below(MAX_IN_FLIGHT, deadline)?.in_flight += 1;
         let ticket = Ticket { progress: self.progress.clone(), error: None };
 
-        let mut lanes = self.lanes.lock();
+        let mut workers = self.workers.lock();
+        ensure!(!workers.is_empty(), Cancelled, "the eager context was dropped");
         for &device in devices {
-            if lanes[device].is_none() {
+            if workers[device].is_none() {
                 let (jobs, queued) = unbounded::<Job>();
-                let thread = thread::Builder::new()
-                    .name("rondel-eager".into())
-                    .spawn(|| queued.into_iter().for_each(|job| job()))?;
-                lanes[device] = Some(Lane { jobs, thread });
+                let thread = thread::Builder::new().name("rondel-eager".into()).spawn(|| {
+                    for job in queued {
+                        job();
+                    }
+                })?;
+                workers[device] = Some(Worker { jobs, thread });
             }
         }
-        let send =
-            |device: usize, job: Job| _ = lanes[device].as_ref().map(|lane| lane.jobs.send(job));
+        let send = |device: usize, job: Job| {
+            if let Some(worker) = &workers[device] {
+                _ = worker.jobs.send(job);
+            }
+        };
         let fence = |&device: &usize| {
             let (arrive, arrived) = bounded::<()>(0);
             // The first send meets the job as it starts. The second fails when the job ends and
@@ -75,7 +81,9 @@ impl Queues {
         };
         let fences: Vec<Receiver<()>> = devices[1..].iter().map(fence).collect();
         let run = move || {
-            fences.iter().for_each(|fence| _ = fence.recv());
+            for fence in &fences {
+                _ = fence.recv();
+            }
             ticket.finish(job());
         };
         send(devices[0], Box::new(run));
@@ -89,10 +97,12 @@ impl Queues {
 
     /// Ends the threads once they have gone through their queues.
     pub fn close(&self) {
-        let lanes = std::mem::take(&mut *self.lanes.lock());
-        let threads: Vec<_> = lanes.into_iter().flatten().map(|lane| lane.thread).collect();
+        let workers = std::mem::take(&mut *self.workers.lock());
+        let threads: Vec<_> = workers.into_iter().flatten().map(|worker| worker.thread).collect();
         if threads.iter().all(|handle| handle.thread().id() != thread::current().id()) {
-            threads.into_iter().for_each(|handle| _ = handle.join());
+            for handle in threads {
+                _ = handle.join();
+            }
         }
     }
 }

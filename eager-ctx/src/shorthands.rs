@@ -4,14 +4,16 @@ use rondel_graph::Attrs;
 use rondel_status::Result;
 use rondel_tensor::DType;
 
-use crate::execute::Call;
-use crate::{Context, Handle, PlacementPolicy};
+use crate::context::Context;
+use crate::execute::Operation;
+use crate::handle::Handle;
+use crate::options::PlacementPolicy;
 
 macro_rules! plain_ops {
     ($($(#[$doc:meta])* $method:ident($($input:ident),*) = $op:literal;)*) => {$(
         $(#[$doc])*
         pub fn $method(&self, $($input: &Handle),*) -> Result<Handle> {
-            self.plain($op, [$($input),*])
+            self.0.apply($op, [$($input),*])
         }
     )*};
 }
@@ -111,22 +113,10 @@ impl Context {
         self.with_constants(op, &Attrs::new(), &[x, &constant])
     }
 
-    /// Inlined, the name is hashed when this is compiled, and the loops over the inputs unroll.
-    #[inline(always)]
-    fn plain<const N: usize>(&self, op: &str, inputs: [&Handle; N]) -> Result<Handle> {
-        self.execute_for_one(Call {
-            op,
-            attrs: const { &Attrs::new() },
-            device: None,
-            inputs: &inputs,
-            policy: self.policy,
-        })
-    }
-
     /// The constants among the inputs are ours, so the placement policy does not apply.
     fn with_constants(&self, op: &str, attrs: &Attrs, inputs: &[&Handle]) -> Result<Handle> {
-        self.execute_for_one(Call {
-            op,
+        self.0.first_output(Operation {
+            name: op,
             attrs,
             device: None,
             inputs,

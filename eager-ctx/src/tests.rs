@@ -5,8 +5,8 @@ use rondel_device::{Client, DeviceName};
 use rondel_graph::{FunctionDef, GraphBuilder};
 use rondel_kernel::kernel;
 use rondel_partition::Target;
+use rondel_rendezvous::RendezvousMgr;
 use rondel_rendezvous::{Exchange, Rendezvous};
-use rondel_runtime::RemoteRendezvous;
 use rondel_status::status;
 
 use crate::*;
@@ -89,7 +89,7 @@ fn random_ops_and_functions_keep_their_place_when_the_cache_overflows() {
             drawn.push(op.attr("seed", 8).output().unwrap().tensor().unwrap());
             drawn.push(ctx.call("noise", &[&shape]).unwrap()[0].tensor().unwrap());
         }
-        assert!(ctx.cached_kernels() < 10_000, "the stateless kernels were not dropped");
+        assert!(ctx.cached_kernels() < 10_000, "the stateless kernels were all kept");
         drawn
     };
     let undisturbed = draws(0);
@@ -211,8 +211,8 @@ fn the_global_rendezvous_is_counted_reset_and_cleaned_up() {
 #[derive(Default)]
 struct Recorder(Mutex<Vec<String>>);
 
-impl RemoteRendezvous for Recorder {
-    fn find(&self, step: i64) -> Arc<dyn Exchange<Tensor>> {
+impl RendezvousMgr<Tensor> for Recorder {
+    fn open(&self, step: i64) -> Arc<dyn Exchange<Tensor>> {
         self.0.lock().unwrap().push(format!("find {step}"));
         Arc::new(Rendezvous::new())
     }
@@ -236,7 +236,7 @@ fn the_creator_comes_before_the_remote_manager_which_remote_devices_need() {
         || Context::builder().runtime(runtime().remote_rendezvous(remote.clone()).build().unwrap());
     let calls = creator.clone();
     assert_eq!(
-        f(&across_devices(builder().rendezvous_creator(move |step| calls.find(step))), 4, 2),
+        f(&across_devices(builder().rendezvous_creator(move |step| calls.open(step))), 4, 2),
         Ok(4)
     );
     assert_eq!(
@@ -282,6 +282,35 @@ fn a_lonely_collective_ends_at_the_timeout_or_with_the_context() {
     let lonely = ctx.all_reduce_sum(&ctx.constant(1), 1, 2).unwrap();
     drop(ctx);
     assert_eq!(lonely.item::<i32>().unwrap_err().code(), Code::Cancelled);
+}
+
+#[test]
+fn operators_run_in_the_context_of_their_handle_while_that_lives() {
+    for mode in [Mode::Sync, Mode::Async] {
+        let ctx = Context::builder().mode(mode).build().unwrap();
+        let x = ctx.constant(6);
+        let y = ctx.constant(2);
+        let compute = || -(((&x * &y)? + &x)? - (&x / y.clone())?)?;
+        assert_eq!(compute().unwrap().item(), Ok(-15));
+        drop(ctx);
+        assert_eq!((&x + &y).unwrap_err().code(), Code::FailedPrecondition);
+    }
+}
+
+#[test]
+fn save_and_restore_use_only_the_folders_that_are_allowed() {
+    let folder = tempfile::tempdir().unwrap();
+    let round_trip = |ctx: Context| {
+        let prefix = ctx.constant(Tensor::string(folder.path().join("x").to_str().unwrap()));
+        let names = ctx.constant(Tensor::from_strings([1], vec![b"x"[..].into()])?);
+        let slices = ctx.constant(Tensor::zeros(DType::String, [1])?);
+        ctx.call("SaveV2", &[&prefix, &names, &slices, &ctx.constant(7)])?;
+        let dtypes = rondel_graph::Attr::List(vec![DType::I32.into()]);
+        let restore = ctx.op("RestoreV2").inputs([&prefix, &names, &slices]);
+        restore.attr("dtypes", dtypes).output()?.item::<i32>()
+    };
+    assert_eq!(round_trip(Context::new().unwrap()).unwrap_err().code(), Code::PermissionDenied);
+    assert_eq!(round_trip(Context::builder().allow_files(folder.path()).build().unwrap()), Ok(7));
 }
 
 proptest::proptest! {

@@ -36,7 +36,8 @@ pub(crate) fn wrap(
             .device(devices.results[index / count]);
         result.attr("index", index).input(format!("{name}:{}", index % count)).finish();
     }
-    (def.device, def.attrs) = (devices.call.into(), call.attrs.clone());
+    def.device = devices.call.into();
+    def.attrs = call.attrs.clone();
     let mut graph = builder.finish();
     graph.nodes.push(def);
     graph.library = library;

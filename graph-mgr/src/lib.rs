@@ -27,6 +27,9 @@
 //!
 //! A [`GraphMgr`] is the level below, for whoever drives a worker: graphs that are already placed,
 //! handles, step ids and rendezvous keys.
+//!
+//! The common types are exported by name, and the layers below as modules, so this crate is the only
+//! one that a program needs.
 #![forbid(unsafe_code)]
 
 #[cfg(all(test, rondel_loom))]
@@ -39,12 +42,19 @@ mod tests;
 
 pub use manager::GraphMgr;
 pub use options::StepOptions;
+pub use rondel_device as device;
 pub use rondel_device::Client;
 pub use rondel_executor::{Collector, NodeEvent};
+pub use rondel_formats as formats;
 pub use rondel_formats::{Model, SignatureDef};
-pub use rondel_graph::{GraphBuilder, GraphDef};
+pub use rondel_graph as graph;
+pub use rondel_graph::{Attr, FunctionDef, GraphBuilder, GraphDef};
+pub use rondel_kernel as kernel;
+pub use rondel_rendezvous as rendezvous;
+pub use rondel_rendezvous::Key;
+pub use rondel_runtime as runtime;
 pub use rondel_runtime::{Algorithm, CompileOptions, Runtime, RuntimeBuilder};
 pub use rondel_status::{Code, Result, Status};
 pub use rondel_sync::CancelToken;
-pub use rondel_tensor::{DType, Tensor};
-pub use session::{Callable, Session, SessionBuilder, Translation, cpus_named_by};
+pub use rondel_tensor::{DType, Element, PartialShape, Shape, Tensor, bf16, f16};
+pub use session::{Callable, RunningStep, Session, SessionBuilder, Translation, cpus_named_by};

@@ -7,7 +7,7 @@ use rondel_status::Result;
 use rondel_sync::{CancelToken, Deadline};
 
 /// The options of a step. By default it has no deadline, since a step may rightly take hours.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct StepOptions {
     timeout: Option<Duration>,

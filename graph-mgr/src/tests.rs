@@ -2,9 +2,8 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use rondel_graph::Output;
-use rondel_rendezvous::{Key, Message};
+use rondel_rendezvous::Message;
 use rondel_status::status;
-use rondel_tensor::PartialShape;
 
 use crate::*;
 
@@ -239,6 +238,50 @@ fn a_run_that_is_saved_and_restored_equals_an_unbroken_one() {
             .message()
             .ends_with("its 'total' is float32[2], but the variable is float32[]")
     );
+}
+
+/// Awaits a future by polling it over and over.
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let mut future = std::pin::pin!(future);
+    let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+    loop {
+        match future.as_mut().poll(&mut context) {
+            std::task::Poll::Ready(value) => return value,
+            std::task::Poll::Pending => std::thread::yield_now(),
+        }
+    }
+}
+
+#[test]
+fn a_step_can_be_awaited_and_is_cancelled_with_its_future() {
+    let session = accumulator();
+    block_on(session.run_async(&[], &[], &["init"])).unwrap();
+    let fed = [("x", 0.5f32.into())];
+    let fetched = block_on(session.run_async(&fed, &["counted", "read"], &[])).unwrap();
+    assert_eq!(fetched[0], 1f32.into());
+    let wrong = block_on(session.run_async(&[("x", [1f32].into())], &["read"], &[]));
+    assert_eq!(wrong.unwrap_err().code(), Code::InvalidArgument);
+
+    let (sender, waits) = mpsc::channel();
+    let runtime = Runtime::builder(Client::builder().build().unwrap()).ops(|ops| {
+        ops.define("stateful Wait()", move |_| {
+            let sender = sender.clone();
+            rondel_kernel::kernel(move |context| {
+                let token = context.step().cancel_token().clone();
+                sender.send((token, context.defer())).unwrap();
+                Ok(())
+            })
+        });
+    });
+    let mut builder = GraphBuilder::new();
+    builder.apply("Wait", &[]);
+    let session = Session::builder().runtime(runtime.build().unwrap());
+    let step = session.build(builder.finish()).unwrap().prepare(&[], &[], &["Wait"]).unwrap();
+    let running = step.call_async(&[], &StepOptions::new());
+    let (token, _completion) = waits.recv().unwrap();
+    assert!(!token.is_cancelled());
+    drop(running);
+    assert!(token.is_cancelled());
 }
 
 #[test]

@@ -22,9 +22,9 @@
 #![forbid(unsafe_code)]
 #![warn(missing_debug_implementations)]
 
-mod failures;
 #[cfg(feature = "graph")]
-mod graph;
+mod declare;
+mod failures;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
 #[cfg(all(test, not(rondel_loom)))]
@@ -35,9 +35,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 #[cfg(feature = "graph")]
-pub use graph::Value;
+pub use declare::Value;
+pub use rondel_device as device;
 use rondel_device::Listener;
 pub use rondel_device::{Client, OutfeedItem, OutfeedQueue};
+#[cfg(feature = "graph")]
+pub use rondel_graph as graph;
 #[cfg(feature = "graph")]
 pub use rondel_graph::{GraphBuilder, Output};
 use rondel_status::ResultExt;
@@ -58,7 +61,7 @@ pub struct Receiver {
     listeners: Vec<Arc<Listener>>,
     threads: Vec<thread::JoinHandle<()>>,
     #[cfg(feature = "graph")]
-    consumers: graph::Consumers,
+    consumers: declare::Consumers,
 }
 
 struct Shared {
@@ -99,7 +102,7 @@ impl Receiver {
                 .collect::<Result<_>>()?,
             threads: Vec::new(),
             #[cfg(feature = "graph")]
-            consumers: graph::Consumers::default(),
+            consumers: declare::Consumers::default(),
         })
     }
 

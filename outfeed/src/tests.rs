@@ -70,7 +70,9 @@ fn a_callback_may_drop_the_receiver() {
         sender.send(consumer).unwrap();
         Ok(())
     };
-    (1..4).for_each(|consumer| push(&queue, item(consumer, 0)).unwrap());
+    for consumer in 1..4 {
+        push(&queue, item(consumer, 0)).unwrap();
+    }
     slot.lock().insert(Receiver::on_queues(callback, [&queue], 1 << 10).unwrap()).start().unwrap();
     assert_eq!(Vec::from_iter(seen), [1, 2, 3]); // It ends when the thread drops the callback.
 }

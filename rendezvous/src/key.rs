@@ -3,9 +3,10 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::str::FromStr;
 use std::sync::Arc;
 
+use foldhash::quality::FixedState;
 use rondel_status::{Result, Status, status};
 
-use crate::FrameIter;
+use crate::frame::FrameIter;
 
 /// Names one edge between two devices in one iteration.
 ///
@@ -18,31 +19,56 @@ pub struct Key {
     edge: Arc<Edge>,
 }
 
-#[derive(PartialEq, Eq)]
+#[derive(Clone)]
 struct Edge {
     hash: u64,
+    /// Where the key is in the [`Slots`](crate::Slots) that resolved it, if any did. It is no part
+    /// of the key's identity.
+    slot: usize,
     incarnation: u64,
     source: Box<str>,
     destination: Box<str>,
     name: Box<str>,
 }
 
+impl PartialEq for Edge {
+    fn eq(&self, other: &Self) -> bool {
+        self.hash == other.hash
+            && self.incarnation == other.incarnation
+            && self.source == other.source
+            && self.destination == other.destination
+            && self.name == other.name
+    }
+}
+
+impl Eq for Edge {}
+
 impl Key {
     /// The key of an edge outside all loops. `incarnation` is the source device's.
     pub fn new(source: &str, incarnation: u64, destination: &str, edge_name: &str) -> Self {
-        let hash = foldhash::quality::FixedState::default().hash_one((
-            source,
+        let edge = Edge {
+            hash: FixedState::default().hash_one((source, incarnation, destination, edge_name)),
+            slot: usize::MAX,
             incarnation,
-            destination,
-            edge_name,
-        ));
-        let source = source.into();
-        let destination = destination.into();
-        let name = edge_name.into();
-        Self {
-            edge: Arc::new(Edge { hash, incarnation, source, destination, name }),
-            frame: FrameIter::default(),
-        }
+            source: source.into(),
+            destination: destination.into(),
+            name: edge_name.into(),
+        };
+        Self { edge: Arc::new(edge), frame: FrameIter::default() }
+    }
+
+    pub(crate) fn with_slot(&self, slot: usize) -> Self {
+        Self { edge: Arc::new(Edge { slot, ..Edge::clone(&self.edge) }), frame: self.frame }
+    }
+
+    #[inline]
+    pub(crate) fn slot_hint(&self) -> usize {
+        self.edge.slot
+    }
+
+    #[inline]
+    pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.edge, &other.edge) && self.frame == other.frame
     }
 
     /// The same edge in another iteration.
@@ -72,6 +98,7 @@ impl Key {
     }
 
     /// The iteration.
+    #[inline]
     pub fn frame(&self) -> FrameIter {
         self.frame
     }

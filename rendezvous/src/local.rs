@@ -1,28 +1,35 @@
 //! The rendezvous of one process.
 //!
-//! A key has a queue of messages or a queue of waiters, never both, and its entry goes with its
-//! last item. Every call decides under the lock, and runs callbacks and destructors after it.
+//! A key has a queue of messages or a queue of waiters, never both. Every call decides under the
+//! lock, and runs callbacks and destructors after it. The one exception is a Send to a
+//! [subscription](crate::slots), which needs no lock.
 
-use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
+use std::fmt;
+use std::mem::take;
 use std::pin::Pin;
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll};
 
-use foldhash::HashMap;
 use rondel_status::{Result, Status, status};
 use rondel_sync::{Deadline, Mutex, Pending, oneshot};
 
-use crate::{Callback, Exchange, Key, Message};
+use crate::queues::Queues;
+use crate::slots::Subscription;
+use crate::{Callback, Exchange, Key, Message, Slots, Subscriber};
 
 /// Messages and waiters by key. Messages under one key arrive in order, each exactly once.
 ///
 /// Sending and aborting are methods of [`Exchange`].
-pub struct Rendezvous<T>(Mutex<State<T>>);
+pub struct Rendezvous<T> {
+    state: Mutex<State<T>>,
+    /// It is set under the lock of `state`.
+    subscription: OnceLock<Subscription<T>>,
+}
 
 struct State<T> {
     messages: Queues<Message<T>>,
     waiters: Queues<(Ticket, Callback<T>)>,
-    tickets: u64,
+    tickets_issued: u64,
     aborted: Option<Status>,
 }
 
@@ -30,52 +37,15 @@ struct State<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(u64);
 
-/// Non-empty queues by key. Nearly all hold one item, which needs no allocation.
-struct Queues<I>(HashMap<Key, (I, VecDeque<I>)>);
-
-impl<I> Default for Queues<I> {
-    fn default() -> Self {
-        Self(HashMap::default())
-    }
-}
-
-impl<I> Queues<I> {
-    fn push(&mut self, key: &Key, item: I) {
-        match self.0.entry(key.clone()) {
-            Entry::Occupied(queue) => queue.into_mut().1.push_back(item),
-            Entry::Vacant(slot) => _ = slot.insert((item, VecDeque::new())),
-        }
-    }
-
-    fn pop(&mut self, key: &Key) -> Option<I> {
-        if self.0.is_empty() {
-            return None;
-        }
-        let (key, (first, mut rest)) = self.0.remove_entry(key)?;
-        if let Some(second) = rest.pop_front() {
-            self.0.insert(key, (second, rest));
-        }
-        Some(first)
-    }
-
-    fn remove(&mut self, key: &Key, wanted: impl Fn(&I) -> bool) -> Option<I> {
-        let (first, rest) = self.0.get_mut(key)?;
-        if wanted(first) { self.pop(key) } else { rest.remove(rest.iter().position(wanted)?) }
-    }
-
-    fn into_items(self) -> impl Iterator<Item = I> {
-        self.0.into_values().flat_map(|(first, rest)| [first].into_iter().chain(rest))
-    }
-}
-
 impl<T> Default for Rendezvous<T> {
     fn default() -> Self {
-        Self(Mutex::new(State {
+        let state = State {
             messages: Queues::default(),
             waiters: Queues::default(),
-            tickets: 0,
+            tickets_issued: 0,
             aborted: None,
-        }))
+        };
+        Self { state: Mutex::new(state), subscription: OnceLock::new() }
     }
 }
 
@@ -88,9 +58,9 @@ impl<T: Send + 'static> Rendezvous<T> {
     /// Calls `done` once: with the next message under `key`, or with the status of an abort or a
     /// cancellation.
     pub fn recv_with(&self, key: &Key, done: Callback<T>) -> Ticket {
-        let mut state = self.0.lock();
-        state.tickets += 1;
-        let ticket = Ticket(state.tickets);
+        let mut state = self.state.lock();
+        state.tickets_issued += 1;
+        let ticket = Ticket(state.tickets_issued);
         match state.aborted.clone().map(Err).or_else(|| state.messages.pop(key).map(Ok)) {
             Some(outcome) => {
                 drop(state);
@@ -104,8 +74,10 @@ impl<T: Send + 'static> Rendezvous<T> {
     /// Fails one waiting Recv with `cause`, and leaves the rest alone. Returns whether it was still
     /// waiting.
     pub fn cancel(&self, key: &Key, ticket: Ticket, cause: Status) -> bool {
-        let waiter = self.0.lock().waiters.remove(key, |waiter| waiter.0 == ticket);
-        waiter.map(|(_, done)| done(Err(cause))).is_some()
+        let waiter = self.state.lock().waiters.remove(key, |waiter| waiter.0 == ticket);
+        let Some((_, done)) = waiter else { return false };
+        done(Err(cause));
+        true
     }
 
     /// Blocks until the next message under `key`. A Recv that passes its deadline consumes nothing.
@@ -135,13 +107,15 @@ impl<T: Send + 'static> Rendezvous<T> {
 
     /// Whether it holds neither a message nor a waiter.
     pub fn is_empty(&self) -> bool {
-        let state = self.0.lock();
-        state.messages.0.is_empty() && state.waiters.0.is_empty()
+        let state = self.state.lock();
+        state.messages.is_empty()
+            && state.waiters.is_empty()
+            && !self.subscription.get().is_some_and(Subscription::has_open_slots)
     }
 
     /// Fails with the cause of the abort, if there was one.
     pub fn status(&self) -> Result<()> {
-        self.0.lock().aborted.clone().map_or(Ok(()), Err)
+        self.state.lock().aborted.clone().map_or(Ok(()), Err)
     }
 }
 
@@ -149,7 +123,20 @@ const EVERY_CALLBACK_RUNS: &str = "a rendezvous runs each callback before it dro
 
 impl<T: Send + 'static> Exchange<T> for Rendezvous<T> {
     fn send(&self, key: &Key, message: Message<T>) -> Result<()> {
-        let mut state = self.0.lock();
+        let subscription = self.subscription.get();
+        if let Some(subscription) = subscription
+            && let Some(slot) = subscription.claim(key)
+        {
+            subscription.deliver(slot, message);
+            return Ok(());
+        }
+
+        let mut state = self.state.lock();
+        if subscription.is_none() && self.subscription.get().is_some() {
+            // It came after the first look, and may want this message.
+            drop(state);
+            return self.send(key, message);
+        }
         if let Some(cause) = &state.aborted {
             return Err(cause.clone());
         }
@@ -164,7 +151,7 @@ impl<T: Send + 'static> Exchange<T> for Rendezvous<T> {
     }
 
     fn try_recv(&self, key: &Key) -> Result<Option<Message<T>>> {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.aborted.clone().map_or_else(|| Ok(state.messages.pop(key)), Err)
     }
 
@@ -172,17 +159,29 @@ impl<T: Send + 'static> Exchange<T> for Rendezvous<T> {
         self.recv_with(key, done);
     }
 
+    fn subscribe(&self, slots: &Arc<Slots>, subscriber: Weak<dyn Subscriber<T>>) -> bool {
+        let state = self.state.lock();
+        let mut keys_in_use = state.messages.keys().chain(state.waiters.keys());
+        state.aborted.is_none()
+            && self.subscription.get().is_none()
+            && keys_in_use.all(|key| slots.find(key).is_none())
+            && self.subscription.set(Subscription::new(slots, subscriber)).is_ok()
+    }
+
     fn is_local(&self) -> bool {
         true
     }
 
     fn abort(&self, cause: Status) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let first = state.aborted.get_or_insert(cause).clone();
-        let waiters = std::mem::take(&mut state.waiters);
-        let _messages = std::mem::take(&mut state.messages);
+        let waiters = take(&mut state.waiters);
+        let _messages = take(&mut state.messages);
         drop(state);
-        for (_, done) in waiters.into_items() {
+        if let Some(subscription) = self.subscription.get() {
+            subscription.abort(&first);
+        }
+        for (_, done) in waiters.into_elements() {
             done(Err(first.clone()));
         }
     }
@@ -190,9 +189,30 @@ impl<T: Send + 'static> Exchange<T> for Rendezvous<T> {
 
 impl<T> Drop for Rendezvous<T> {
     fn drop(&mut self) {
-        for (_, done) in std::mem::take(&mut self.0.get_mut().waiters).into_items() {
-            done(Err(status!(Aborted, "the rendezvous was dropped")));
+        let dropped = || status!(Aborted, "the rendezvous was dropped");
+        if let Some(subscription) = self.subscription.get()
+            && subscription.has_open_slots()
+        {
+            subscription.abort(&dropped());
         }
+        for (_, done) in take(&mut self.state.get_mut().waiters).into_elements() {
+            done(Err(dropped()));
+        }
+    }
+}
+
+impl<T> fmt::Debug for Rendezvous<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = self.state.lock();
+        let sent = Vec::from_iter(state.messages.keys().cloned());
+        let awaited = Vec::from_iter(state.waiters.keys().cloned());
+        let aborted = state.aborted.clone();
+        drop(state);
+        f.debug_struct("Rendezvous")
+            .field("sent", &sent)
+            .field("awaited", &awaited)
+            .field("aborted", &aborted)
+            .finish_non_exhaustive()
     }
 }
 
@@ -202,6 +222,12 @@ pub struct Recv<'a, T: Send + 'static> {
     key: &'a Key,
     ticket: Ticket,
     outcome: Pending<Result<Message<T>>>,
+}
+
+impl<T: Send> fmt::Debug for Recv<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recv").field("key", self.key).finish_non_exhaustive()
+    }
 }
 
 impl<T: Send> Future for Recv<'_, T> {

@@ -3,6 +3,7 @@ use std::sync::Arc;
 use rondel_status::{Code, status};
 use rondel_sync::{Deadline, model, oneshot, thread};
 
+use crate::test_subscriber::Log;
 use crate::*;
 
 fn key() -> Key {
@@ -22,7 +23,9 @@ fn send_against_recv() {
     model(|| {
         let rendezvous = Arc::new(Rendezvous::new());
         spawn(&rendezvous, |r| {
-            (0..2).for_each(|value| r.send(&key(), Message::live(value)).unwrap())
+            for value in 0..2 {
+                r.send(&key(), Message::live(value)).unwrap();
+            }
         });
         for value in 0..2 {
             assert_eq!(rendezvous.recv(&key(), Deadline::NEVER), Ok(Message::live(value)));
@@ -78,12 +81,40 @@ fn abort_against_recv() {
 #[test]
 fn step_removal_against_lookup() {
     model(|| {
-        let table = Arc::new(StepTable::<u8>::new());
+        let table = Arc::new(StepTable::<Rendezvous<u8>>::new());
         table.find_or_create(1);
         let remover = spawn(&table, |table| table.remove(1));
         let found = table.find_or_create(1);
         remover.join().unwrap();
         let current = table.find(1).is_some_and(|listed| Arc::ptr_eq(&listed, &found));
         assert_eq!(found.status().is_ok(), current);
+    });
+}
+
+#[test]
+fn a_late_message_against_the_clean_up() {
+    model(|| {
+        let table = Arc::new(StepTable::<Rendezvous<u8>>::new());
+        table.find_or_create(1);
+        let message = spawn(&table, |table| drop(table.find_unless_ended(1)));
+        table.remove(1);
+        message.join().unwrap();
+        assert!(table.is_empty());
+    });
+}
+
+#[test]
+fn a_send_against_a_subscription_and_an_abort() {
+    model(|| {
+        let mut slots = Slots::new();
+        slots.add(&key());
+        let rendezvous = Arc::new(Rendezvous::new());
+        let log = Arc::new(Log::default());
+        let sender = spawn(&rendezvous, |r| r.send(&key(), Message::live(1)));
+        let is_subscribed = log.subscribe(&rendezvous, &Arc::new(slots));
+        rendezvous.abort(status!(Aborted, "stop"));
+        let sent = sender.join().unwrap();
+        let expected = is_subscribed.then(|| sent.map(|()| (0, 1)));
+        assert_eq!(log.take(), Vec::from_iter(expected));
     });
 }

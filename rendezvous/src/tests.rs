@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use rondel_status::{Code, status};
 use rondel_sync::Deadline;
 
+use crate::test_subscriber::Log;
 use crate::*;
 
 fn key(name: &str) -> Key {
@@ -67,7 +68,7 @@ fn the_first_abort_fails_waiting_and_later_calls_and_callbacks_may_re_enter() {
 
 #[test]
 fn the_table_keeps_one_reference_and_removal_aborts() {
-    let table = StepTable::<u8>::new();
+    let table = StepTable::<Rendezvous<u8>>::new();
     let first = table.find_or_create(5);
     let second = table.find_or_create(5);
     assert!(Arc::ptr_eq(&first, &second));
@@ -87,11 +88,66 @@ fn the_table_keeps_one_reference_and_removal_aborts() {
 
 #[test]
 fn a_step_that_only_a_recv_made_goes_with_its_last_waiter() {
-    let table = StepTable::<u8>::new();
+    let table = StepTable::<Rendezvous<u8>>::new();
     let ticket = table.find_or_create(1).recv_with(&key("x"), Box::new(|_| {}));
     assert!(!table.remove_if_unused(1));
     assert!(table.find_or_create(1).cancel(&key("x"), ticket, status!(Cancelled, "gone")));
     assert!(table.remove_if_unused(1) && table.is_empty());
+}
+
+#[test]
+fn a_late_message_is_refused_until_its_step_is_begun_again() {
+    let table = StepTable::new();
+    table.find_unless_ended(1).send(&key("early"), Message::live(0)).unwrap();
+    assert!(table.find_or_create(1).try_recv(&key("early")).unwrap().is_some());
+    table.remove(1);
+    let late = table.find_unless_ended(1).send(&key("late"), Message::live(0));
+    assert_eq!(late, Err(status!(Aborted, "Cleanup 1")));
+    assert!(table.is_empty());
+
+    let again = table.find_or_create(1);
+    assert!(Arc::ptr_eq(&again, &table.find_unless_ended(1)));
+}
+
+#[test]
+fn a_guard_aborts_on_a_failure_and_cleans_up_however_it_ends() {
+    let table = Arc::new(StepTable::<Rendezvous<u8>>::new());
+    let failure = status!(DataLoss, "damaged");
+    let guard = StepGuard::begin(table.clone(), 1, CancelToken::new());
+    let held = table.find_or_create(1);
+    assert_eq!(guard.finish::<()>(Err(failure.clone()), Deadline::NEVER), Err(failure.clone()));
+    assert_eq!(held.status(), Err(failure));
+
+    drop(StepGuard::begin(table.clone(), 2, CancelToken::new()));
+    assert!(table.is_empty());
+}
+
+#[test]
+fn a_subscription_stands_for_one_recv_of_each_key() {
+    let mut slots = Slots::new();
+    let resolved = ["x", "y", "z"].map(|name| slots.add(&key(name)));
+    let slots = Arc::new(slots);
+    let rendezvous = Rendezvous::new();
+    let log = Arc::new(Log::default());
+
+    rendezvous.send(&key("x"), Message::live(0)).unwrap();
+    assert!(!log.subscribe(&rendezvous, &slots), "a key is in use");
+    rendezvous.try_recv(&resolved[0]).unwrap().unwrap();
+    assert!(log.subscribe(&rendezvous, &slots));
+    assert!(!log.subscribe(&rendezvous, &slots), "it has a subscriber");
+
+    let in_a_loop = resolved[2].at(FrameIter { frame: 1, iteration: 0 });
+    for (key, value) in [(&resolved[1], 1), (&key("x"), 2), (&resolved[1], 3), (&in_a_loop, 4)] {
+        rendezvous.send(key, Message::live(value)).unwrap();
+    }
+    assert_eq!(log.take(), [Ok((1, 1)), Ok((0, 2))]);
+    assert_eq!(rendezvous.try_recv(&key("y")), Ok(Some(Message::live(3))));
+
+    let cause = status!(Cancelled, "enough");
+    rendezvous.abort(cause.clone());
+    assert_eq!(rendezvous.send(&resolved[2], Message::live(5)), Err(cause.clone()));
+    drop(rendezvous);
+    assert_eq!(log.take(), [Err(cause)]);
 }
 
 proptest! {

@@ -15,6 +15,7 @@ use serde_json::Value;
 const HANG: Duration = Duration::from_secs(120);
 
 /// A graph, a way to run it, and TensorFlow's answer.
+#[derive(Debug)]
 pub struct Case {
     /// Its folder.
     pub folder: PathBuf,
@@ -80,13 +81,16 @@ impl Case {
         let mut option = |name: &str, value: String| words.extend([format!("--{name}"), value]);
         option("cpus", self.cpus().to_string());
         option("steps", self.steps().to_string());
-        self.spec["signature"]
-            .as_str()
-            .into_iter()
-            .for_each(|name| option("signature", name.into()));
-        self.feeds().for_each(|(name, file)| option("feed", format!("{name}={}", file.display())));
+        if let Some(name) = self.spec["signature"].as_str() {
+            option("signature", name.into());
+        }
+        for (name, file) in self.feeds() {
+            option("feed", format!("{name}={}", file.display()));
+        }
         for (name, key) in [("init", "init"), ("target", "targets"), ("fetch", "fetches")] {
-            self.list(key).into_iter().for_each(|value| option(name, value.into()));
+            for value in self.list(key) {
+                option(name, value.into());
+            }
         }
         words
     }

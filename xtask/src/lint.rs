@@ -5,9 +5,9 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::layers;
 use crate::shell::{Run, cargo, target, tracked_files};
 use crate::tools::Venv;
+use crate::{exports, layers};
 
 pub fn all() -> Result<()> {
     cargo(["fmt", "--all", "--check"]).run()?;
@@ -27,6 +27,7 @@ pub fn all() -> Result<()> {
     cargo(["doc", "--workspace", "--no-deps", "--all-features"])
         .env("RUSTDOCFLAGS", "--deny warnings")
         .run()?;
+    exports::check()?;
     python()
 }
 

@@ -4,6 +4,7 @@
 mod bench;
 mod candle;
 mod conda;
+mod exports;
 mod fuzz;
 mod gpu;
 mod hosts;
@@ -42,8 +43,10 @@ enum Task {
     },
     /// Run every command and Rust example of the manual. It installs TensorFlow, PyTorch and Open MPI.
     Manual(manual::Args),
-    /// Check formatting, clippy, rustdoc, the layering and the Python scripts.
+    /// Check formatting, clippy, rustdoc, the layering, the exports and the Python scripts.
     Lint,
+    /// Check only that each core crate exports the types of its signatures.
+    Exports,
     /// Compile every CUDA kernel with NVRTC and resolve NCCL's symbols. It installs both, and needs
     /// no GPU.
     Cuda,
@@ -80,11 +83,6 @@ enum Task {
         /// What to check [default: everything].
         checks: Vec<ship::Check>,
     },
-    /// Check with cargo-semver-checks that programs written against a commit still build.
-    Semver {
-        /// The commit or tag of a release.
-        commit: String,
-    },
     /// Measure rondel beside its peers, which this installs.
     Bench(bench::Args),
 }
@@ -103,6 +101,7 @@ fn main() -> Result<()> {
         }
         Task::Manual(args) => manual::main(&args),
         Task::Lint => lint::all(),
+        Task::Exports => exports::check(),
         Task::Cuda => gpu::check_libraries(),
         Task::Gpu => gpu::pack(),
         Task::Mutants => mutants::all(),
@@ -118,7 +117,6 @@ fn main() -> Result<()> {
         }
         Task::Valgrind => valgrind::all(),
         Task::Ship { checks } => ship::main(&checks),
-        Task::Semver { commit } => ship::semver(&commit),
         Task::Bench(args) => bench::main(&args),
     }
 }

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::conda;
-use crate::shell::{Run, cargo, command, target};
+use crate::shell::{Run, command, target};
 
 /// What the scripts that use TensorFlow need.
 pub const TENSORFLOW: &[&str] = &["tensorflow-cpu==2.22.*", "keras>=3,<4", "scikit-learn"];
@@ -78,14 +78,4 @@ pub fn prepared(mut command: Command) -> Command {
         .envs([("NO_GCE_CHECK", "true"), ("TF_CPP_MIN_LOG_LEVEL", "3")])
         .env_remove("PYTHONDONTWRITEBYTECODE");
     command
-}
-
-/// A program from crates.io, built on first use.
-pub fn cargo_install(name: &str) -> Result<PathBuf> {
-    let root = folder().join(name);
-    let program = folder().join(name).join("bin").join(name);
-    if !program.exists() {
-        cargo(["install", "--locked", name, "--root"]).arg(root).run()?;
-    }
-    Ok(program)
 }

@@ -53,10 +53,9 @@ impl Flight {
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        self.promise
-            .take()
-            .into_iter()
-            .for_each(|promise| promise.set(self.outcome.get_mut().clone()));
+        for promise in self.promise.take() {
+            promise.set(self.outcome.get_mut().clone());
+        }
     }
 }
 
@@ -165,7 +164,9 @@ impl Messages {
             }
             Err(cause) => {
                 let hopeless = this.with_tag(tag, |matching| matching.fail(rank));
-                hopeless.into_iter().for_each(|(_, flight)| flight.note(Err(cause.clone())));
+                for (_, flight) in hopeless {
+                    flight.note(Err(cause.clone()));
+                }
             }
         });
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyList};
-use rondel_graph_mgr::{CancelToken, DType, Model, SessionBuilder, StepOptions, Tensor};
+use rondel_graph_mgr::{CancelToken, DType, Model, StepOptions, Tensor};
 use rondel_status::{Result, ensure};
 use rondel_sync::{WaitError, oneshot};
 use rondel_tensor::Shape;
@@ -59,9 +59,10 @@ fn step<T: Send>(
     run: impl FnOnce(&StepOptions) -> Result<T> + Send,
 ) -> PyResult<T> {
     let cancel = CancelToken::new();
-    let options = timeout
-        .into_iter()
-        .fold(StepOptions::new().cancelled_by(cancel.clone()), StepOptions::timeout);
+    let mut options = StepOptions::new().cancelled_by(cancel.clone());
+    if let Some(timeout) = timeout {
+        options = options.timeout(timeout);
+    }
     if !heeds_signals {
         return detached(py, || run(&options));
     }
@@ -102,14 +103,14 @@ impl Session {
     ) -> PyResult<Self> {
         detached(py, || {
             let model = Model::load_with_tags(path, &tags)?;
-            let builder = devices
-                .into_iter()
-                .fold(rondel_graph_mgr::Session::builder(), SessionBuilder::cpus);
-            files
-                .into_iter()
-                .fold(builder.soft_placement(soft_placement), SessionBuilder::allow_files)
-                .open(model)
-                .map(Self)
+            let mut builder = rondel_graph_mgr::Session::builder().soft_placement(soft_placement);
+            if let Some(count) = devices {
+                builder = builder.cpus(count);
+            }
+            for folder in files {
+                builder = builder.allow_files(folder);
+            }
+            builder.open(model).map(Self)
         })
     }
 

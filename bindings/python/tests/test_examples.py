@@ -1,4 +1,4 @@
-"""The example and the programs of docs/pytorch.md, started as a user would."""
+"""The example and the programs of the manual, started as a user would."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[3]
-PROGRAMS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL)
+PAGES = (ROOT / "docs/pytorch.md").read_text() + (ROOT / "docs/python.md").read_text()
+PROGRAMS = re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL)
 
 
 def python(*words):
@@ -34,8 +35,13 @@ def test_the_docs_all_reduce(tmp_path):
     assert torchrun(tmp_path / "sum.py").count("tensor([3., 3., 3.])") == 2
 
 
+def test_the_docs_saved_model_gives_digits():
+    digits = python("-c", PROGRAMS[1]).strip("[]\n").split()
+    assert digits and set(digits) <= set("0123456789")
+
+
 def test_the_docs_training_run_needs_no_torch(tmp_path):
-    program = PROGRAMS[1].replace("/tmp/digits", str(tmp_path / "digits")) + "import sys; assert 'torch' not in sys.modules"
+    program = PROGRAMS[2].replace("/tmp/digits", str(tmp_path / "digits")) + "import sys; assert 'torch' not in sys.modules"
     assert float(python("-c", program).split()[-1]) > 0.5
 
 

@@ -93,9 +93,13 @@ fn measure(mut group: Group, args: &Args) -> Outcome {
             plain(len).and_then(|mut values| median_us(&mut group, &mut values))
         };
         let median_us = median_us.inspect_err(|error| group.abort(error.message()))?;
-        let line = match args.json {
-            true => serde_json::json!({ "bytes": bytes, "ranks": group.size(), "median_us": (median_us * 1e3).round() / 1e3 }).to_string(),
-            false => format!("{bytes:>12} B {median_us:>12.3} µs {:>8.2} GB/s", bytes as f64 / median_us / 1e3),
+        let line = if args.json {
+            serde_json::json!({ "bytes": bytes, "ranks": group.size(), "median_us": (median_us * 1e3).round() / 1e3 }).to_string()
+        } else {
+            format!(
+                "{bytes:>12} B {median_us:>12.3} µs {:>8.2} GB/s",
+                bytes as f64 / median_us / 1e3
+            )
         };
         if group.rank() == 0 {
             print(line)?;
@@ -115,11 +119,10 @@ fn bind(group: &Group) {
         return;
     };
     let mut own = CpuSet::new();
-    (0..CpuSet::MAX_CPU)
-        .filter(|&core| allowed.is_set(core))
-        .nth(group.rank())
-        .into_iter()
-        .for_each(|core| own.set(core));
+    if let Some(core) = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).nth(group.rank())
+    {
+        own.set(core);
+    }
     let _ = sched_setaffinity(None, &own);
 }
 
@@ -139,9 +142,9 @@ fn median_us(group: &mut Group, values: &mut [f32]) -> Result<f64> {
     let mut times = Vec::with_capacity(calls);
     for call in 0..calls {
         for run in values.chunks_mut(256) {
-            run.iter_mut()
-                .zip((rank + call) as i32..)
-                .for_each(|(value, number)| *value = number as f32);
+            for (value, number) in run.iter_mut().zip((rank + call) as i32..) {
+                *value = number as f32;
+            }
         }
         group.barrier()?;
         let start = Instant::now();

@@ -92,7 +92,7 @@ impl<'a> Results<'a> {
                 Value::Spooled(spool) => arrays.push((name, spool)),
                 Value::Last(value) if self.output.is_some() => arrays.push((name, value)),
                 Value::Last(value) if value.rank() == 0 => {
-                    print(format_args!("{name} = {value:#}"))?
+                    print(format_args!("{name} = {value:#}"))?;
                 }
                 Value::Last(value) => print(format_args!("{name} = {value}"))?,
                 Value::Printed(preview) => print(format_args!("{name} = {preview}"))?,

@@ -2,30 +2,12 @@
 
 use std::sync::Arc;
 
-use rondel_device::{Device, DeviceName, Done, GlobalDeviceId};
+use rondel_device::{Device, Done};
 use rondel_status::Status;
 use rondel_tensor::{DType, Tensor};
 
+use crate::Peer;
 use crate::{Key, Meeting};
-
-/// A member of a group, in any process.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Peer {
-    /// The device's name, which decides its rank.
-    pub name: DeviceName,
-    /// The device's id in the whole job.
-    pub global_id: GlobalDeviceId,
-    /// Any number that is equal for the devices of one process.
-    pub process: usize,
-}
-
-impl Peer {
-    /// A member.
-    pub fn new(name: DeviceName, global_id: GlobalDeviceId, process: usize) -> Self {
-        Self { name, global_id, process }
-    }
-}
 
 /// One transfer between processes. Its two ends get equal values.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use rondel_status::{Result, status};
 use rondel_tensor::Tensor;
 use smallvec::SmallVec;
 
-use crate::{Member, Op, Reduction};
+use crate::{Collective, Member, Signature};
 
 /// Reductions are shared among the pool's threads in pieces of this size, each worth over ten
 /// microseconds.
@@ -21,21 +21,20 @@ pub fn run(mut members: Vec<Member>) {
 /// Finishes `members`, which may be only some of the group, from the inputs of all.
 pub fn run_on(members: Vec<Member>, mut inputs: Tensors) {
     let device = &members[0].device;
-    let op = members[0].call.op.clone();
-    let size = members[0].call.size;
+    let signature = &members[0].request.signature;
+    let op = signature.collective;
+    let size = signature.size;
     let here = members.len();
-    let whole = match &op {
-        Op::AllReduce(reduction) | Op::ReduceScatter(reduction) => {
-            reduce(device, reduction, std::mem::take(&mut inputs))
-        }
-        Op::AllGather => join(device, &inputs),
-        Op::Broadcast | Op::AllToAll => Ok(inputs[0].clone()),
+    let whole = match op {
+        _ if signature.reduces() => reduce(device, signature, std::mem::take(&mut inputs)),
+        Collective::AllGather => join(device, &inputs),
+        _ => Ok(inputs[0].clone()),
     };
     // The last member gets the original, so that whoever drops its result last may have reused it.
     for (member, whole) in members.into_iter().zip(std::iter::repeat_n(whole, here)) {
         let result = whole.and_then(|whole| match op {
-            Op::ReduceScatter(_) => part(&whole, member.rank, size),
-            Op::AllToAll => join(
+            Collective::ReduceScatter(_) => part(&whole, member.rank, size),
+            Collective::AllToAll => join(
                 &member.device,
                 &inputs
                     .iter()
@@ -48,8 +47,8 @@ pub fn run_on(members: Vec<Member>, mut inputs: Tensors) {
     }
 }
 
-fn reduce(device: &Device, reduction: &Reduction, mut inputs: Tensors) -> Result<Tensor> {
-    let reducer = reduction.reducer(inputs[0].dtype())?.divide_by(reduction.divisor(inputs.len()));
+fn reduce(device: &Device, signature: &Signature, mut inputs: Tensors) -> Result<Tensor> {
+    let reducer = signature.arithmetic(signature.dtype)?.complete();
     let reused = inputs.iter().position(Tensor::is_unique);
     let mut output = match reused {
         Some(position) => inputs.remove(position),

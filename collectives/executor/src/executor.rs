@@ -1,60 +1,16 @@
 use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use rondel_collective_call::Algorithm;
 use rondel_device::{Device, Done};
-use rondel_refmap::RefMap;
-use rondel_status::{Result, Status, bail, ensure, status};
+use rondel_status::{Result, ensure, status};
 use rondel_sync::{CancelToken, Mutex};
 use rondel_tensor::Tensor;
 
-use crate::instance::{self, Group, Instance};
-use crate::{Call, Cluster, Key, Meeting, Member, Peer};
-
-/// How all-reduces are computed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Algorithm {
-    /// The fastest way. Within a process that is one pass over the inputs, in rank order.
-    #[default]
-    Auto,
-    /// Always the ring.
-    Ring,
-}
-
-impl FromStr for Algorithm {
-    type Err = Status;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "auto" => Ok(Self::Auto),
-            "ring" => Ok(Self::Ring),
-            _ => bail!(InvalidArgument, "{name:?} is not an algorithm; use auto or ring"),
-        }
-    }
-}
-
-/// Runs collectives on devices that have their own memory, by a library or by
-/// [`Meeting::run_ring`].
-pub trait Backend: Send + Sync + 'static {
-    /// Takes on the meeting without blocking, or gives it back. One that no backend takes runs in
-    /// host memory.
-    fn take(&self, meeting: Meeting) -> Option<Meeting>;
-}
-
-#[derive(Clone, Default)]
-pub(crate) struct Options {
-    pub algorithm: Algorithm,
-    pub backends: Vec<Arc<dyn Backend>>,
-    pub cluster: Option<Arc<dyn Cluster>>,
-}
-
-#[derive(Default)]
-pub(crate) struct Tables {
-    pub groups: RefMap<i64, Group>,
-    pub instances: RefMap<Key, Instance>,
-}
+use crate::instance::{self, Tables};
+use crate::options::{Backend, Options};
+use crate::{Cluster, Key, Member, Peer, Request};
 
 /// Matches and runs collectives. Clones share the calls that wait, and nothing is kept of those
 /// that have ended.
@@ -98,11 +54,11 @@ impl CollectiveExecutor {
     pub fn start(
         &self,
         device: &Arc<Device>,
-        call: Call,
+        request: Request,
         token: &CancelToken,
         done: impl FnOnce(Result<Tensor>) + Send + 'static,
     ) {
-        self.start_boxed(device, call, token, None, Box::new(done));
+        self.start_boxed(device, request, token, None, Box::new(done));
     }
 
     /// Like [`start`](Self::start), and keeps `gathering` for as long as the call waits for other
@@ -110,12 +66,12 @@ impl CollectiveExecutor {
     pub fn start_holding(
         &self,
         device: &Arc<Device>,
-        call: Call,
+        request: Request,
         token: &CancelToken,
         gathering: impl Send + 'static,
         done: impl FnOnce(Result<Tensor>) + Send + 'static,
     ) {
-        self.start_boxed(device, call, token, Some(Box::new(gathering)), Box::new(done));
+        self.start_boxed(device, request, token, Some(Box::new(gathering)), Box::new(done));
     }
 
     /// Whether a clone of this executor exists, through which other calls may come.
@@ -126,22 +82,23 @@ impl CollectiveExecutor {
     fn start_boxed(
         &self,
         device: &Arc<Device>,
-        call: Call,
+        request: Request,
         token: &CancelToken,
         gathering: Option<Box<dyn Send>>,
         mut done: Done<Tensor>,
     ) {
-        if let Err(status) = token.check().and_then(|()| call.check_size()) {
+        if let Err(status) = token.check().and_then(|()| request.signature.check_size()) {
             drop(gathering);
             return done(Err(status));
         }
         let mut token = token.clone();
-        if let Some((timeout, when)) =
-            call.timeout.and_then(|timeout| Some((timeout, Instant::now().checked_add(timeout)?)))
+        if let Some((timeout, when)) = request
+            .timeout
+            .and_then(|timeout| Some((timeout, Instant::now().checked_add(timeout)?)))
         {
             let own = CancelToken::new();
             let executor = self.clone();
-            let key = call.key;
+            let key = request.key;
             let expired = own.clone();
             let expire = move || {
                 let awaited =
@@ -158,11 +115,11 @@ impl CollectiveExecutor {
                 done(result);
             });
         }
-        let mut member = Member::new(device.clone(), call, token, done);
+        let mut member = Member::new(device.clone(), request, token, done);
         member.gathering = gathering;
         match &self.options.cluster {
-            None => instance::arrive(self, member, None),
-            Some(cluster) => match cluster.known(member.call.key.group) {
+            None => instance::arrive(&self.tables, &self.options, member, None),
+            Some(cluster) => match cluster.known(member.request.key.group) {
                 Some(peers) => self.arrive(member, Ok(peers)),
                 None => self.resolve(&**cluster, member),
             },
@@ -170,9 +127,9 @@ impl CollectiveExecutor {
     }
 
     fn arrive(&self, member: Member, peers: Result<Arc<[Peer]>>) {
-        let group = member.call.key.group;
+        let group = member.request.key.group;
         match peers.and_then(|peers| rank_order(peers, &member)) {
-            Ok(peers) => instance::arrive(self, member, Some(peers)),
+            Ok(peers) => instance::arrive(&self.tables, &self.options, member, Some(peers)),
             Err(status) => member.finish(Err(status.context(format_args!("group {group}")))),
         }
     }
@@ -180,14 +137,16 @@ impl CollectiveExecutor {
     fn resolve(&self, cluster: &dyn Cluster, member: Member) {
         let device = member.device.clone();
         let token = member.token.clone();
-        let group = member.call.key.group;
-        let size = member.call.size;
+        let group = member.request.key.group;
+        let size = member.request.signature.size;
         // The answer may never come, so it races with the token for the member.
         let slot = Arc::new(Mutex::new(Some(member)));
         let take = move || slot.lock().take();
         let take_too = take.clone();
         let registration = token.on_cancel(move |cause| {
-            take_too().into_iter().for_each(|member| member.finish(Err(cause.clone())))
+            if let Some(member) = take_too() {
+                member.finish(Err(cause.clone()));
+            }
         });
         let executor = self.clone();
         let resolved = move |peers: Result<Arc<[Peer]>>| {
@@ -208,7 +167,7 @@ impl CollectiveExecutor {
     pub fn stuck(&self, select: impl Fn(&Key) -> bool) -> Vec<String> {
         let mut stuck = Vec::new();
         self.tables.instances.for_each(|key, instance| {
-            stuck.extend(select(key).then(|| instance.waits_for(*key)).flatten())
+            stuck.extend(select(key).then(|| instance.waits_for(*key)).flatten());
         });
         stuck.sort();
         stuck
@@ -219,7 +178,7 @@ fn rank_order(mut peers: Arc<[Peer]>, member: &Member) -> Result<Arc<[Peer]>> {
     if !peers.is_sorted_by_key(|peer| &peer.name) {
         Arc::make_mut(&mut peers).sort_by(|a, b| a.name.cmp(&b.name));
     }
-    let size = member.call.size;
+    let size = member.request.signature.size;
     let device = &member.device;
     ensure!(
         peers.len() == size,

@@ -8,15 +8,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rondel_device::Device;
-use rondel_refmap::Handle;
+use rondel_refmap::{Handle, RefMap};
 use rondel_ring::Run;
 use rondel_status::{Result, Status, ensure};
 use rondel_sync::Mutex;
 use rondel_sync::atomic::{AtomicU64, Ordering::Relaxed};
 use smallvec::SmallVec;
 
-use crate::executor::Options;
-use crate::{CollectiveExecutor, Key, Meeting, Member, Peer};
+use crate::options::Options;
+use crate::{Key, Meeting, Member, Peer};
 
 pub type InstanceHandle = Handle<Key, Instance>;
 
@@ -32,10 +32,10 @@ impl Group {
         let size = self.size;
         let mut devices = self.devices.lock();
         ensure!(
-            member.call.size == size,
+            member.request.signature.size == size,
             InvalidArgument,
             "{device} says that the group has {} members, but {devices:?} said {size}",
-            member.call.size
+            member.request.signature.size
         );
         if !devices.iter().any(|known| Arc::ptr_eq(known, device)) {
             ensure!(
@@ -71,35 +71,41 @@ pub struct Instance {
     state: Mutex<State>,
 }
 
-fn find(executor: &CollectiveExecutor, member: &Member) -> Result<InstanceHandle> {
-    let tables = &executor.tables;
-    let key = member.call.key;
-    let size = member.call.size;
-    tables.instances.try_get_or_create(key, rondel_sync::Deadline::NEVER, |_| {
+fn find(tables: &Tables, options: &Arc<Options>, member: &Member) -> Result<InstanceHandle> {
+    let key = member.request.key;
+    let size = member.request.signature.size;
+    let create = |_: &Key| -> Result<Instance> {
         let group = |_: &i64| Group {
             size,
             devices: Mutex::new([member.device.clone()].into_iter().collect()),
         };
         let group = tables.groups.get_or_create(key.group, group)?;
-        let options = executor.options.clone();
+        let options = options.clone();
         Ok(Instance { group, options, tickets: AtomicU64::new(0), state: Mutex::default() })
-    })
+    };
+    Ok(tables.instances.try_get_or_create(key, rondel_sync::Deadline::NEVER, create)?)
 }
 
 /// Adds a call, and runs its round if that completes it. `peers` is in rank order.
-pub fn arrive(executor: &CollectiveExecutor, mut member: Member, peers: Option<Arc<[Peer]>>) {
-    let instance = match find(executor, &member) {
+pub fn arrive(
+    tables: &Tables,
+    options: &Arc<Options>,
+    mut member: Member,
+    peers: Option<Arc<[Peer]>>,
+) {
+    let instance = match find(tables, options, &member) {
         Ok(instance) => instance,
         Err(status) => return member.finish(Err(status)),
     };
     let ticket = instance.tickets.fetch_add(1, Relaxed);
     let token = member.token.clone();
-    let admitted = instance.group.admit(&member).map_err(|status| status.context(member.call.key));
+    let admitted =
+        instance.group.admit(&member).map_err(|status| status.context(member.request.key));
     let handle = instance.clone();
-    (member.ticket, member.waiting) =
-        (ticket, token.on_cancel(move |cause| cancel(&handle, ticket, &cause)));
+    member.ticket = ticket;
+    member.waiting = token.on_cancel(move |cause| cancel(&handle, ticket, &cause));
 
-    let expected = peers.as_ref().map_or(member.call.size, |peers| {
+    let expected = peers.as_ref().map_or(member.request.signature.size, |peers| {
         let here =
             peers.iter().find(|peer| peer.name == *member.device.name()).map(|peer| peer.process);
         peers.iter().filter(|peer| Some(peer.process) == here).count()
@@ -160,10 +166,9 @@ fn meet(instance: InstanceHandle, round: Round) {
 }
 
 fn fail(round: Option<Round>, cause: &Status) {
-    round
-        .into_iter()
-        .flat_map(|round| round.members)
-        .for_each(|member| member.finish(Err(cause.clone())));
+    for member in round.into_iter().flat_map(|round| round.members) {
+        member.finish(Err(cause.clone()));
+    }
 }
 
 fn cancel(instance: &InstanceHandle, ticket: u64, cause: &Status) {
@@ -207,7 +212,9 @@ impl Drop for Turn {
             state.remote_round_runs = false;
             let next = state.next_round();
             drop(state);
-            next.into_iter().for_each(|round| meet(self.instance.clone(), round));
+            if let Some(round) = next {
+                meet(self.instance.clone(), round);
+            }
         }
     }
 }
@@ -233,6 +240,12 @@ impl Instance {
         let missing = expected.saturating_sub(present.len());
         let whom =
             if absent.len() == missing { format!("{absent:?}") } else { format!("{missing} more") };
-        Some(format!("{whom} to join {present:?} in {}, {key}", members.first()?.call))
+        Some(format!("{whom} to join {present:?} in {}, {key}", members.first()?.request))
     }
+}
+
+#[derive(Default)]
+pub(crate) struct Tables {
+    pub groups: RefMap<i64, Group>,
+    pub instances: RefMap<Key, Instance>,
 }

@@ -5,10 +5,10 @@ use rondel_status::status;
 use rondel_sync::{CancelToken, Mutex, model, thread};
 use rondel_tensor::Tensor;
 
-use crate::{Call, CollectiveExecutor, Key, Merge, Op, Reduction};
+use crate::{Collective, CollectiveExecutor, Key, ReduceOp, Request};
 
-fn sum(value: i32) -> Call {
-    Call::new(Key::new(1, 1), 2, Op::AllReduce(Reduction::new(Merge::Sum)), value.into())
+fn sum(value: i32) -> Request {
+    Request::new(Key::new(1, 1), 2, Collective::AllReduce(ReduceOp::Sum), value.into())
 }
 
 #[test]

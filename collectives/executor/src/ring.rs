@@ -3,14 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rondel_collective_call::Arithmetic;
 use rondel_device::Device;
 use rondel_ring::{Buffer, Cut, Machine, Rings, Schedule};
-use rondel_simd::{Reducer, Simd, bf16, f16};
-use rondel_status::{Result, bail, ensure, status};
+use rondel_status::{Result, ensure, status};
 use rondel_tensor::{DType, Tensor};
 
 use crate::routes::{RingLink, Routes};
-use crate::{Meeting, Member, Op, Subdivisions, direct};
+use crate::signature::element_type;
+use crate::{Collective, Meeting, Member, Subdivisions, direct};
 
 /// One member's elements on the ring. Its chunks are tensors of one dimension, in host memory or on
 /// its own device.
@@ -28,14 +29,16 @@ pub trait RingBuffer: Buffer<Chunk = Tensor> {
 
 /// The member's result, which for a reduce-scatter is its part.
 fn result_of(buffer: impl RingBuffer, member: &Member) -> Result<Tensor> {
-    let values = match member.call.op {
-        Op::ReduceScatter(_) => direct::part(buffer.values(), member.rank, member.call.size)?,
+    let values = match member.request.signature.collective {
+        Collective::ReduceScatter(_) => {
+            direct::part(buffer.values(), member.rank, member.request.signature.size)?
+        }
         _ => buffer.values().clone(),
     };
-    if values.dtype() == member.call.dtype {
+    if values.dtype() == member.request.signature.dtype {
         Ok(values)
     } else {
-        buffer.narrow(&values, member.call.dtype)
+        buffer.narrow(&values, member.request.signature.dtype)
     }
 }
 
@@ -76,17 +79,15 @@ impl Meeting {
     }
 
     fn schedule(&self) -> Result<Schedule> {
-        let call = self.call();
-        let (Op::AllReduce(reduction) | Op::ReduceScatter(reduction)) = &call.op else {
-            bail!(InvalidArgument, "{call} does not run on the ring");
-        };
+        let request = self.request();
+        ensure!(request.signature.reduces(), InvalidArgument, "{request} does not run on the ring");
         let hosts = match &self.peers {
             Some(peers) => peers.chunk_by(|a, b| a.process == b.process).map(<[_]>::len).collect(),
-            None => vec![call.size],
+            None => vec![request.signature.size],
         };
-        let len = call.shape.elements();
-        let element_size = call.dtype.size().unwrap_or(1);
-        let rings = match &reduction.subdivisions {
+        let len = request.signature.shape.elements();
+        let element_size = request.signature.dtype.size().unwrap_or(1);
+        let rings = match &request.signature.subdivisions {
             Subdivisions::Offsets(offsets) if !offsets.is_empty() => Rings::new(&hosts, offsets),
             Subdivisions::PerDevice(limit) => {
                 Rings::new(&hosts, &Rings::tensorflow_offsets(&hosts, len * element_size, *limit))
@@ -105,8 +106,7 @@ impl Meeting {
 pub struct HostBuffer {
     device: Arc<Device>,
     values: Tensor,
-    reducer: Reducer,
-    divisor: u32,
+    arithmetic: Arithmetic,
 }
 
 impl HostBuffer {
@@ -114,21 +114,20 @@ impl HostBuffer {
         let mut values = member
             .take_input()
             .ok_or_else(|| status!(InvalidArgument, "a reduction needs an input"))?;
-        let call = &member.call;
+        let request = &member.request;
         let device = member.device.clone();
-        let (Op::AllReduce(reduction) | Op::ReduceScatter(reduction)) = &call.op else {
-            bail!(InvalidArgument, "{call} is no reduction");
-        };
-        if widen && matches!(call.dtype, DType::F16 | DType::BF16) {
-            values = convert(&device, &values, DType::F32)?;
+        let element = element_type(values.dtype())?;
+        if widen && element.is_half() {
+            let mut wide = device.allocate(DType::F32, values.shape().clone())?;
+            element.widen(values.as_bytes()?, wide.as_bytes_mut()?);
+            values = wide;
         }
-        let reducer = reduction.reducer(values.dtype())?;
-        let divisor = reduction.divisor(call.size);
-        Ok(Self { device, values, reducer, divisor })
+        let arithmetic = request.signature.arithmetic(values.dtype())?;
+        Ok(Self { device, values, arithmetic })
     }
 
     fn bytes(&self, range: Range<usize>) -> Range<usize> {
-        let size = self.reducer.element().size();
+        let size = self.arithmetic.element().size();
         range.start * size..range.end * size
     }
 
@@ -144,18 +143,6 @@ impl HostBuffer {
     }
 }
 
-fn convert(device: &Device, input: &Tensor, dtype: DType) -> Result<Tensor> {
-    let mut output = device.allocate(dtype, input.shape().clone())?;
-    let simd = Simd::best();
-    match (input.dtype(), dtype) {
-        (DType::F16, _) => simd.widen::<f16>(input.as_slice()?, output.as_mut_slice()?),
-        (DType::BF16, _) => simd.widen::<bf16>(input.as_slice()?, output.as_mut_slice()?),
-        (_, DType::F16) => simd.narrow::<f16>(input.as_slice()?, output.as_mut_slice()?),
-        _ => simd.narrow::<bf16>(input.as_slice()?, output.as_mut_slice()?),
-    }
-    Ok(output)
-}
-
 impl Buffer for HostBuffer {
     type Chunk = Tensor;
 
@@ -167,14 +154,14 @@ impl Buffer for HostBuffer {
     }
 
     fn merge(&mut self, range: Range<usize>, chunk: Tensor) -> Result<()> {
-        let reducer = self.reducer;
+        let reducer = self.arithmetic.merge;
         self.pair(range, &chunk).map(|(mine, theirs)| reducer.merge(mine, theirs))
     }
 
     fn finalize(&mut self, range: Range<usize>) -> Result<()> {
         let range = self.bytes(range);
-        if self.divisor > 1 {
-            self.reducer.divide_by(self.divisor).finalize(&mut self.values.as_bytes_mut()?[range]);
+        if self.arithmetic.divisor > 1 {
+            self.arithmetic.complete().finalize(&mut self.values.as_bytes_mut()?[range]);
         }
         Ok(())
     }
@@ -190,6 +177,8 @@ impl RingBuffer for HostBuffer {
     }
 
     fn narrow(&self, values: &Tensor, dtype: DType) -> Result<Tensor> {
-        convert(&self.device, values, dtype)
+        let mut halves = self.device.allocate(dtype, values.shape().clone())?;
+        element_type(dtype)?.narrow(values.as_bytes()?, halves.as_bytes_mut()?);
+        Ok(halves)
     }
 }

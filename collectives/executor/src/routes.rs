@@ -10,7 +10,7 @@ use rondel_sync::{Mutex, Registration};
 use rondel_tensor::{DType, Tensor};
 
 use crate::instance::Turn;
-use crate::{Cluster, Key, Meeting, Member, Op, Peer, Route, direct};
+use crate::{Cluster, Collective, Key, Meeting, Member, Peer, Route, direct};
 
 /// A chunk this large is handed over on another thread, so that neighbours compute side by side.
 const PARALLEL_BYTES: usize = 64 << 10;
@@ -46,10 +46,12 @@ pub struct Routes {
 impl Routes {
     /// The routes of a meeting, which any member's token aborts.
     pub fn open(meeting: Meeting) -> (Arc<Self>, Vec<Member>) {
-        let key = meeting.call().key;
-        let mut devices = vec![None; meeting.call().size];
+        let key = meeting.request().key;
+        let mut devices = vec![None; meeting.request().signature.size];
         let Meeting { members, peers, options, turn, .. } = meeting;
-        members.iter().for_each(|member| devices[member.rank] = Some(member.device.clone()));
+        for member in &members {
+            devices[member.rank] = Some(member.device.clone());
+        }
         let remote = options.cluster.clone().zip(peers);
         let routes = Arc::new(Self {
             key,
@@ -62,7 +64,9 @@ impl Routes {
         let register = |member: &Member| {
             let routes: Weak<Self> = Arc::downgrade(&routes);
             member.token.on_cancel(move |cause| {
-                routes.upgrade().iter().for_each(|routes| routes.abort(&cause))
+                if let Some(routes) = &routes.upgrade() {
+                    routes.abort(&cause);
+                }
             })
         };
         let cancellations = members.iter().map(register).collect();
@@ -113,7 +117,7 @@ impl Routes {
         }
         let routes = self.clone();
         let moved = move |tensor: Result<Tensor>| {
-            done(tensor.and_then(|tensor| routes.meet(slot, Half::Sent(tensor))))
+            done(tensor.and_then(|tensor| routes.meet(slot, Half::Sent(tensor))));
         };
         sender.transfer(tensor, self.devices[slot.1].as_ref().unwrap_or(sender), Box::new(moved));
     }
@@ -177,19 +181,19 @@ impl Routes {
     /// Runs a gather, an all-to-all or a broadcast, by sending each part straight to whoever needs
     /// it.
     pub fn exchange(meeting: Meeting) {
-        let call = meeting.call().clone();
-        let source = meeting.source.filter(|&source| source < meeting.call().size);
-        let senders = match (&call.op, source) {
-            (Op::Broadcast, Some(source)) => source..source + 1,
-            (Op::Broadcast, None) => {
-                return meeting.fail(&status!(InvalidArgument, "{} has no sender", call.key));
+        let request = meeting.request().clone();
+        let source = meeting.source.filter(|&source| source < meeting.request().signature.size);
+        let senders = match (&request.signature.collective, source) {
+            (Collective::Broadcast(None), Some(source)) => source..source + 1,
+            (Collective::Broadcast(None), None) => {
+                return meeting.fail(&status!(InvalidArgument, "{} has no sender", request.key));
             }
-            _ => 0..call.size,
+            _ => 0..request.signature.size,
         };
-        let mut shape = call.shape.to_vec();
-        let splits = call.op == Op::AllToAll;
+        let mut shape = request.signature.shape.to_vec();
+        let splits = request.signature.collective == Collective::AllToAll;
         if splits {
-            shape[0] /= call.size;
+            shape[0] /= request.signature.size;
         }
         let (routes, members) = Self::open(meeting);
         let buffer = |from, to| format!("{}:to:{from}:{to}", routes.instance());
@@ -202,9 +206,13 @@ impl Routes {
                 member: Mutex::new(Some(member)),
                 routes: routes.clone(),
             });
-            for (to, input) in (0..call.size).zip(input.iter().cycle()) {
+            for (to, input) in (0..request.signature.size).zip(input.iter().cycle()) {
                 let gathering = gathering.clone();
-                match if splits { direct::part(input, to, call.size) } else { Ok(input.clone()) } {
+                match if splits {
+                    direct::part(input, to, request.signature.size)
+                } else {
+                    Ok(input.clone())
+                } {
                     Ok(part) => routes.send(
                         (rank, to, 0, 0),
                         buffer(rank, to),
@@ -221,7 +229,7 @@ impl Routes {
                 let received = move |part: Result<Tensor>| match part
                     .and_then(|part| part.reshape(&shape[..]))
                 {
-                    Ok(part) if part.dtype() == call.dtype => gathering
+                    Ok(part) if part.dtype() == request.signature.dtype => gathering
                         .parts
                         .lock()
                         .iter_mut()
@@ -230,14 +238,14 @@ impl Routes {
                         DataLoss,
                         "rank {from} sent {}, not {}",
                         part.dtype(),
-                        call.dtype
+                        request.signature.dtype
                     )),
                     Err(status) => gathering.fail(status),
                 };
                 routes.recv(
                     (from, rank, 0, 0),
                     buffer(from, rank),
-                    call.dtype,
+                    request.signature.dtype,
                     len,
                     Box::new(received),
                 );

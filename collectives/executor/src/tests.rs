@@ -68,7 +68,9 @@ impl Cluster for Processes {
     fn abort(&self, _: Key, cause: &Status) {
         self.wires.lock().aborted.get_or_insert(cause.clone());
         let awaited = std::mem::take(&mut self.wires.lock().awaited);
-        awaited.into_values().for_each(|done| done(Err(cause.clone())));
+        for done in awaited.into_values() {
+            done(Err(cause.clone()));
+        }
     }
 
     fn includes_tensorflow(&self) -> bool {
@@ -122,17 +124,18 @@ impl Job {
         Self { client, executors, cluster, token }
     }
 
-    fn start(&self, rank: usize, call: Call) -> Pending<Result<Tensor>> {
+    fn start(&self, rank: usize, request: Request) -> Pending<Result<Tensor>> {
         let (promise, pending) = oneshot();
-        self.executors[rank]
-            .start(&self.client.devices()[rank], call, &self.token, |result| promise.set(result));
+        self.executors[rank].start(&self.client.devices()[rank], request, &self.token, |result| {
+            promise.set(result);
+        });
         pending
     }
 
     /// The ranks arrive last first.
-    fn run(&self, call: impl Fn(usize) -> Call) -> Vec<Result<Tensor>> {
+    fn run(&self, request: impl Fn(usize) -> Request) -> Vec<Result<Tensor>> {
         let pending: Vec<_> =
-            (0..self.executors.len()).rev().map(|rank| self.start(rank, call(rank))).collect();
+            (0..self.executors.len()).rev().map(|rank| self.start(rank, request(rank))).collect();
         pending.into_iter().rev().map(wait).collect()
     }
 }
@@ -141,37 +144,35 @@ fn wait(mut pending: Pending<Result<Tensor>>) -> Result<Tensor> {
     pending.wait(Duration::from_secs(60).into()).unwrap()
 }
 
-fn sum(size: usize, input: impl Into<Tensor>) -> Call {
-    Call::new(Key::new(1, 2), size, Op::AllReduce(Reduction::new(Merge::Sum)), input.into())
+fn sum(size: usize, input: impl Into<Tensor>) -> Request {
+    Request::new(Key::new(1, 2), size, Collective::AllReduce(ReduceOp::Sum), input.into())
 }
 
 #[test]
 fn the_other_kinds_follow_rank_order() {
     for setting in SETTINGS {
         let job = Job::new(3, setting);
-        let run = |op: Op| {
+        let run = |op: Collective| {
             job.run(|rank| {
-                Call::new(
-                    Key::new(1, 2),
-                    3,
-                    op.clone(),
-                    [1, 2, 3].map(|i| 10 * rank as i32 + i).into(),
-                )
+                Request::new(Key::new(1, 2), 3, op, [1, 2, 3].map(|i| 10 * rank as i32 + i).into())
             })
         };
-        assert_eq!(run(Op::AllGather), vec![Ok([1, 2, 3, 11, 12, 13, 21, 22, 23].into()); 3]);
         assert_eq!(
-            run(Op::AllToAll),
+            run(Collective::AllGather),
+            vec![Ok([1, 2, 3, 11, 12, 13, 21, 22, 23].into()); 3]
+        );
+        assert_eq!(
+            run(Collective::AllToAll),
             [[1, 11, 21], [2, 12, 22], [3, 13, 23]].map(|row| Ok(row.into()))
         );
         assert_eq!(
-            run(Op::ReduceScatter(Reduction::new(Merge::Max))),
+            run(Collective::ReduceScatter(ReduceOp::Max)),
             [[21], [22], [23]].map(|row| Ok(row.into()))
         );
         *job.cluster.source.lock() = Some(1);
         let broadcast = job.run(|rank| match rank {
-            1 => Call::new(Key::new(1, 2), 3, Op::Broadcast, true.into()),
-            _ => Call::receive(Key::new(1, 2), 3, DType::Bool, [].into()),
+            1 => Request::new(Key::new(1, 2), 3, Collective::Broadcast(None), true.into()),
+            _ => Request::receive(Key::new(1, 2), 3, DType::Bool, [].into()),
         });
         assert_eq!(broadcast, vec![Ok(true.into()); 3]);
     }
@@ -206,7 +207,7 @@ fn a_large_unique_input_is_reused_and_a_shared_one_is_left_alone() {
 #[test]
 fn repeated_calls_match_in_order_and_scopes_stay_apart() {
     let job = Job::new(2, SETTINGS[0]);
-    let later = |value: i32| Call { key: Key::new(1, 2).in_scope(0, 0, 1), ..sum(2, value) };
+    let later = |value: i32| Request { key: Key::new(1, 2).in_scope(0, 0, 1), ..sum(2, value) };
     let first = [job.start(0, later(100)), job.start(0, sum(2, 1)), job.start(0, sum(2, 2))];
     let _second = [job.start(1, sum(2, 10)), job.start(1, sum(2, 20)), job.start(1, later(200))];
     assert_eq!(first.map(wait), [300, 11, 22].map(|value| Ok(value.into())));
@@ -218,8 +219,8 @@ fn repeated_calls_match_in_order_and_scopes_stay_apart() {
 #[test]
 fn every_member_hears_of_a_bad_call() {
     let job = Job::new(2, SETTINGS[0]);
-    let expect = |call: &dyn Fn(usize) -> Call, parts: &[&str]| {
-        for error in job.run(call).into_iter().map(Result::unwrap_err) {
+    let expect = |request: &dyn Fn(usize) -> Request, parts: &[&str]| {
+        for error in job.run(request).into_iter().map(Result::unwrap_err) {
             assert!(
                 error.code() == Code::InvalidArgument
                     && parts.iter().all(|part| error.message().contains(part)),
@@ -234,10 +235,16 @@ fn every_member_hears_of_a_bad_call() {
     expect(&|rank| sum(2 + rank, 1), &["has 2 members", "said 3"]);
     expect(&|_| sum(0, 1), &["not 0"]);
     expect(&|_| sum(2, true), &["bool"]);
-    expect(&|_| Call::new(Key::new(1, 2), 2, Op::Broadcast, 1.into()), &["one sender"]);
-    expect(&|_| Call::receive(Key::new(1, 2), 2, DType::I32, [].into()), &["one sender"]);
-    expect(&|_| Call::new(Key::new(1, 2), 2, Op::AllGather, 1.into()), &["dimension"]);
-    expect(&|_| Call::new(Key::new(1, 2), 2, Op::AllToAll, [1, 2, 3].into()), &["divides"]);
+    expect(
+        &|_| Request::new(Key::new(1, 2), 2, Collective::Broadcast(None), 1.into()),
+        &["one sender"],
+    );
+    expect(&|_| Request::receive(Key::new(1, 2), 2, DType::I32, [].into()), &["one sender"]);
+    expect(&|_| Request::new(Key::new(1, 2), 2, Collective::AllGather, 1.into()), &["dimension"]);
+    expect(
+        &|_| Request::new(Key::new(1, 2), 2, Collective::AllToAll, [1, 2, 3].into()),
+        &["divides"],
+    );
 }
 
 #[test]
@@ -291,9 +298,10 @@ proptest! {
         let size = inputs.len();
         let total = |i: usize| inputs.iter().map(|input| input[i]).sum::<i64>() / if divide { size as i64 } else { 1 };
         let expected = Tensor::vector(&(0..inputs[0].len()).map(total).collect::<Vec<_>>());
-        let op = Op::AllReduce(Reduction::new(Merge::Sum).divide(divide).subdivisions(Subdivisions::Offsets(offsets.into())));
+        let op = Collective::AllReduce(if divide { ReduceOp::Mean } else { ReduceOp::Sum });
+        let subdivisions = Subdivisions::Offsets(offsets.into());
         for setting in SETTINGS {
-            let results = Job::new(size, setting).run(|rank| Call::new(Key::new(1, 2), size, op.clone(), Tensor::vector(&inputs[rank])));
+            let results = Job::new(size, setting).run(|rank| Request::new(Key::new(1, 2), size, op, Tensor::vector(&inputs[rank])).subdivisions(subdivisions.clone()));
             prop_assert_eq!(results, vec![Ok(expected.clone()); size]);
         }
     }

@@ -1,56 +1,16 @@
 //! What cliques need of NCCL, or of its double.
 
 use std::fmt;
-use std::path::Path;
 use std::sync::Arc;
 
-use rondel_cuda::{Fake, Gpu, RawStream};
+use rondel_collective_call::Collective;
+use rondel_cuda::{Gpu, RawStream};
 use rondel_status::Result;
 use rondel_tensor::DType;
-
-use crate::double::Double;
-use crate::real::Real;
 
 /// NCCL's `ncclUniqueId`, by which the processes of a clique find each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UniqueId(pub [u8; 128]);
-
-/// How the ranks' elements become one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum ReduceOp {
-    Sum,
-    Mean,
-    Product,
-    Min,
-    Max,
-}
-
-/// What a clique can run. Parts are joined and split in rank order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Collective {
-    /// Every rank gets the reduction of all inputs.
-    AllReduce(ReduceOp),
-    /// Each rank gets its part of that reduction.
-    ReduceScatter(ReduceOp),
-    /// Every rank gets all inputs.
-    AllGather,
-    /// Every rank gets the input of this one.
-    Broadcast(usize),
-}
-
-impl Collective {
-    /// Whether NCCL can run it on `dtype`. It reduces only real numbers, and no integers of 16
-    /// bits.
-    pub fn supports(self, dtype: DType) -> bool {
-        let reduces = matches!(self, Self::AllReduce(_) | Self::ReduceScatter(_));
-        let is_reducible =
-            dtype.is_float() || dtype.is_integer() && !matches!(dtype, DType::I16 | DType::U16);
-        if reduces { is_reducible } else { dtype.size().is_some() }
-    }
-}
 
 pub(crate) trait Api: Send + Sync + 'static {
     fn describe(&self) -> String;
@@ -89,16 +49,16 @@ pub(crate) trait Communicators: Send {
 pub struct Nccl(pub(crate) Arc<dyn Api>);
 
 impl Nccl {
-    /// Loads NCCL 2.18 or later, and resolves every function that is used. It needs no GPU.
-    pub fn open() -> Result<Self> {
-        Ok(Self(Arc::new(Real::open()?)))
-    }
-
-    /// A double for tests, which runs on the streams of `fake`. Its ranks meet through files in
-    /// `folder`, so they may be in several processes. Like NCCL, it refuses two ranks on one card,
-    /// and waits for ever for one that is absent.
-    pub fn double(fake: &Fake, folder: &Path) -> Self {
-        Self(Arc::new(Double { fake: fake.clone(), folder: folder.into() }))
+    /// Whether NCCL can run a collective on `dtype`. It has no all-to-all, must know the root of a
+    /// broadcast, and reduces only real numbers, but no integers of 16 bits.
+    pub fn supports(collective: Collective, dtype: DType) -> bool {
+        match collective {
+            Collective::AllReduce(_) | Collective::ReduceScatter(_) => {
+                dtype.is_float() || dtype.is_integer() && !matches!(dtype, DType::I16 | DType::U16)
+            }
+            Collective::AllGather | Collective::Broadcast(Some(_)) => dtype.size().is_some(),
+            Collective::AllToAll | Collective::Broadcast(None) => false,
+        }
     }
 
     /// A new id. The process that makes it takes part in the clique's set-up.

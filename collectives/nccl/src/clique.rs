@@ -14,7 +14,7 @@ use rondel_status::{Result, Status, ensure, status};
 use rondel_sync::{CancelToken, Deadline, Mutex, spin_until};
 use rondel_tensor::Tensor;
 
-use crate::api::Communicators;
+use crate::api::{Communicators, Nccl};
 use crate::{CliqueKey, Collective};
 
 /// How long a waiter polls before it starts to sleep, and then how long it sleeps between polls.
@@ -124,13 +124,17 @@ impl Clique {
         );
         let dtype = buffers[0].0.dtype();
         let count = buffers[0].0.len().min(buffers[0].1.len());
-        ensure!(collective.supports(dtype), Unimplemented, "NCCL has no {collective:?} of {dtype}");
+        ensure!(
+            Nccl::supports(collective, dtype),
+            Unimplemented,
+            "NCCL has no {collective:?} of {dtype}"
+        );
         let lengths = match collective {
             Collective::ReduceScatter(_) => (count.saturating_mul(size), count),
             Collective::AllGather => (count, count.saturating_mul(size)),
             _ => (count, count),
         };
-        if let Collective::Broadcast(root) = collective {
+        if let Collective::Broadcast(Some(root)) = collective {
             ensure!(root < size, InvalidArgument, "the root {root} is not one of the {size} ranks");
         }
         for (input, output) in buffers {
@@ -204,9 +208,9 @@ impl Clique {
                 )));
             }
             if cfg!(rondel_loom) {
-                rondel_sync::thread::yield_now()
+                rondel_sync::thread::yield_now();
             } else {
-                std::thread::sleep(NAP)
+                std::thread::sleep(NAP);
             }
             over = is_over();
         }

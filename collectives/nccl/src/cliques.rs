@@ -5,45 +5,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use rondel_cuda::Gpu;
-use rondel_device::{DeviceAssignment, GlobalDeviceId};
+use rondel_device::GlobalDeviceId;
 use rondel_refmap::RefMap;
 use rondel_status::{Result, Status, ensure, status};
 use rondel_sync::{CancelToken, Deadline, Mutex};
 
+use crate::CliqueKey;
 use crate::clique::Shared;
 use crate::{Clique, Nccl, UniqueId};
-
-/// A clique's global device ids, by rank.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct CliqueKey(Arc<[GlobalDeviceId]>);
-
-impl CliqueKey {
-    /// A key of one or more distinct ids.
-    pub fn new(ids: impl IntoIterator<Item = GlobalDeviceId>) -> Result<Self> {
-        let ids: Vec<_> = ids.into_iter().collect();
-        Ok(Self(DeviceAssignment::new(ids.len(), 1, ids)?.ids().into()))
-    }
-
-    /// The ids, by rank.
-    pub fn ids(&self) -> &[GlobalDeviceId] {
-        &self.0
-    }
-
-    /// The rank of a device.
-    pub fn rank(&self, id: GlobalDeviceId) -> Option<usize> {
-        self.0.iter().position(|&member| member == id)
-    }
-}
-
-impl fmt::Display for CliqueKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "the NCCL clique of devices {:?}",
-            self.0.iter().map(|id| id.0).collect::<Vec<_>>()
-        )
-    }
-}
 
 /// Asks each process of a clique for the same [`UniqueId`]: the leader makes one, and shares it by
 /// any means.
@@ -164,12 +133,16 @@ impl Cliques {
     }
 
     pub(crate) fn entry(&self, key: CliqueKey, ranks: &[(usize, Arc<Gpu>)]) -> Result<Clique> {
-        self.live.get_or_create(key, |_| Shared::new(ranks.to_vec(), self.turn.clone())).map(Clique)
+        Ok(Clique(
+            self.live.get_or_create(key, |_| Shared::new(ranks.to_vec(), self.turn.clone()))?,
+        ))
     }
 
     /// Aborts every clique in use.
     pub fn abort_all(&self, cause: &Status) {
-        self.live.for_each(|_, shared| drop(Clique(shared.clone()).abort(cause.clone())));
+        self.live.for_each(|_, shared| {
+            drop(Clique(shared.clone()).abort(cause.clone()));
+        });
     }
 }
 

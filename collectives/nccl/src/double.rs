@@ -11,12 +11,21 @@ use rondel_cuda::{Fake, Gpu, RawStream};
 use rondel_status::{Result, Status, ensure, status};
 use rondel_tensor::{DType, bf16, f16};
 
-use crate::api::{Api, Communicators};
+use crate::api::{Api, Communicators, Nccl};
 use crate::{Collective, ReduceOp, UniqueId};
 
 pub(crate) struct Double {
     pub fake: Fake,
     pub folder: PathBuf,
+}
+
+impl Nccl {
+    /// A double for tests, which runs on the streams of `fake`. Its ranks meet through files in
+    /// `folder`, so they may be in several processes. Like NCCL, it refuses two ranks on one card,
+    /// and waits for ever for one that is absent.
+    pub fn double(fake: &Fake, folder: &std::path::Path) -> Self {
+        Self(Arc::new(Double { fake: fake.clone(), folder: folder.into() }))
+    }
 }
 
 impl Api for Double {
@@ -153,7 +162,8 @@ impl Communicators for Ranks {
                         reduce(op, dtype, &inputs)[rank * bytes..][..bytes].to_vec()
                     }
                     Collective::AllGather => inputs.concat(),
-                    Collective::Broadcast(root) => inputs.swap_remove(root),
+                    Collective::Broadcast(Some(root)) => inputs.swap_remove(root),
+                    other => unreachable!("the clique has refused {other:?}"),
                 });
                 output.map_err(|error| board.failure.set(error)).unwrap_or_default()
             })?;

@@ -29,13 +29,17 @@
 mod api;
 mod clique;
 mod cliques;
+#[cfg(feature = "test-util")]
 mod double;
+mod key;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
 mod real;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
 
-pub use api::{Collective, Nccl, ReduceOp, UniqueId};
+pub use api::{Nccl, UniqueId};
 pub use clique::{Clique, Running};
-pub use cliques::{CliqueKey, Cliques, IdRequest};
+pub use cliques::{Cliques, IdRequest};
+pub use key::CliqueKey;
+pub use rondel_collective_call::{Collective, ReduceOp};

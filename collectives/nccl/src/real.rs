@@ -11,7 +11,7 @@ use rondel_cuda::{Gpu, Library, RawStream, functions};
 use rondel_status::{Code, Result, Status, ensure};
 use rondel_tensor::DType;
 
-use crate::api::{Api, Communicators};
+use crate::api::{Api, Communicators, Nccl};
 use crate::{Collective, ReduceOp, UniqueId};
 
 type Comm = usize;
@@ -66,10 +66,19 @@ pub(crate) struct Real {
     version: c_int,
 }
 
+impl Nccl {
+    /// Loads NCCL 2.18 or later, and resolves every function that is used. It needs no GPU.
+    pub fn open() -> Result<Self> {
+        Ok(Self(Arc::new(Real::open()?)))
+    }
+}
+
 impl Real {
     pub fn open() -> Result<Self> {
-        let library = Library::find(&["libnccl.so.2"], "nvidia-nccl-cu13")?;
-        let call = Functions::resolve(&library)?;
+        // SAFETY: the library is NVIDIA's.
+        let library = unsafe { Library::find(&["libnccl.so.2"], "nvidia-nccl-cu13") }?;
+        // SAFETY: the declarations repeat those of `nccl.h`.
+        let call = unsafe { Functions::resolve(&library) }?;
         let mut version = 0;
         // SAFETY: it writes one integer.
         unsafe { (call.ncclGetVersion)(&mut version) };
@@ -243,7 +252,7 @@ impl Communicators for Ranks {
                         Collective::AllGather => {
                             (call.ncclAllGather)(input, output, count, data, comm, stream)
                         }
-                        Collective::Broadcast(root) => (call.ncclBroadcast)(
+                        Collective::Broadcast(Some(root)) => (call.ncclBroadcast)(
                             input,
                             output,
                             count,
@@ -252,6 +261,7 @@ impl Communicators for Ranks {
                             comm,
                             stream,
                         ),
+                        other => unreachable!("the clique has refused {other:?}"),
                     }
                 };
                 self.nccl.check(result).map(drop)

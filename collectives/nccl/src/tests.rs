@@ -257,7 +257,9 @@ fn wrong_buffers_are_refused_and_spoil_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let process = Process::new(folder.path(), &[0, 1]);
     let clique = process.acquire(&[0, 1], soon()).unwrap();
-    for (collective, len) in [(SUM, 1), (Collective::AllGather, 2), (Collective::Broadcast(2), 2)] {
+    for (collective, len) in
+        [(SUM, 1), (Collective::AllGather, 2), (Collective::Broadcast(Some(2)), 2)]
+    {
         assert_eq!(
             process.run(&clique, collective, |_| vec![1, 2], len).unwrap_err().code(),
             Code::InvalidArgument
@@ -285,7 +287,7 @@ proptest! {
         let run = |collective, len| process.run(&clique, collective, input, len).unwrap();
         prop_assert_eq!(run(SUM, len), vec![Tensor::vector(&sums); size]);
         prop_assert_eq!(run(Collective::AllGather, len * size), vec![Tensor::vector(&joined); size]);
-        prop_assert_eq!(run(Collective::Broadcast(size - 1), len), vec![Tensor::vector(&input(ids[size - 1])); size]);
+        prop_assert_eq!(run(Collective::Broadcast(Some(size - 1)), len), vec![Tensor::vector(&input(ids[size - 1])); size]);
         let parts: Vec<_> = (0..size).map(|rank| Tensor::vector(&sums[rank * part..][..part])).collect();
         prop_assert_eq!(run(Collective::ReduceScatter(ReduceOp::Sum), part), parts);
     }

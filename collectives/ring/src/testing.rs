@@ -19,15 +19,16 @@ impl Buffer for Numbers {
     }
 
     fn merge(&mut self, range: Range<usize>, chunk: Vec<i64>) -> Result<()> {
-        self.0[range]
-            .iter_mut()
-            .zip(chunk)
-            .for_each(|(x, y)| *x = x.checked_add(y).expect("overflow"));
+        for (x, y) in self.0[range].iter_mut().zip(chunk) {
+            *x = x.checked_add(y).expect("overflow");
+        }
         Ok(())
     }
 
     fn finalize(&mut self, range: Range<usize>) -> Result<()> {
-        self.0[range].iter_mut().for_each(|x| *x = -*x);
+        for x in &mut self.0[range] {
+            *x = -*x;
+        }
         Ok(())
     }
 
@@ -92,8 +93,12 @@ impl Link<Vec<i64>> for Network {
         let sends = std::mem::take(&mut wires.sends);
         let recvs = std::mem::take(&mut wires.recvs);
         drop(wires);
-        sends.into_iter().for_each(|(_, _, done)| done(Err(cause.clone())));
-        recvs.into_iter().for_each(|(_, done)| done(Err(cause.clone())));
+        for (_, _, done) in sends {
+            done(Err(cause.clone()));
+        }
+        for (_, done) in recvs {
+            done(Err(cause.clone()));
+        }
     }
 }
 

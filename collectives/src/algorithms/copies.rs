@@ -96,13 +96,10 @@ pub fn broadcast(wire: &mut impl Wire, values: &mut [u8], root: usize) -> Result
     let len = values.len();
     let piece_len = wire.topology().max_message();
     if size <= 3 || size <= SMALL_GROUP && len <= piece_len {
-        return match rank == root {
-            true => {
-                deal(wire, values, &|to| if to == root { 0..0 } else { 0..len }, &mut [], &|_| 0..0)
-            }
-            false => {
-                deal(wire, &[], &|_| 0..0, values, &|from| if from == root { 0..len } else { 0..0 })
-            }
+        return if rank == root {
+            deal(wire, values, &|to| if to == root { 0..0 } else { 0..len }, &mut [], &|_| 0..0)
+        } else {
+            deal(wire, &[], &|_| 0..0, values, &|from| if from == root { 0..len } else { 0..0 })
         };
     }
     // The pieces flow down a binary tree, whose subtrees are runs of ranks and so mostly stay
@@ -135,6 +132,7 @@ fn family(size: usize, node: usize) -> (Option<usize>, impl Iterator<Item = usiz
                 halves.into_iter().filter(|half| !half.is_empty()).map(|half| half.start),
             );
         }
-        (parent, subtree) = (Some(subtree.start), halves[usize::from(node >= middle)].clone());
+        parent = Some(subtree.start);
+        subtree = halves[usize::from(node >= middle)].clone();
     }
 }

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::lines::LINE;
 use super::{Wire, open_if_large, others, piece, pieces};
-use crate::call::Arithmetic;
+use rondel_collective_call::Arithmetic;
 
 /// The limit on one message from each rank, all of which are held at once.
 const HELD_BYTES: usize = 1 << 20;
@@ -36,7 +36,9 @@ fn with_all(wire: &mut impl Wire, len: usize, fold: impl FnOnce(&[&[u8]])) -> Re
                 .collect::<SmallVec<[_; 8]>>(),
         );
     }
-    others(wire).for_each(|peer| wire.release(peer));
+    for peer in others(wire) {
+        wire.release(peer);
+    }
     Ok(())
 }
 
@@ -53,7 +55,7 @@ pub fn exchange(wire: &mut impl Wire, arithmetic: Arithmetic, values: &mut [u8])
             others(wire).try_for_each(|peer| wire.send(peer, &values[range.clone()]))?;
         }
         with_all(wire, range.len(), |theirs| {
-            reducer.fold_in_place(&mut values[range], rank, theirs)
+            reducer.fold_in_place(&mut values[range], rank, theirs);
         })?;
     }
     Ok(())

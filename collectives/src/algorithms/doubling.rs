@@ -11,8 +11,8 @@ use rondel_simd::{ElementType, Merge, Reducer};
 use rondel_status::Result;
 
 use super::lines::LINE;
-use super::{Area, SEGMENT_BYTES, Wire, is_half, narrow, piece, pieces, widen};
-use crate::call::Arithmetic;
+use super::{Area, SEGMENT_BYTES, Wire, piece, pieces};
+use rondel_collective_call::Arithmetic;
 
 /// What a rank does with one peer. With no range it sends or receives nothing; with an empty one,
 /// an empty message.
@@ -114,12 +114,12 @@ pub fn all_reduce(
     let element = arithmetic.element();
     for range in pieces(values.len(), SEGMENT_BYTES) {
         let segment = &mut values[range];
-        if is_half(element) && !segment.is_empty() {
+        if element.is_half() && !segment.is_empty() {
             let wide = wide.bytes(2 * segment.len());
-            widen(element, segment, wide);
+            element.widen(segment, wide);
             run(wire, arithmetic.merge.with_element(ElementType::F32), wide, halving)?;
             arithmetic.complete().with_element(ElementType::F32).finalize(wide);
-            narrow(element, wide, segment);
+            element.narrow(wide, segment);
         } else {
             run(wire, arithmetic.merge, segment, halving)?;
             arithmetic.complete().finalize(segment);

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::direct::Parts;
 use super::lines::{self, AHEAD};
 use super::{others, piece, pieces};
-use crate::call::Arithmetic;
+use rondel_collective_call::Arithmetic;
 
 /// A segment is copied while it is still in the folding rank's cache
 /// (`rondel bench all-reduce --group-buffers`).
@@ -57,13 +57,13 @@ impl Fold {
     fn and_write(&self, loan: &mut Loan<'_>) -> Result<()> {
         let update = |mine: &mut [u8], theirs: &mut [&mut [u8]]| {
             for (index, block) in pieces(mine.len(), AHEAD).enumerate() {
-                theirs.iter().for_each(|theirs| {
-                    lines::claim(&theirs[piece(0..mine.len(), AHEAD, index + 1)])
-                });
+                for theirs in theirs.iter() {
+                    lines::claim(&theirs[piece(0..mine.len(), AHEAD, index + 1)]);
+                }
                 let result = &mut mine[block.clone()];
                 match &*theirs {
                     [only] => {
-                        self.reducer.fold_in_place(result, self.rank, &[&only[block.clone()]])
+                        self.reducer.fold_in_place(result, self.rank, &[&only[block.clone()]]);
                     }
                     all => {
                         let operands: SmallVec<[_; 8]> =
@@ -71,7 +71,9 @@ impl Fold {
                         self.reducer.fold_in_place(result, self.rank, &operands);
                     }
                 }
-                theirs.iter_mut().for_each(|theirs| theirs[block.clone()].copy_from_slice(result));
+                for theirs in theirs.iter_mut() {
+                    theirs[block.clone()].copy_from_slice(result);
+                }
             }
         };
         // SAFETY: no other rank touches our parts, in any buffer, before our last signal.
@@ -92,8 +94,8 @@ impl Fold {
                 // in its own.
                 unsafe {
                     loan.access(parts.of(rank, stage), peers, |mine, theirs| {
-                        reducer.fold_in_place(mine, rank, theirs)
-                    })?
+                        reducer.fold_in_place(mine, rank, theirs);
+                    })?;
                 };
                 others.clone().try_for_each(|peer| loan.signal(peer))?;
             }
@@ -104,8 +106,8 @@ impl Fold {
                 // peer's, which they read.
                 unsafe {
                     loan.access(parts.of(peer, stage - 1), &[peer], |mine, theirs| {
-                        lines::copy(mine, theirs[0])
-                    })?
+                        lines::copy(mine, theirs[0]);
+                    })?;
                 };
             }
         }

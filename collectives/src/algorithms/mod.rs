@@ -7,7 +7,7 @@
 //! calls match. Algorithms that start in this pattern anyway pay nothing for it.
 //!
 //! **Depth.** An algorithm has at most [`Mesh::DEPTH`] messages unreceived on a link, or sends only
-//! along a path without cycles. [`crate::simulation`] checks that.
+//! along a path without cycles. `simulation.rs` checks that.
 //!
 //! The thresholds come from `rondel bench all-reduce`, except those for more than eight ranks,
 //! which balance a message's latency against the bytes that it saves.
@@ -23,15 +23,14 @@ mod ring;
 
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use rondel_simd::{ElementType, Simd, bf16, f16};
+use bytemuck::cast_slice_mut;
 use rondel_status::Result;
 use rondel_transport::{Mesh, Topology};
 
 pub use self::copies::{all_gather, broadcast, deal};
 pub use self::direct::reduce_scatter;
 use crate::Algorithm;
-use crate::call::Arithmetic;
+use rondel_collective_call::Arithmetic;
 
 /// The size of the largest small group.
 const SMALL_GROUP: usize = 8;
@@ -156,24 +155,6 @@ fn piece(range: Range<usize>, piece_len: usize, index: usize) -> Range<usize> {
 #[inline]
 fn pieces(len: usize, piece_len: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     (0..len.div_ceil(piece_len).max(1)).map(move |index| piece(0..len, piece_len, index))
-}
-
-fn is_half(element: ElementType) -> bool {
-    matches!(element, ElementType::F16 | ElementType::Bf16)
-}
-
-fn widen(element: ElementType, halves: &[u8], wide: &mut [u8]) {
-    match element {
-        ElementType::F16 => Simd::best().widen::<f16>(cast_slice(halves), cast_slice_mut(wide)),
-        _ => Simd::best().widen::<bf16>(cast_slice(halves), cast_slice_mut(wide)),
-    }
-}
-
-fn narrow(element: ElementType, wide: &[u8], halves: &mut [u8]) {
-    match element {
-        ElementType::F16 => Simd::best().narrow::<f16>(cast_slice(wide), cast_slice_mut(halves)),
-        _ => Simd::best().narrow::<bf16>(cast_slice(wide), cast_slice_mut(halves)),
-    }
 }
 
 /// The opening, with nothing else.

@@ -11,8 +11,8 @@ use rondel_ring::{Action, Cut, Machine, Pass, Rings, Schedule, Transfer};
 use rondel_simd::ElementType;
 use rondel_status::Result;
 
-use super::{Area, Wire, is_half, narrow, widen};
-use crate::call::Arithmetic;
+use super::{Area, Wire};
+use rondel_collective_call::Arithmetic;
 
 pub fn all_reduce(
     wire: &mut impl Wire,
@@ -27,7 +27,7 @@ pub fn all_reduce(
         order.iter().position(|&rank| rank == wire.rank()).expect("every rank has a host");
     let previous = order[(position + order.len() - 1) % order.len()];
     let next = order[(position + 1) % order.len()];
-    let field_bytes = topology.max_message() / if is_half(element) { 2 } else { 1 };
+    let field_bytes = topology.max_message() / if element.is_half() { 2 } else { 1 };
     // With a second subdivision, one field travels while another is merged. Both take the same way
     // round.
     let offsets: &[i64] = if values.len() > order.len() * field_bytes { &[0, 0] } else { &[0] };
@@ -56,21 +56,21 @@ impl<W: Wire> Segment<'_, W> {
     fn run(&mut self, mut machine: Machine) -> Result<()> {
         let element = self.arithmetic.element();
         let mut awaited = BTreeMap::<_, Transfer>::new();
-        let widened = |pass| is_half(element) && pass == Pass::Reduce;
+        let widened = |pass| element.is_half() && pass == Pass::Reduce;
         loop {
             while let Some(action) = machine.poll() {
                 let field = action.field();
                 let range = machine.schedule().range(action.field());
                 let mine =
                     &mut self.values[range.start * element.size()..range.end * element.size()];
-                let wide = self.wide.bytes(if is_half(element) { 2 * mine.len() } else { 0 });
+                let wide = self.wide.bytes(if element.is_half() { 2 * mine.len() } else { 0 });
                 match action {
                     Action::Recv(transfer) => {
                         awaited.insert((transfer.step, field), transfer);
                         continue;
                     }
-                    Action::Reduce(_) if is_half(element) => {
-                        widen(element, mine, wide);
+                    Action::Reduce(_) if element.is_half() => {
+                        element.widen(mine, wide);
                         self.arithmetic
                             .merge
                             .with_element(ElementType::F32)
@@ -81,14 +81,14 @@ impl<W: Wire> Segment<'_, W> {
                         self.arithmetic.merge.merge(mine, self.wire.body(self.previous));
                         self.wire.release(self.previous);
                     }
-                    Action::Finalize(_) if is_half(element) => {
+                    Action::Finalize(_) if element.is_half() => {
                         self.arithmetic.complete().with_element(ElementType::F32).finalize(wide);
-                        narrow(element, wide, mine);
+                        element.narrow(wide, mine);
                     }
                     Action::Finalize(_) => self.arithmetic.complete().finalize(mine),
                     Action::Send(transfer) if widened(transfer.pass) => {
                         if transfer.step == 0 {
-                            widen(element, mine, wide);
+                            element.widen(mine, wide);
                         }
                         self.wire.send(self.next, wide)?;
                     }
@@ -102,7 +102,8 @@ impl<W: Wire> Segment<'_, W> {
             let mine = &mut self.values[range.start * element.size()..range.end * element.size()];
             match pass {
                 Pass::Reduce => {
-                    self.wire.recv(self.previous, mine.len() * if widened(pass) { 2 } else { 1 })?
+                    self.wire
+                        .recv(self.previous, mine.len() * if widened(pass) { 2 } else { 1 })?;
                 }
                 Pass::Distribute => self.wire.copy(self.previous, mine)?,
             }

@@ -253,7 +253,9 @@ fn under_signals(slack: Duration) {
     let mut values = group.alloc::<u8>(32 << 20).unwrap();
     assert!(values.is_shared() || group.hosts() == 2);
     values[..251].fill(1);
-    (0..5).for_each(|_| group.all_reduce(&mut values, ReduceOp::Sum).unwrap());
+    for _ in 0..5 {
+        group.all_reduce(&mut values, ReduceOp::Sum).unwrap();
+    }
     assert_eq!(values[250..252], [32, 0]);
 
     let timeout = Duration::from_millis(400);

@@ -61,9 +61,9 @@ pub fn on_threads(links: Links, size: usize, rank: impl Fn(Group) + Sync) {
 }
 
 pub fn everywhere(sizes: &[usize], rank: impl Fn(Group) + Sync) {
-    all_links()
-        .into_iter()
-        .for_each(|links| sizes.iter().for_each(|&size| on_threads(links, size, &rank)));
+    for links in all_links() {
+        sizes.iter().for_each(|&size| on_threads(links, size, &rank));
+    }
 }
 
 const CHILD: &str = "RONDEL_TEST_CHILD";

@@ -29,7 +29,9 @@ fn check_sum(group: &mut Group, values: &mut [u8]) {
 fn a_thousand_groups_leak_nothing() {
     in_processes(BOTH, &[3], || {
         let before = (count("task"), count("fd"));
-        (0..1000).for_each(|_| Group::from_env().unwrap().barrier().unwrap());
+        for _ in 0..1000 {
+            Group::from_env().unwrap().barrier().unwrap();
+        }
         // A joined thread stays listed for a moment.
         std::thread::sleep(Duration::from_millis(50));
         assert_eq!((count("task"), count("fd")), before);
@@ -115,7 +117,9 @@ fn ranks_fall_back_when_one_may_not_be_read() {
         }
         let mut values = group.alloc(4 << 20).unwrap();
         assert!(values.is_shared());
-        (0..2).for_each(|_| check_sum(&mut group, &mut values));
+        for _ in 0..2 {
+            check_sum(&mut group, &mut values);
+        }
     });
 }
 

@@ -96,7 +96,9 @@ fn check_the_rest(group: &mut Group, len: usize) {
 #[test]
 fn reductions_at_every_length() {
     everywhere(&[1, 2, 3, 9], |mut group| {
-        [0, 1, 2, 257, 5003, 300_001].into_iter().for_each(|len| check_reductions(&mut group, len))
+        for len in [0, 1, 2, 257, 5003, 300_001] {
+            check_reductions(&mut group, len);
+        }
     });
 }
 
@@ -104,15 +106,17 @@ fn reductions_at_every_length() {
 /// `cargo xtask valgrind`.
 #[test]
 fn buffers_that_are_lent() {
-    [Links::Threads, Links::Shm]
-        .into_iter()
-        .for_each(|links| on_threads(links, 3, |mut group| check_reductions(&mut group, 70_001)));
+    for links in [Links::Threads, Links::Shm] {
+        on_threads(links, 3, |mut group| check_reductions(&mut group, 70_001));
+    }
 }
 
 #[test]
 fn the_other_calls_at_every_length() {
     everywhere(&[1, 2, 4, 10], |mut group| {
-        [0, 1, 259, 40_003].into_iter().for_each(|len| check_the_rest(&mut group, len))
+        for len in [0, 1, 259, 40_003] {
+            check_the_rest(&mut group, len);
+        }
     });
 }
 

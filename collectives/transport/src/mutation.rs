@@ -56,7 +56,7 @@ pub fn mutate(mut messages: Vec<Vec<u8>>, mutations: &[(Index, Mutation)]) -> Ve
         match mutation {
             Mutation::Set(field, word) => rewrite(field, &|_| *word),
             Mutation::Add(field, by) => {
-                rewrite(field, &|word| word.wrapping_add_signed((*by).into()))
+                rewrite(field, &|word| word.wrapping_add_signed((*by).into()));
             }
             Mutation::Truncate(end) => messages[at].truncate(end.index(len + 1)),
             Mutation::Append(bytes) => messages[at].extend(bytes),

@@ -65,7 +65,9 @@ impl Card {
             Err(error) if error.code() == Code::ResourceExhausted => {
                 let allocators: Vec<_> =
                     self.allocators.lock().iter().filter_map(Weak::upgrade).collect();
-                allocators.iter().for_each(|allocator| allocator.trim());
+                for allocator in &allocators {
+                    allocator.trim();
+                }
                 self.driver.allocate(bytes)
             }
             outcome => outcome,
@@ -166,9 +168,9 @@ impl Allocator {
             state.free.resize_with(class + 1, VecDeque::new);
         }
         if is_free {
-            state.free[class].push_back(block)
+            state.free[class].push_back(block);
         } else {
-            state.free[class].push_front(block)
+            state.free[class].push_front(block);
         }
     }
 

@@ -5,6 +5,10 @@ use std::fmt::Write;
 
 use rondel_tensor::DType;
 
+/// A command on up to this many elements joins a batch: one block finishes it in less time than a
+/// launch takes.
+pub(crate) const SMALL_ELEMENTS: usize = 8192;
+
 /// The types that kernels are compiled for, each on first use.
 pub(crate) const KERNEL_TYPES: [DType; 7] =
     [DType::F32, DType::F64, DType::F16, DType::BF16, DType::I32, DType::I64, DType::U8];

@@ -6,14 +6,11 @@ use rondel_status::{Result, ensure, status};
 use rondel_tensor::{DType, Tensor};
 use smallvec::SmallVec;
 
+use crate::command::SMALL_ELEMENTS;
 use crate::command::{Command, KERNEL_TYPES, Kind};
 use crate::layout::{count, describe, index};
 use crate::stream::Access;
 use crate::{Function, Gpu, Reduction, Strided};
-
-/// A command on up to this many elements joins a batch: one block finishes it in less time than a
-/// launch takes.
-pub(crate) const SMALL_ELEMENTS: usize = 8192;
 
 /// The same for the multiplications in a matrix product.
 const SMALL_PRODUCT: usize = 1 << 17;
@@ -190,8 +187,9 @@ impl Gpu {
         if command.count == 0 {
             return Ok(());
         }
-        (command.function, command.other, command.immediates) =
-            (function as u8, types[1].number() as u8, 0b1110);
+        command.function = function as u8;
+        command.other = types[1].number() as u8;
+        command.immediates = 0b1110;
         let mut is_vector = command.rank == 1 && !function.compares();
         let mut accesses = SmallVec::<[_; 4]>::new();
         for (slot, &(tensor, start)) in operands.iter().enumerate() {
@@ -251,8 +249,9 @@ impl Gpu {
         let partial =
             (parts > 1).then(|| self.allocate(dtype, [outer, parts, inner].into())).transpose()?;
         let mut command = Command::new(Kind::Reduce, count(&[outer, parts, inner])?);
-        (command.function, command.other, command.extra) =
-            (reduction as u8, index_type.number() as u8, lanes as u32);
+        command.function = reduction as u8;
+        command.other = index_type.number() as u8;
+        command.extra = lanes as u32;
         command.dims[..4].copy_from_slice(&[
             index(axis)?,
             inner as u32,

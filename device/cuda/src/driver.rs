@@ -31,8 +31,15 @@ pub(crate) trait Driver: Send + Sync + 'static {
     fn free(&self, address: Address);
     fn allocate_pinned(&self, bytes: usize) -> Result<Address>;
     fn free_pinned(&self, address: Address);
-    fn write_pinned(&self, address: Address, bytes: &[u8]);
-    fn read_pinned(&self, address: Address, bytes: &mut [u8]);
+    /// # Safety
+    /// `address` must start at least as many bytes from [`allocate_pinned`](Self::allocate_pinned),
+    /// which no other thread touches meanwhile.
+    #[allow(unsafe_code)]
+    unsafe fn write_pinned(&self, address: Address, bytes: &[u8]);
+    /// # Safety
+    /// As for [`write_pinned`](Self::write_pinned), but other threads may read.
+    #[allow(unsafe_code)]
+    unsafe fn read_pinned(&self, address: Address, bytes: &mut [u8]);
 
     fn create_stream(&self) -> Result<StreamId>;
     fn destroy_stream(&self, stream: StreamId);

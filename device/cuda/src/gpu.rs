@@ -11,8 +11,8 @@ use rondel_sync::Deadline;
 use rondel_tensor::{AllocatorStats, DType, Shape, Tensor};
 
 use crate::allocator::{Allocator, Buffer, Card};
+use crate::command::SMALL_ELEMENTS;
 use crate::command::{Command, Kind, LITERAL_BYTES};
-use crate::compute::SMALL_ELEMENTS;
 use crate::driver::Address;
 use crate::poller::{Download, Poller};
 use crate::staging::Staging;

@@ -127,10 +127,9 @@ pub(crate) fn describe(command: &mut Command, dims: &[usize], operands: &[&[isiz
             command.dims[rank] = size as u32;
             rank += 1;
         }
-        operands
-            .iter()
-            .zip(&mut command.strides)
-            .for_each(|(strides, packed)| packed[rank - 1] = strides[axis] as i32);
+        for (strides, packed) in operands.iter().zip(&mut command.strides) {
+            packed[rank - 1] = strides[axis] as i32;
+        }
     }
     command.rank = rank as u8;
     Ok(())

@@ -26,12 +26,14 @@
 //!   with another stream's waits for an event there, so the host never waits between operations,
 //!   and a freed block is reused at once.
 //!
-//! All of that runs unchanged over the real driver and over the [`Fake`].
+//! All of that runs unchanged over the real driver and over `Fake`, a driver in host
+//! memory that the feature `test-util` adds.
 
 mod allocator;
 mod command;
 mod compute;
 mod driver;
+#[cfg(feature = "test-util")]
 mod fake;
 mod gpu;
 mod layout;
@@ -46,6 +48,7 @@ mod tests;
 
 pub use command::{Function, Reduction};
 pub use compute::MatMul;
+#[cfg(feature = "test-util")]
 pub use fake::Fake;
 pub use gpu::{Gpu, RawStream};
 pub use layout::{Strided, Strides, broadcast_shape};

@@ -22,7 +22,10 @@ impl Library {
     ///
     /// For each name it looks in `RONDEL_CUDA_PATH`, where the system's loader does, in the wheels
     /// of the active Python environment and of those on `PATH`, and in the CUDA toolkit.
-    pub fn find(files: &[&str], wheel: &str) -> Result<Self> {
+    ///
+    /// # Safety
+    /// Loading runs a library's initialisers, which must be safe to run on any thread. NVIDIA's are.
+    pub unsafe fn find(files: &[&str], wheel: &str) -> Result<Self> {
         let (chosen, usual) = folders(&|name| env::var_os(name));
         let within = |folders: &[PathBuf], file: &str| -> Vec<PathBuf> {
             folders.iter().map(|folder| folder.join(file)).filter(|path| path.is_file()).collect()
@@ -33,7 +36,8 @@ impl Library {
             .flat_map(|file| [PathBuf::from(file)].into_iter().chain(within(&usual, file)));
         let mut broken = String::new();
         for path in first.chain(rest) {
-            match Self::load(&path) {
+            // SAFETY: the caller vouches for the files.
+            match unsafe { Self::load(&path) } {
                 Ok(library) => return Ok(library),
                 Err(error) if path.is_absolute() => broken = format!(" ({})", error.message()),
                 Err(_) => {}
@@ -47,9 +51,11 @@ impl Library {
     }
 
     /// Loads a path, or a name that the system's loader knows.
-    pub(crate) fn load(path: &Path) -> Result<Self> {
-        // SAFETY: loading runs the library's initialisers. These are NVIDIA's, which any thread may
-        // run.
+    ///
+    /// # Safety
+    /// As for [`find`](Self::find).
+    pub(crate) unsafe fn load(path: &Path) -> Result<Self> {
+        // SAFETY: the caller vouches for the file.
         let library = unsafe { libloading::Library::new(path) }.map_err(|error| {
             let cause = std::error::Error::source(&error)
                 .map_or_else(|| error.to_string(), ToString::to_string);
@@ -86,8 +92,10 @@ macro_rules! functions {
         struct $table { $($name: unsafe extern "C" fn($($argument),*) -> $result),* }
 
         impl $table {
-            fn resolve(library: &$crate::Library) -> rondel_status::Result<Self> {
-                // SAFETY: each declaration repeats the one in the library's header.
+            /// # Safety
+            /// Each declaration must repeat the one in the header of `library`.
+            unsafe fn resolve(library: &$crate::Library) -> rondel_status::Result<Self> {
+                // SAFETY: the caller vouches for the types.
                 unsafe { Ok(Self { $($name: library.function(stringify!($name))?),* }) }
             }
         }

@@ -30,16 +30,20 @@ impl Pinned {
         self.fence.as_ref().map_or(Ok(()), |fence| fence.wait(deadline))
     }
 
-    /// The memory must be idle.
+    /// Unless the memory is idle, the copy that uses it gets a mixture of old and new bytes.
+    #[allow(unsafe_code)]
     pub fn write(&mut self, bytes: &[u8]) {
         assert!(bytes.len() <= self.bytes);
-        self.driver.write_pinned(self.address, bytes);
+        // SAFETY: this owns enough bytes there, and is borrowed exclusively.
+        unsafe { self.driver.write_pinned(self.address, bytes) }
     }
 
-    /// The memory must be idle.
+    /// Unless the memory is idle, this gets a mixture of old and new bytes.
+    #[allow(unsafe_code)]
     pub fn read(&self, bytes: &mut [u8]) {
         assert!(bytes.len() <= self.bytes);
-        self.driver.read_pinned(self.address, bytes);
+        // SAFETY: this owns enough bytes there, and the borrow rules out `write`.
+        unsafe { self.driver.read_pinned(self.address, bytes) }
     }
 }
 

@@ -9,6 +9,7 @@
 //! A history's lock may be held while a stream's is taken, never the reverse, and never two of a
 //! kind.
 
+use std::fmt;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -95,15 +96,14 @@ impl Stream {
     pub fn new(driver: &Arc<dyn Driver>, number: usize) -> Result<Arc<Self>> {
         let id = driver.create_stream()?;
         let event = driver.create_event().inspect_err(|_| driver.destroy_stream(id))?;
-        let (awaited, batch, spare_events, failure) = Default::default();
         let state = State {
             issued: 0,
             recorded: 0,
-            awaited,
-            batch,
+            awaited: Default::default(),
+            batch: Default::default(),
             batch_type: DType::F32,
-            spare_events,
-            failure,
+            spare_events: Default::default(),
+            failure: Default::default(),
         };
         Ok(Arc::new(Self { driver: driver.clone(), number, id, event, state: Mutex::new(state) }))
     }
@@ -186,7 +186,7 @@ impl Stream {
             let write = if writes { number } else { 0 };
             match uses.iter_mut().find(|used| used.stream.number == self.number) {
                 Some(used) => {
-                    (used.any, used.write) = (used.any.max(number), used.write.max(write))
+                    (used.any, used.write) = (used.any.max(number), used.write.max(write));
                 }
                 None => uses.push(Use { stream: self.clone(), any: number, write }),
             }
@@ -247,7 +247,9 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         let events = self.state.get_mut().spare_events.drain(..).chain([self.event]);
-        events.for_each(|event| self.driver.destroy_event(event));
+        for event in events {
+            self.driver.destroy_event(event);
+        }
         self.driver.destroy_stream(self.id);
     }
 }
@@ -288,5 +290,11 @@ impl Fence {
 impl Drop for Fence {
     fn drop(&mut self) {
         self.stream.state.lock().spare_events.push(self.event);
+    }
+}
+
+impl fmt::Debug for Fence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fence").field("event", &self.event).finish_non_exhaustive()
     }
 }

@@ -200,7 +200,10 @@ fn libraries_are_sought_in_wheels() {
                 .contains(&wheel)
         );
     }
-    let error = Library::find(&["libnothing-of-the-kind.so.1"], "its-wheel").unwrap_err();
+    // SAFETY: there is no such library.
+    #[allow(unsafe_code)]
+    let error =
+        unsafe { Library::find(&["libnothing-of-the-kind.so.1"], "its-wheel") }.unwrap_err();
     assert!(error.message().contains("pip install its-wheel"), "{error}");
 }
 

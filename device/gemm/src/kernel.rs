@@ -7,6 +7,8 @@
 
 use std::mem::MaybeUninit;
 
+use rondel_simd::Simd;
+
 use crate::vector::Vector;
 use crate::{Matrix, MatrixMut};
 
@@ -23,20 +25,10 @@ const FAR_BYTES: usize = 256 << 10;
 /// The bytes in a cache line.
 const LINE: usize = 64;
 
-/// An instruction set.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub enum Level {
-    #[cfg_attr(not(test), allow(dead_code))]
-    Baseline,
-    Avx2,
-    Avx512,
-}
-
 /// Seals [`Float`](crate::Float), and has the kernels compiled once, in this crate.
 pub trait Dispatch: Sized {
-    /// Uses the best instruction set that the processor has, up to `most`.
     fn multiply(
-        most: Level,
+        simd: Simd,
         output: &mut MatrixMut<Self>,
         a: Matrix<Self>,
         b: Matrix<Self>,
@@ -47,7 +39,7 @@ pub trait Dispatch: Sized {
 macro_rules! dispatch {
     ($($type:ty: $baseline:ty, $avx2:ident, $avx512:ident;)*) => {$(
         impl Dispatch for $type {
-            fn multiply(most: Level, output: &mut MatrixMut<Self>, a: Matrix<Self>, b: Matrix<Self>, accumulate: bool) {
+            fn multiply(simd: Simd, output: &mut MatrixMut<Self>, a: Matrix<Self>, b: Matrix<Self>, accumulate: bool) {
                 assert_eq!([output.rows, a.columns, output.columns], [a.rows, b.rows, b.columns]);
                 if a.rows == 0 || b.columns == 0 || a.columns == 0 && accumulate {
                     return;
@@ -55,16 +47,16 @@ macro_rules! dispatch {
                 if a.columns == 0 {
                     return (0..a.rows).for_each(|row| output.row(row).fill(0.0));
                 }
-                match most {
+                match simd.instruction_set() {
                     #[cfg(target_arch = "x86_64")]
-                    // SAFETY: the sizes agree and are not zero, and the processor has the
-                    // instruction set.
-                    Level::Avx512 if is_x86_feature_detected!("avx512f") => unsafe {
+                    // SAFETY: the sizes agree and are not zero, and `simd` proves that the
+                    // processor has the instruction set.
+                    rondel_simd::InstructionSet::Avx512 => unsafe {
                         with_avx512::<std::arch::x86_64::$avx512>(output, a, b, accumulate)
                     },
                     #[cfg(target_arch = "x86_64")]
                     // SAFETY: as above.
-                    Level::Avx2 | Level::Avx512 if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") => unsafe {
+                    rondel_simd::InstructionSet::Avx2 => unsafe {
                         with_avx2::<std::arch::x86_64::$avx2>(output, a, b, accumulate)
                     },
                     // SAFETY: as above; arrays need no instruction set.
@@ -286,7 +278,8 @@ impl<V: Vector> Pass<'_, V> {
                 if FETCH {
                     // A new line in every other step is the pace of memory.
                     fetch(ahead.cast());
-                    (ahead, advance) = (ahead.wrapping_byte_add(advance), advance ^ stride);
+                    ahead = ahead.wrapping_byte_add(advance);
+                    advance ^= stride;
                 }
                 let mut b = [zero; VECTORS];
                 for at in 0..VECTORS {

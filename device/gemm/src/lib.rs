@@ -34,5 +34,5 @@ impl Float for f64 {}
 /// Sets `output` to `a b`, or adds that to it. Panics unless the three sizes agree.
 #[inline]
 pub fn multiply<T: Float>(output: &mut MatrixMut<T>, a: Matrix<T>, b: Matrix<T>, accumulate: bool) {
-    T::multiply(kernel::Level::Avx512, output, a, b, accumulate);
+    T::multiply(rondel_simd::Simd::best(), output, a, b, accumulate);
 }

@@ -114,8 +114,8 @@ impl<'a, T> MatrixMut<'a, T> {
     #[inline]
     pub fn split_off_rows(&mut self, count: usize) -> Self {
         let first = Self { rows: count.min(self.rows), ..*self };
-        (self.start, self.rows) =
-            (self.start.wrapping_add(first.rows * self.stride), self.rows - first.rows);
+        self.start = self.start.wrapping_add(first.rows * self.stride);
+        self.rows -= first.rows;
         first
     }
 
@@ -123,8 +123,8 @@ impl<'a, T> MatrixMut<'a, T> {
     #[inline]
     pub fn split_off_columns(&mut self, count: usize) -> Self {
         let first = Self { columns: count.min(self.columns), ..*self };
-        (self.start, self.columns) =
-            (self.start.wrapping_add(first.columns), self.columns - first.columns);
+        self.start = self.start.wrapping_add(first.columns);
+        self.columns -= first.columns;
         first
     }
 

@@ -1,6 +1,5 @@
 use proptest::prelude::*;
 
-use super::kernel::Level;
 use super::*;
 
 /// Checks each instruction set against the definition, on operands and an output that are blocks of
@@ -35,7 +34,7 @@ fn check<T: Float + Copy + PartialEq + std::fmt::Debug + From<i16>>(
     };
     let expected = Vec::from_iter((0..(m + 1) * (n + margin)).map(|at| T::from(expected(at))));
 
-    for level in [Level::Baseline, Level::Avx2, Level::Avx512] {
+    for level in rondel_simd::Simd::available() {
         let mut found = vec![T::from(1); expected.len()];
         let mut block =
             MatrixMut::new(&mut found, m + 1, n + margin).split_off_rows(m).split_off_columns(n);

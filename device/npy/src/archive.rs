@@ -8,11 +8,8 @@ use zip::result::ZipError;
 use zip::{CompressionMethod, ZipArchive};
 
 use crate::Array;
+use crate::source::MAX_INFLATED_BYTES;
 use crate::source::Source;
-
-/// The most bytes that a compressed array, or one from a pipe, may take, since it is held in
-/// memory: 4 GiB.
-pub const MAX_INFLATED_BYTES: u64 = 4 << 30;
 
 const READ_BYTES: usize = 256 << 10;
 

@@ -91,9 +91,12 @@ impl Array {
     /// A range of the first axis.
     pub fn rows(&self, range: Range<usize>) -> Result<Tensor> {
         let shape = self.batch_shape(range.len(), range.end)?;
-        self.build(shape, |bytes| match self.header.fortran {
-            true => self.read_columns(range.zip(0..).collect(), bytes),
-            false => self.data.read_at((range.start * (bytes.len() / range.len())) as u64, bytes),
+        self.build(shape, |bytes| {
+            if self.header.fortran {
+                self.read_columns(range.zip(0..).collect(), bytes)
+            } else {
+                self.data.read_at((range.start * (bytes.len() / range.len())) as u64, bytes)
+            }
         })
     }
 

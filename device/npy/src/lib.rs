@@ -35,12 +35,12 @@ mod write;
 
 use std::path::Path;
 
-pub use archive::MAX_INFLATED_BYTES;
 pub use array::Array;
 pub use chunks::Chunks;
 pub use destination::Destination;
 use rondel_status::{Result, ResultExt};
 use rondel_tensor::Tensor;
+pub use source::MAX_INFLATED_BYTES;
 pub use spool::Spool;
 pub use write::{check_encodable, encode, encode_npz_to, encode_to, write, write_npz};
 

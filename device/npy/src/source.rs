@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use rondel_status::{Result, ensure};
 
-use crate::MAX_INFLATED_BYTES;
+/// The most bytes that a compressed array, or one from a pipe, may take, since it is held in
+/// memory: 4 GiB.
+pub const MAX_INFLATED_BYTES: u64 = 4 << 30;
 
 enum Store {
     /// Positioned reads, unlike a mapping, keep the process small and turn a file that shrinks into
@@ -73,7 +75,7 @@ impl Source {
         let offset = self.start + offset;
         match &*self.store {
             Store::Memory(bytes) => {
-                target.copy_from_slice(&bytes[offset as usize..][..target.len()])
+                target.copy_from_slice(&bytes[offset as usize..][..target.len()]);
             }
             Store::File(file) => file.read_exact_at(target, offset)?,
         }

@@ -216,7 +216,9 @@ proptest! {
         let mut bytes = if deflated { compressed("a.npy", &encode(&tensor)?) } else { std::fs::read(&path)? };
         let records = Vec::from_iter((0..bytes.len()).filter(|&at| bytes[at..].starts_with(b"PK")));
         for (record, field, value) in edits {
-            bytes.iter_mut().skip(record.get(&records) + 2 * field).zip(value.to_le_bytes()).for_each(|(old, new)| *old = new);
+            for (old, new) in bytes.iter_mut().skip(record.get(&records) + 2 * field).zip(value.to_le_bytes()) {
+*old = new;
+}
         }
         prop_assert!(read_file(&bytes).ok().is_none_or(|read| read == tensor));
     }

@@ -101,6 +101,7 @@ impl std::fmt::Debug for Pool {
 }
 
 /// Keeps a task of [`Pool::spawn_at`] scheduled.
+#[derive(Debug)]
 #[must_use = "dropping a timer withdraws its task"]
 pub struct Timer {
     pool: Pool,
@@ -114,6 +115,7 @@ impl Drop for Timer {
 }
 
 /// The guard of [`Pool::guest`].
+#[derive(Debug)]
 #[must_use]
 pub struct Guest<'a>(&'a Pool);
 

@@ -1,4 +1,8 @@
 //! Parallel loops that borrow from the caller's stack.
+//!
+//! The caller and its helpers claim indices from one counter, and count them in another when they
+//! are finished. The caller returns once all are. A helper that starts after that claims an index
+//! past the end, and so never touches the body.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -42,8 +46,12 @@ impl Loop {
             // borrow is alive.
             if let Err(payload) = catch_unwind(AssertUnwindSafe(|| unsafe { (*self.body)(index) }))
             {
-                // A second payload is leaked, since its destructor could unwind past the wait.
-                std::mem::forget(self.panic.lock().replace(payload));
+                let mut first = self.panic.lock();
+                match *first {
+                    None => *first = Some(payload),
+                    // It is leaked, since its destructor could unwind past the wait.
+                    Some(_) => std::mem::forget(payload),
+                }
             }
             if self.finished.fetch_add(1, Ordering::Release) + 1 == self.count {
                 drop(self.panic.lock()); // The caller is now either before its check or asleep.
@@ -58,8 +66,8 @@ impl Pool {
     /// waits for all.
     ///
     /// It never waits for a thread to become free, so it may be called from a task, under a lock,
-    /// or within itself. An index should be worth about ten microseconds or more. A panic in `body`
-    /// is resumed here.
+    /// or within itself. An index should be worth about ten microseconds or more. The first panic
+    /// in `body` is resumed here.
     pub fn for_each(&self, count: usize, body: impl Fn(usize) + Sync) {
         match self.spare().min(self.threads() - 1).min(count.saturating_sub(1)) {
             0 => (0..count).for_each(body),
@@ -84,7 +92,7 @@ impl Pool {
         });
     }
 
-    fn share(&self, helpers: usize, count: usize, body: &(dyn Fn(usize) + Sync)) {
+    pub(crate) fn share(&self, helpers: usize, count: usize, body: &(dyn Fn(usize) + Sync)) {
         // SAFETY: this only erases a lifetime. `Loop::help` justifies each use of the pointer.
         let body = unsafe {
             std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(body)

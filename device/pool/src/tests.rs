@@ -48,3 +48,20 @@ proptest! {
         prop_assert_eq!(data, Vec::from_iter(1..=len));
     }
 }
+
+#[test]
+fn the_first_panic_of_a_loop_is_the_one_that_is_resumed() {
+    // Whichever thread claims index 2 has already recorded the panic of its earlier index.
+    let pool = Pool::new(2);
+    let third_has_begun = std::sync::Barrier::new(2);
+    let shared = || {
+        pool.share(1, 3, &|index| {
+            if index > 0 {
+                third_has_begun.wait();
+            }
+            std::panic::resume_unwind(Box::new(index));
+        });
+    };
+    let payload = std::panic::catch_unwind(std::panic::AssertUnwindSafe(shared)).unwrap_err();
+    assert_eq!(payload.downcast_ref(), Some(&0usize));
+}

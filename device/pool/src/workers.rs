@@ -80,19 +80,22 @@ impl Workers {
 
     fn add_looker(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
         if state.asleep > 0 {
-            (state.asleep, state.woken, state.looking) =
-                (state.asleep - 1, state.woken + 1, state.looking + 1);
+            state.asleep -= 1;
+            state.woken += 1;
+            state.looking += 1;
             drop(state);
             self.wake.notify_one();
         } else if state.started < self.limit {
-            (state.started, state.looking) = (state.started + 1, state.looking + 1);
+            state.started += 1;
+            state.looking += 1;
             drop(state);
             let workers = self.clone();
             if let Err(error) =
                 thread::Builder::new().name("rondel-worker".into()).spawn(move || workers.work())
             {
                 let mut state = self.state.lock();
-                (state.started, state.looking) = (state.started - 1, state.looking - 1);
+                state.started -= 1;
+                state.looking -= 1;
                 assert!(state.started > 0, "the system refused the pool's first thread: {error}");
             }
         }
@@ -121,14 +124,16 @@ impl Workers {
                 has_spun = !spin_until(SPIN, || self.has_tasks.load(Relaxed)) || cfg!(rondel_loom);
                 state = self.state.lock();
             } else {
-                (state.looking, state.asleep) = (state.looking - 1, state.asleep + 1);
+                state.looking -= 1;
+                state.asleep += 1;
                 let deadline = state.next_timer();
                 state = self.wake.wait(state, deadline).0;
                 if state.woken > 0 {
                     state.woken -= 1;
                     has_spun = false;
                 } else {
-                    (state.looking, state.asleep) = (state.looking + 1, state.asleep - 1);
+                    state.looking += 1;
+                    state.asleep -= 1;
                 }
             }
         }

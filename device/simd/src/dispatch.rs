@@ -3,19 +3,32 @@
 use std::fmt;
 use std::sync::LazyLock;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Level {
+#[cfg(target_arch = "x86_64")]
+use pulp::x86::{V3, V4};
+
+/// A set of vector instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InstructionSet {
     /// What the build targets. On AArch64 that includes NEON.
     Baseline,
-    #[cfg(target_arch = "x86_64")]
+    /// AVX2 and FMA.
     Avx2,
-    #[cfg(target_arch = "x86_64")]
+    /// Those, and the F, BW, CD, DQ and VL parts of AVX-512.
     Avx512,
 }
 
 /// An instruction set that this processor has. Holding one is the proof.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Simd(Level);
+#[derive(Clone, Copy)]
+pub struct Simd(Token);
+
+#[derive(Clone, Copy)]
+enum Token {
+    Baseline,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(V3),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(V4),
+}
 
 /// Runs `work` compiled for the best instruction set; see [`Simd::run`].
 #[inline(always)]
@@ -28,31 +41,41 @@ impl Simd {
     #[inline]
     pub fn best() -> Self {
         static BEST: LazyLock<Simd> =
-            LazyLock::new(|| Simd::available().last().unwrap_or(Simd(Level::Baseline)));
+            LazyLock::new(|| Simd::available().last().unwrap_or(Simd(Token::Baseline)));
         *BEST
     }
 
     /// Every instruction set present, narrowest first.
     pub fn available() -> impl Iterator<Item = Self> {
-        let levels = [
-            Some(Level::Baseline),
+        let tokens = [
+            Some(Token::Baseline),
             #[cfg(target_arch = "x86_64")]
-            x86::has_avx2().then_some(Level::Avx2),
+            V3::try_new().map(Token::Avx2),
             #[cfg(target_arch = "x86_64")]
-            x86::has_avx512().then_some(Level::Avx512),
+            V4::try_new().map(Token::Avx512),
         ];
-        levels.into_iter().flatten().map(Self)
+        tokens.into_iter().flatten().map(Self)
+    }
+
+    /// Which it is, for code that is written for each.
+    #[inline]
+    pub fn instruction_set(self) -> InstructionSet {
+        match self.0 {
+            Token::Baseline => InstructionSet::Baseline,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) => InstructionSet::Avx2,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => InstructionSet::Avx512,
+        }
     }
 
     /// `avx512`, `avx2`, `neon` or `scalar`.
     pub fn name(self) -> &'static str {
-        match self.0 {
-            Level::Baseline if cfg!(target_arch = "aarch64") => "neon",
-            Level::Baseline => "scalar",
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => "avx2",
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => "avx512",
+        match self.instruction_set() {
+            InstructionSet::Baseline if cfg!(target_arch = "aarch64") => "neon",
+            InstructionSet::Baseline => "scalar",
+            InstructionSet::Avx2 => "avx2",
+            InstructionSet::Avx512 => "avx512",
         }
     }
 
@@ -63,51 +86,25 @@ impl Simd {
     #[inline(always)]
     pub fn run<R>(self, work: impl FnOnce() -> R) -> R {
         match self.0 {
-            Level::Baseline => work(),
-            // SAFETY: only `available` makes this level, after detecting every feature that the
-            // function enables.
+            Token::Baseline => work(),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => unsafe { x86::with_avx2(work) },
-            // SAFETY: as above.
+            Token::Avx2(token) => token.vectorize(work),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => unsafe { x86::with_avx512(work) },
+            Token::Avx512(token) => token.vectorize(work),
         }
     }
 }
+
+impl PartialEq for Simd {
+    fn eq(&self, other: &Self) -> bool {
+        self.instruction_set() == other.instruction_set()
+    }
+}
+
+impl Eq for Simd {}
 
 impl fmt::Debug for Simd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }
-}
-
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    /// Detection and code generation take their features from one list, so they cannot disagree.
-    macro_rules! level {
-        ($has:ident, $with:ident, $($feature:tt),*) => {
-            pub fn $has() -> bool {
-                $(is_x86_feature_detected!($feature))&&*
-            }
-
-            #[inline]
-            $(#[target_feature(enable = $feature)])*
-            pub fn $with<R>(work: impl FnOnce() -> R) -> R {
-                work()
-            }
-        };
-    }
-
-    level!(has_avx2, with_avx2, "avx2", "fma", "f16c");
-    level!(
-        has_avx512,
-        with_avx512,
-        "avx512f",
-        "avx512bw",
-        "avx512dq",
-        "avx512vl",
-        "avx2",
-        "fma",
-        "f16c"
-    );
 }

@@ -1,6 +1,6 @@
 //! The element types, and branch-free scalar arithmetic on them that the compiler can vectorise.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
 use crate::Simd;
@@ -285,5 +285,34 @@ impl Simd {
                 }
             },
         );
+    }
+}
+
+/// For code that moves bytes, and so is not generic. Slices must be aligned for their types.
+impl ElementType {
+    /// Whether it is `f16` or `bf16`, whose sums are kept in `f32`.
+    #[inline]
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16)
+    }
+
+    /// Converts halves of this type to `f32`. It panics for any other type.
+    pub fn widen(self, halves: &[u8], wide: &mut [u8]) {
+        let wide = cast_slice_mut(wide);
+        match self {
+            Self::F16 => Simd::best().widen::<f16>(cast_slice(halves), wide),
+            Self::Bf16 => Simd::best().widen::<bf16>(cast_slice(halves), wide),
+            _ => panic!("{self:?} is no half"),
+        }
+    }
+
+    /// The inverse of [`widen`](Self::widen).
+    pub fn narrow(self, wide: &[u8], halves: &mut [u8]) {
+        let wide = cast_slice(wide);
+        match self {
+            Self::F16 => Simd::best().narrow::<f16>(wide, cast_slice_mut(halves)),
+            Self::Bf16 => Simd::best().narrow::<bf16>(wide, cast_slice_mut(halves)),
+            _ => panic!("{self:?} is no half"),
+        }
     }
 }

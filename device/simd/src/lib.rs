@@ -23,8 +23,8 @@
 //! Every loop is plain Rust with a fixed order of operations, so all instruction sets give the same
 //! bits. A test runs on each one present through [`Simd::available`]. Slices of unequal length are
 //! the caller's bug, and panic.
+#![forbid(unsafe_code)]
 
-#[allow(unsafe_code)]
 mod dispatch;
 mod element;
 mod horizontal;
@@ -33,7 +33,7 @@ mod reducer;
 #[cfg(test)]
 mod tests;
 
-pub use dispatch::{Simd, vectorize};
+pub use dispatch::{InstructionSet, Simd, vectorize};
 pub use element::{Accumulator, Element, ElementType};
 pub use half::{bf16, f16};
 pub use math::Function;

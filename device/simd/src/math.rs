@@ -225,7 +225,9 @@ impl Simd {
                     // This maximum skips a NaN, which still reaches the row's sum.
                     let max =
                         row.iter().fold(f32::NEG_INFINITY, |max, &x| if x > max { x } else { max });
-                    row.iter_mut().for_each(|x| *x -= max);
+                    for x in row.iter_mut() {
+                        *x -= max;
+                    }
                 } else {
                     let max = self.max(row);
                     self.each_in_place(row, move |x| x - max);
@@ -235,7 +237,9 @@ impl Simd {
             for row in block.chunks_exact_mut(row_len) {
                 if row_len < SHORT_ROW {
                     let scale = 1.0 / row.iter().sum::<f32>();
-                    row.iter_mut().for_each(|x| *x *= scale);
+                    for x in row.iter_mut() {
+                        *x *= scale;
+                    }
                 } else {
                     let scale = 1.0 / self.sum(row);
                     self.each_in_place(row, move |x| x * scale);

@@ -159,7 +159,7 @@ impl Reducer {
         match (operands.others, operands.output_at) {
             (&[other], Some(_)) if self.divisor == 1 => self.pair(output, None, cast_slice(other)),
             (&[a, b], None) if self.divisor == 1 => {
-                self.pair(output, Some(cast_slice(a)), cast_slice(b))
+                self.pair(output, Some(cast_slice(a)), cast_slice(b));
             }
             _ => self.fold_blocks(output, operands),
         }

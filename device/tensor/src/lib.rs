@@ -27,5 +27,5 @@ pub use allocator::{Allocator, AllocatorStats, Block, HostAllocator, MemoryBudge
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};
 pub use shape::{PartialShape, Shape};
-pub use storage::DeviceBuffer;
-pub use tensor::{ByteString, Tensor};
+pub use storage::{ByteString, DeviceBuffer};
+pub use tensor::Tensor;

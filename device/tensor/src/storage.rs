@@ -11,7 +11,10 @@ use rondel_status::Result;
 // atomic operation.
 pub(crate) use triomphe::Arc as Counted;
 
-use crate::{Allocator, Block, ByteString, DType, Shape};
+use crate::{Allocator, Block, DType, Shape};
+
+/// An element of a string tensor.
+pub type ByteString = Arc<[u8]>;
 
 /// The most bytes that a body holds in itself, with no buffer from an allocator.
 pub(crate) const INLINE_BYTES: usize = 64;

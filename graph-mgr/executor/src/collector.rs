@@ -28,9 +28,15 @@ pub struct NodeEvent {
     pub bytes_in_use: usize,
 }
 
-/// Gathers the [`NodeEvent`]s of the steps that it is given to.
+/// Gathers the [`NodeEvent`]s of the steps that it is given to. They run as they would without it.
 #[derive(Debug, Default)]
-pub struct Collector(Mutex<(Vec<NodeEvent>, usize)>);
+pub struct Collector(Mutex<Collected>);
+
+#[derive(Debug, Default)]
+struct Collected {
+    events: Vec<NodeEvent>,
+    dropped: usize,
+}
 
 impl Collector {
     /// The most events that a collector holds. It counts the rest.
@@ -43,16 +49,20 @@ impl Collector {
 
     /// Removes the events so far, in the order in which they ended.
     pub fn take(&self) -> Vec<NodeEvent> {
-        std::mem::take(&mut self.0.lock().0)
+        std::mem::take(&mut self.0.lock().events)
     }
 
     /// How many events did not fit.
     pub fn dropped(&self) -> usize {
-        self.0.lock().1
+        self.0.lock().dropped
     }
 
     pub(crate) fn record(&self, event: NodeEvent) {
-        let (events, dropped) = &mut *self.0.lock();
-        if events.len() < Self::MAX_EVENTS { events.push(event) } else { *dropped += 1 }
+        let mut collected = self.0.lock();
+        if collected.events.len() < Self::MAX_EVENTS {
+            collected.events.push(event);
+        } else {
+            collected.dropped += 1;
+        }
     }
 }

@@ -20,104 +20,70 @@
 //!
 //! let client = Client::builder().build()?;
 //! let plan = Plan::new(&graph, client.devices()[0].clone(), |_| unreachable!("no node needs a kernel"))?;
-//! let executor = Executor::new(vec![plan], client.pool().clone())?;
+//! let executor = Executor::new(vec![plan], Default::default(), client.pool().clone())?;
 //! let fetched = executor.run(Step::builder(1).build(), &[2.5f32.into(), true.into()], RunOptions::default())?;
 //! assert_eq!(fetched, [None, Some(2.5f32.into())]); // The branch that was not taken is dead.
 //! # Ok::<(), rondel_status::Status>(())
 //! ```
 //!
 //! One thread at a time owns a partition's state, so its counters are plain integers. Threads meet
-//! in one place, the step's crew, and work is shared only when kernels have been measured to be
-//! worth it.
+//! only in the step's scheduler, and share work only when kernels have been measured to be worth it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `plan` | Turns a graph into flat arrays |
+//! | `flow` | Counts the inputs of each node, through branches and loops |
+//! | `sequential` | Runs nodes in a fixed order where nothing needs counting |
+//! | `registers`, `invocation` | What a node does, in either of those modes |
+//! | `partition` | Chooses the next node |
+//! | `scheduler` | Gives partitions to threads |
 #![forbid(unsafe_code)]
 
-mod call;
 mod collector;
-mod crew;
-mod drive;
+mod cost;
 mod flow;
-mod links;
+mod invocation;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
+mod options;
+mod partition;
 mod plan;
-mod straight;
+mod registers;
+mod scheduler;
+mod sequential;
+mod shared;
 #[cfg(test)]
 mod test_ops;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
+mod trace;
 
+use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 pub use collector::{Collector, NodeEvent};
-use crew::{Crew, Part};
+pub use options::{Fetched, RunOptions};
 pub use plan::Plan;
-use rondel_device::{Client, Done, Pool};
+use rondel_device::{Done, Pool};
 use rondel_kernel::Step;
-use rondel_status::{Result, ensure};
-use rondel_sync::{Mutex, PerThread};
+use rondel_rendezvous::Slots;
+use rondel_status::Result;
+use rondel_sync::PerThread;
 use rondel_tensor::Tensor;
-
-/// The values of a step's `_Retval` nodes, by index. `None` is dead, or belongs to another process.
-pub type Fetched = Vec<Option<Tensor>>;
-
-/// The options of one step.
-#[derive(Clone, Default)]
-#[non_exhaustive]
-pub struct RunOptions {
-    /// Records the timing and memory use of every kernel.
-    pub collector: Option<Arc<Collector>>,
-    /// Lets [`Executor::start`] begin on the calling thread, if the graph has no loop and its last
-    /// step kept the thread that began it for under 100 µs. That saves waking the pool. It never
-    /// waits there, but a kernel may take long.
-    pub start_here_if_short: bool,
-}
+use scheduler::{CallerLocal, Scheduler};
+use shared::Shared;
 
 /// The partitions that one process runs for a graph. Any number of steps may run at once.
-#[derive(Clone)]
-pub struct Executor(Arc<Shared>);
-
-struct Shared {
-    plans: Arc<[Plan]>,
-    pool: Pool,
-    fetches: usize,
-    has_links: bool,
-    lanes: PerThread<Arc<Lane>>,
-}
-
-/// What the steps of one calling thread use. Callers on different lanes write to no memory in
-/// common.
-#[repr(align(128))]
-struct Lane {
-    plans: Arc<[Plan]>,
-    pool: Pool,
-    fetches: usize,
-    has_links: bool,
-    /// The states of finished steps, so that a warm step allocates none.
-    spare: Mutex<Vec<Vec<Part>>>,
-    /// For [`RunOptions::start_here_if_short`]. It only steers scheduling, so loom need not see it.
-    starts_quickly: AtomicBool,
+pub struct Executor {
+    shared: Shared,
+    by_caller: PerThread<Arc<CallerLocal>>,
 }
 
 impl Executor {
-    /// An executor for `plans`, which run behind one barrier.
-    pub fn new(mut plans: Vec<Plan>, pool: Pool) -> Result<Self> {
-        let limit = Client::MAX_DEVICES;
-        ensure!(
-            plans.len() <= limit,
-            InvalidArgument,
-            "{} partitions exceed the limit of {limit}",
-            plans.len()
-        );
-        let fetches = plans.iter().map(|plan| plan.fetches).max().unwrap_or(0);
-        let has_links = links::pair(&mut plans);
-        Ok(Self(Arc::new(Shared {
-            plans: plans.into(),
-            pool,
-            fetches,
-            has_links,
-            lanes: PerThread::default(),
-        })))
+    /// An executor for `plans`, which run behind one barrier. `slots` are those that their kernels
+    /// [name](rondel_kernel::Kernel::slot).
+    pub fn new(plans: Vec<Plan>, slots: Arc<Slots>, pool: Pool) -> Result<Self> {
+        Ok(Self { shared: Shared::new(plans, slots, pool)?, by_caller: PerThread::default() })
     }
 
     /// Runs a step, with this thread taking part. `feeds` are the values of the `_Arg` nodes, by
@@ -125,7 +91,7 @@ impl Executor {
     ///
     /// The first failure cancels the step, and is returned once every kernel has ended.
     pub fn run(&self, step: Arc<Step>, feeds: &[Tensor], options: RunOptions) -> Result<Fetched> {
-        Crew::run(self.lane(), step, feeds, options)
+        Scheduler::run(self.local(), step, feeds, options)
     }
 
     /// Like [`run`](Self::run), but returns at once. The step runs on the pool, where `done` is
@@ -137,21 +103,17 @@ impl Executor {
         options: RunOptions,
         done: Done<Fetched>,
     ) {
-        Crew::start(self.lane(), step, feeds, options, done);
+        Scheduler::start(self.local(), step, feeds, options, done);
     }
 
     #[inline]
-    fn lane(&self) -> &Arc<Lane> {
-        let Shared { ref plans, ref pool, fetches, has_links, ref lanes } = *self.0;
-        lanes.get_or(|| {
-            Arc::new(Lane {
-                plans: plans.clone(),
-                pool: pool.clone(),
-                fetches,
-                has_links,
-                spare: Mutex::default(),
-                starts_quickly: AtomicBool::new(false),
-            })
-        })
+    fn local(&self) -> &Arc<CallerLocal> {
+        self.by_caller.get_or(|| Arc::new(CallerLocal::new(self.shared.clone())))
+    }
+}
+
+impl fmt::Debug for Executor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Executor").field("plans", &self.shared.plans).finish_non_exhaustive()
     }
 }

@@ -2,11 +2,12 @@ use std::sync::Arc;
 
 use rondel_graph::GraphBuilder;
 use rondel_kernel::Step;
-use rondel_rendezvous::{Exchange, Key, Message, Rendezvous};
+use rondel_rendezvous::{Exchange, Message, Rendezvous};
 use rondel_status::status;
 use rondel_sync::{Deadline, model, oneshot, thread};
 
 use crate::RunOptions;
+use crate::cost::MODEL_HAS_LONG_KERNELS;
 use crate::test_ops::*;
 
 #[test]
@@ -21,8 +22,8 @@ fn pending_counts_against_two_late_inputs() {
         let rendezvous = Arc::new(Rendezvous::new());
         let step = Step::builder(1).rendezvous(rendezvous.clone()).build();
         thread::spawn(move || {
-            for (key, value) in [("x", 1), ("y", 2)] {
-                rendezvous.send(&Key::new("a", 1, "b", key), Message::live(value.into())).unwrap();
+            for (name, value) in [("x", 1), ("y", 2)] {
+                rendezvous.send(&key(name), Message::live(value.into())).unwrap();
             }
         });
         assert_eq!(executor.run(step, &[], RunOptions::default()), Ok(vec![Some(3.into())]));
@@ -71,15 +72,15 @@ fn the_barrier_reports_the_first_error_once() {
 }
 
 #[test]
-fn a_linked_send_against_its_receiver_parking() {
+fn a_send_to_a_slot_against_its_receiver_parking() {
     let ops = ops();
     model(move || {
         let mut sender = GraphBuilder::new();
         let mut receiver = GraphBuilder::new();
         let fed = arg(&mut sender, 0);
-        let received = recv(&mut receiver, "x");
+        let received = get_from_slot(&mut receiver, "x");
         let doubled = sender.apply("Add", &[&fed, &fed]);
-        send(&mut sender, "x", &doubled);
+        put(&mut sender, "x", &doubled);
         fetch(&mut receiver, 0, &received);
         let fed = arg(&mut receiver, 0);
         receiver.apply("Add", &[&fed, &fed]);
@@ -93,7 +94,7 @@ fn a_linked_send_against_its_receiver_parking() {
 }
 
 #[test]
-fn a_cancellation_against_parking_for_a_link() {
+fn a_cancellation_against_parking_for_a_slot() {
     let ops = ops();
     model(move || {
         let executor = executor(&ops, 1, deadlock());
@@ -104,5 +105,96 @@ fn a_cancellation_against_parking_for_a_link() {
             executor.run(step, &[], RunOptions::default()),
             Err(status!(Cancelled, "enough"))
         );
+    });
+}
+
+/// Runs a step, after which every kernel that it ran counts as measured.
+fn warm_up(executor: &crate::Executor, feeds: &[i32]) {
+    let feeds = Vec::from_iter(feeds.iter().map(|&feed| feed.into()));
+    executor.run(Step::builder(0).build(), &feeds, RunOptions::default()).unwrap();
+}
+
+#[test]
+fn warm_steps_on_two_threads_share_no_partition() {
+    let ops = ops();
+    model(move || {
+        let mut builder = GraphBuilder::new();
+        let fed = arg(&mut builder, 0);
+        let doubled = builder.apply("Add", &[&fed, &fed]);
+        let deferred = builder.op("Hiccup").input(doubled).attr("every", 4).finish();
+        fetch(&mut builder, 0, &deferred);
+        let executor = Arc::new(executor(&ops, 1, vec![builder]));
+        warm_up(&executor, &[1]);
+
+        // One step stays in sequential mode, and the other leaves it when its kernel defers.
+        let step = move |fed: i32| {
+            executor.run(Step::builder(1).build(), &[fed.into()], RunOptions::default())
+        };
+        let same_step = step.clone();
+        let other = thread::spawn(move || same_step(2));
+        assert_eq!(step(3), Ok(vec![Some(6.into())]));
+        assert_eq!(other.join().unwrap(), Ok(vec![Some(4.into())]));
+    });
+}
+
+#[test]
+fn a_cancellation_against_a_warm_loop() {
+    let ops = ops();
+    model(move || {
+        let executor = executor(&ops, 1, vec![counting_loop()]);
+        warm_up(&executor, &[0, 1, 1]);
+
+        let step = Step::builder(1).build();
+        let token = step.cancel_token().clone();
+        let canceller = thread::spawn(move || token.cancel(status!(Cancelled, "enough")));
+        let feeds = [0, 1, 4].map(Into::into);
+        let outcome = executor.run(step, &feeds, RunOptions::default());
+        assert!([Ok(vec![Some(4.into())]), Err(status!(Cancelled, "enough"))].contains(&outcome));
+        canceller.join().unwrap();
+
+        let next = executor.run(Step::builder(2).build(), &feeds, RunOptions::default());
+        assert_eq!(next, Ok(vec![Some(4.into())]));
+    });
+}
+
+#[test]
+fn a_late_input_against_a_loop_that_defers() {
+    let ops = ops();
+    model(move || {
+        let mut builder = GraphBuilder::new();
+        let [start, step, limit] = [0, 1, 2].map(|index| arg(&mut builder, index));
+        let total =
+            add_loop(&mut builder, ("loop", 2), [&start, &step, &limit], |b, [total, step, _]| {
+                let total = b.op("Hiccup").input(total).attr("every", 3).finish();
+                b.apply("Add", &[&total, step])
+            });
+        let late = get_from_slot(&mut builder, "late");
+        let sum = builder.apply("Add", &[&total, &late]);
+        fetch(&mut builder, 0, &sum);
+        let executor = executor(&ops, 1, vec![builder]);
+
+        let rendezvous = Arc::new(Rendezvous::new());
+        let step = Step::builder(1).rendezvous(rendezvous.clone()).build();
+        thread::spawn(move || rendezvous.send(&key("late"), Message::live(10.into())).unwrap());
+        let outcome = executor.run(step, &[0, 1, 4].map(Into::into), RunOptions::default());
+        assert_eq!(outcome, Ok(vec![Some(14.into())]));
+    });
+}
+
+#[test]
+fn an_offloaded_kernel_against_its_partition_parking() {
+    MODEL_HAS_LONG_KERNELS.set(true);
+    let ops = ops();
+    model(move || {
+        let mut builder = GraphBuilder::new();
+        let fed = arg(&mut builder, 0);
+        for index in 0..2 {
+            let doubled = builder.apply("Add", &[&fed, &fed]);
+            fetch(&mut builder, index, &doubled);
+        }
+        let executor = executor(&ops, 2, vec![builder]);
+        warm_up(&executor, &[1]);
+        let outcome = executor.run(Step::builder(1).build(), &[2.into()], RunOptions::default());
+        assert_eq!(outcome, Ok(vec![Some(4.into()); 2]));
     });
 }

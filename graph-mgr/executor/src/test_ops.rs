@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use rondel_device::Client;
 use rondel_graph::{Graph, GraphBuilder, Output};
-use rondel_kernel::{KernelSpec, Outputs, Registry, Services, kernel};
-use rondel_rendezvous::{Key, Message};
-use rondel_status::bail;
+use rondel_kernel::{Context, Kernel, KernelSpec, Outputs, Registry, Services, kernel};
+use rondel_rendezvous::{Key, Message, Slots};
+use rondel_status::{Result, bail};
 use rondel_tensor::{DType, Tensor};
 
 use crate::{Executor, Plan};
@@ -24,23 +24,12 @@ pub fn ops() -> Registry {
     binary("Add(x: int32, y: int32) -> (z: int32)", |x, y| x.wrapping_add(y).into());
     binary("Less(x: int32, y: int32) -> (z: bool)", |x, y| (x < y).into());
     ops.define("Fail()", |_| kernel(|_| bail!(DataLoss, "as asked")));
-    ops.define("Put(x: int32) { key: string }", |spec| {
-        let key = Key::new("a", 1, "b", spec.attr("key")?);
-        kernel(move |context| {
-            context.step().rendezvous().send(&key, Message::live(context.input(0).clone()))
-        })
-    });
-    ops.define("Get() -> (x: int32) { key: string }", |spec| {
-        let key = Key::new("a", 1, "b", spec.attr("key")?);
-        kernel(move |context| {
-            let done = context.defer();
-            let finish = |message: Message<Tensor>| Outputs::from_buf([Some(message.value)]);
-            context
-                .step()
-                .rendezvous()
-                .recv_then(&key, Box::new(move |message| done.finish(message.map(finish))));
-            Ok(())
-        })
+    ops.define("Put(x: int32) { key: string }", |spec| Ok(Box::new(Put(key(spec.attr("key")?)))));
+    ops.define("Get() -> (x: int32) { key: string, has_slot: bool = false }", |spec| {
+        let key = key(spec.attr("key")?);
+        let slots = spec.service::<Slots>().unwrap();
+        let slot = slots.find(&key);
+        Ok(Box::new(Get { key, slot }))
     });
     // Defers if its input is a multiple of `every`, and fails at `fails_at`.
     ops.define("Hiccup(x: int32) -> (y: int32) { every: int, fails_at: int = -1000 }", |spec| {
@@ -58,36 +47,65 @@ pub fn ops() -> Registry {
             Ok(())
         })
     });
-    for op in ["_Send", "_Recv"] {
-        ops.define(op, |_| kernel(|_| bail!(Internal, "it was not linked")));
-    }
     ops
 }
 
-fn transfer(builder: &mut GraphBuilder, key: &str, sent: Option<&str>) -> Output {
-    let node = match sent {
-        Some(tensor) => builder.op("_Send").input(tensor),
-        None => builder.op("_Recv").attr("tensor_type", DType::I32),
-    };
-    let node = node.attr("tensor_name", key).attr("send_device", "a").attr("recv_device", "b");
-    node.attr("send_device_incarnation", 1).finish()
+pub fn key(name: &str) -> Key {
+    Key::new("a", 1, "b", name)
 }
 
-/// A Send that works only if it is linked.
-pub fn send(builder: &mut GraphBuilder, key: &str, tensor: &str) {
-    transfer(builder, key, Some(tensor));
+struct Put(Key);
+
+impl Kernel for Put {
+    fn compute(&self, context: &mut Context<'_>) -> Result<()> {
+        let message = match context.try_take_input(0) {
+            Some(value) => Message::live(value),
+            None => Message { value: 0.into(), is_dead: true },
+        };
+        context.step().rendezvous().send(&self.0, message)
+    }
+
+    fn is_transfer(&self) -> bool {
+        true
+    }
 }
 
-pub fn recv(builder: &mut GraphBuilder, key: &str) -> Output {
-    transfer(builder, key, None)
+struct Get {
+    key: Key,
+    slot: Option<usize>,
+}
+
+impl Kernel for Get {
+    fn compute(&self, context: &mut Context<'_>) -> Result<()> {
+        let done = context.defer();
+        let outputs = |message: Message<Tensor>| {
+            Outputs::from_buf([(!message.is_dead).then_some(message.value)])
+        };
+        let arrived = move |message: Result<_>| done.finish(message.map(outputs));
+        context.step().rendezvous().recv_then(&self.key, Box::new(arrived));
+        Ok(())
+    }
+
+    fn is_transfer(&self) -> bool {
+        true
+    }
+
+    fn slot(&self) -> Option<usize> {
+        self.slot
+    }
+}
+
+/// Like [`get`], but its key has a slot.
+pub fn get_from_slot(builder: &mut GraphBuilder, key: &str) -> Output {
+    builder.op("Get").attr("key", key).attr("has_slot", true).finish()
 }
 
 /// Two partitions, each of which waits for the other.
 pub fn deadlock() -> Vec<GraphBuilder> {
     let relay = |[from, to]: [&str; 2]| {
         let mut builder = GraphBuilder::new();
-        let received = recv(&mut builder, from);
-        send(&mut builder, to, &received);
+        let received = get_from_slot(&mut builder, from);
+        put(&mut builder, to, &received);
         builder
     };
     [["x", "y"], ["y", "x"]].map(relay).into()
@@ -109,16 +127,57 @@ pub fn put(builder: &mut GraphBuilder, key: &str, tensor: &str) {
     builder.op("Put").attr("key", key).input(tensor).finish();
 }
 
+/// Adds `while total < limit { total = body(total, step) }`, and returns the last total.
+pub fn add_loop(
+    builder: &mut GraphBuilder,
+    (frame, width): (&str, usize),
+    [start, step, limit]: [&str; 3],
+    body: impl FnOnce(&mut GraphBuilder, [&str; 3]) -> Output,
+) -> Output {
+    let [start, step, limit] =
+        [(start, false), (step, true), (limit, true)].map(|(input, is_constant)| {
+            let enter = builder.op("Enter").input(input).attr("frame_name", frame);
+            enter.attr("is_constant", is_constant).attr("parallel_iterations", width).finish()
+        });
+    let total = builder.apply("Merge", &[&start, &format!("{frame}/next")]);
+    let less = builder.apply("Less", &[&total, &limit]);
+    let going = builder.apply("LoopCond", &[&less]);
+    let switch = builder.apply("Switch", &[&total, &going]);
+    let next = body(builder, [&switch.output(1), &step, &limit]);
+    builder.op("NextIteration").name(&format!("{frame}/next")).input(next).finish();
+    builder.apply("Exit", &[&switch])
+}
+
+pub fn counting_loop() -> GraphBuilder {
+    let mut builder = GraphBuilder::new();
+    let [start, step, limit] = [0, 1, 2].map(|index| arg(&mut builder, index));
+    let total =
+        add_loop(&mut builder, ("loop", 4), [&start, &step, &limit], |b, [total, step, _]| {
+            b.apply("Add", &[total, step])
+        });
+    fetch(&mut builder, 0, &total);
+    builder
+}
+
 /// An executor with a device for each graph.
 pub fn executor(ops: &Registry, threads: usize, graphs: Vec<GraphBuilder>) -> Executor {
     let client = Client::builder().cpus(graphs.len()).threads(threads).build().unwrap();
-    let plans = graphs.into_iter().zip(client.devices()).map(|(builder, device)| {
-        let graph = Graph::resolve(builder.finish().nodes, ops).unwrap();
-        let services = Services::default();
-        Plan::new(&graph, device.clone(), |id| {
-            ops.create(&KernelSpec::new(&graph[id], device, &services)).map(Arc::from)
-        })
-        .unwrap()
-    });
-    Executor::new(plans.collect(), client.pool().clone()).unwrap()
+    let resolve = |builder: GraphBuilder| Graph::resolve(builder.finish().nodes, ops).unwrap();
+    let graphs = Vec::from_iter(graphs.into_iter().map(resolve));
+    let mut slots = Slots::new();
+    for node in graphs.iter().flat_map(Graph::nodes) {
+        if node.attrs.get("has_slot") == Ok(true) {
+            slots.add(&key(node.attrs.get("key").unwrap()));
+        }
+    }
+    let slots = Arc::new(slots);
+    let mut services = Services::default();
+    services.insert(slots.clone());
+
+    let mut plans = Vec::new();
+    for (graph, device) in graphs.iter().zip(client.devices()) {
+        let kernel = |id| ops.create(&KernelSpec::new(&graph[id], device, &services));
+        plans.push(Plan::new(graph, device.clone(), |id| kernel(id).map(Arc::from)).unwrap());
+    }
+    Executor::new(plans, slots, client.pool().clone()).unwrap()
 }

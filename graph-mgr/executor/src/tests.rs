@@ -2,7 +2,7 @@ use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 
 use proptest::prelude::*;
-use rondel_graph::{GraphBuilder, Output};
+use rondel_graph::GraphBuilder;
 use rondel_kernel::{Step, kernel};
 use rondel_status::{Code, Result, status};
 use rondel_sync::CancelToken;
@@ -18,38 +18,6 @@ fn run(executor: &Executor, feeds: &[i32]) -> Result<Fetched> {
     )
 }
 
-/// Adds `while total < limit { total = body(total, step) }`, and returns the last total.
-fn add_loop(
-    builder: &mut GraphBuilder,
-    (frame, width): (&str, usize),
-    [start, step, limit]: [&str; 3],
-    body: impl FnOnce(&mut GraphBuilder, [&str; 3]) -> Output,
-) -> Output {
-    let [start, step, limit] =
-        [(start, false), (step, true), (limit, true)].map(|(input, is_constant)| {
-            let enter = builder.op("Enter").input(input).attr("frame_name", frame);
-            enter.attr("is_constant", is_constant).attr("parallel_iterations", width).finish()
-        });
-    let total = builder.apply("Merge", &[&start, &format!("{frame}/next")]);
-    let less = builder.apply("Less", &[&total, &limit]);
-    let going = builder.apply("LoopCond", &[&less]);
-    let switch = builder.apply("Switch", &[&total, &going]);
-    let next = body(builder, [&switch.output(1), &step, &limit]);
-    builder.op("NextIteration").name(&format!("{frame}/next")).input(next).finish();
-    builder.apply("Exit", &[&switch])
-}
-
-fn counting_loop() -> GraphBuilder {
-    let mut builder = GraphBuilder::new();
-    let [start, step, limit] = [0, 1, 2].map(|index| arg(&mut builder, index));
-    let total =
-        add_loop(&mut builder, ("loop", 4), [&start, &step, &limit], |b, [total, step, _]| {
-            b.apply("Add", &[total, step])
-        });
-    fetch(&mut builder, 0, &total);
-    builder
-}
-
 #[test]
 fn sixty_four_waiting_partitions_share_one_thread() {
     let relay = |index: usize| {
@@ -59,9 +27,9 @@ fn sixty_four_waiting_partitions_share_one_thread() {
             if index == 63 { one.clone() } else { get(&mut builder, &(index + 1).to_string()) };
         let sum = builder.apply("Add", &[&received, &one]);
         if index == 0 {
-            fetch(&mut builder, 0, &sum)
+            fetch(&mut builder, 0, &sum);
         } else {
-            put(&mut builder, &index.to_string(), &sum)
+            put(&mut builder, &index.to_string(), &sum);
         }
         builder
     };
@@ -94,7 +62,9 @@ fn long_kernels_run_side_by_side_across_and_within_partitions() {
     let meet = |count: usize| {
         let mut builder = GraphBuilder::new();
         let armed = arg(&mut builder, 0);
-        (0..count).for_each(|_| _ = builder.apply("Meet", &[&armed]));
+        for _ in 0..count {
+            builder.apply("Meet", &[&armed]);
+        }
         builder
     };
     assert_eq!(run(&executor(&ops, 2, vec![meet(1), meet(1)]), &[1]), Ok(vec![]));
@@ -161,7 +131,7 @@ fn an_endless_loop_starves_nothing_in_its_partition() {
 #[test]
 fn a_short_step_starts_here_but_neither_waits_nor_loops_here() {
     let start = |executor: &Executor, step: &Arc<Step>, feeds: [i32; 3]| {
-        executor.lane().starts_quickly.store(true, std::sync::atomic::Ordering::Relaxed);
+        executor.local().starts_quickly.store(true, std::sync::atomic::Ordering::Relaxed);
         let options = RunOptions { start_here_if_short: true, collector: None };
         let (sender, outcome) = mpsc::channel();
         executor.start(
@@ -230,15 +200,69 @@ fn a_collector_sees_every_run_of_every_kernel() {
 }
 
 #[test]
-fn links_carry_live_and_dead_tensors_and_end_at_the_deadline() {
+fn a_collector_sees_the_order_in_which_an_untraced_step_runs() {
+    let order = Arc::new(std::sync::Mutex::new(Vec::new()));
+    let mut ops = ops();
+    let log = order.clone();
+    ops.define("Log(x: int32) -> (y: int32)", move |spec| {
+        let log = log.clone();
+        let name = spec.node().name.clone();
+        kernel(move |context| {
+            log.lock().unwrap().push(name.clone());
+            context.set_output(0, context.input(0).clone());
+            Ok(())
+        })
+    });
+    // Sequential mode takes two chains by turns, and the counters take them one after the other.
+    let mut builder = GraphBuilder::new();
+    let fed = arg(&mut builder, 0);
+    let firsts = [(); 2].map(|()| builder.apply("Log", &[&fed]));
+    for first in firsts {
+        builder.apply("Log", &[&first]);
+    }
+    let executor = executor(&ops, 1, vec![builder]);
+    let step = |collector: Option<Arc<Collector>>| {
+        for node in &executor.shared.plans[0].nodes {
+            node.cost.update(Duration::ZERO);
+        }
+        let options = RunOptions { collector, ..RunOptions::default() };
+        executor.run(Step::builder(1).build(), &[0.into()], options).unwrap();
+        std::mem::take(&mut *order.lock().unwrap())
+    };
+    let collector = Arc::new(Collector::new());
+    let untraced = step(None);
+    assert_eq!(step(Some(collector.clone())), untraced);
+    assert!(collector.take().iter().map(|event| &*event.node).eq(&untraced));
+}
+
+#[test]
+fn nodes_with_slots_run_their_kernels_if_the_rendezvous_has_a_subscriber() {
+    let mut sender = GraphBuilder::new();
+    let mut receiver = GraphBuilder::new();
+    let fed = arg(&mut sender, 0);
+    put(&mut sender, "x", &fed);
+    let received = get_from_slot(&mut receiver, "x");
+    fetch(&mut receiver, 0, &received);
+    let executor = executor(&ops(), 1, vec![receiver, sender]);
+    let shared = Arc::new(rondel_rendezvous::Rendezvous::new());
+    for value in 0..3 {
+        let step = Step::builder(1).rendezvous(shared.clone()).build();
+        let fetched = executor.run(step, &[value.into()], RunOptions::default());
+        assert_eq!(fetched, Ok(vec![Some(value.into())]));
+    }
+    assert!(shared.is_empty());
+}
+
+#[test]
+fn slots_carry_live_and_dead_tensors_and_end_at_the_deadline() {
     let mut sender = GraphBuilder::new();
     let mut receiver = GraphBuilder::new();
     let [x, y] = [0, 1].map(|index| arg(&mut sender, index));
     let is_less = sender.apply("Less", &[&x, &y]);
     let branches = sender.apply("Switch", &[&x, &is_less]);
     for (index, key) in ["no", "yes"].into_iter().enumerate() {
-        send(&mut sender, key, &branches.output(index));
-        let received = recv(&mut receiver, key);
+        put(&mut sender, key, &branches.output(index));
+        let received = get_from_slot(&mut receiver, key);
         fetch(&mut receiver, index, &received);
     }
     let linked = executor(&ops(), 2, vec![receiver, sender]);
@@ -249,7 +273,7 @@ fn links_carry_live_and_dead_tensors_and_end_at_the_deadline() {
     let step = Step::builder(1).deadline(Duration::from_millis(100).into()).build();
     let error = executor(&ops(), 1, deadlock()).run(step, &[], RunOptions::default()).unwrap_err();
     assert_eq!(
-        (error.code(), error.message().matches("(_Recv) on").count()),
+        (error.code(), error.message().matches("(Get) on").count()),
         (Code::DeadlineExceeded, 2),
         "{error}"
     );
@@ -267,7 +291,7 @@ fn a_failure_deep_in_a_plain_loop_knows_its_iteration() {
         });
     fetch(&mut builder, 0, &total);
     let executor = executor(&ops(), 1, vec![builder]);
-    assert!(executor.0.plans[0].frames[1].is_straight);
+    assert!(executor.shared.plans[0].frames[1].is_sequential);
     assert_eq!(
         run(&executor, &[0, 1, 1000]),
         Err(status!(DataLoss, "node 'Hiccup' (Hiccup): in iteration 777"))
@@ -276,7 +300,7 @@ fn a_failure_deep_in_a_plain_loop_knows_its_iteration() {
 }
 
 proptest! {
-    /// Kernels defer at any point of a partition or a loop that runs straight.
+    /// Kernels defer at any point of a partition or a loop in sequential mode.
     #[test]
     fn the_counters_catch_up_anywhere(
         nodes in prop::collection::vec((any::<[prop::sample::Index; 2]>(), 2..9i32), 1..8), limit in 0..200i32,
@@ -328,7 +352,9 @@ proptest! {
             add_loop(b, ("inner", width(1)), [total, step, &stop], |b, [total, step, _]| b.apply("Add", &[total, step]))
         });
         let merged = builder.apply("Merge", &[&branch, &total]);
-        [&total, &merged, &merged.output(1)].into_iter().enumerate().for_each(|(index, tensor)| fetch(&mut builder, index, tensor));
+        for (index, tensor) in [&total, &merged, &merged.output(1)].into_iter().enumerate() {
+            fetch(&mut builder, index, tensor);
+        }
 
         let executor = executor(&ops(), 1, vec![builder]);
         for (start, step, limit) in cases {

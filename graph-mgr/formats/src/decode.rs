@@ -33,7 +33,7 @@ impl Decoder {
         for field in wire::fields(message) {
             match field? {
                 (graph_def::NODE, node) => {
-                    graph.nodes.push(self.node(node.bytes()?, graph.nodes.last())?)
+                    graph.nodes.push(self.node(node.bytes()?, graph.nodes.last())?);
                 }
                 (graph_def::LIBRARY, functions) => {
                     for function in wire::repeated(functions.bytes()?, library::FUNCTION) {
@@ -50,7 +50,7 @@ impl Decoder {
                     }
                 }
                 (graph_def::VERSIONS, version) => {
-                    producer = wire::int(version.bytes()?, versions::PRODUCER)?
+                    producer = wire::int(version.bytes()?, versions::PRODUCER)?;
                 }
                 _ => {}
             }
@@ -112,7 +112,7 @@ impl Decoder {
                 (attr_value::LIST, list) => attr = self.list(list.bytes()?, depth + 1)?,
                 (attr_value::PLACEHOLDER, name) => attr = Attr::Placeholder(name.text()?.into()),
                 (attr_value::FUNC, function) => {
-                    attr = self.function_ref(function.bytes()?, depth + 1)?
+                    attr = self.function_ref(function.bytes()?, depth + 1)?;
                 }
                 (number, value) => self.values(number, value, &mut |value| {
                     attr = value;
@@ -137,7 +137,7 @@ impl Decoder {
         for field in wire::fields(message) {
             match field? {
                 (list_value::FUNC, function) => {
-                    push(self.function_ref(function.bytes()?, depth + 1)?)?
+                    push(self.function_ref(function.bytes()?, depth + 1)?)?;
                 }
                 (number, value) => self.values(number, value, &mut push)?,
             }

@@ -90,7 +90,7 @@ fn plain_value(out: &mut Writer, value: &Attr) -> Result<()> {
         Attr::Bool(value) => out.int(attr_value::B, *value),
         Attr::Type(dtype) => out.int(attr_value::TYPE, dtype.number()),
         Attr::Shape(shape) => {
-            out.message(attr_value::SHAPE, |out| tensor::encode_shape(out, shape))
+            out.message(attr_value::SHAPE, |out| tensor::encode_shape(out, shape));
         }
         Attr::Tensor(value) => out.message(attr_value::TENSOR, |out| tensor::encode(out, value))?,
         Attr::Invalid(cause) => return Err(cause.clone()),

@@ -131,7 +131,7 @@ fn of_binary(bytes: &[u8]) -> Result<Content<'_>> {
     let meta_graphs_follow = bytes.get(2) == Some(&wire::key_of_message(saved_model::META_GRAPHS));
     match wire::fields(bytes).map_while(Result::ok).next() {
         Some((onnx_model::IR_VERSION, Value::Varint(_))) if has_onnx_fields() => {
-            refuse(Some(ONNX))?
+            refuse(Some(ONNX))?;
         }
         Some((saved_model::SAVED_MODEL_SCHEMA_VERSION, Value::Varint(1))) if meta_graphs_follow => {
             return Ok(Content::SavedModel(bytes.into()));
@@ -141,7 +141,7 @@ fn of_binary(bytes: &[u8]) -> Result<Content<'_>> {
         Some((meta_graph::META_INFO_DEF | meta_graph::GRAPH_DEF, Value::Bytes(_)))
             if holds_graph(bytes) =>
         {
-            refuse(Some(META_GRAPH))?
+            refuse(Some(META_GRAPH))?;
         }
         Some((saved_model::META_GRAPHS, Value::Bytes(meta))) if holds_graph(meta) => {
             return Ok(Content::SavedModel(bytes.into()));

@@ -90,7 +90,7 @@ pub(crate) fn decode(message: &[u8], budget: &mut Budget) -> Result<Tensor> {
     let (list, encoding) = list_of(dtype);
     let mut slots = bytes.chunks_exact_mut(size);
     let store = |slot: &mut [u8], bits: u64| {
-        slot.copy_from_slice(&little_endian(&bits.to_le_bytes()[..size], size))
+        slot.copy_from_slice(&little_endian(&bits.to_le_bytes()[..size], size));
     };
     let mut last = 0;
     for field in wire::fields(message) {
@@ -161,7 +161,7 @@ pub(crate) fn encode(out: &mut Writer, tensor: &Tensor) -> Result<()> {
             out.number(list, encoding, bits);
         }
         Some(size) => {
-            out.bytes(tensor_proto::TENSOR_CONTENT, little_endian(tensor.as_bytes()?, size))
+            out.bytes(tensor_proto::TENSOR_CONTENT, little_endian(tensor.as_bytes()?, size));
         }
         None if dtype == DType::String => {
             for string in tensor.as_strings()? {

@@ -110,13 +110,13 @@ fn bad_files_are_named_for_what_they_are() {
     for _ in 0..200 {
         let mut out = wire::Writer::default();
         out.message(attr_value::FUNC, |out| {
-            out.message(name_attr_list::ATTR, |out| out.bytes(entry::VALUE, nested))
+            out.message(name_attr_list::ATTR, |out| out.bytes(entry::VALUE, nested));
         });
         nested = out.finish();
     }
     let mut deep = wire::Writer::default();
     deep.message(graph_def::NODE, |out| {
-        out.message(node_def::ATTR, |out| out.bytes(entry::VALUE, nested))
+        out.message(node_def::ATTR, |out| out.bytes(entry::VALUE, nested));
     });
     let cases: [(&[u8], &str); 16] = [
         (b"", "empty"),

@@ -203,3 +203,9 @@ impl NodeBuilder<'_> {
         output
     }
 }
+
+impl fmt::Debug for NodeBuilder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NodeBuilder").field("node", &self.node).finish_non_exhaustive()
+    }
+}

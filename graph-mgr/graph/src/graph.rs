@@ -267,8 +267,12 @@ impl Graph {
         let mut keep = keep.iter().copied();
         self.nodes.retain(|_| keep.next() == Some(true));
         for node in &mut self.nodes {
-            node.inputs.iter_mut().for_each(|input| input.node = new_ids[input.node]);
-            node.controls.iter_mut().for_each(|control| *control = new_ids[*control]);
+            for input in &mut node.inputs {
+                input.node = new_ids[input.node];
+            }
+            for control in &mut node.controls {
+                *control = new_ids[*control];
+            }
         }
     }
 }

@@ -35,6 +35,11 @@ pub enum Role {
 }
 
 impl Role {
+    /// Whether such a node runs a kernel. An executor interprets the others.
+    pub fn has_kernel(self) -> bool {
+        matches!(self, Self::Compute | Self::Send | Self::Recv)
+    }
+
     /// The role of the op with this name.
     pub fn of(op: &str) -> Self {
         match op.strip_prefix("Ref").unwrap_or(op) {

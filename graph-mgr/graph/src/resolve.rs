@@ -109,7 +109,8 @@ impl Graph {
             let mut node = Node::new(def.name, signatures[id].clone(), def.attrs, &types)?;
             node.device = devices.get(&*def.device).cloned().unwrap_or_else(|| def.device.into());
             devices.insert(node.device.clone());
-            (node.inputs, node.controls) = (inputs, controls);
+            node.inputs = inputs;
+            node.controls = controls;
             nodes[id] = Some(node);
         }
         let graph: Self =

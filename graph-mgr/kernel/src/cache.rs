@@ -1,3 +1,4 @@
+use std::fmt;
 use std::sync::Arc;
 
 use rondel_refmap::{Handle, RefMap};
@@ -16,7 +17,7 @@ struct Key {
 
 /// Shares stateful kernels, by node name, among the graphs of a session. So a random op continues
 /// its sequence whichever graph runs it.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct KernelCache(RefMap<Key, Arc<dyn Kernel>>);
 
 /// A kernel from a [`KernelCache`], which keeps it for as long as any of these lives.
@@ -41,9 +42,8 @@ impl KernelCache {
         let node = spec.node();
         let key =
             Key { session: session.into(), device, node: node.name.clone(), op: node.op().into() };
-        self.0
-            .try_get_or_create(key, Deadline::NEVER, |_| ops.create(spec).map(Arc::from))
-            .map(SharedKernel)
+        let create = |_: &Key| ops.create(spec).map(Arc::from);
+        Ok(SharedKernel(self.0.try_get_or_create(key, Deadline::NEVER, create)?))
     }
 
     /// The number of kernels that are held.
@@ -54,5 +54,13 @@ impl KernelCache {
     /// Whether no kernel is held.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+}
+
+impl fmt::Debug for SharedKernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedKernel")
+            .field("node", &Handle::key(&self.0).node)
+            .finish_non_exhaustive()
     }
 }

@@ -27,10 +27,9 @@ pub fn call_kernel(
     }))
     .unwrap_or_else(|payload| Err(Status::from_panic("the kernel", &*payload)))?;
     if let Some(deferred) = site.deferred {
-        outputs
-            .iter_mut()
-            .zip(wait(kernel, step, deferred)?)
-            .for_each(|(slot, output)| *slot = output);
+        for (slot, output) in outputs.iter_mut().zip(wait(kernel, step, deferred)?) {
+            *slot = output;
+        }
     }
     ensure!(
         outputs.iter().all(Option::is_some),

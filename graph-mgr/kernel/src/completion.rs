@@ -1,5 +1,6 @@
 //! The way back from a kernel that finishes later.
 
+use std::fmt;
 use std::sync::Arc;
 
 use rondel_status::{Result, status};
@@ -30,7 +31,8 @@ impl Completion {
         Self { sink: Some(sink), token }
     }
 
-    /// Finishes with any number of outputs. Only a Recv may give a dead one.
+    /// Finishes with any number of outputs. Only a [transfer](crate::Kernel::is_transfer) may give a
+    /// dead one.
     pub fn finish(mut self, outcome: Result<Outputs>) {
         if let Some(sink) = self.sink.take() {
             sink.complete(self.token, outcome);
@@ -48,5 +50,11 @@ impl Drop for Completion {
         if let Some(sink) = self.sink.take() {
             sink.complete(self.token, Err(status!(Internal, "the kernel dropped its completion")));
         }
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion").field("token", &self.token).finish_non_exhaustive()
     }
 }

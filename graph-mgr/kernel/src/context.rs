@@ -1,5 +1,6 @@
 //! What a kernel sees while it runs.
 
+use std::fmt;
 use std::sync::Arc;
 
 use rondel_device::{Device, Pool};
@@ -202,5 +203,14 @@ impl<'a> Context<'a> {
     /// and returns `Ok`.
     pub fn defer(&mut self) -> Completion {
         self.site.defer()
+    }
+}
+
+impl fmt::Debug for Context<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context")
+            .field("inputs", &self.inputs)
+            .field("device", &self.device)
+            .finish_non_exhaustive()
     }
 }

@@ -4,16 +4,17 @@ use rondel_status::{Result, ResultExt, ensure};
 use rondel_sync::Mutex;
 
 /// A service that says in which folders a graph's ops may use files. By default there are none.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct FileAccess(Mutex<Vec<Grant>>);
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 struct Grant {
     folder: PathBuf,
     writable: bool,
 }
 
 /// Keeps a folder open to the graph until it is dropped.
+#[derive(Debug)]
 #[must_use]
 pub struct Permit<'a>(&'a FileAccess, Grant);
 

@@ -38,7 +38,6 @@ mod spec;
 mod step;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
-mod transfer;
 mod variable;
 
 pub use cache::{KernelCache, SharedKernel};
@@ -54,7 +53,6 @@ use rondel_status::Result;
 use rondel_tensor::Tensor;
 pub use spec::{KernelSpec, Services};
 pub use step::{Blocked, Step, StepBuilder};
-pub use transfer::transfer_key;
 pub use variable::{Variable, VariableGuard};
 
 /// Runs one node. It is made once, and may then run on many threads at once.
@@ -75,6 +73,20 @@ pub trait Kernel: Send + Sync + 'static {
     /// The only output, if it is the same in every run and there are no inputs. An executor then
     /// skips the call.
     fn constant(&self) -> Option<&Tensor> {
+        None
+    }
+
+    /// Whether it passes a tensor to or from another device. Deadness must cross too, so such a
+    /// kernel runs even if its inputs are dead, and may leave its output dead. It also runs ahead
+    /// of other ready kernels, since that device waits.
+    fn is_transfer(&self) -> bool {
+        false
+    }
+
+    /// Its place among its executor's [`Slots`](rondel_rendezvous::Slots), if all that it does is
+    /// to give the message under that key as its only output. An executor that can subscribe to
+    /// its slots then skips the call.
+    fn slot(&self) -> Option<usize> {
         None
     }
 

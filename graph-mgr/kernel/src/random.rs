@@ -6,7 +6,7 @@ use rondel_sync::Mutex;
 
 /// A service that holds how far each stateful random node has drawn, so that a checkpoint can
 /// resume the sequences.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct RandomState(Mutex<BTreeMap<String, Arc<AtomicU64>>>);
 
 impl RandomState {
@@ -23,9 +23,11 @@ impl RandomState {
     /// Sets the counters to `positions`, and the others to zero.
     pub fn rewind(&self, positions: BTreeMap<String, u64>) {
         let mut counters = self.0.lock();
-        counters.values().for_each(|counter| counter.store(0, Relaxed));
-        positions
-            .into_iter()
-            .for_each(|(node, drawn)| counters.entry(node).or_default().store(drawn, Relaxed));
+        for counter in counters.values() {
+            counter.store(0, Relaxed);
+        }
+        for (node, drawn) in positions {
+            counters.entry(node).or_default().store(drawn, Relaxed);
+        }
     }
 }

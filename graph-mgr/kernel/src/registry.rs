@@ -1,3 +1,4 @@
+use std::fmt;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -170,5 +171,11 @@ impl Signatures for Registry {
             || did_you_mean(op, self.ops.keys().map(String::as_str)),
             |(_, advice)| format!(": {advice}"),
         )
+    }
+}
+
+impl fmt::Debug for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Registry").field("ops", &self.ops.len()).finish_non_exhaustive()
     }
 }

@@ -10,7 +10,7 @@ use rondel_status::{Result, Status, status};
 use rondel_tensor::DType;
 
 /// Shared objects that some kernels need, such as the collective executor, found by their type.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Services(HashMap<TypeId, Arc<dyn Any + Send + Sync>>);
 
 impl Services {
@@ -26,7 +26,7 @@ impl Services {
 }
 
 /// A node on its device: all that a factory knows when it makes a kernel.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct KernelSpec<'a> {
     node: &'a Node,
     device: &'a Arc<Device>,

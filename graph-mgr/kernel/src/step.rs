@@ -1,17 +1,23 @@
+use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use rondel_device::Resources;
-use rondel_rendezvous::{Exchange, Rendezvous};
+use rondel_rendezvous::{Exchange, Rendezvous, RendezvousMgr, StepGuard};
+use rondel_status::Result;
 use rondel_sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rondel_sync::{CancelToken, Deadline, Registration};
 use rondel_tensor::Tensor;
+
+/// A rendezvous, with the registration by which the step's token aborts it, unless a [`StepGuard`]
+/// holds that.
+type TiedRendezvous = (Arc<dyn Exchange<Tensor>>, Registration);
 
 /// What all the kernels of one step share, on every device of the process.
 pub struct Step {
     id: i64,
     deadline: Deadline,
     cancel: CancelToken,
-    rendezvous: OnceLock<(Arc<dyn Exchange<Tensor>>, Registration)>,
+    rendezvous: OnceLock<TiedRendezvous>,
     resources: Resources,
     is_alone: bool,
     /// The number of live [`Blocked`] guards.
@@ -23,17 +29,13 @@ impl Step {
     /// Starts a step with no deadline and a rendezvous of its own.
     #[inline]
     pub fn builder(id: i64) -> StepBuilder {
-        let (cancel, rendezvous, resources) = Default::default();
-        StepBuilder(Self {
+        StepBuilder {
             id,
             deadline: Deadline::NEVER,
-            cancel,
-            rendezvous,
-            resources,
             is_alone: false,
-            blocked: AtomicUsize::new(0),
-            _caller: Registration::default(),
-        })
+            caller: None,
+            rendezvous: None,
+        }
     }
 
     /// The id, which all processes that run the step agree on.
@@ -56,15 +58,14 @@ impl Step {
 
     /// Where the step's Sends and Recvs meet. A step that was given none makes one when first
     /// asked.
+    #[inline]
     pub fn rendezvous(&self) -> &Arc<dyn Exchange<Tensor>> {
-        &self.rendezvous.get_or_init(|| self.tie(Arc::new(Rendezvous::new()))).0
+        &self.rendezvous.get_or_init(|| tie(&self.cancel, Arc::new(Rendezvous::new()))).0
     }
 
-    /// Whether it was given a rendezvous, or has made one. Until then, nobody else can see its
-    /// transfers.
-    #[inline]
-    pub fn has_rendezvous(&self) -> bool {
-        self.rendezvous.get().is_some()
+    /// Whether its rendezvous reaches other processes.
+    pub fn spans_processes(&self) -> bool {
+        self.rendezvous.get().is_some_and(|(rendezvous, _)| !rendezvous.is_local())
     }
 
     /// [`Exchange::spin_until`], without making a rendezvous for it.
@@ -101,16 +102,10 @@ impl Step {
     pub fn blocked_kernels(&self) -> usize {
         self.blocked.load(Relaxed)
     }
-
-    fn tie(
-        &self,
-        rendezvous: Arc<dyn Exchange<Tensor>>,
-    ) -> (Arc<dyn Exchange<Tensor>>, Registration) {
-        (rendezvous.clone(), self.cancel.on_cancel(move |cause| rendezvous.abort(cause)))
-    }
 }
 
 /// The guard of [`Step::block`].
+#[derive(Debug)]
 #[must_use = "the kernel counts as blocked only while this lives"]
 pub struct Blocked(Arc<Step>);
 
@@ -122,38 +117,118 @@ impl Drop for Blocked {
 
 /// The options of a [`Step`].
 #[must_use]
-pub struct StepBuilder(Step);
+pub struct StepBuilder {
+    id: i64,
+    deadline: Deadline,
+    is_alone: bool,
+    caller: Option<CancelToken>,
+    rendezvous: Option<Arc<dyn Exchange<Tensor>>>,
+}
 
 impl StepBuilder {
     /// Sets the deadline.
     #[inline]
-    pub fn deadline(mut self, deadline: Deadline) -> Self {
-        self.0.deadline = deadline;
-        self
+    pub fn deadline(self, deadline: Deadline) -> Self {
+        Self { deadline, ..self }
     }
 
     /// Lets `token` cancel the step. The step's own failure leaves `token` alone.
-    pub fn cancelled_by(mut self, token: &CancelToken) -> Self {
-        self.0._caller = token.forward_to(&self.0.cancel);
-        self
+    #[inline]
+    pub fn cancelled_by(self, token: &CancelToken) -> Self {
+        Self { caller: Some(token.clone()), ..self }
     }
 
     /// Says whether the step [is alone](Step::is_alone). By default it is not.
     #[inline]
-    pub fn alone(mut self, is_alone: bool) -> Self {
-        self.0.is_alone = is_alone;
-        self
+    pub fn alone(self, is_alone: bool) -> Self {
+        Self { is_alone, ..self }
     }
 
     /// Sets the rendezvous.
-    pub fn rendezvous(mut self, rendezvous: Arc<dyn Exchange<Tensor>>) -> Self {
-        self.0.rendezvous = self.0.tie(rendezvous).into();
-        self
+    pub fn rendezvous(self, rendezvous: Arc<dyn Exchange<Tensor>>) -> Self {
+        Self { rendezvous: Some(rendezvous), ..self }
+    }
+
+    /// The step, with the rendezvous that `manager` keeps under `id`, and the guard that ends it.
+    #[inline]
+    pub fn begin(
+        self,
+        manager: Arc<dyn RendezvousMgr<Tensor>>,
+        id: i64,
+    ) -> (Arc<Step>, StepGuard<Tensor>) {
+        let (cancel, caller) = self.cancel_token();
+        let guard = StepGuard::begin(manager, id, cancel.clone()).holding(caller);
+        let rendezvous = (guard.rendezvous().clone(), Registration::default());
+        (self.assemble(cancel, Registration::default(), rendezvous.into()), guard)
+    }
+
+    /// Does this process's `work` in the step, from [`begin`](Self::begin) to its clean-up.
+    pub fn run<R>(
+        self,
+        manager: Arc<dyn RendezvousMgr<Tensor>>,
+        id: i64,
+        work: impl FnOnce(Arc<Step>) -> Result<R>,
+    ) -> Result<R> {
+        let deadline = self.deadline;
+        let (step, guard) = self.begin(manager, id);
+        guard.finish(work(step), deadline)
     }
 
     /// The step.
     #[inline]
-    pub fn build(self) -> Arc<Step> {
-        Arc::new(self.0)
+    pub fn build(mut self) -> Arc<Step> {
+        let (cancel, caller) = self.cancel_token();
+        let rendezvous = match self.rendezvous.take() {
+            Some(rendezvous) => tie(&cancel, rendezvous).into(),
+            None => OnceLock::new(),
+        };
+        self.assemble(cancel, caller, rendezvous)
+    }
+
+    /// A new token, and the registration by which the caller's cancels it.
+    #[inline]
+    fn cancel_token(&self) -> (CancelToken, Registration) {
+        let cancel = CancelToken::new();
+        let caller = self.caller.as_ref().map(|caller| caller.forward_to(&cancel));
+        (cancel, caller.unwrap_or_default())
+    }
+
+    #[inline(always)]
+    fn assemble(
+        &self,
+        cancel: CancelToken,
+        caller: Registration,
+        rendezvous: OnceLock<TiedRendezvous>,
+    ) -> Arc<Step> {
+        Arc::new(Step {
+            id: self.id,
+            deadline: self.deadline,
+            cancel,
+            rendezvous,
+            resources: Resources::default(),
+            is_alone: self.is_alone,
+            blocked: AtomicUsize::new(0),
+            _caller: caller,
+        })
+    }
+}
+
+fn tie(cancel: &CancelToken, rendezvous: Arc<dyn Exchange<Tensor>>) -> TiedRendezvous {
+    (rendezvous.clone(), cancel.on_cancel(move |cause| rendezvous.abort(cause)))
+}
+
+impl fmt::Debug for StepBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StepBuilder").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Step")
+            .field("id", &self.id)
+            .field("deadline", &self.deadline)
+            .field("cancel", &self.cancel)
+            .finish_non_exhaustive()
     }
 }

@@ -1,3 +1,5 @@
+use std::fmt;
+
 use rondel_device::Resource;
 use rondel_status::{Result, Status, status};
 use rondel_sync::{Mutex, MutexGuard};
@@ -86,4 +88,22 @@ fn uninitialised(name: &str) -> Status {
         FailedPrecondition,
         "the variable '{name}' is uninitialised: run its initialiser or restore it first"
     )
+}
+
+impl fmt::Debug for Variable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Variable")
+            .field("name", &self.name)
+            .field("dtype", &self.dtype)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for VariableGuard<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("VariableGuard")
+            .field("name", &self.name)
+            .field("value", &*self.value)
+            .finish_non_exhaustive()
+    }
 }

@@ -46,8 +46,8 @@ fn batched(call: &mut Call<'_, '_>, transposed: [bool; 2]) -> Result<()> {
     let result =
         call.allocate(call.raw(0).dtype(), batch.iter().copied().chain([m, n]).collect::<Shape>())?;
     let mut product = MatMul::new(batch.elements(), m, n, k);
-    (product.transposed, product.shared) =
-        (transposed, [left, right].map(|dims| dims.iter().all(|&size| size == 1)));
+    product.transposed = transposed;
+    product.shared = [left, right].map(|dims| dims.iter().all(|&size| size == 1));
 
     // An operand that is neither one matrix nor the whole batch is repeated to fill it.
     let operand = |index: usize, own: &[usize]| {
@@ -61,7 +61,8 @@ fn batched(call: &mut Call<'_, '_>, transposed: [bool; 2]) -> Result<()> {
     let a = operand(0, left)?;
     let b = operand(1, right)?;
     if product.shared[1] && !transposed[0] {
-        (product.batch, product.m) = (1, product.batch * m); // One tall product is faster than many short ones.
+        product.m = product.batch * m;
+        product.batch = 1; // One tall product is faster than many short ones.
     }
     call.gpu.matmul(&result, &a, &b, &product)?;
     call.finish(result)
@@ -90,7 +91,9 @@ impl Contraction {
                 && counts.iter().all(|&count| count <= 1)
                 && counts.iter().sum::<usize>() >= 2
         };
-        parts.iter().all(|part| part.iter().all(is_plain)).then_some(())?;
+        if !parts.iter().all(|part| part.iter().all(is_plain)) {
+            return None;
+        }
 
         let labels = |source: usize, pattern: [usize; 3]| -> Vec<u8> {
             parts[source]

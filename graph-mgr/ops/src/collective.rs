@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use rondel_collective_executor::{
-    Call, CollectiveExecutor, Key, Merge, Op, Reduction, Subdivisions,
+    Collective, CollectiveExecutor, Key, ReduceOp, Request, Subdivisions,
 };
 use rondel_kernel::{Context, Kernel, KernelSpec, Memory, Registry, Step, kernel};
 use rondel_rendezvous::FrameIter;
@@ -24,40 +24,39 @@ const ORDERED: &str = "is_stateless: bool = false, Nordering_token: int = 0";
 const OPS: &str = "merge_op: string, final_op: string";
 
 pub(crate) fn register(ops: &mut Registry) {
-    let mut define =
-        |name: &str, inputs: &str, attrs: &str, op: fn(&KernelSpec<'_>) -> Result<Op>| {
-            let signature = format!("stateful {name}({inputs}) -> (data: T) {{ {COMMON}{attrs} }}");
-            let sends = inputs.starts_with("input");
-            ops.define(&signature, move |spec| Collective::create(spec, op(spec)?, sends));
-        };
+    type Read = fn(&KernelSpec<'_>) -> Result<Work>;
+    let mut define = |name: &str, inputs: &str, attrs: &str, read: Read| {
+        let signature = format!("stateful {name}({inputs}) -> (data: T) {{ {COMMON}{attrs} }}");
+        let sends = inputs.starts_with("input");
+        ops.define(&signature, move |spec| CollectiveKernel::create(spec, read(spec)?, sends));
+    };
+    let gather: Read = |_| Ok(Work::plain(Collective::AllGather));
+    let all_to_all: Read = |_| Ok(Work::plain(Collective::AllToAll));
+    let broadcast: Read = |_| Ok(Work::plain(Collective::Broadcast(None)));
 
     let attrs =
         format!(", {KEY_ATTRS}, {OPS}, subdiv_offsets: list(int), wait_for: list(int) = []");
     define("CollectiveReduce", "input: T", &attrs, |spec| {
-        let offsets: Vec<i64> = spec.attr("subdiv_offsets")?;
-        let subdivisions = if offsets.is_empty() {
-            Subdivisions::One
-        } else {
-            Subdivisions::Offsets(offsets.into())
-        };
-        Ok(Op::AllReduce(reduction(spec)?.subdivisions(subdivisions)))
+        Work::reduction(spec, Collective::AllReduce, offsets(spec)?)
     });
     let attrs = format!(", {KEY_ATTRS}, shape: shape");
-    define("CollectiveGather", "input: T", &attrs, |_| Ok(Op::AllGather));
-    define("CollectiveBcastSend", "input: T", &attrs, |_| Ok(Op::Broadcast));
-    define("CollectiveBcastRecv", "", &attrs, |_| Ok(Op::Broadcast));
+    define("CollectiveGather", "input: T", &attrs, gather);
+    define("CollectiveBcastSend", "input: T", &attrs, broadcast);
+    define("CollectiveBcastRecv", "", &attrs, broadcast);
 
     let inputs = format!("input: T, {KEY_INPUTS}, ordering_token: Nordering_token*resource");
     let attrs = format!(", {ORDERED}, {OPS}, max_subdivs_per_device: int = -1");
-    define("CollectiveReduceV2", &inputs, &attrs, |spec| subdivided(spec).map(Op::AllReduce));
-    define("CollectiveReduceScatterV2", &inputs, &attrs, |spec| {
-        subdivided(spec).map(Op::ReduceScatter)
+    define("CollectiveReduceV2", &inputs, &attrs, |spec| {
+        Work::reduction(spec, Collective::AllReduce, per_device(spec)?)
     });
-    define("CollectiveGatherV2", &inputs, &format!(", {ORDERED}"), |_| Ok(Op::AllGather));
-    define("CollectiveAllToAllV2", &inputs, &format!(", {ORDERED}"), |_| Ok(Op::AllToAll));
-    define("CollectiveBcastSendV2", &format!("input: T, {KEY_INPUTS}"), "", |_| Ok(Op::Broadcast));
+    define("CollectiveReduceScatterV2", &inputs, &attrs, |spec| {
+        Work::reduction(spec, Collective::ReduceScatter, per_device(spec)?)
+    });
+    define("CollectiveGatherV2", &inputs, &format!(", {ORDERED}"), gather);
+    define("CollectiveAllToAllV2", &inputs, &format!(", {ORDERED}"), all_to_all);
+    define("CollectiveBcastSendV2", &format!("input: T, {KEY_INPUTS}"), "", broadcast);
     let inputs = format!("{KEY_INPUTS}, shape: Tshape");
-    define("CollectiveBcastRecvV2", &inputs, ", Tshape: type = int32", |_| Ok(Op::Broadcast));
+    define("CollectiveBcastRecvV2", &inputs, ", Tshape: type = int32", broadcast);
 
     ops.define(
         "stateful CollectiveAssignGroupV2(group_assignment: int32, device_index: int32, base_key: int32) \
@@ -66,26 +65,51 @@ pub(crate) fn register(ops: &mut Registry) {
     );
 }
 
-fn reduction(spec: &KernelSpec<'_>) -> Result<Reduction> {
-    let merge = match spec.attr("merge_op")? {
-        "Add" => Merge::Sum,
-        "Mul" => Merge::Product,
-        "Min" => Merge::Min,
-        "Max" => Merge::Max,
-        other => bail!(InvalidArgument, "merge_op is {other:?}, not Add, Mul, Min or Max"),
-    };
-    match spec.attr("final_op")? {
-        name @ ("Id" | "Div") => Ok(Reduction::new(merge).divide(name == "Div")),
-        other => bail!(InvalidArgument, "final_op is {other:?}, not Id or Div"),
+/// The parts of a request that a node's op and attributes decide.
+struct Work {
+    collective: Collective,
+    divides: bool,
+    subdivisions: Subdivisions,
+}
+
+impl Work {
+    fn plain(collective: Collective) -> Self {
+        Self { collective, divides: false, subdivisions: Subdivisions::One }
+    }
+
+    fn reduction(
+        spec: &KernelSpec<'_>,
+        kind: fn(ReduceOp) -> Collective,
+        subdivisions: Subdivisions,
+    ) -> Result<Self> {
+        let divides = match spec.attr("final_op")? {
+            "Id" => false,
+            "Div" => true,
+            other => bail!(InvalidArgument, "final_op is {other:?}, not Id or Div"),
+        };
+        let op = match spec.attr("merge_op")? {
+            "Add" if divides => ReduceOp::Mean,
+            "Add" => ReduceOp::Sum,
+            "Mul" => ReduceOp::Product,
+            "Min" => ReduceOp::Min,
+            "Max" => ReduceOp::Max,
+            other => bail!(InvalidArgument, "merge_op is {other:?}, not Add, Mul, Min or Max"),
+        };
+        Ok(Self { collective: kind(op), divides: divides && op != ReduceOp::Mean, subdivisions })
     }
 }
 
-fn subdivided(spec: &KernelSpec<'_>) -> Result<Reduction> {
-    Ok(reduction(spec)?.subdivisions(match spec.attr::<i64>("max_subdivs_per_device")? {
+fn offsets(spec: &KernelSpec<'_>) -> Result<Subdivisions> {
+    let offsets: Vec<i64> = spec.attr("subdiv_offsets")?;
+    Ok(if offsets.is_empty() { Subdivisions::One } else { Subdivisions::Offsets(offsets.into()) })
+}
+
+fn per_device(spec: &KernelSpec<'_>) -> Result<Subdivisions> {
+    Ok(match spec.attr::<i64>("max_subdivs_per_device")? {
         ..0 => Subdivisions::One,
         0 => Subdivisions::PerDevice(2), // TensorFlow's default.
         limit => Subdivisions::PerDevice(limit as usize),
-    }))
+    })
 }
 
 /// Finds the row of `group_assignment` that holds the device.
@@ -111,9 +135,9 @@ fn assign_group(context: &mut Context<'_>) -> Result<()> {
     Ok(())
 }
 
-struct Collective {
+struct CollectiveKernel {
     executor: Arc<CollectiveExecutor>,
-    op: Op,
+    work: Work,
     /// Whether input 0 is the tensor. Only the receiver of a broadcast has none.
     sends: bool,
     /// The group's size, the group key and the instance key, if they are attributes.
@@ -126,8 +150,8 @@ struct Collective {
     latest: [AtomicI64; 2],
 }
 
-impl Collective {
-    fn create(spec: &KernelSpec<'_>, op: Op, sends: bool) -> Result<Box<dyn Kernel>> {
+impl CollectiveKernel {
+    fn create(spec: &KernelSpec<'_>, work: Work, sends: bool) -> Result<Box<dyn Kernel>> {
         let executor = spec.service().ok_or_else(|| {
             status!(FailedPrecondition, "this runtime has no collective executor")
         })?;
@@ -144,14 +168,14 @@ impl Collective {
             sends,
             keys: first_version.then(keys).transpose()?,
             dtype: spec.attr("T")?,
-            declared: (first_version && op == Op::Broadcast)
+            declared: (first_version && work.collective == Collective::Broadcast(None))
                 .then(|| spec.attr("shape"))
                 .transpose()?,
             timeout: Duration::try_from_secs_f32(spec.attr("timeout_seconds")?)
                 .ok()
                 .filter(|timeout| !timeout.is_zero()),
             latest: Default::default(),
-            op,
+            work,
         }))
     }
 
@@ -195,7 +219,7 @@ fn key(group: i64, instance: i64, step: &Step, frame: FrameIter) -> Key {
     Key::new(group, instance).in_scope(step.id(), frame.frame, frame.iteration)
 }
 
-impl Kernel for Collective {
+impl Kernel for CollectiveKernel {
     fn compute(&self, context: &mut Context<'_>) -> Result<()> {
         let [size, group, instance] = self.keys(context)?;
         let size = usize::try_from(size)
@@ -203,7 +227,7 @@ impl Kernel for Collective {
         self.latest[0].store(group, Relaxed);
         self.latest[1].store(instance, Relaxed);
         let key = key(group, instance, context.step(), context.frame());
-        let mut call = if self.sends {
+        let mut request = if self.sends {
             let input = context.take_input(0);
             if let Some(declared) =
                 self.declared.as_ref().filter(|declared| !declared.admits(input.dims()))
@@ -214,19 +238,22 @@ impl Kernel for Collective {
                     input.shape()
                 );
             }
-            Call::new(key, size, self.op.clone(), input)
+            let Work { collective, divides, subdivisions } = &self.work;
+            Request::new(key, size, *collective, input)
+                .divides(*divides)
+                .subdivisions(subdivisions.clone())
         } else {
-            Call::receive(key, size, self.dtype, self.received_shape(context)?)
+            Request::receive(key, size, self.dtype, self.received_shape(context)?)
         };
         if let Some(timeout) = self.timeout {
-            call = call.timeout(timeout);
+            request = request.timeout(timeout);
         }
         let completion = context.defer();
         let done = |result| completion.finish_with(result);
         let step = context.step();
         self.executor.start_holding(
             context.device(),
-            call,
+            request,
             step.cancel_token(),
             step.block(),
             done,

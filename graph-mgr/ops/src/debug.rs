@@ -1,5 +1,6 @@
 //! Checks and prints.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
@@ -78,9 +79,17 @@ pub(crate) fn define(ops: &mut Registry) {
         |spec| {
             let printer = spec.service::<Printer>();
             kernel(move |context| {
-                printer.iter().for_each(|printer| printer.0(&show(context.input(0))));
+                if let Some(printer) = &printer {
+                    printer.0(&show(context.input(0)));
+                }
                 Ok(())
             })
         },
     );
+}
+
+impl fmt::Debug for Printer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Printer").finish_non_exhaustive()
+    }
 }

@@ -8,7 +8,9 @@ use rondel_status::Result;
 /// No consumer gains a dependency that it did not have, so this cannot cause a deadlock.
 pub fn delay_recvs(graph: &mut Graph) -> Result<()> {
     let mut rank = vec![0; graph.nodes().len()];
-    graph.order()?.into_iter().enumerate().for_each(|(position, id)| rank[id] = position);
+    for (position, id) in graph.order()?.into_iter().enumerate() {
+        rank[id] = position;
+    }
 
     // For each Recv, the candidates that all its consumers so far have in common.
     let mut gates: Vec<Option<Vec<NodeId>>> = vec![None; rank.len()];

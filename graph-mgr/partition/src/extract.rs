@@ -2,24 +2,14 @@
 //! nobody knows.
 
 use foldhash::{HashMap, HashMapExt, HashSet};
-use rondel_graph::{
-    Attrs, Endpoint, GraphDef, Node, NodeDef, Role, Signatures, TensorName, did_you_mean,
-};
+use rondel_graph::{Attrs, Endpoint, GraphDef, NodeDef, Signatures, TensorName, did_you_mean};
 use rondel_status::{Result, ensure, status};
 use rondel_tensor::DType;
 
 use crate::colocate::colocate;
 use crate::inline::inline;
+use crate::roots::TARGET;
 use crate::skip::skip_unsupported;
-
-/// Marks a node that must run although nothing uses its outputs.
-pub(crate) const TARGET: &str = "_target";
-
-/// Whether a node runs for its own sake: a target, a fetch or a Send. A pass may drop any other
-/// that these do not need.
-pub fn is_root(node: &Node) -> bool {
-    matches!(node.role(), Role::Retval | Role::Send) || node.attrs.raw(TARGET).is_some()
-}
 
 /// What a step is given and asked for.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -169,7 +159,9 @@ impl Source {
             .collect::<Result<HashSet<usize>>>()?;
         let mut needed = Vec::from_iter(targets.iter().copied());
         let mut kept = HashMap::new();
-        added.iter_mut().for_each(|node| visit(node, &mut needed));
+        for node in &mut added {
+            visit(node, &mut needed);
+        }
         while let Some(id) = needed.pop() {
             if !kept.contains_key(&id) && !is_replaced(id) {
                 let mut node = nodes[id].clone();
@@ -242,25 +234,7 @@ impl Source {
 
 fn boundary(name: String, op: &str, index: usize, device: &str) -> NodeDef {
     let mut node = NodeDef::new(name, op);
-    (node.device, node.attrs) = (device.into(), Attrs::new().with("index", index));
+    node.device = device.into();
+    node.attrs = Attrs::new().with("index", index);
     node
-}
-
-/// Drops the nodes that no root depends on.
-pub(crate) fn prune(nodes: Vec<NodeDef>) -> Vec<NodeDef> {
-    let ids: HashMap<&str, usize> =
-        nodes.iter().enumerate().map(|(id, node)| (&*node.name, id)).collect();
-    let is_root = |node: &NodeDef| {
-        matches!(Role::of(&node.op), Role::Retval | Role::Send) || node.attrs.raw(TARGET).is_some()
-    };
-    let mut keep: Vec<bool> = nodes.iter().map(is_root).collect();
-    let mut stack: Vec<usize> = (0..nodes.len()).filter(|&id| keep[id]).collect();
-    while let Some(id) = stack.pop() {
-        let sources = nodes[id]
-            .inputs
-            .iter()
-            .filter_map(|input| ids.get(TensorName::parse(input.trim_start_matches('^')).node));
-        stack.extend(sources.filter(|&&source| !std::mem::replace(&mut keep[source], true)));
-    }
-    nodes.into_iter().zip(keep).filter_map(|(node, keep)| keep.then_some(node)).collect()
 }

@@ -33,14 +33,16 @@ mod extract;
 mod inline;
 mod optimize;
 mod place;
+mod roots;
 mod skip;
 mod split;
 #[cfg(test)]
 mod tests;
 
 pub use delay::delay_recvs;
-pub use extract::{Request, Source, is_root};
+pub use extract::{Request, Source};
 pub use inline::{MAX_CALL_DEPTH, MAX_INLINED_NODES, is_inlined};
 pub use optimize::{Evaluate, optimize};
 pub use place::{Placement, Target, place};
+pub use roots::is_root;
 pub use split::{Partition, split};

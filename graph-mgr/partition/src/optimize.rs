@@ -174,7 +174,9 @@ impl Twins {
         let node = &graph[id];
         let mut hasher = FixedState::default().build_hasher();
         identity(node).hash(&mut hasher);
-        declared(node).for_each(|(_, attr)| hash_attr(attr, &mut hasher));
+        for (_, attr) in declared(node) {
+            hash_attr(attr, &mut hasher);
+        }
         let first = *self.0.entry(hasher.finish()).or_insert(id);
         (first != id
             && identity(&graph[first]) == identity(node)
@@ -201,7 +203,8 @@ fn hash_attr(attr: &Attr, hasher: &mut impl Hasher) {
         Attr::Type(dtype) => dtype.hash(hasher),
         Attr::Shape(shape) => shape.hash(hasher),
         Attr::Tensor(tensor) => {
-            (tensor.dims(), tensor.dtype().size().and_then(|_| tensor.as_bytes().ok())).hash(hasher)
+            (tensor.dims(), tensor.dtype().size().and_then(|_| tensor.as_bytes().ok()))
+                .hash(hasher);
         }
         Attr::List(items) => items.iter().for_each(|item| hash_attr(item, hasher)),
         _ => {}

@@ -95,7 +95,9 @@ pub fn place(graph: &mut Graph, targets: &[Target], options: &Placement) -> Resu
     for &id in order.iter().rev() {
         let target = placed[id].map_or_else(|| choose(&graph[id]), Ok)?;
         graph[id].device = targets[target].full_name.clone();
-        graph[id].predecessors().for_each(|from| _ = placed[from].get_or_insert(target));
+        for from in graph[id].predecessors() {
+            _ = placed[from].get_or_insert(target);
+        }
     }
     Ok(())
 }
@@ -134,8 +136,8 @@ fn choose(request: &str, targets: &[Target], options: &Placement) -> Result<usiz
     // apart.
     let relax = |keep_task: bool, keep_kind: bool, keep_index: bool| {
         let mut pattern = if keep_task { wanted.clone() } else { DeviceName::default() };
-        (pattern.kind, pattern.index) =
-            (wanted.kind.clone().filter(|_| keep_kind), wanted.index.filter(|_| keep_index));
+        pattern.kind = wanted.kind.clone().filter(|_| keep_kind);
+        pattern.index = wanted.index.filter(|_| keep_index);
         find(&pattern)
     };
     let mut soft = (0..8)

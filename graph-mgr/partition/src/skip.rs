@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashSet};
 use rondel_graph::{Attr, Attrs, NodeDef, Role, Signatures, TensorName};
 use rondel_tensor::DType;
 
-use crate::extract::TARGET;
+use crate::roots::TARGET;
 
 /// Turns each unsupported node, and each that uses the output of one, into a `NoOp` that waits for
 /// its inputs.

@@ -63,8 +63,12 @@ pub fn split(graph: Graph, targets: &[Target]) -> Result<Vec<Partition>> {
     };
     let positions: Vec<NodeId> = graph.nodes().iter().map(position).collect();
     for mut node in graph.into_nodes() {
-        node.inputs.iter_mut().for_each(|input| input.node = positions[input.node]);
-        node.controls.iter_mut().for_each(|control| *control = positions[*control]);
+        for input in &mut node.inputs {
+            input.node = positions[input.node];
+        }
+        for control in &mut node.controls {
+            *control = positions[*control];
+        }
         parts[by_name[&*node.device]].push(node);
     }
     Ok(parts
@@ -106,12 +110,12 @@ impl<'a> Cutter<'a> {
             let frame = frames.input_frame(id);
             match node.role() {
                 Role::Merge if node.name.starts_with(CONTROL_LOOP) => {
-                    _ = pivots.insert((frame, homes[id]), id)
+                    _ = pivots.insert((frame, homes[id]), id);
                 }
                 Role::LoopCond => _ = predicates.insert(frame, Endpoint::new(id, 0)),
                 // A partition that TensorFlow cut may have only the Recv of the predicate.
                 Role::Switch if is_loop_merge(node.inputs[0].node) => {
-                    _ = predicates.entry(frame).or_insert(node.inputs[1])
+                    _ = predicates.entry(frame).or_insert(node.inputs[1]);
                 }
                 _ => {}
             }
@@ -162,8 +166,8 @@ impl<'a> Cutter<'a> {
         let arrival = match output {
             _ if copies => {
                 let mut copy = self.uncut[&source].clone();
-                (copy.name, copy.device) =
-                    (format!("{name}/_copy_{to}"), self.targets[to].full_name().clone());
+                copy.name = format!("{name}/_copy_{to}");
+                copy.device = self.targets[to].full_name().clone();
                 self.homes.push(to);
                 self.graph.push(copy)
             }

@@ -147,7 +147,9 @@ proptest! {
                 keys[usize::from(is_send)].push(["tensor_name", "recv_device"].map(|name| node.attrs.get::<String>(name).unwrap()));
             }
         }
-        keys.iter_mut().for_each(|keys| keys.sort());
+        for keys in &mut keys {
+keys.sort();
+}
         prop_assert_eq!(&keys[0], &keys[1]);
         prop_assert_eq!(keys[0].len(), crossings.len());
     }

@@ -1,34 +1,31 @@
 //! Collectives whose members are in several processes.
 //!
-//! Each process sends the others its call as text, which they compare with their own. A small
+//! Each process sends the others its signature, which they compare with their own. A small
 //! collective's inputs travel in the same message, so it takes one exchange.
 
-use std::fmt::Write;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use rondel_collective_executor::{Cluster, Key, Meeting, Peer, Route};
+use rondel_collective_executor::{Cluster, Key, Meeting, Peer, Route, Signature};
+use rondel_collectives::Fault;
 use rondel_device::{Device, Done};
 use rondel_rendezvous::GLOBAL_STEP;
-use rondel_status::{Result, Status, bail, ensure, status};
+use rondel_status::{Result, Status, bail, status};
 use rondel_sync::Mutex;
 use rondel_tensor::Tensor;
 use smallvec::{SmallVec, smallvec};
 
 use crate::parts::Part;
-use crate::steps::Steps;
+use crate::steps::JobRendezvousMgr;
 use crate::wire::Frame;
 
-/// The name of the part that holds a process's call. Those of transfers are not empty.
+/// The name of the part that holds a process's signature. Those of transfers are not empty.
 const OPENING: String = String::new();
-
-/// The bytes that the text of most calls fits in.
-const CALL_ROOM: usize = 96;
 
 type Known = Mutex<HashMap<i64, Arc<[Peer]>>>;
 
 pub struct Collectives {
-    pub steps: Steps,
+    pub steps: JobRendezvousMgr,
     /// The groups that are full, in rank order.
     pub known: Arc<Known>,
 }
@@ -38,21 +35,28 @@ type Said = SmallVec<[(usize, Vec<Tensor>); 2]>;
 
 /// Collects that. The last to let go of it reports.
 struct Tally<F: FnOnce(Result<Said>)> {
-    call: String,
+    key: Key,
+    rank: usize,
+    signature: Signature,
     state: Mutex<Option<(Result<Said>, F)>>,
 }
 
 impl<F: FnOnce(Result<Said>)> Tally<F> {
-    fn note(&self, key: Key, [rank, process]: [usize; 2], part: Result<Part>) {
-        let theirs = part.and_then(|Part { call: theirs, tensors }| {
-            let ours = &self.call;
-            ensure!(
-                theirs == *ours,
+    fn check(&self, process: usize, part: Part) -> Result<Vec<Tensor>> {
+        let Self { key, rank, signature: ours, .. } = self;
+        match part.signature {
+            Some(theirs) if theirs == *ours => Ok(part.tensors),
+            Some(theirs) => Err(status!(
                 InvalidArgument,
                 "{key}: the calls differ: rank {rank} called {ours}, but rank {process} called {theirs}"
-            );
-            Ok(tensors)
-        });
+            )
+            .with_cause(Fault::CallsDiffer(*rank, process))),
+            None => bail!(DataLoss, "{key}: rank {process} sent no signature"),
+        }
+    }
+
+    fn note(&self, process: usize, part: Result<Part>) {
+        let theirs = part.and_then(|part| self.check(process, part));
         match (&mut *self.state.lock(), theirs) {
             (Some((Ok(said), _)), Ok(theirs)) => said.push((process, theirs)),
             (Some((said @ Ok(_), _)), Err(error)) => *said = Err(error),
@@ -64,7 +68,9 @@ impl<F: FnOnce(Result<Said>)> Tally<F> {
 impl<F: FnOnce(Result<Said>)> Drop for Tally<F> {
     fn drop(&mut self) {
         if let Some((mut said, done)) = self.state.get_mut().take() {
-            said.iter_mut().for_each(|said| said.sort_unstable_by_key(|&(process, _)| process));
+            if let Ok(said) = &mut said {
+                said.sort_unstable_by_key(|&(process, _)| process);
+            }
             done(said);
         }
     }
@@ -85,31 +91,31 @@ impl Collectives {
         done: impl FnOnce(Result<Said>) + Send + 'static,
     ) {
         let hub = &self.steps.hub;
-        let key = meeting.call().key();
+        let key = meeting.request().key();
         let mut others = processes(meeting);
         let rank = hub.rank();
         others.retain(|process| *process != rank);
         others.sort_unstable();
         others.dedup();
 
-        let mut call = String::with_capacity(CALL_ROOM);
-        _ = write!(call, "{}", meeting.call());
-        let frame = Frame::Part(key, OPENING, Part { call, tensors: ours });
+        let signature = meeting.request().signature().clone();
+        let part = Part { signature: Some(signature.clone()), tensors: ours };
+        let frame = Frame::Part(key, OPENING, part);
         if let Err(error) = others.iter().try_for_each(|&process| hub.send(process, &frame)) {
             return done(Err(error));
         }
-        let Frame::Part(_, _, Part { call, tensors: ours }) = frame else {
+        let Frame::Part(_, _, Part { tensors: ours, .. }) = frame else {
             unreachable!("it was made above")
         };
-        let tally =
-            Arc::new(Tally { call, state: Mutex::new(Some((Ok(smallvec![(rank, ours)]), done))) });
+        let tally = Arc::new(Tally {
+            key,
+            rank,
+            signature,
+            state: Mutex::new(Some((Ok(smallvec![(rank, ours)]), done))),
+        });
         for process in others {
             let tally = tally.clone();
-            hub.recv_part(
-                key,
-                (process, OPENING),
-                Box::new(move |part| tally.note(key, [rank, process], part)),
-            );
+            hub.recv_part(key, (process, OPENING), Box::new(move |part| tally.note(process, part)));
         }
     }
 }
@@ -120,7 +126,7 @@ impl Cluster for Collectives {
     }
 
     fn resolve(&self, group: i64, size: usize, device: &Device, done: Done<Arc<[Peer]>>) {
-        let Steps { hub, directory } = self.steps.clone();
+        let JobRendezvousMgr { hub, directory } = self.steps.clone();
         let known = self.known.clone();
         let look_up = move |names: Vec<String>| {
             let mut peers = names
@@ -138,7 +144,7 @@ impl Cluster for Collectives {
     }
 
     fn agree(&self, meeting: &Meeting, done: Done<Option<usize>>) {
-        let key = meeting.call().key();
+        let key = meeting.request().key();
         let ours = meeting.source().map(|rank| Tensor::scalar(rank as u64));
         let source = move |said: Said| {
             let senders = said.iter().flat_map(|(_, source)| source).map(Tensor::item::<u64>);
@@ -161,12 +167,15 @@ impl Cluster for Collectives {
     }
 
     fn share(&self, meeting: &Meeting, done: Done<Vec<Tensor>>) {
-        let ours =
-            meeting.members().iter().filter_map(|member| member.call().input().cloned()).collect();
+        let ours = meeting
+            .members()
+            .iter()
+            .filter_map(|member| member.request().input().cloned())
+            .collect();
         let processes = processes(meeting);
-        let key = meeting.call().key();
-        let dtype = meeting.call().dtype();
-        let shape = meeting.call().shape().clone();
+        let key = meeting.request().key();
+        let dtype = meeting.request().signature().dtype;
+        let shape = meeting.request().signature().shape.clone();
         let in_rank_order = move |said: Said| {
             let mut said: SmallVec<[_; 2]> =
                 said.into_iter().map(|(process, inputs)| (process, inputs.into_iter())).collect();

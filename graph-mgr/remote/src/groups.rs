@@ -48,7 +48,9 @@ impl Groups {
         let Some(outcome) = group.outcome() else { return };
         let waiters = std::mem::take(&mut group.waiters);
         drop(state);
-        waiters.into_iter().for_each(|done| done(outcome.clone()));
+        for done in waiters {
+            done(outcome.clone());
+        }
     }
 
     /// Gives the names of a group's members, once it is full.
@@ -68,9 +70,8 @@ impl Groups {
         let cause = state.failure.get_or_insert_with(|| cause.clone()).clone();
         let groups = std::mem::take(&mut state.groups);
         drop(state);
-        groups
-            .into_values()
-            .flat_map(|group| group.waiters)
-            .for_each(|done| done(Err(cause.clone())));
+        for done in groups.into_values().flat_map(|group| group.waiters) {
+            done(Err(cause.clone()));
+        }
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use rondel_collective_executor::Key as CollectiveKey;
 use rondel_collectives::{Group, Lane, Mailbox};
 use rondel_device::Done;
-use rondel_rendezvous::{Exchange, Message};
+use rondel_rendezvous::{Exchange, Message, StepState, StepTable};
 use rondel_status::{Code, Result, Status, status};
 use rondel_sync::{Deadline, Mutex, oneshot};
 use rondel_tensor::{HostAllocator, Tensor};
@@ -19,7 +19,7 @@ use rondel_tensor::{HostAllocator, Tensor};
 use crate::deadlock::Counts;
 use crate::groups::Groups;
 use crate::parts::{Address, Part};
-use crate::table::{Entry, Slots, Table, slot};
+use crate::state::{JobStep, Signals, signal_key};
 use crate::wire::Frame;
 
 /// Stands for a step in the signals of a job's end, which its failure must not abort.
@@ -45,9 +45,9 @@ struct Releases {
 
 pub struct Hub {
     pub mailbox: Mailbox,
-    pub table: Table,
+    pub table: StepTable<JobStep>,
     pub groups: Groups,
-    pub farewells: Slots,
+    pub farewells: Signals,
     /// The frames that [may wake a node](Frame::may_wake_a_node), counted before they are posted.
     pub sent: Counts,
     /// Likewise, counted once they have been acted on.
@@ -60,17 +60,16 @@ pub struct Hub {
 
 impl Hub {
     pub fn start(group: Group) -> Arc<Self> {
-        let (table, groups, farewells, allocator, releases) = Default::default();
         let mailbox = group.mailbox().clone();
         let hub = Arc::new(Self {
             sent: Counts::new(mailbox.size()),
             received: Counts::new(mailbox.size()),
             mailbox,
-            table,
-            groups,
-            farewells,
-            allocator,
-            releases,
+            table: StepTable::default(),
+            groups: Groups::default(),
+            farewells: Signals::new(),
+            allocator: HostAllocator::default(),
+            releases: Mutex::default(),
             _group: Mutex::new(group),
         });
         for peer in hub.others() {
@@ -117,26 +116,27 @@ impl Hub {
 
     /// Tells rank 0, or from there everyone.
     pub fn announce(&self, frame: &Frame) {
-        self.others().filter(|&to| self.is_first() || to == 0).for_each(|to| self.tell(to, frame));
+        for to in self.others().filter(|&to| self.is_first() || to == 0) {
+            self.tell(to, frame);
+        }
     }
 
     /// Fails a step in every process. The others hear first, since failing it here may let this
     /// process exit.
     pub fn abort_step(&self, step: i64, cause: &Status, is_ours: bool) {
-        let Some(entry) = self.table.find(step).filter(|entry| !entry.failure.is_cancelled())
-        else {
+        let state = self.table.find_unless_ended(step);
+        if state.failure.is_cancelled() {
             return;
-        };
+        }
         if is_ours || self.is_first() {
             self.announce(&Frame::AbortStep(step, cause.clone()));
         }
-        entry.fail(cause);
+        state.fail(cause.clone());
     }
 
     /// Fails a collective here. Within a step that is enough, since its kernel then fails the step.
     pub fn abort_collective(&self, key: CollectiveKey, cause: &Status, announce: bool) {
-        let Some(entry) = self.table.find(key.step) else { return };
-        entry.parts.abort(key, cause, || {
+        self.table.find_unless_ended(key.step).parts.abort(key, cause, || {
             if announce {
                 self.announce(&Frame::AbortCollective(key, cause.clone()));
             }
@@ -149,10 +149,10 @@ impl Hub {
             releases.held_back.get_or_insert_with(|| cause.clone());
             return;
         }
-        if self.table.check().is_ok() && (is_ours || self.is_first()) {
+        if self.table.status().is_ok() && (is_ours || self.is_first()) {
             self.announce(&Frame::Fail(cause.clone()));
         }
-        if self.table.fail(cause) {
+        if self.table.fail_all(cause) {
             self.groups.fail(cause);
         }
     }
@@ -160,12 +160,12 @@ impl Hub {
     /// Blocks for a signal from a rank. `None` means that the deadline has passed.
     pub fn wait(
         &self,
-        slots: &Slots,
+        signals: &Signals,
         from: usize,
         name: &str,
         deadline: Deadline,
     ) -> Result<Option<Vec<Tensor>>> {
-        self.wait_after(|| (), &|| (), slots, from, name, deadline)
+        self.wait_after(|| (), &|| (), signals, from, name, deadline)
     }
 
     /// Ends a step, or an exchange at the start, together with rank 0 and `others`. `late` names
@@ -176,7 +176,7 @@ impl Hub {
     /// them all.
     pub fn barrier(
         &self,
-        (step, entry): (i64, &Entry),
+        (step, state): (i64, &JobStep),
         others: &[usize],
         deadline: Deadline,
         late: impl Fn(usize) -> Status,
@@ -187,25 +187,29 @@ impl Hub {
             let release = self.wait_after(
                 || self.tell(0, &signal),
                 idle,
-                &entry.signals,
+                &state.signals,
                 0,
                 "done",
                 deadline,
             )?;
             return release.map(drop).ok_or_else(|| late(0));
         }
-        entry.failure.check()?;
+        state.failure.check()?;
         for &rank in others {
-            self.wait_after(|| (), idle, &entry.signals, rank, "done", deadline)?
+            self.wait_after(|| (), idle, &state.signals, rank, "done", deadline)?
                 .ok_or_else(|| late(rank))?;
         }
         self.releases.lock().under_way += 1;
-        others.iter().for_each(|&rank| self.tell(rank, &signal));
+        for &rank in others {
+            self.tell(rank, &signal);
+        }
         let mut releases = self.releases.lock();
         releases.under_way -= 1;
         let failure = if releases.under_way == 0 { releases.held_back.take() } else { None };
         drop(releases);
-        failure.inspect(|cause| self.fail(cause, true));
+        if let Some(cause) = failure {
+            self.fail(&cause, true);
+        }
         Ok(())
     }
 
@@ -213,16 +217,16 @@ impl Hub {
         &self,
         ask: impl FnOnce(),
         idle: &dyn Fn(),
-        slots: &Slots,
+        signals: &Signals,
         from: usize,
         name: &str,
         deadline: Deadline,
     ) -> Result<Option<Vec<Tensor>>> {
-        let key = slot(from, name);
+        let key = signal_key(from, name);
         let (promise, mut pending) = oneshot();
-        let ticket = slots.recv_with(&key, Box::new(|signal| promise.set(signal)));
+        let ticket = signals.recv_with(&key, Box::new(|signal| promise.set(signal)));
         ask();
-        if !std::ptr::eq(slots, &self.farewells) {
+        if !std::ptr::eq(signals, &self.farewells) {
             self.mailbox.spin_until(SPIN, &mut || pending.is_ready());
         }
         let signal = loop {
@@ -233,28 +237,27 @@ impl Hub {
         };
         let signal = match signal {
             Ok(signal) => signal,
-            Err(_) if slots.cancel(&key, ticket, status!(DeadlineExceeded, "{name}")) => {
+            Err(_) if signals.cancel(&key, ticket, status!(DeadlineExceeded, "{name}")) => {
                 return Ok(None);
             }
             Err(_) => pending.wait(Deadline::NEVER).expect("a rendezvous runs each callback"),
         };
         signal.and_then(|signal| {
-            if signal.is_dead { self.table.check().map(|()| None) } else { Ok(Some(signal.value)) }
+            if signal.is_dead { self.table.status().map(|()| None) } else { Ok(Some(signal.value)) }
         })
     }
 
     /// Calls `done` with a part of a collective.
     pub fn recv_part(&self, key: CollectiveKey, address: Address, done: Done<Part>) {
-        match self.table.find(key.step) {
-            Some(entry) => entry.parts.receive(key, address, done),
-            None => done(Err(ended(key.step))),
-        }
+        self.table.find_unless_ended(key.step).parts.receive(key, address, done);
     }
 
     fn listen(self: &Arc<Self>, from: usize, lane: Lane) {
         let hub = Arc::downgrade(self);
         self.mailbox.listen(from, lane, move |bytes| {
-            _ = hub.upgrade().map(|hub| hub.receive(from, lane, bytes))
+            if let Some(hub) = hub.upgrade() {
+                hub.receive(from, lane, bytes);
+            }
         });
     }
 
@@ -268,7 +271,7 @@ impl Hub {
                 }
             }
             Ok(Err(error)) => {
-                self.fail(&error.context(format_args!("receiving from rank {from}")), true)
+                self.fail(&error.context(format_args!("receiving from rank {from}")), true);
             }
             Err(cause) if lane == Lane::Urgent => {
                 self.fail(&cause, false);
@@ -276,7 +279,7 @@ impl Hub {
                     // It queues behind rank 0's farewell, if there was one.
                     _ = self
                         .farewells
-                        .send(&slot(0, "end"), Message { value: Vec::new(), is_dead: true });
+                        .send(&signal_key(0, "end"), Message { value: Vec::new(), is_dead: true });
                 }
             }
             // Rank 0 reports a departure. Any other cause is this process's own.
@@ -287,36 +290,23 @@ impl Hub {
 
     fn deliver(&self, from: usize, frame: Frame) {
         // A rendezvous refuses a message only after an abort, which its receiver gets instead.
+        let state = |step| self.table.find_unless_ended(step);
         match frame {
-            Frame::Tensor(step, key, message) => {
-                _ = self.table.find(step).map(|entry| entry.tensors.send(&key, message))
-            }
-            Frame::Part(key, name, part) => {
-                _ = self
-                    .table
-                    .find(key.step)
-                    .map(|entry| entry.parts.deliver(key, (from, name), part));
-            }
+            Frame::Tensor(step, key, message) => _ = state(step).tensors.send(&key, message),
+            Frame::Part(key, name, part) => state(key.step).parts.deliver(key, (from, name), part),
             Frame::Signal(FAREWELL, name, tensors) => {
-                _ = self.farewells.send(&slot(from, &name), Message::live(tensors))
+                _ = self.farewells.send(&signal_key(from, &name), Message::live(tensors));
             }
             Frame::Signal(step, name, tensors) => {
-                _ = self
-                    .table
-                    .find(step)
-                    .map(|entry| entry.signals.send(&slot(from, &name), Message::live(tensors)));
+                _ = state(step).signals.send(&signal_key(from, &name), Message::live(tensors));
             }
             Frame::AbortStep(step, cause) => self.abort_step(step, &cause, false),
             Frame::AbortCollective(key, cause) => {
-                self.abort_collective(key, &cause, self.is_first())
+                self.abort_collective(key, &cause, self.is_first());
             }
             Frame::Join(group, size, device) => self.join(group, size, device),
             Frame::Fail(cause) => self.fail(&cause, false),
-            Frame::Passive(step, report) => {
-                if let Some(entry) = self.table.find(step) {
-                    entry.reports.note(from, &report);
-                }
-            }
+            Frame::Passive(step, report) => _ = state(step).reports.note(from, &report),
         }
     }
 
@@ -328,10 +318,6 @@ impl Hub {
         }
         self.groups.add(group, size, device);
     }
-}
-
-pub fn ended(step: i64) -> Status {
-    status!(Aborted, "Cleanup {step}")
 }
 
 impl Drop for Hub {

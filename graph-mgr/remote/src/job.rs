@@ -16,7 +16,7 @@ use rondel_tensor::Tensor;
 use crate::collectives::Collectives;
 use crate::directory::Directory;
 use crate::hub::{FAREWELL, Hub};
-use crate::steps::Steps;
+use crate::steps::JobRendezvousMgr;
 use crate::wire::Frame;
 
 /// How long the processes wait for each other at the start, where each may be loading a model.
@@ -90,7 +90,7 @@ impl Job {
     pub fn runtime(&self, client: Client) -> Result<RuntimeBuilder> {
         let directory =
             Arc::new(Directory::new(self.rank(), &self.gather(&Directory::describe(&client))?)?);
-        let steps = Steps { hub: self.hub.clone(), directory: directory.clone() };
+        let steps = JobRendezvousMgr { hub: self.hub.clone(), directory: directory.clone() };
         let cluster = Arc::new(Collectives { steps: steps.clone(), known: Arc::default() });
         Ok(Runtime::builder(client)
             .remote_devices(directory.remote.iter().cloned())
@@ -145,7 +145,7 @@ impl Job {
             // A process's failure comes on the same lane as its farewell, and before it.
             let outcome = outcome
                 .and_then(|()| hub.others().try_for_each(|rank| self.farewell(rank).map(drop)));
-            let outcome = outcome.and_then(|()| hub.table.check());
+            let outcome = outcome.and_then(|()| hub.table.status());
             report(&outcome);
             let failed = Vec::from_iter(outcome.is_err().then(|| true.into()));
             hub.announce(&Frame::Signal(FAREWELL, "end".into(), failed));
@@ -154,9 +154,9 @@ impl Job {
         hub.tell(0, &Frame::Signal(FAREWELL, "end".into(), Vec::new()));
         match self.farewell(0) {
             Ok(failed) if failed.is_empty() => outcome,
-            Ok(_) => outcome.and_then(|()| hub.table.check()),
+            Ok(_) => outcome.and_then(|()| hub.table.status()),
             Err(lost) => {
-                let outcome = outcome.and_then(|()| hub.table.check()).and(Err(lost));
+                let outcome = outcome.and_then(|()| hub.table.status()).and(Err(lost));
                 report(&outcome);
                 outcome
             }
@@ -172,7 +172,7 @@ impl Job {
             if let Some(farewell) = hub.wait(&hub.farewells, rank, "end", LOOK_AGAIN.into())? {
                 return Ok(farewell);
             }
-            if let Err(cause) = hub.table.check()
+            if let Err(cause) = hub.table.status()
                 && (rank != 0
                     || deadline.get_or_insert(Deadline::after(REPORT_TIMEOUT)).has_passed())
             {
@@ -211,7 +211,7 @@ impl Job {
 
     fn exchange(&self, id: i64, lines: &[String], deadline: Deadline) -> Result<Vec<Vec<String>>> {
         let hub = &self.hub;
-        let entry = hub.table.find(id).expect("an id is used once");
+        let state = hub.table.find_or_create(id);
         let others = Vec::from_iter(hub.others());
         let late = |rank| {
             status!(DeadlineExceeded, "timed out waiting for rank {rank} to exchange its settings")
@@ -229,11 +229,11 @@ impl Job {
         all[self.rank()] = lines.to_vec();
         for &rank in &others {
             let theirs =
-                hub.wait(&entry.signals, rank, "start", deadline)?.ok_or_else(|| late(rank))?;
+                hub.wait(&state.signals, rank, "start", deadline)?.ok_or_else(|| late(rank))?;
             let lines = theirs.first().map(Tensor::as_strings).transpose()?.unwrap_or_default();
             all[rank] = lines.iter().map(|line| String::from_utf8_lossy(line).into()).collect();
         }
-        hub.barrier((id, &entry), &others, deadline, late, &|| ())?;
+        hub.barrier((id, &state), &others, deadline, late, &|| ())?;
         Ok(all)
     }
 }

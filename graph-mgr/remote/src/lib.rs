@@ -41,8 +41,8 @@ mod job;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
 mod parts;
+mod state;
 mod steps;
-mod table;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
 mod wire;

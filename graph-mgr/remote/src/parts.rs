@@ -3,7 +3,7 @@
 use std::mem::discriminant;
 
 use foldhash::HashMap;
-use rondel_collective_executor::Key;
+use rondel_collective_executor::{Key, Signature};
 use rondel_device::Done;
 use rondel_status::Status;
 use rondel_sync::Mutex;
@@ -12,8 +12,8 @@ use rondel_tensor::Tensor;
 /// What one process sends another for a collective.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Part {
-    /// The sender's call as text, in the part that opens a collective.
-    pub call: String,
+    /// What the sender was asked for, in the part that opens a collective.
+    pub signature: Option<Signature>,
     pub tensors: Vec<Tensor>,
 }
 
@@ -96,7 +96,13 @@ impl Parts {
         let halves = std::mem::take(&mut collective.halves);
         drop(state);
         tell();
-        halves.into_iter().for_each(|(_, half)| half.fail(cause));
+        for (_, half) in halves {
+            half.fail(cause);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().collectives.is_empty()
     }
 
     /// Fails every collective.
@@ -105,9 +111,8 @@ impl Parts {
         state.failure = Some(cause.clone());
         let collectives = std::mem::take(&mut state.collectives);
         drop(state);
-        collectives
-            .into_values()
-            .flat_map(|collective| collective.halves)
-            .for_each(|(_, half)| half.fail(cause));
+        for (_, half) in collectives.into_values().flat_map(|collective| collective.halves) {
+            half.fail(cause);
+        }
     }
 }

@@ -1,23 +1,22 @@
-//! The rendezvous of each step, and the barrier at its end.
+//! The rendezvous manager of a job: each step's rendezvous, and the barrier at its end.
 //!
 //! A sender pushes its tensor to the receiver's process. At the end, each process tells rank 0 that
 //! it is done, and rank 0 answers once all are. So no process runs ahead, and what is queued for a
 //! receiver is at most one step's.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rondel_collectives::Fault;
-use rondel_rendezvous::{Callback, Exchange, Key, Message};
-use rondel_runtime::RemoteRendezvous;
+use rondel_rendezvous::{Callback, Exchange, Key, Message, RendezvousMgr, Slots, Subscriber};
 use rondel_status::{Result, Status, status};
 use rondel_sync::{CancelToken, Deadline, Registration};
 use rondel_tensor::Tensor;
 
 use crate::deadlock::Report;
 use crate::directory::Directory;
-use crate::hub::{Hub, SPIN, ended};
-use crate::table::Entry;
+use crate::hub::{Hub, SPIN};
+use crate::state::JobStep;
 use crate::wire::Frame;
 
 /// A process that has done its part gives the others this much longer, since their time-outs say
@@ -25,23 +24,23 @@ use crate::wire::Frame;
 const GRACE: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
-pub struct Steps {
+pub struct JobRendezvousMgr {
     pub hub: Arc<Hub>,
     pub directory: Arc<Directory>,
 }
 
-impl Steps {
+impl JobRendezvousMgr {
     fn is_active(&self) -> bool {
         self.directory.active.binary_search(&self.hub.rank()).is_ok()
     }
 
     /// Tells rank 0 that this process is passive. There, it fails the step if all are deadlocked.
-    fn report(&self, step: i64, entry: &Entry, received: Vec<u64>, waits: Option<Status>) {
+    fn report(&self, step: i64, state: &JobStep, received: Vec<u64>, waits: Option<Status>) {
         let hub = &self.hub;
         let report = Report { received, sent: hub.sent.read(), waits };
-        let is_news = entry.reports.note(hub.rank(), &report);
+        let is_news = state.reports.note(hub.rank(), &report);
         if hub.is_first() {
-            if let Some(error) = entry.reports.deadlock(&self.directory.active) {
+            if let Some(error) = state.reports.deadlock(&self.directory.active) {
                 hub.abort_step(step, &error, true);
             }
         } else if is_news {
@@ -49,33 +48,28 @@ impl Steps {
         }
     }
 
-    fn entry(&self, step: i64) -> Arc<Entry> {
-        self.hub.table.find(step).unwrap_or_else(|| {
-            let entry = Arc::<Entry>::default();
-            entry.fail(&ended(step));
-            entry
-        })
+    /// The processes of a job never use an id twice, so a step that has ended stays so.
+    fn state(&self, step: i64) -> Arc<JobStep> {
+        self.hub.table.find_unless_ended(step)
     }
 }
 
-impl RemoteRendezvous for Steps {
-    fn find(&self, step: i64) -> Arc<dyn Exchange<Tensor>> {
-        Arc::new(Rendezvous { step, entry: self.entry(step), steps: self.clone() })
+impl RendezvousMgr<Tensor> for JobRendezvousMgr {
+    fn open(&self, step: i64) -> Arc<dyn Exchange<Tensor>> {
+        Arc::new(JobRendezvous { step, state: self.state(step), steps: self.clone() })
     }
 
     fn clean_up(&self, step: i64) {
-        if let Some(entry) = self.hub.table.remove(step).filter(|entry| !entry.tensors.is_empty()) {
-            entry.fail(&ended(step));
-        }
+        self.hub.table.remove(step);
     }
 
     fn watch(&self, step: i64, token: &CancelToken) -> Registration {
-        self.entry(step).failure.forward_to(token)
+        self.state(step).failure.forward_to(token)
     }
 
-    fn conclude(&self, step: i64, deadline: Deadline) -> Result<()> {
+    fn await_others(&self, step: i64, deadline: Deadline) -> Result<()> {
         let hub = &self.hub;
-        let entry = self.entry(step);
+        let state = self.state(step);
         let others = &self.directory.active[1..];
         let deadline = deadline
             .instant()
@@ -90,28 +84,28 @@ impl RemoteRendezvous for Steps {
             hub.abort_step(step, &late, true);
             late
         };
-        let idle = || self.report(step, &entry, hub.received.read(), None);
+        let idle = || self.report(step, &state, hub.received.read(), None);
         if self.is_active() {
-            hub.barrier((step, &entry), others, deadline, late, &idle)
+            hub.barrier((step, &state), others, deadline, late, &idle)
         } else {
             Ok(())
         }
     }
 }
 
-struct Rendezvous {
+struct JobRendezvous {
     step: i64,
-    entry: Arc<Entry>,
-    steps: Steps,
+    state: Arc<JobStep>,
+    steps: JobRendezvousMgr,
 }
 
-impl Exchange<Tensor> for Rendezvous {
+impl Exchange<Tensor> for JobRendezvous {
     fn send(&self, key: &Key, message: Message<Tensor>) -> Result<()> {
-        let Steps { hub, directory } = &self.steps;
+        let JobRendezvousMgr { hub, directory } = &self.steps;
         match directory.peer(key.destination())?.process {
-            rank if rank == hub.rank() => self.entry.tensors.send(key, message),
+            rank if rank == hub.rank() => self.state.tensors.send(key, message),
             rank => self
-                .entry
+                .state
                 .failure
                 .check()
                 .and_then(|()| hub.send(rank, &Frame::Tensor(self.step, key.clone(), message))),
@@ -119,11 +113,15 @@ impl Exchange<Tensor> for Rendezvous {
     }
 
     fn try_recv(&self, key: &Key) -> Result<Option<Message<Tensor>>> {
-        self.entry.tensors.try_recv(key)
+        self.state.tensors.try_recv(key)
     }
 
     fn recv_then(&self, key: &Key, done: Callback<Tensor>) {
-        self.entry.tensors.recv_then(key, done);
+        self.state.tensors.recv_then(key, done);
+    }
+
+    fn subscribe(&self, slots: &Arc<Slots>, subscriber: Weak<dyn Subscriber<Tensor>>) -> bool {
+        self.state.tensors.subscribe(slots, subscriber)
     }
 
     fn abort(&self, cause: Status) {
@@ -134,7 +132,7 @@ impl Exchange<Tensor> for Rendezvous {
     fn report_blocked(&self, probe: &dyn Fn() -> Option<Status>) {
         let received = self.steps.hub.received.read();
         if let Some(waits) = probe() {
-            self.steps.report(self.step, &self.entry, received, Some(waits));
+            self.steps.report(self.step, &self.state, received, Some(waits));
         }
     }
 

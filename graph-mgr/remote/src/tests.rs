@@ -52,7 +52,7 @@ fn a_step_fails_in_every_process_with_its_cause_and_leaves_nothing() {
             let fetched = session.run(&[("x", 4.into())], &["culprit"], &[]).unwrap();
             assert_eq!(fetched, Vec::from_iter((job.rank() == 0).then_some(Tensor::from(3))));
         }
-        assert_eq!(job.hub.table.steps(), [0i64; 0]);
+        assert_eq!(job.hub.table.ids(), [0i64; 0]);
         job.finish(Ok(()), |_| {}).unwrap();
     });
 }
@@ -232,7 +232,7 @@ fn frames() -> impl Strategy<Value = Frame> {
         (key.clone(), list()).prop_map(|(key, tensors)| Frame::Part(
             key,
             "1:2".into(),
-            Part { call: "sum".into(), tensors }
+            Part { signature: tensors.first().map(signature_of), tensors }
         )),
         (any::<i64>(), list()).prop_map(|(step, tensors)| Frame::Signal(
             step,
@@ -244,6 +244,13 @@ fn frames() -> impl Strategy<Value = Frame> {
         any::<(i64, u64)>().prop_map(|(group, size)| Frame::Join(group, size, "/cpu:0".into())),
         cause.prop_map(Frame::Fail),
     ]
+}
+
+fn signature_of(input: &Tensor) -> rondel_collective_executor::Signature {
+    use rondel_collective_executor::{Collective, Key, ReduceOp, Request, Subdivisions};
+    let collective = Collective::ReduceScatter(ReduceOp::Max);
+    let request = Request::new(Key::default(), 3, collective, input.clone()).divides(true);
+    request.subdivisions(Subdivisions::Offsets([0, -1].into())).signature().clone()
 }
 
 /// Overwrites a byte, or a whole word with a small or a huge number.

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use rondel_collective_executor::Key as CollectiveKey;
+use rondel_collective_executor::{Collective, Key as CollectiveKey, Signature, Subdivisions};
 use rondel_collectives::Fault;
 use rondel_rendezvous::{FrameIter, Key, Message};
 use rondel_status::{Code, Result, Status, bail, ensure, status};
@@ -20,6 +20,18 @@ const MAX_DEPTH: usize = 128;
 /// Room for names and shapes, beside the tensors' elements, so that a message is usually allocated
 /// once.
 const ROOM: usize = 512;
+
+/// The first word of each kind of frame.
+mod tag {
+    pub const TENSOR: u64 = 0;
+    pub const PART: u64 = 1;
+    pub const SIGNAL: u64 = 2;
+    pub const ABORT_STEP: u64 = 3;
+    pub const ABORT_COLLECTIVE: u64 = 4;
+    pub const JOIN: u64 = 5;
+    pub const FAIL: u64 = 6;
+    pub const PASSIVE: u64 = 7;
+}
 
 /// One message.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,31 +71,42 @@ impl Frame {
             Self::Tensor(step, key, Message { value, is_dead }) => {
                 let FrameIter { frame, iteration } = key.frame();
                 out.words([
-                    0,
+                    tag::TENSOR,
                     *step as u64,
                     key.incarnation(),
                     frame,
                     iteration,
                     u64::from(*is_dead),
                 ]);
-                [key.source(), key.destination(), key.edge_name()]
-                    .into_iter()
-                    .for_each(|name| out.bytes(name));
+                for name in [key.source(), key.destination(), key.edge_name()] {
+                    out.bytes(name);
+                }
                 out.tensor(value)?;
             }
-            Self::Part(key, name, Part { call, tensors }) => {
-                out.words([1]).collective(key).bytes(name);
-                out.named(call, tensors)?;
+            Self::Part(key, name, Part { signature, tensors }) => {
+                out.words([tag::PART]).collective(key).bytes(name);
+                out.words([u64::from(signature.is_some())]);
+                if let Some(signature) = signature {
+                    out.signature(signature);
+                }
+                out.tensors(tensors)?;
             }
             Self::Signal(step, name, tensors) => {
-                out.words([2, *step as u64]).named(name, tensors)?
+                out.words([tag::SIGNAL, *step as u64]).bytes(name);
+                out.tensors(tensors)?;
             }
-            Self::AbortStep(step, cause) => out.words([3, *step as u64]).status(cause),
-            Self::AbortCollective(key, cause) => out.words([4]).collective(key).status(cause),
-            Self::Join(group, size, device) => out.words([5, *group as u64, *size]).bytes(device),
-            Self::Fail(cause) => out.words([6]).status(cause),
+            Self::AbortStep(step, cause) => {
+                out.words([tag::ABORT_STEP, *step as u64]).status(cause);
+            }
+            Self::AbortCollective(key, cause) => {
+                out.words([tag::ABORT_COLLECTIVE]).collective(key).status(cause);
+            }
+            Self::Join(group, size, device) => {
+                out.words([tag::JOIN, *group as u64, *size]).bytes(device);
+            }
+            Self::Fail(cause) => out.words([tag::FAIL]).status(cause),
             Self::Passive(step, Report { received, sent, waits }) => {
-                out.words([16, *step as u64]);
+                out.words([tag::PASSIVE, *step as u64]);
                 for counts in [received, sent] {
                     out.words([counts.len() as u64]).words(counts.iter().copied());
                 }
@@ -99,35 +122,32 @@ impl Frame {
     pub fn decode(bytes: &[u8], allocator: &Arc<dyn Allocator>) -> Result<Self> {
         let mut input = Reader(bytes, allocator);
         let frame = match input.word()? {
-            0 => {
+            tag::TENSOR => {
                 let [step, incarnation, frame, iteration, is_dead] = input.words()?;
                 let key = Key::new(input.text()?, incarnation, input.text()?, input.text()?);
                 let message = Message { value: input.tensor()?, is_dead: is_dead != 0 };
                 Self::Tensor(step as i64, key.at(FrameIter { frame, iteration }), message)
             }
-            1 => {
+            tag::PART => {
                 let key = input.collective()?;
                 let name = input.text()?.into();
-                Self::Part(
-                    key,
-                    name,
-                    Part { call: input.text()?.into(), tensors: input.list(Reader::tensor)? },
-                )
+                let signature = input.optional(Reader::signature)?;
+                Self::Part(key, name, Part { signature, tensors: input.list(Reader::tensor)? })
             }
-            2 => Self::Signal(
+            tag::SIGNAL => Self::Signal(
                 input.word()? as i64,
                 input.text()?.into(),
                 input.list(Reader::tensor)?,
             ),
-            3 => Self::AbortStep(input.word()? as i64, input.status()?),
-            4 => Self::AbortCollective(input.collective()?, input.status()?),
-            5 => Self::Join(input.word()? as i64, input.word()?, input.text()?.into()),
-            6 => Self::Fail(input.status()?),
-            16 => {
+            tag::ABORT_STEP => Self::AbortStep(input.word()? as i64, input.status()?),
+            tag::ABORT_COLLECTIVE => Self::AbortCollective(input.collective()?, input.status()?),
+            tag::JOIN => Self::Join(input.word()? as i64, input.word()?, input.text()?.into()),
+            tag::FAIL => Self::Fail(input.status()?),
+            tag::PASSIVE => {
                 let step = input.word()? as i64;
                 let received = input.list(Reader::word)?;
                 let sent = input.list(Reader::word)?;
-                let waits = if input.word()? == 0 { None } else { Some(input.status()?) };
+                let waits = input.optional(Reader::status)?;
                 Self::Passive(step, Report { received, sent, waits })
             }
             _ => return Err(damaged()),
@@ -144,7 +164,9 @@ struct Writer(Vec<u8>);
 
 impl Writer {
     fn words(&mut self, words: impl IntoIterator<Item = u64>) -> &mut Self {
-        words.into_iter().for_each(|word| self.0.extend(word.to_le_bytes()));
+        for word in words {
+            self.0.extend(word.to_le_bytes());
+        }
         self
     }
 
@@ -167,9 +189,18 @@ impl Writer {
         ])
     }
 
-    fn named(&mut self, name: &str, tensors: &[Tensor]) -> Result<()> {
-        self.bytes(name);
-        self.tensors(tensors)
+    fn signature(&mut self, signature: &Signature) {
+        let Signature { collective, size, dtype, shape, divides, subdivisions } = signature;
+        self.words(collective.to_words());
+        self.words([*size as u64, dtype.number() as u64, u64::from(*divides), shape.rank() as u64]);
+        self.words(shape.iter().map(|&size| size as u64));
+        match subdivisions {
+            Subdivisions::One => self.words([0]),
+            Subdivisions::PerDevice(limit) => self.words([1, *limit as u64]),
+            Subdivisions::Offsets(offsets) => {
+                self.words([2, offsets.len() as u64]).words(offsets.iter().map(|&at| at as u64))
+            }
+        };
     }
 
     fn tensors(&mut self, tensors: &[Tensor]) -> Result<()> {
@@ -183,7 +214,9 @@ impl Writer {
         match tensor.dtype() {
             DType::String => {
                 self.words([tensor.len() as u64]);
-                tensor.as_strings()?.iter().for_each(|string| self.bytes(string));
+                for string in tensor.as_strings()? {
+                    self.bytes(string);
+                }
             }
             DType::Variant => self.tensors(&rondel_ops::variant_parts(tensor)?)?,
             DType::Resource => bail!(Unimplemented, "a resource cannot leave its process"),
@@ -229,6 +262,25 @@ impl<'a> Reader<'a> {
         mut item: impl FnMut(&mut Self) -> Result<T>,
     ) -> Result<L> {
         (0..self.word()?).map(|_| item(self)).collect()
+    }
+
+    fn optional<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<Option<T>> {
+        (self.word()? != 0).then(|| read(self)).transpose()
+    }
+
+    fn signature(&mut self) -> Result<Signature> {
+        Ok(Signature {
+            collective: Collective::from_words(self.words()?).ok_or_else(damaged)?,
+            size: self.size()?,
+            dtype: DType::from_number(self.word()? as i32),
+            divides: self.word()? != 0,
+            shape: self.list(Self::size)?,
+            subdivisions: match self.word()? {
+                0 => Subdivisions::One,
+                1 => Subdivisions::PerDevice(self.size()?),
+                _ => Subdivisions::Offsets(self.list(|input| Ok(input.word()? as i64))?),
+            },
+        })
     }
 
     fn status(&mut self) -> Result<Status> {

@@ -32,5 +32,8 @@ mod runtime;
 mod tests;
 
 pub use program::{CompileOptions, Fetch, Program};
+pub use rondel_collective_executor as collectives;
 pub use rondel_collective_executor::Algorithm;
-pub use runtime::{RemoteRendezvous, Runtime, RuntimeBuilder};
+pub use rondel_executor as executor;
+pub use rondel_partition as partition;
+pub use runtime::{Runtime, RuntimeBuilder};

@@ -11,7 +11,6 @@
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use rondel_executor::Plan;
 use rondel_graph::{Attrs, Endpoint, Graph, Node, Role, Signature};
 use rondel_kernel::{Context, Kernel, Memory, Step};
 use rondel_rendezvous::FrameIter;
@@ -27,7 +26,7 @@ pub(crate) fn reconcile(
     create: &mut dyn FnMut(&Node) -> Result<Arc<dyn Kernel>>,
 ) -> Result<Kernels> {
     let kernels =
-        graph.nodes().iter().map(|node| Plan::needs_kernel(node).then(|| create(node)).transpose());
+        graph.nodes().iter().map(|node| node.role().has_kernel().then(|| create(node)).transpose());
     let mut kernels = kernels.collect::<Result<Kernels>>()?;
     let on_host = known_on_host(graph, &kernels);
     let signature = |op: &str| {
@@ -50,12 +49,13 @@ pub(crate) fn reconcile(
                 graph[id].inputs[index] = copy;
                 continue;
             }
-            let (op, kernel): (_, Arc<dyn Kernel>) = match downloads {
-                true => (&to_host, Arc::new(ToHost)),
-                false => (
+            let (op, kernel): (_, Arc<dyn Kernel>) = if downloads {
+                (&to_host, Arc::new(ToHost))
+            } else {
+                (
                     &to_device,
                     Arc::new(ToDevice { constant: is_constant(graph, source).then(OnceLock::new) }),
-                ),
+                )
             };
             let name = format!("{}/_{}{}", graph[source.node].name, source.output, op.name);
             let copy = Endpoint::new(
@@ -111,7 +111,9 @@ fn known_on_host(graph: &Graph, kernels: &Kernels) -> Vec<Vec<bool>> {
     {
         match passes(&graph[tensor.node], tensor.output) {
             Some(inputs) => {
-                inputs.iter().for_each(|&input| followers.entry(input).or_default().push(tensor))
+                for &input in inputs {
+                    followers.entry(input).or_default().push(tensor);
+                }
             }
             None => moved.extend((given(kernels, tensor) != Memory::Host).then_some(tensor)),
         }

@@ -10,13 +10,13 @@ use rondel_partition::{Partition, Placement, delay_recvs, optimize, place, split
 use rondel_status::{Result, ResultExt};
 use rondel_tensor::{DType, Tensor};
 
-use crate::{Runtime, memory};
+use crate::{Runtime, builtin, memory};
 
 /// The memory that folding one constant may take. What needs more is left for run time.
 const FOLDING_MEMORY: usize = 256 << 20;
 
 /// The options of [`Runtime::compile`].
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CompileOptions {
     /// Programs with the same session share their stateful kernels, by node name.
@@ -37,8 +37,14 @@ pub struct CompileOptions {
 
 impl Default for CompileOptions {
     fn default() -> Self {
-        let (session, placement, services, resources) = Default::default();
-        Self { session, placement, optimize: true, delay_recvs: false, services, resources }
+        Self {
+            session: String::new(),
+            placement: Placement::default(),
+            optimize: true,
+            delay_recvs: false,
+            services: None,
+            resources: Vec::new(),
+        }
     }
 }
 
@@ -53,11 +59,14 @@ pub struct Fetch {
 }
 
 /// This process's partitions of a graph, ready to run.
+#[derive(Debug)]
 pub struct Program {
     executor: Executor,
     devices: Vec<Arc<Device>>,
     fetches: Vec<Fetch>,
+    /// Keeps its stateful kernels in the runtime's cache.
     stateful: Vec<SharedKernel>,
+    has_transfers: bool,
 }
 
 impl Program {
@@ -75,6 +84,12 @@ impl Program {
     /// Whether it has a stateful kernel, such as a random op's, whose state would go with it.
     pub fn is_stateful(&self) -> bool {
         !self.stateful.is_empty()
+    }
+
+    /// Whether it has a Send or a Recv. If not, its steps need no rendezvous.
+    #[inline]
+    pub fn has_transfers(&self) -> bool {
+        self.has_transfers
     }
 
     /// Its `_Retval` nodes, in the order of their indices.
@@ -120,57 +135,51 @@ impl Runtime {
 
     /// Partitions `nodes`, and plans this process's part. A failure leaves no kernel behind.
     pub fn compile(&self, nodes: Vec<NodeDef>, options: &CompileOptions) -> Result<Program> {
-        let mut plans = Vec::new();
-        let mut devices = Vec::new();
         let mut fetches = Vec::new();
-        let mut stateful = Vec::new();
-        for Partition { target, mut graph, .. } in self.partition(nodes, options)? {
+        let mut local = Vec::new();
+        for Partition { target, graph, .. } in self.partition(nodes, options)? {
             let device = self.local(&self.targets()[target]);
             for node in graph.nodes().iter().filter(|node| node.role() == Role::Retval) {
-                fetches.push((
-                    node.attrs.get::<usize>("index")?,
-                    Fetch { dtype: node.input_types()[0], device: device.cloned() },
-                ));
+                let fetch = Fetch { dtype: node.input_types()[0], device: device.cloned() };
+                fetches.push((node.attrs.get::<usize>("index")?, fetch));
             }
-            let Some(device) = device else { continue };
-            let mut kernel = |node: &Node| self.kernel(node, device, options, &mut stateful);
-            plans.push(match device.streams() {
-                None => Plan::new(&graph, device.clone(), |id| kernel(&graph[id]))?,
-                Some(_) => {
-                    let mut kernels = memory::reconcile(&mut graph, &mut kernel)?;
-                    Plan::new(&graph, device.clone(), |id| {
-                        Ok(kernels[id].take().expect("asked for once"))
-                    })?
-                }
-            });
-            devices.push(device.clone());
+            local.extend(device.map(|device| (device, graph)));
         }
         fetches.sort_by_key(|(index, _)| *index);
-        let executor = Executor::new(plans, self.client().pool().clone())?;
+
+        let nodes = || local.iter().flat_map(|(_, graph)| graph.nodes());
+        let has_transfers = nodes().any(|node| matches!(node.role(), Role::Send | Role::Recv));
+        let slots = Arc::new(builtin::assign_slots(nodes())?);
+        let mut services = options.services.as_ref().unwrap_or(self.services()).clone();
+        services.insert(slots.clone());
+
+        let mut plans = Vec::new();
+        let mut stateful = Vec::new();
+        for (device, graph) in &mut local {
+            let mut create = |node: &Node| {
+                self.kernel(KernelSpec::new(node, device, &services), options, &mut stateful)
+            };
+            plans.push(plan(graph, device, &mut create)?);
+        }
         Ok(Program {
-            executor,
-            devices,
+            executor: Executor::new(plans, slots, self.client().pool().clone())?,
+            devices: local.into_iter().map(|(device, _)| device.clone()).collect(),
             fetches: fetches.into_iter().map(|(_, fetch)| fetch).collect(),
             stateful,
+            has_transfers,
         })
     }
 
-    fn kernel(
+    fn kernel<'a>(
         &self,
-        node: &Node,
-        device: &Arc<Device>,
-        options: &CompileOptions,
+        mut spec: KernelSpec<'a>,
+        options: &'a CompileOptions,
         holds: &mut Vec<SharedKernel>,
     ) -> Result<Arc<dyn Kernel>> {
-        let mut spec =
-            KernelSpec::new(node, device, options.services.as_ref().unwrap_or(self.services()));
-        if let Some((_, resources)) = self
-            .client()
-            .devices()
-            .iter()
-            .zip(&options.resources)
-            .find(|(own, _)| Arc::ptr_eq(own, device))
-        {
+        let node = spec.node();
+        let ordinal =
+            self.client().devices().iter().position(|own| Arc::ptr_eq(own, spec.device()));
+        if let Some(resources) = ordinal.and_then(|ordinal| options.resources.get(ordinal)) {
             spec = spec.with_resources(resources);
         }
         // A transfer keeps no state, and its name may mean another edge in the session's next
@@ -189,4 +198,16 @@ impl Runtime {
         call_kernel(&*kernel, device, &Step::builder(0).build(), &mut inputs, &mut outputs)?;
         Ok(outputs.into_iter().flatten().collect())
     }
+}
+
+fn plan(
+    graph: &mut Graph,
+    device: &Arc<Device>,
+    create: &mut dyn FnMut(&Node) -> Result<Arc<dyn Kernel>>,
+) -> Result<Plan> {
+    if device.streams().is_none() {
+        return Plan::new(graph, device.clone(), |id| create(&graph[id]));
+    }
+    let mut kernels = memory::reconcile(graph, create)?;
+    Plan::new(graph, device.clone(), |id| Ok(kernels[id].take().expect("it is asked for once")))
 }

@@ -1,36 +1,17 @@
 use std::any::Any;
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use rondel_collective_executor::{Algorithm, CollectiveExecutor};
 use rondel_device::{Client, Device};
-use rondel_kernel::{KernelCache, Registry, Services, Step, StepBuilder};
+use rondel_kernel::{KernelCache, Registry, Services};
 use rondel_partition::Target;
-use rondel_rendezvous::Exchange;
+use rondel_rendezvous::RendezvousMgr;
 use rondel_status::{Result, ensure};
-use rondel_sync::{CancelToken, Deadline, Registration};
 use rondel_tensor::Tensor;
 
 use crate::builtin;
-
-/// Gives each step a rendezvous that reaches the devices of other processes.
-pub trait RemoteRendezvous: Send + Sync + 'static {
-    /// The rendezvous of a step. Equal ids give the same one, until it is cleaned up.
-    fn find(&self, step: i64) -> Arc<dyn Exchange<Tensor>>;
-
-    /// Drops what is left of a step in this process.
-    fn clean_up(&self, step: i64);
-
-    /// Lets another process's failure in the step cancel `token`, while the registration lives.
-    fn watch(&self, _step: i64, _token: &CancelToken) -> Registration {
-        Registration::default()
-    }
-
-    /// Waits until every process has done its part of the step, or any has failed.
-    fn conclude(&self, _step: i64, _deadline: Deadline) -> Result<()> {
-        Ok(())
-    }
-}
 
 /// Devices, and the ops that run on them. Clones share everything, variables included.
 #[derive(Clone)]
@@ -42,7 +23,7 @@ pub(crate) struct Shared {
     pub ops: Registry,
     pub services: Services,
     pub kernels: KernelCache,
-    remote: Option<Arc<dyn RemoteRendezvous>>,
+    remote: Option<Arc<dyn RendezvousMgr<Tensor>>>,
     shares_collectives: bool,
     steps: StepIds,
 }
@@ -61,12 +42,11 @@ impl Runtime {
     pub fn builder(client: Client) -> RuntimeBuilder {
         let mut ops = rondel_ops::registry();
         builtin::define(&mut ops);
-        let (services, collectives) = Default::default();
         RuntimeBuilder {
             client,
             ops,
-            services,
-            collectives,
+            services: Services::default(),
+            collectives: CollectiveExecutor::new(),
             remote_devices: Vec::new(),
             remote: None,
         }
@@ -97,37 +77,10 @@ impl Runtime {
         self.client().devices().iter().find(|device| device.name() == target.name())
     }
 
-    /// The source of rendezvous that cross processes, if there is one.
-    pub fn remote(&self) -> Option<&Arc<dyn RemoteRendezvous>> {
-        self.0.remote.as_ref()
-    }
-
-    /// Does this process's `work` in the step `id`, which every process runs. If it fails in one,
-    /// it fails in all.
+    /// The manager of the steps that cross processes, if there is one.
     #[inline]
-    pub fn run_step<T>(
-        &self,
-        id: i64,
-        step: StepBuilder,
-        work: impl FnOnce(Arc<Step>) -> Result<T>,
-    ) -> Result<T> {
-        let Some(remote) = self.remote() else { return work(step.build()) };
-        let step = step.rendezvous(remote.find(id)).build();
-        let _watch = remote.watch(id, step.cancel_token());
-        let outcome = work(step.clone())
-            .inspect_err(|error| _ = step.cancel_token().cancel(error.clone()))
-            .and_then(|value| remote.conclude(id, step.deadline()).map(|()| value));
-        remote.clean_up(id);
-        outcome
-    }
-
-    /// Does `work` in every process. If it fails in one, it fails in all.
-    pub fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        if self.remote().is_none() {
-            return work();
-        }
-        let id = self.next_step_id();
-        self.run_step(id, Step::builder(id), |_| work())
+    pub fn remote(&self) -> Option<&Arc<dyn RendezvousMgr<Tensor>>> {
+        self.0.remote.as_ref()
     }
 
     /// Whether it was built on a collective executor that others hold too, so that their steps may
@@ -158,7 +111,7 @@ pub struct RuntimeBuilder {
     services: Services,
     collectives: CollectiveExecutor,
     remote_devices: Vec<Target>,
-    remote: Option<Arc<dyn RemoteRendezvous>>,
+    remote: Option<Arc<dyn RendezvousMgr<Tensor>>>,
 }
 
 impl RuntimeBuilder {
@@ -195,7 +148,7 @@ impl RuntimeBuilder {
     }
 
     /// Sets the way in which tensors reach other processes.
-    pub fn remote_rendezvous(mut self, remote: Arc<dyn RemoteRendezvous>) -> Self {
+    pub fn remote_rendezvous(mut self, remote: Arc<dyn RendezvousMgr<Tensor>>) -> Self {
         self.remote = Some(remote);
         self
     }
@@ -234,5 +187,20 @@ impl RuntimeBuilder {
             shares_collectives,
             steps,
         })))
+    }
+}
+
+impl fmt::Debug for RuntimeBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RuntimeBuilder")
+            .field("client", &self.client)
+            .field("remote_devices", &self.remote_devices)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runtime").field("targets", &self.targets()).finish_non_exhaustive()
     }
 }

@@ -15,9 +15,10 @@ use rondel_sync::Mutex;
 
 use super::Session;
 use super::setup::Setup;
+use crate::manager::GraphMgr;
 
 /// The options of a [`Session`].
-#[derive(Default)]
+#[derive(Debug, Default)]
 #[must_use]
 pub struct SessionBuilder {
     runtime: Option<Runtime>,
@@ -131,7 +132,7 @@ impl SessionBuilder {
         options.session = format!("session {}", runtime.next_step_id());
         options.services = Some(services);
         Ok(Session {
-            runtime,
+            graphs: Arc::new(GraphMgr::new(runtime)),
             source: Source::new(model.graph)?,
             options,
             files,

@@ -3,19 +3,23 @@
 mod builder;
 mod callable;
 mod checkpoint;
+mod plan;
+mod request;
 mod setup;
 mod signatures;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 
 pub use builder::{SessionBuilder, cpus_named_by};
-pub use callable::Callable;
+pub use callable::{Callable, RunningStep};
+use request::{Names, OwnedNames};
 use rondel_formats::{Asset, Saver, SignatureDef};
 use rondel_graph::GraphDef;
 use rondel_kernel::{FileAccess, RandomState};
 use rondel_ops::OpenCheckpoints;
-use rondel_partition::{Partition, Request, Source};
+use rondel_partition::{Partition, Source};
 use rondel_refmap::{Handle, RefMap};
 use rondel_runtime::{CompileOptions, Runtime};
 use rondel_status::Result;
@@ -23,14 +27,15 @@ use rondel_sync::{Deadline, Mutex};
 use rondel_tensor::{DType, Tensor};
 pub use signatures::Translation;
 
-use crate::StepOptions;
+use crate::manager::GraphMgr;
+use crate::options::StepOptions;
 
 /// A graph on devices. Any number of threads may run steps at once.
 ///
 /// Each combination of feeds, fetches and targets is pruned, placed and planned once. Parts of the
 /// graph that no step needs may hold ops that rondel lacks.
 pub struct Session {
-    runtime: Runtime,
+    graphs: Arc<GraphMgr>,
     source: Source,
     options: CompileOptions,
     files: Arc<FileAccess>,
@@ -39,25 +44,25 @@ pub struct Session {
     signatures: BTreeMap<String, SignatureDef>,
     saver: Option<Saver>,
     assets: Vec<Asset>,
-    callables: RefMap<String, Callable>,
+    callables: RefMap<OwnedNames, Callable>,
     /// Keeps every entry of `callables` alive.
-    kept: Mutex<Vec<Handle<String, Callable>>>,
+    kept: Mutex<Vec<Handle<OwnedNames, Callable>>>,
 }
 
 impl Session {
-    /// Loads a GraphDef or a SavedModel on one CPU device. A SavedModel's variables are restored.
+    /// Loads a GraphDef or a SavedModel, on as many CPU devices as it names. A SavedModel's variables are restored.
     pub fn load(path: impl AsRef<std::path::Path>) -> Result<Self> {
         Self::builder().load(path)
     }
 
-    /// Starts from one CPU device, with the optimiser on.
+    /// Starts from the defaults of [`load`](Self::load).
     pub fn builder() -> SessionBuilder {
         SessionBuilder::default()
     }
 
     /// The devices and ops.
     pub fn runtime(&self) -> &Runtime {
-        &self.runtime
+        self.graphs.runtime()
     }
 
     /// The graph.
@@ -86,9 +91,23 @@ impl Session {
         targets: &[&str],
         options: &StepOptions,
     ) -> Result<Vec<Tensor>> {
-        let (types, values): (Vec<_>, Vec<_>) =
-            feeds.iter().map(|(name, value)| ((*name, value.dtype()), value.clone())).unzip();
+        let (types, values) = types_and_values(feeds);
         self.prepare(&types, fetches, targets)?.call_with(&values, options)
+    }
+
+    /// Like [`run`](Self::run), but the step runs on the runtime's own threads, and can be awaited
+    /// under any executor. Dropping the future cancels it.
+    ///
+    /// A combination's first call plans it on the thread that polls. [`prepare`](Self::prepare)
+    /// does that ahead of time.
+    pub async fn run_async(
+        &self,
+        feeds: &[(&str, Tensor)],
+        fetches: &[&str],
+        targets: &[&str],
+    ) -> Result<Vec<Tensor>> {
+        let (types, values) = types_and_values(feeds);
+        self.prepare(&types, fetches, targets)?.call_async(&values, &StepOptions::default()).await
     }
 
     /// Plans a combination of feeds, fetches and targets, so that its steps look up no names.
@@ -98,21 +117,15 @@ impl Session {
         fetches: &[&str],
         targets: &[&str],
     ) -> Result<Callable> {
-        let mut key = String::with_capacity(128);
-        let mut push =
-            |kind: char, name: &str| key.extend([kind.encode_utf8(&mut [0; 4]), name, "\0"]);
-        feeds.iter().for_each(|(name, dtype)| push(char::from(dtype.number() as u8), name));
-        fetches.iter().for_each(|name| push('→', name));
-        targets.iter().for_each(|name| push('↑', name));
-        if let Some(known) = self.callables.get(&key) {
+        let names = Names { feeds, fetches, targets };
+        if let Some(known) = self.callables.get(&names) {
             return Ok(Callable::clone(&known));
         }
-        let create = |_: &String| {
-            self.plan(&self.source, request(feeds, fetches, targets), &StepOptions::default())
-        };
-        let created = self.callables.try_get_or_create(key, Deadline::NEVER, create)?;
-        self.kept.lock().push(created.clone());
-        Ok(Callable::clone(&created))
+        let plan = |_: &_| self.plan(&self.source, names.request(), &StepOptions::default());
+        let planned =
+            self.callables.try_get_or_create(names.into_owned(), Deadline::NEVER, plan)?;
+        self.kept.lock().push(planned.clone());
+        Ok(Callable::clone(&planned))
     }
 
     /// The partitions that a combination would run, for inspection. It makes no kernels.
@@ -122,25 +135,22 @@ impl Session {
         fetches: &[&str],
         targets: &[&str],
     ) -> Result<Vec<Partition>> {
-        self.runtime.partition(
-            self.source.extract(&request(feeds, fetches, targets), self.runtime.ops())?,
-            &self.options,
-        )
-    }
-
-    /// Does `work` in every process. If it fails in one, it fails in all.
-    fn together<T>(&self, options: &StepOptions, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        if self.runtime.remote().is_none() {
-            return work();
-        }
-        let id = self.runtime.next_step_id();
-        self.runtime.run_step(id, options.step(id, false), |_| work())
+        let request = Names { feeds, fetches, targets }.request();
+        let nodes = self.source.extract(&request, self.runtime().ops())?;
+        self.runtime().partition(nodes, &self.options)
     }
 }
 
-fn request(feeds: &[(&str, DType)], fetches: &[&str], targets: &[&str]) -> Request {
-    let request =
-        feeds.iter().fold(Request::new(), |request, (name, dtype)| request.feed(name, *dtype));
-    let request = fetches.iter().fold(request, |request, name| request.fetch(name));
-    targets.iter().fold(request, |request, name| request.target(name))
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session")
+            .field("nodes", &self.graph().nodes.len())
+            .field("signatures", &self.signatures.keys())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Named values as [`Session::prepare`] and [`Callable::call`] take them.
+fn types_and_values<'a>(named: &[(&'a str, Tensor)]) -> (Vec<(&'a str, DType)>, Vec<Tensor>) {
+    named.iter().map(|(name, value)| ((*name, value.dtype()), value.clone())).unzip()
 }

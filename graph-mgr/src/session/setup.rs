@@ -8,6 +8,7 @@ use rondel_partition::Request;
 use rondel_status::{Result, ResultExt};
 use rondel_tensor::{DType, Tensor};
 
+use super::request::Names;
 use super::{Callable, Session};
 use crate::StepOptions;
 
@@ -28,7 +29,7 @@ impl Setup {
         if let (Some(saver), Some(prefix)) = (&session.saver, &self.variables) {
             let restore = || {
                 let options = StepOptions::default();
-                let checkpoint = session.together(&options, || Checkpoint::open(prefix))?;
+                let checkpoint = session.graphs.together(&options, |_| Checkpoint::open(prefix))?;
                 session.restore_by_saver(saver, &Arc::new(checkpoint), &options)
             };
             restore().context(|| format!("restoring {}", prefix.display()))?;
@@ -63,7 +64,11 @@ impl Session {
     /// Runs `targets`, as [`run_with`](Self::run_with) would, but keeps no plan of them. An
     /// initialiser's plan holds the first value of every variable.
     pub fn initialise(&self, targets: &[&str], options: &StepOptions) -> Result<()> {
-        let step = self.plan(&self.source, super::request(&[], &[], targets), options)?;
+        let step = self.plan(
+            &self.source,
+            Names { feeds: &[], fetches: &[], targets }.request(),
+            options,
+        )?;
         step.call_with(&[], options).map(drop)
     }
 

@@ -7,7 +7,7 @@ use rondel_graph::{NodeDef, TensorName, did_you_mean};
 use rondel_status::{Result, bail, ensure, status};
 use rondel_tensor::{DType, Tensor};
 
-use super::Session;
+use super::{Callable, Session, types_and_values};
 use crate::StepOptions;
 
 /// A call of a signature in the graph's own names, as [`Session::prepare`] takes them.
@@ -55,15 +55,40 @@ impl Session {
         inputs: &[(&str, Tensor)],
         options: &StepOptions,
     ) -> Result<BTreeMap<String, Tensor>> {
-        let (keys, mut values): (Vec<_>, Vec<_>) =
-            inputs.iter().map(|(key, value)| ((*key, value.dtype()), value.clone())).unzip();
-        let outputs: Vec<&str> =
-            self.signature(signature)?.outputs.keys().map(String::as_str).collect();
+        let (step, values) = self.prepare_call(signature, inputs)?;
+        self.name_outputs(signature, step.call_with(&values, options)?)
+    }
+
+    /// Like [`call`](Self::call), but to be awaited, as [`run_async`](Self::run_async) is.
+    pub async fn call_async(
+        &self,
+        signature: &str,
+        inputs: &[(&str, Tensor)],
+    ) -> Result<BTreeMap<String, Tensor>> {
+        let (step, values) = self.prepare_call(signature, inputs)?;
+        self.name_outputs(signature, step.call_async(&values, &StepOptions::default()).await?)
+    }
+
+    /// The step that gives all of a signature's outputs, and the values of its feeds.
+    fn prepare_call(
+        &self,
+        signature: &str,
+        inputs: &[(&str, Tensor)],
+    ) -> Result<(Callable, Vec<Tensor>)> {
+        let (keys, mut values) = types_and_values(inputs);
+        let outputs = Vec::from_iter(self.signature(signature)?.outputs.keys().map(String::as_str));
         let Translation { feeds, defaults, fetches } =
             self.translate(signature, &keys, &outputs)?;
         values.extend(defaults);
-        let fetched = self.prepare(&feeds, &fetches, &[])?.call_with(&values, options)?;
-        Ok(outputs.into_iter().map(String::from).zip(fetched).collect())
+        Ok((self.prepare(&feeds, &fetches, &[])?, values))
+    }
+
+    fn name_outputs(
+        &self,
+        signature: &str,
+        fetched: Vec<Tensor>,
+    ) -> Result<BTreeMap<String, Tensor>> {
+        Ok(self.signature(signature)?.outputs.keys().cloned().zip(fetched).collect())
     }
 
     /// Turns a signature's keys into the graph's names.

@@ -75,7 +75,8 @@ impl ClusterSpec {
 
 pub(crate) fn task_of(device: &DeviceName) -> DeviceName {
     let mut task = device.clone();
-    (task.kind, task.index) = (None, None);
+    task.kind = None;
+    task.index = None;
     task
 }
 

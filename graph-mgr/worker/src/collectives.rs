@@ -7,7 +7,7 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
 
-use rondel_collective_executor::{Cluster, Key, Meeting, Op, Peer, Route};
+use rondel_collective_executor::{Cluster, Collective, Key, Meeting, Peer, Route};
 use rondel_device::{Device, DeviceName, Done, GlobalDeviceId};
 use rondel_rendezvous::{Exchange, Message};
 use rondel_status::{Code, Result, Status, ensure, status};
@@ -15,11 +15,12 @@ use rondel_sync::{Mutex, oneshot};
 use rondel_tensor::Tensor;
 use tokio::sync::OnceCell;
 
+use crate::identity::{DESCRIPTION, Identity};
 use crate::leader::{BROADCAST, Leader, describe};
 use crate::peers::Peers;
 use crate::proto::*;
-use crate::steps::{Steps, aside};
-use crate::worker::{DESCRIPTION, Identity};
+use crate::steps::Steps;
+use crate::tasks::aside;
 use crate::{grpc, tensors};
 
 /// Where a transfer waits in its step's rendezvous. No tensor's key has an empty destination.
@@ -29,6 +30,12 @@ pub fn buffer_key(source: &str, key: &str) -> rondel_rendezvous::Key {
 
 #[derive(Clone)]
 pub struct Collectives(pub Arc<Shared>);
+
+// TensorFlow's numbers for the kinds of collective, beside `BROADCAST`.
+const REDUCTION: i32 = 0;
+const GATHER: i32 = 2;
+const ALL_TO_ALL: i32 = 4;
+const REDUCE_SCATTER: i32 = 5;
 
 pub struct Shared {
     pub peers: Arc<Peers>,
@@ -74,9 +81,10 @@ impl Shared {
             device_type: "CPU".into(),
             device,
         };
-        let response = match self.leads() {
-            true => self.leader.1.complete_group(request).await?,
-            false => self.peers.call(&self.leader.0, "CompleteGroup", &request).await?,
+        let response = if self.leads() {
+            self.leader.1.complete_group(request).await?
+        } else {
+            self.peers.call(&self.leader.0, "CompleteGroup", &request).await?
         };
         let named = response.members.into_iter().map(|member| Ok((member.name.parse()?, member)));
         let mut members: Vec<(DeviceName, _)> = named.collect::<Result<_>>()?;
@@ -92,36 +100,37 @@ impl Shared {
     }
 
     fn instance_request(&self, meeting: &Meeting) -> Result<CompleteInstanceRequest> {
-        let call = meeting.call();
+        let key = meeting.request().key();
+        let signature = meeting.request().signature();
         let known = self.known.lock();
         let is_stock = |peer: &&Peer| {
             known.devices.get(&peer.name).is_none_or(|device| device.description != DESCRIPTION)
         };
-        let kind = match call.op() {
-            Op::AllReduce(_) => 0,
-            Op::Broadcast => BROADCAST,
-            Op::AllGather => 2,
-            Op::AllToAll => 4,
-            _ => 5,
+        let kind = match signature.collective {
+            Collective::AllReduce(_) => REDUCTION,
+            Collective::Broadcast(_) => BROADCAST,
+            Collective::AllGather => GATHER,
+            Collective::AllToAll => ALL_TO_ALL,
+            Collective::ReduceScatter(_) => REDUCE_SCATTER,
         };
         if let Some(stock) = meeting.peers().into_iter().flatten().find(is_stock) {
             ensure!(
-                kind == 0,
+                kind == REDUCTION,
                 Unimplemented,
-                "{call}: only an all-reduce can include a TensorFlow task, such as {}",
+                "{signature}: only an all-reduce can include a TensorFlow task, such as {}",
                 stock.name
             );
         }
         let source =
             meeting.members().iter().find(|member| Some(member.rank()) == meeting.source());
         Ok(CompleteInstanceRequest {
-            name: call.key().to_string(),
+            name: key.to_string(),
             kind,
-            dtype: call.dtype().number(),
-            shape: tensors::shape(call.shape()),
-            group: narrow(call.key().group)?,
-            size: narrow(call.size())?,
-            instance: narrow(call.key().instance)?,
+            dtype: signature.dtype.number(),
+            shape: tensors::shape(&signature.shape),
+            group: narrow(key.group)?,
+            size: narrow(signature.size)?,
+            instance: narrow(key.instance)?,
             device_type: "CPU".into(),
             device: source.unwrap_or(&meeting.members()[0]).device().full_name().into(),
             is_source: source.is_some(),
@@ -175,10 +184,7 @@ impl Collectives {
         work: impl Future<Output = Result<T>> + Send + 'static,
         done: Done<T>,
     ) {
-        let token = match self.0.steps.find(step) {
-            Ok(step) => step.collectives.clone(),
-            Err(error) => return done(Err(error)),
-        };
+        let token = self.0.steps.table.find_unless_ended(step).collectives.clone();
         let shared = self.0.clone();
         self.0.peers.tokio.spawn(async move {
             let (promise, mut cancelled) = oneshot();
@@ -219,7 +225,7 @@ impl Cluster for Collectives {
 
     fn agree(&self, meeting: &Meeting, done: Done<Option<usize>>) {
         let shared = self.0.clone();
-        let key = meeting.call().key();
+        let key = meeting.request().key();
         let request = match shared.instance_request(meeting) {
             Ok(request) => request,
             Err(error) => return done(Err(error)),
@@ -230,9 +236,10 @@ impl Cluster for Collectives {
             return done(Ok(source));
         }
         let ask = async move {
-            let response = match shared.leads() {
-                true => shared.leader.1.complete_instance(request).await?,
-                false => shared.peers.call(&shared.leader.0, "CompleteInstance", &request).await?,
+            let response = if shared.leads() {
+                shared.leader.1.complete_instance(request).await?
+            } else {
+                shared.peers.call(&shared.leader.0, "CompleteInstance", &request).await?
             };
             let source = usize::try_from(response.source_rank).ok();
             shared.known.lock().instances.insert((key.group, key.instance), (call, source));
@@ -244,9 +251,7 @@ impl Cluster for Collectives {
     fn send(&self, route: &Route, tensor: Tensor, done: Done<()>) {
         let step = route.key.step;
         let key = buffer_key(&route.from.name.to_string(), &route.buffer);
-        let rendezvous =
-            self.0.steps.table.find(step).ok_or_else(|| status!(Aborted, "Cleanup {step}"));
-        done(rendezvous.and_then(|rendezvous| rendezvous.send(&key, Message::live(tensor))));
+        done(self.0.steps.table.find_unless_ended(step).tensors.send(&key, Message::live(tensor)));
     }
 
     fn recv(&self, route: &Route, done: Done<Tensor>) {
@@ -258,11 +263,9 @@ impl Cluster for Collectives {
     /// The other tasks hear of it when the step fails, through their calls that wait in its
     /// rendezvous.
     fn abort(&self, key: Key, cause: &Status) {
-        self.0
-            .steps
-            .find(key.step)
-            .iter()
-            .for_each(|step| _ = step.collectives.cancel(cause.clone()));
+        if let Some(step) = self.0.steps.table.find(key.step) {
+            step.collectives.cancel(cause.clone());
+        }
     }
 
     fn includes_tensorflow(&self) -> bool {

@@ -3,7 +3,6 @@ use std::sync::Arc;
 use std::task::{Context, Waker};
 
 use rondel_rendezvous::{Exchange, Key, Message};
-use rondel_status::status;
 use rondel_sync::{model, thread};
 
 use crate::steps::Steps;
@@ -23,11 +22,11 @@ fn the_clean_up_against_a_step_that_is_starting() {
         let steps = Arc::<Steps>::default();
         let (step, _) = steps.start(1, "session").unwrap();
         let steps_too = steps.clone();
-        let clean_up = thread::spawn(move || steps_too.end(1, || status!(Aborted, "Cleanup 1")));
-        _ = steps.rendezvous(1).send(&key(), Message::live(1.into()));
+        let clean_up = thread::spawn(move || steps_too.table.remove(1));
+        _ = steps.table.find_unless_ended(1).tensors.send(&key(), Message::live(1.into()));
         clean_up.join().unwrap();
         assert!(step.cancel.is_cancelled());
-        assert_eq!(steps.count(), 0, "a tensor outlived its step");
+        assert_eq!(steps.table.len(), 0, "a tensor outlived its step");
     });
 }
 
@@ -39,7 +38,7 @@ fn two_callers_give_up_on_a_step_that_never_starts() {
         let other = thread::spawn(move || give_up(&steps_too));
         give_up(&steps);
         other.join().unwrap();
-        assert_eq!(steps.count(), 0);
+        assert_eq!(steps.table.len(), 0);
     });
 }
 
@@ -51,8 +50,11 @@ fn a_caller_gives_up_while_the_step_sends_another_tensor() {
         let steps_too = steps.clone();
         let caller = thread::spawn(move || give_up(&steps_too));
         steps.start(1, "session").unwrap();
-        steps.rendezvous(1).send(&sent, Message::live(1.into())).unwrap();
+        steps.table.find_unless_ended(1).tensors.send(&sent, Message::live(1.into())).unwrap();
         caller.join().unwrap();
-        assert!(steps.rendezvous(1).try_recv(&sent).unwrap().is_some(), "the tensor was lost");
+        assert!(
+            steps.table.find_unless_ended(1).tensors.try_recv(&sent).unwrap().is_some(),
+            "the tensor was lost"
+        );
     });
 }

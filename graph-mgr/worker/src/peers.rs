@@ -48,8 +48,14 @@ pub struct Peers {
 
 impl Peers {
     pub fn new(cluster: ClusterSpec, task: DeviceName, tokio: Handle) -> Self {
-        let (channels, requests) = Default::default();
-        Self { cluster, prefix: format!("{task}/"), task, tokio, channels, requests }
+        Self {
+            cluster,
+            prefix: format!("{task}/"),
+            task,
+            tokio,
+            channels: Mutex::default(),
+            requests: Default::default(),
+        }
     }
 
     pub fn is_local(&self, device: &str) -> bool {

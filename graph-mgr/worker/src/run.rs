@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rondel_graph_mgr::{Collector, StepOptions};
-use rondel_rendezvous::{Key, Message};
+use rondel_rendezvous::{Exchange, Key, Message};
 use rondel_status::{Result, ensure, status};
 use rondel_sync::{Pending, oneshot};
 use rondel_tensor::Tensor;
 
 use crate::proto::*;
 use crate::sessions::Session;
-use crate::steps::{LONG_BYTES, OnDrop, Started};
+use crate::steps::WorkerStep;
+use crate::tasks::{LONG_BYTES, OnDrop};
 use crate::worker::Worker;
 use crate::{grpc, tensors};
 
@@ -58,15 +59,14 @@ impl Worker {
         // A master says that it has given up only by cancelling the call, and one that has vanished
         // cleans nothing up.
         let (step, is_new) = steps.start(id, &session.handle)?;
-        let mut on_cancel =
-            OnDrop(Some(|| steps.end(id, || status!(Cancelled, "the master cancelled step {id}"))));
-        let fetched = match request.is_partial {
-            true => self.run_part(request, &session, &step, is_new, feeds, &fetches).await,
-            false => {
-                finished(execute(request, &session, &step, feeds, fetches, collector.clone())).await
-            }
+        let cancelled = || status!(Cancelled, "the master cancelled step {id}");
+        let on_cancel = OnDrop::new(|| steps.table.remove_because(id, cancelled));
+        let fetched = if request.is_partial {
+            self.run_part(request, &session, &step, is_new, feeds, &fetches).await
+        } else {
+            finished(execute(request, &session, &step, feeds, fetches, collector.clone())).await
         };
-        on_cancel.0 = None;
+        on_cancel.disarm();
 
         let name = |(name, value): (&String, Tensor)| {
             Ok(NamedTensor { name: name.clone(), tensor: tensors::encode(value)?.into_bytes()? })
@@ -85,7 +85,7 @@ impl Worker {
         &self,
         request: &RunGraphRequest,
         session: &Session,
-        step: &Arc<Started>,
+        step: &WorkerStep,
         is_first: bool,
         feeds: Feeds,
         fetches: &[Key],
@@ -94,14 +94,13 @@ impl Worker {
             let end = execute(request, session, step, feeds, Vec::new(), None);
             *step.partial.lock() = Some(end);
         } else {
-            let rendezvous = session.task.graphs.rendezvous(request.step);
-            feeds
-                .into_iter()
-                .try_for_each(|(key, value)| rendezvous.send(&key, Message::live(value)))?;
+            for (key, value) in feeds {
+                step.tensors.send(&key, Message::live(value))?;
+            }
         }
         let mut fetched = Vec::new();
         for key in fetches {
-            let message = self.common.steps.recv(request.step, key).await?;
+            let message = step.tensors.recv_async(key).await?;
             ensure!(
                 !message.is_dead,
                 InvalidArgument,
@@ -120,29 +119,25 @@ impl Worker {
 fn execute(
     request: &RunGraphRequest,
     session: &Session,
-    step: &Arc<Started>,
+    step: &WorkerStep,
     feeds: Feeds,
     fetches: Vec<Key>,
     collector: Option<Arc<Collector>>,
 ) -> Pending<Fetched> {
     let is_small = feeds.iter().map(|(_, value)| value.byte_len()).sum::<usize>() < LONG_BYTES;
-    let options =
+    let mut options =
         StepOptions::new().cancelled_by(step.cancel.clone()).start_here_if_short(is_small);
-    let options = collector.into_iter().fold(options, StepOptions::collector);
-    // Holding the record says that the step still runs.
+    if let Some(collector) = collector {
+        options = options.collector(collector);
+    }
     let (promise, outcome) = oneshot();
-    let running = step.clone();
-    let done = move |fetched| {
-        drop(running);
-        promise.set(fetched);
-    };
     session.task.graphs.execute_async(
         &request.graph,
         request.step,
         feeds,
         fetches,
         &options,
-        Box::new(done),
+        Box::new(|fetched| promise.set(fetched)),
     );
     outcome
 }

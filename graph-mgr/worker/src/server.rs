@@ -8,14 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rondel_device::{DeviceName, Pool};
-use rondel_kernel::{FileAccess, Permit};
+use rondel_kernel::FileAccess;
 use rondel_status::{Result, ResultExt, ensure, status};
 
 use crate::cluster::task_of;
+use crate::identity::Identity;
 use crate::listen::{bind, own_addresses, resolve, serve};
 use crate::peers::Peers;
 use crate::service::Service;
-use crate::worker::{Common, Identity, Task, Worker};
+use crate::worker::{Common, Task, Worker};
 use crate::{ClusterSpec, Hosts};
 
 /// Long steps of several sessions should not keep a short one waiting, even on a small machine.
@@ -77,18 +78,24 @@ impl Server {
     /// What it holds.
     pub fn load(&self) -> Load {
         let Worker { calls, common, sessions, .. } = &*self.worker;
-        Load { calls: calls.load(Relaxed), steps: common.steps.count(), sessions: sessions.count() }
+        Load {
+            calls: calls.load(Relaxed),
+            steps: common.steps.table.len(),
+            sessions: sessions.count(),
+        }
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         // The connections close first, so that masters see `Unavailable`, from which they recover.
-        match self.tokio.take() {
-            Some(tokio) if tokio::runtime::Handle::try_current().is_ok() => {
-                tokio.shutdown_background()
+        if let Some(tokio) = self.tokio.take() {
+            // A thread of another runtime must not block.
+            if tokio::runtime::Handle::try_current().is_ok() {
+                tokio.shutdown_background();
+            } else {
+                tokio.shutdown_timeout(STOP_TIMEOUT);
             }
-            tokio => tokio.into_iter().for_each(|tokio| tokio.shutdown_timeout(STOP_TIMEOUT)),
         }
         self.worker.common.steps.end_all(|_| true, &status!(Unavailable, "the task is stopping"));
         tracing::info!(task = %self.task(), "stopped");
@@ -172,10 +179,9 @@ impl ServerBuilder {
             self;
         ensure!(cpus > 0, InvalidArgument, "a task needs a device");
         cluster.check()?;
-        leader
-            .iter()
-            .try_for_each(|leader| cluster.address(leader).map(drop))
-            .context(|| "the leader")?;
+        if let Some(leader) = &leader {
+            cluster.address(leader).context(|| "the leader")?;
+        }
         let (address, addresses) = match &listen {
             Some(address) => (&**address, resolve(address)),
             None => (cluster.address(&task)?, own_addresses(cluster.address(&task)?)),
@@ -185,7 +191,9 @@ impl ServerBuilder {
         let addresses =
             listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
         let files = Arc::<FileAccess>::default();
-        folders.iter().try_for_each(|folder| files.permit_writing(folder).map(Permit::keep))?;
+        for folder in &folders {
+            files.permit_writing(folder)?.keep();
+        }
 
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let tokio = tokio::runtime::Builder::new_multi_thread()

@@ -13,7 +13,7 @@ use tonic::transport::server::TcpConnectInfo;
 
 use crate::grpc::{self, Encoded, End, Pieces, decode};
 use crate::proto::*;
-use crate::steps::{OnDrop, aside};
+use crate::tasks::{OnDrop, aside};
 use crate::worker::Worker;
 
 const WORKER_SERVICE: &str = "tensorflow.WorkerService";
@@ -38,7 +38,7 @@ impl tower_service::Service<http::Request<Body>> for Service {
         let worker = self.0.clone();
         Box::pin(async move {
             worker.calls.fetch_add(1, Relaxed);
-            let _counted = OnDrop(Some(|| _ = worker.calls.fetch_sub(1, Relaxed)));
+            let _counted = OnDrop::new(|| _ = worker.calls.fetch_sub(1, Relaxed));
             let (head, body) = request.into_parts();
             let path = head.uri.path();
             let outcome = answer(&worker, &head, body).await;

@@ -65,7 +65,9 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.graphs.get_mut().keys().for_each(|handle| _ = self.task.graphs.deregister(handle));
+        for handle in self.graphs.get_mut().keys() {
+            _ = self.task.graphs.deregister(handle);
+        }
     }
 }
 
@@ -77,10 +79,15 @@ pub struct Sessions {
 
 impl Sessions {
     pub fn new(task: Arc<Task>) -> Self {
-        let (handle, master, options, graphs) = Default::default();
         Self {
             by_handle: Mutex::default(),
-            legacy: Arc::new(Session { handle, task, master, options, graphs }),
+            legacy: Arc::new(Session {
+                handle: String::new(),
+                task,
+                master: Default::default(),
+                options: Default::default(),
+                graphs: Mutex::default(),
+            }),
         }
     }
 

@@ -35,9 +35,9 @@ pub fn encode(variant: &Tensor) -> Result<Bytes> {
                 Vec::from_iter((0..).zip(filled).filter(|place| !place.1).map(|place| place.0));
             let mut metadata = Vec::new();
             let numbers = [&[gaps.len() as i64], &gaps[..], &[dtype, capacity]].concat();
-            numbers
-                .into_iter()
-                .for_each(|number| encode_varint(number.cast_unsigned(), &mut metadata));
+            for number in numbers {
+                encode_varint(number.cast_unsigned(), &mut metadata);
+            }
             let dims = dims.iter().map(|&size| Dim { size }).collect();
             metadata.extend(TensorShape { dims, unknown_rank: has_rank == 0 }.encode_to_vec());
             (LIST_NAME, metadata)
@@ -68,9 +68,10 @@ pub fn decode(message: Bytes, depth: usize) -> Result<Tensor> {
         "only scalar variants can cross tasks"
     );
     // Content is the value's length, and then the value.
-    let VariantData { name, mut metadata, tensors } = match content.is_empty() {
-        true => values.pop().unwrap_or_default(),
-        false => number(&mut content).and_then(|_| grpc::decode(content))?,
+    let VariantData { name, mut metadata, tensors } = if content.is_empty() {
+        values.pop().unwrap_or_default()
+    } else {
+        number(&mut content).and_then(|_| grpc::decode(content))?
     };
     let (head, filled) = match &*name {
         LIST_NAME => {

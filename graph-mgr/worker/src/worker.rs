@@ -1,80 +1,31 @@
 //! What a task holds, whichever session calls.
 
 use std::collections::{HashSet, VecDeque};
-use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use rondel_device::{Client, DeviceName, Pool};
+use rondel_device::{Client, DeviceName};
 use rondel_graph_mgr::GraphMgr;
-use rondel_kernel::FileAccess;
 use rondel_rendezvous::Key;
 use rondel_runtime::Runtime;
-use rondel_status::{Result, ensure, status};
+use rondel_status::{Result, ensure};
 use rondel_sync::Mutex;
 
 use crate::access::Gate;
 use crate::collectives::{self, Collectives, buffer_key};
 use crate::grpc::Encoded;
+use crate::identity::Identity;
 use crate::leader::Leader;
 use crate::peers::Peers;
 use crate::proto::*;
+use crate::rendezvous::GrpcRendezvousMgr;
 use crate::sessions::Sessions;
-use crate::steps::{Puller, Steps};
+use crate::steps::Steps;
 use crate::{Hosts, tensors};
-
-/// Tells our devices from TensorFlow's.
-pub const DESCRIPTION: &str = "rondel";
 
 /// As many request ids as TensorFlow remembers.
 const REMEMBERED_REQUESTS: usize = 100_000;
-
-/// What TensorFlow's CPU devices report, whatever the machine.
-const MEMORY_LIMIT: i64 = 256 << 20;
-
-/// A process's devices apart from their names, which a session may change.
-pub struct Identity {
-    incarnations: Vec<u64>,
-    pub pool: Pool,
-    files: Arc<FileAccess>,
-    memory_limit: Option<usize>,
-}
-
-impl Identity {
-    pub fn new(
-        cpus: usize,
-        pool: Pool,
-        files: Arc<FileAccess>,
-        memory_limit: Option<usize>,
-    ) -> Self {
-        let seed = RandomState::new();
-        Self {
-            incarnations: (0..cpus.min(Client::MAX_DEVICES + 1))
-                .map(|index| seed.hash_one(index) | 1)
-                .collect(),
-            pool,
-            files,
-            memory_limit,
-        }
-    }
-
-    fn incarnation(&self, device: &DeviceName) -> Result<u64> {
-        let index = device.index.filter(|_| device.kind.as_deref() == Some("CPU"));
-        let found = index.and_then(|index| self.incarnations.get(index as usize));
-        found.copied().ok_or_else(|| status!(InvalidArgument, "this task has no device {device}"))
-    }
-
-    pub fn attributes(&self, device: &DeviceName) -> Result<DeviceAttributes> {
-        Ok(DeviceAttributes {
-            name: device.to_string(),
-            device_type: "CPU".into(),
-            memory_limit: MEMORY_LIMIT,
-            incarnation: self.incarnation(device)?,
-            description: DESCRIPTION.into(),
-        })
-    }
-}
 
 /// This process under one name in one cluster: its own, or one that a session brought.
 pub struct Task {
@@ -108,9 +59,10 @@ impl Task {
             leader.or_else(|| peers.cluster.leader()).unwrap_or_else(|| peers.task.clone()),
             tables,
         );
-        let runtime = Runtime::builder(client.build()?)
-            .service(identity.files.clone())
-            .remote_rendezvous(Arc::new(Puller { steps: steps.clone(), peers: peers.clone() }));
+        let runtime =
+            Runtime::builder(client.build()?).service(identity.files.clone()).remote_rendezvous(
+                Arc::new(GrpcRendezvousMgr { steps: steps.clone(), peers: peers.clone() }),
+            );
         let shared = collectives::Shared {
             peers: peers.clone(),
             steps,
@@ -140,9 +92,16 @@ pub struct Worker {
 impl Worker {
     pub fn new(common: Common, own: Task, mut allowed: Vec<Hosts>) -> Self {
         let own = Arc::new(own);
-        let (calls, gates, requests) = Default::default();
         allowed.extend(own.hosts.iter().cloned());
-        Self { common, sessions: Sessions::new(own.clone()), own, calls, allowed, gates, requests }
+        Self {
+            common,
+            sessions: Sessions::new(own.clone()),
+            own,
+            calls: AtomicUsize::new(0),
+            allowed,
+            gates: Default::default(),
+            requests: Mutex::default(),
+        }
     }
 
     /// Lets in loopback, the allowed hosts, and those of a cluster that one of these brought with a
@@ -168,9 +127,13 @@ impl Worker {
             Aborted,
             "The same {method} request was received twice (its id is {id})"
         );
-        order.extend((id != 0).then_some(id));
-        if order.len() > REMEMBERED_REQUESTS {
-            order.pop_front().inspect(|oldest| _ = seen.remove(oldest));
+        if id != 0 {
+            order.push_back(id);
+        }
+        if order.len() > REMEMBERED_REQUESTS
+            && let Some(oldest) = order.pop_front()
+        {
+            seen.remove(&oldest);
         }
         Ok(())
     }
@@ -240,7 +203,9 @@ impl Worker {
             containers.push(String::new());
         }
         for device in self.own.graphs.runtime().client().devices() {
-            containers.iter().for_each(|container| device.resources().clear(container));
+            for container in &containers {
+                device.resources().clear(container);
+            }
         }
     }
 }

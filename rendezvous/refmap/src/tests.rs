@@ -29,10 +29,19 @@ fn a_factory_that_fails_or_panics_leaves_the_key_free() {
 }
 
 #[test]
+fn keys_may_be_borrowed_and_errors_of_any_type() {
+    let map = RefMap::<String, usize>::new();
+    let ring = map.get_or_create_borrowed("ring", String::len).unwrap();
+    assert!(Handle::ptr_eq(&ring, &map.get("ring").unwrap()));
+    let parsed = map.try_get_or_create("x".into(), Deadline::NEVER, |key| key.parse());
+    assert_eq!(parsed.unwrap_err(), CreateError::Factory("x".parse::<usize>().unwrap_err()));
+}
+
+#[test]
 fn a_factory_may_ask_for_other_keys_but_not_its_own() {
     let map = RefMap::new();
     let outer = map.get_or_create(1, |_| {
-        assert_eq!(map.get_or_create(1, |_| 0).unwrap_err().code(), Code::FailedPrecondition);
+        assert_eq!(map.get_or_create(1, |_| 0).unwrap_err(), CreateError::Cycle);
         *map.get_or_create(2, |_| 7).unwrap()
     });
     assert_eq!(*outer.unwrap(), 7);
@@ -59,7 +68,9 @@ fn factories_that_ask_for_each_other_do_not_deadlock() {
 fn the_wait_for_a_factory_ends_at_the_deadline() {
     let map = RefMap::new();
     let impatient = || {
-        map.try_get_or_create(1, Duration::ZERO.into(), |_| Ok(Code::Unknown)).unwrap_err().code()
+        let waited =
+            map.try_get_or_create(1, Duration::ZERO.into(), |_| Result::<_>::Ok(Code::Unknown));
+        Status::from(waited.unwrap_err()).code()
     };
     let seen = map
         .get_or_create(1, |_| std::thread::scope(|scope| scope.spawn(impatient).join().unwrap()));
@@ -88,7 +99,9 @@ proptest! {
             }
             model.retain(|_, (_, count)| *count > 0);
             let mut seen = BTreeMap::new();
-            map.for_each(|key, value| _ = seen.insert(*key, **value));
+            map.for_each(|key, value| {
+_ = seen.insert(*key, **value);
+});
             prop_assert_eq!(seen, model.iter().map(|(key, (value, _))| (*key, *value)).collect());
         }
     }

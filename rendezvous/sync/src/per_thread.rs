@@ -1,3 +1,5 @@
+use std::fmt;
+
 use parking_lot::Mutex;
 use thread_local::ThreadLocal;
 
@@ -45,6 +47,12 @@ impl<T: Clone + Send> PerThread<T> {
         let value = make();
         self.dealt.lock().0.push(value.clone());
         value
+    }
+}
+
+impl<T: Send> fmt::Debug for PerThread<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PerThread").finish_non_exhaustive()
     }
 }
 

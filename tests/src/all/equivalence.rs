@@ -69,7 +69,9 @@ fn add(builder: &mut GraphBuilder, program: &[Instruction], devices: usize) -> V
         let switch = branch.map(|taken| {
             builder.on(&there).apply("Switch", &[&inputs[0], if taken { "yes" } else { "no" }])
         });
-        switch.iter().for_each(|switch| inputs[0] = switch.output(1));
+        if let Some(switch) = &switch {
+            inputs[0] = switch.output(1);
+        }
         let node = after
             .iter()
             .fold(builder.on(&here).op(op).inputs(inputs), |node, &earlier| {
@@ -94,9 +96,9 @@ fn as_graph(
 ) -> Vec<Tensor> {
     let mut builder = GraphBuilder::new();
     let feeds = [("x", matrix(0.25)), ("yes", true.into()), ("no", false.into())];
-    feeds
-        .iter()
-        .for_each(|(name, value)| _ = builder.placeholder(name, value.dtype(), value.shape()));
+    for (name, value) in &feeds {
+        _ = builder.placeholder(name, value.dtype(), value.shape());
+    }
     let values = add(&mut builder, program, devices);
     let runtime =
         Runtime::builder(Client::builder().cpus(devices).threads(threads).build().unwrap())

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rondel_collective_executor::{
-    Call, Cluster, CollectiveExecutor, GpuBackend, Key, Meeting, Merge, Op, Peer, Reduction, Route,
+    Cluster, Collective, CollectiveExecutor, GpuBackend, Key, Meeting, Peer, ReduceOp, Request,
+    Route,
 };
-use rondel_collectives::{GpuGroup, Group, ReduceOp};
+use rondel_collectives::{GpuGroup, Group};
 use rondel_cuda::Fake;
 use rondel_device::{Client, Device, Done, Streams};
 use rondel_nccl::{Cliques, Nccl};
@@ -141,27 +142,26 @@ fn a_process_that_stays_away_from_nccl_times_out_the_other() {
     let folder = tempfile::tempdir().unwrap();
     let client = gpus(&fake, 3);
     let executors = two_processes(&fake, &client, folder.path(), true);
-    let call = Call::new(
+    let request = Request::new(
         Key::new(1, 1),
         3,
-        Op::AllReduce(Reduction::new(Merge::Sum)),
+        Collective::AllReduce(ReduceOp::Sum),
         Tensor::from([1.0f32; 9]),
     );
-    let run = |ranks: usize, call: Call| {
+    let run = |ranks: usize, request: Request| {
         let started = Vec::from_iter(
             (0..ranks)
-                .map(|rank| start(&executors[rank / 2], &client.devices()[rank], call.clone())),
+                .map(|rank| start(&executors[rank / 2], &client.devices()[rank], request.clone())),
         );
         Vec::from_iter(started.into_iter().map(finish))
     };
-    assert!(run(3, call.clone()).iter().all(Result::is_ok));
-    for outcome in run(2, call.timeout(Duration::from_millis(100))) {
+    assert!(run(3, request.clone()).iter().all(Result::is_ok));
+    for outcome in run(2, request.timeout(Duration::from_millis(100))) {
         assert_eq!(outcome.unwrap_err().code(), Code::DeadlineExceeded);
     }
-    client
-        .devices()
-        .iter()
-        .for_each(|device| device.streams().unwrap().synchronize(soon()).unwrap());
+    for device in client.devices() {
+        device.streams().unwrap().synchronize(soon()).unwrap();
+    }
 }
 
 #[test]
@@ -197,10 +197,9 @@ fn a_group_takes_device_tensors_with_nccl_or_without() {
             assert!(error.to_string().contains("the calls differ"), "{error}");
         };
         std::thread::scope(|scope| {
-            Group::threads(2)
-                .unwrap()
-                .into_iter()
-                .for_each(|group| drop(scope.spawn(|| rank(group))))
+            for group in Group::threads(2).unwrap() {
+                drop(scope.spawn(|| rank(group)));
+            }
         });
         fake.check().unwrap();
     }

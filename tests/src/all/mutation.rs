@@ -171,10 +171,9 @@ fn mutate_binary(bytes: &[u8], edits: &[(Index, Edit)]) -> Vec<u8> {
             (Edit::Change(number, at), Value::Bytes(bytes)) => {
                 let start = at.index(bytes.len()) / 4 * 4;
                 let width = if i32::try_from(*number).is_ok() { 4 } else { 8 };
-                bytes[start..]
-                    .iter_mut()
-                    .zip(&number.to_le_bytes()[..width])
-                    .for_each(|(byte, new)| *byte = *new);
+                for (byte, new) in bytes[start..].iter_mut().zip(&number.to_le_bytes()[..width]) {
+                    *byte = *new;
+                }
             }
         }
     }

@@ -33,8 +33,9 @@ fn items_arrive_in_order_across_steps_and_graphs_and_shapes_are_checked_again() 
     receiver.start().unwrap();
     let sessions = [(); 2].map(|()| three_outfeeds(&runtime, &receiver));
     let feed = |step: usize| Tensor::vector(&vec![7; step]);
-    (0..6)
-        .for_each(|step| _ = sessions[step % 2].run(&[("x", feed(step))], &[], &["last"]).unwrap());
+    for step in 0..6 {
+        _ = sessions[step % 2].run(&[("x", feed(step))], &[], &["last"]).unwrap();
+    }
     let error = sessions[0].run(&[("x", 7.into())], &[], &["last"]).unwrap_err();
     assert!(
         error

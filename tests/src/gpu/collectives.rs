@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rondel_collective_executor::{Call, CollectiveExecutor, Key, Merge, Op, Reduction};
+use rondel_collective_executor::{Collective, CollectiveExecutor, Key, ReduceOp, Request};
 use rondel_device::{Client, Device};
 use rondel_status::{Result, ensure, status};
 use rondel_sync::{CancelToken, Pending, oneshot};
@@ -14,16 +14,16 @@ use super::soon;
 pub fn start(
     executor: &CollectiveExecutor,
     device: &Arc<Device>,
-    call: Call,
+    request: Request,
 ) -> Pending<Result<Tensor>> {
     let (promise, pending) = oneshot();
-    executor.start(device, call, &CancelToken::new(), move |result| promise.set(result));
+    executor.start(device, request, &CancelToken::new(), move |result| promise.set(result));
     pending
 }
 
 /// Waits for the result of a call.
-pub fn finish(mut call: Pending<Result<Tensor>>) -> Result<Tensor> {
-    call.wait(soon()).unwrap_or_else(|_| Err(status!(DeadlineExceeded, "a collective hangs")))
+pub fn finish(mut request: Pending<Result<Tensor>>) -> Result<Tensor> {
+    request.wait(soon()).unwrap_or_else(|_| Err(status!(DeadlineExceeded, "a collective hangs")))
 }
 
 /// Small whole numbers, so that every order of merging gives the same bits.
@@ -51,21 +51,16 @@ pub fn compare(
     let size = members.len();
     let reference = CollectiveExecutor::new();
     let cpus = Client::builder().cpus(size).build()?;
-    let mean = Reduction::new(Merge::Sum).divide(true);
-    let reductions = [Merge::Sum, Merge::Product, Merge::Min, Merge::Max]
-        .map(|merge| Op::AllReduce(Reduction::new(merge)));
+    let reductions = ReduceOp::ALL.map(Collective::AllReduce);
     let others = [
-        Op::AllReduce(mean.clone()),
-        Op::ReduceScatter(mean),
-        Op::AllGather,
-        Op::AllToAll,
-        Op::Broadcast,
+        Collective::ReduceScatter(ReduceOp::Mean),
+        Collective::AllGather,
+        Collective::AllToAll,
+        Collective::Broadcast(None),
     ];
     let ops = reductions.into_iter().chain(others);
     let cases: Vec<_> = ops
-        .flat_map(|op| {
-            [DType::F16, DType::F32, DType::I32, DType::I64].map(|dtype| (op.clone(), dtype))
-        })
+        .flat_map(|op| [DType::F16, DType::F32, DType::I32, DType::I64].map(|dtype| (op, dtype)))
         .collect();
 
     let mut started = Vec::new();
@@ -76,11 +71,11 @@ pub fn compare(
         {
             let (op, dtype) = &cases[index];
             let key = Key::new(1, index as i64);
-            let call = |input: Tensor| match op {
-                Op::Broadcast if rank != size - 1 => {
-                    Call::receive(key, size, *dtype, input.shape().clone())
+            let request = |input: Tensor| match op {
+                Collective::Broadcast(None) if rank != size - 1 => {
+                    Request::receive(key, size, *dtype, input.shape().clone())
                 }
-                _ => Call::new(key, size, op.clone(), input),
+                _ => Request::new(key, size, *op, input),
             };
             let host = input(*dtype, rank, rows_each * size)?;
             let there = device.streams().expect("a GPU").upload(&host)?;
@@ -88,8 +83,8 @@ pub fn compare(
             started.push((
                 index,
                 device,
-                start(executor, device, call(there)),
-                start(&reference, &cpus.devices()[rank], call(host)),
+                start(executor, device, request(there)),
+                start(&reference, &cpus.devices()[rank], request(host)),
             ));
         }
     }

@@ -144,10 +144,8 @@ impl Bench {
         let none = &Attrs::new();
         let x = self.any(&[a, b, c]);
         let y = self.any(&[a, b, c]);
-        let (with, x_and) = (
-            |name: &str, value: i64| Attrs::new().with(name, value),
-            |other: Tensor| [x.clone(), other],
-        );
+        let with = |name: &str, value: i64| Attrs::new().with(name, value);
+        let x_and = |other: Tensor| [x.clone(), other];
         let [i, j, k] = [a, b, c].map(|size| size as i64);
         self.check(UNARY, none, std::slice::from_ref(&x), 1);
         self.check(SAME_SHAPE, none, &x_and(y.clone()), 1);
@@ -189,7 +187,9 @@ impl Bench {
             self.check("Min Max", none, &x_and(ints(axes)), 0);
         }
         self.check("Prod", none, &x_and(ints(&[0])), 1);
-        (0..3).for_each(|axis| self.check("ArgMax ArgMin", none, &x_and(Tensor::scalar(axis)), 0));
+        for axis in 0..3 {
+            self.check("ArgMax ArgMin", none, &x_and(Tensor::scalar(axis)), 0);
+        }
         self.check(
             "SparseSoftmaxCrossEntropyWithLogits",
             none,
@@ -268,9 +268,9 @@ impl Bench {
 
         let empty = self.any(&[3, 0]);
         self.check("Neg ZerosLike", none, std::slice::from_ref(&empty), 0);
-        (0..2).for_each(|axis| {
-            self.check("Sum Prod Mean", none, &[empty.clone(), Tensor::scalar(axis)], 1)
-        });
+        for axis in 0..2 {
+            self.check("Sum Prod Mean", none, &[empty.clone(), Tensor::scalar(axis)], 1);
+        }
         self.check("MatMul", none, &[empty, self.any(&[0, 2])], 0);
 
         let x = self.any(&[long]);

@@ -76,7 +76,9 @@ fn libraries() -> Result<()> {
 }
 
 fn tally(what: &str, count: usize, faults: &[String]) -> Result<()> {
-    faults.iter().for_each(|fault| println!("{fault}"));
+    for fault in faults {
+        println!("{fault}");
+    }
     println!("{what}: passed {} of {count}", count - faults.len());
     ensure!(count > 0 && faults.is_empty(), Internal, "{} of {count} failed", faults.len());
     Ok(())

@@ -1,11 +1,11 @@
-//! The three targets, in turns with PyTorch on the same card. Every loop ends when the GPU has
+//! Three measurements, in turns with PyTorch on the same card. Every loop ends when the GPU has
 //! finished.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use rondel_collective_executor::{Call, CollectiveExecutor, Key, Merge, Op, Reduction};
+use rondel_collective_executor::{Collective, CollectiveExecutor, Key, ReduceOp, Request};
 use rondel_cuda::Platform;
 use rondel_eager_ctx::Context;
 use rondel_graph_mgr::{Algorithm, Runtime, Session};
@@ -74,13 +74,13 @@ fn ring(platform: &Platform) -> Result<f64> {
         .map(|gpu| gpu.streams().expect("a GPU").upload(&host))
         .collect::<Result<Vec<_>>>()?;
     let all_reduce = || {
-        let call = |input: &Tensor| {
-            Call::new(Key::new(1, 1), 2, Op::AllReduce(Reduction::new(Merge::Sum)), input.clone())
+        let request = |input: &Tensor| {
+            Request::new(Key::new(1, 1), 2, Collective::AllReduce(ReduceOp::Sum), input.clone())
         };
         let calls: Vec<_> = gpus
             .iter()
             .zip(&inputs)
-            .map(|(gpu, input)| start(&executor, gpu, call(input)))
+            .map(|(gpu, input)| start(&executor, gpu, request(input)))
             .collect();
         calls.into_iter().map(finish).collect::<Result<Vec<_>>>()
     };
@@ -142,17 +142,13 @@ pub fn all(platform: &Platform) -> Result<()> {
         .enumerate()
     {
         let (ours, theirs, ratio) = column(index);
-        println!(
-            "{what}: {ours:.2} µs, PyTorch {theirs:.2} µs, ratio {ratio:.2} (target: at most 0.5)"
-        );
+        println!("{what}: {ours:.2} µs, PyTorch {theirs:.2} µs, ratio {ratio:.2}");
     }
     let (ours, copy, ratio) = column(3);
-    let (rate, share) = (
-        |tensors: f64, micros: f64| tensors * RING_BYTES as f64 / micros / 1e3,
-        RING_TRAFFIC / 2.0 / ratio,
-    );
+    let rate = |tensors: f64, micros: f64| tensors * RING_BYTES as f64 / micros / 1e3;
+    let share = RING_TRAFFIC / 2.0 / ratio;
     println!(
-        "a ring all-reduce of 256 MiB: {ours:.0} µs, {:.0} GB/s; a copy: {copy:.0} µs, {:.0} GB/s; {:.0}% (target: 70%)",
+        "a ring all-reduce of 256 MiB: {ours:.0} µs, {:.0} GB/s; a copy: {copy:.0} µs, {:.0} GB/s; {:.0}%",
         rate(RING_TRAFFIC, ours),
         rate(2.0, copy),
         share * 100.0

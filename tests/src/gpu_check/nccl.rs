@@ -42,7 +42,7 @@ fn exercise(clique: &Clique, gpus: &[Arc<Gpu>]) -> Result<()> {
         let others = [
             Collective::ReduceScatter(ReduceOp::Sum),
             Collective::AllGather,
-            Collective::Broadcast(size - 1),
+            Collective::Broadcast(Some(size - 1)),
         ];
         for collective in reductions.into_iter().chain(others) {
             let pair = |(rank, gpu): (usize, &Arc<Gpu>)| {

@@ -95,8 +95,12 @@ fn round(ranks: &mut [Rank]) {
     let transport = ["shm", "tcp"][below(2)];
     ranks[0].tell(&format!("127.0.0.1:0 {transport}"));
     let address = ranks[0].hear("listening");
-    ranks[1..].iter_mut().for_each(|rank| rank.tell(&format!("{address} {transport}")));
-    ranks.iter().for_each(|rank| _ = rank.hear("running"));
+    for rank in &mut ranks[1..] {
+        rank.tell(&format!("{address} {transport}"));
+    }
+    for rank in ranks.iter() {
+        _ = rank.hear("running");
+    }
 
     let paused = below(RANKS);
     let wait = || sleep(Duration::from_millis(below(400) as u64));
@@ -117,8 +121,9 @@ fn round(ranks: &mut [Rank]) {
 }
 
 fn supervise(duration: Duration) {
-    let (start, mut ranks, mut samples) =
-        (Instant::now(), Vec::from_iter((0..RANKS).map(Rank::start)), Vec::new());
+    let start = Instant::now();
+    let mut ranks = Vec::from_iter((0..RANKS).map(Rank::start));
+    let mut samples = Vec::new();
     while start.elapsed() < duration || samples.len() < 12 {
         round(&mut ranks);
         samples.push(ranks[SURVIVOR].footprint());

@@ -89,7 +89,10 @@ impl Steps {
         self.counts[usize::from(outcome.is_err())].fetch_add(1, Relaxed);
         match outcome {
             Ok(sums) => {
-                assert!(sums == vec![Tensor::from([x + x * x; LEN]); 2], "a step gave wrong values")
+                assert!(
+                    sums == vec![Tensor::from([x + x * x; LEN]); 2],
+                    "a step gave wrong values"
+                );
             }
             Err(error) => {
                 assert!(
@@ -98,7 +101,7 @@ impl Steps {
                         (1, Code::DeadlineExceeded) | (2, Code::Cancelled)
                     ),
                     "{error}"
-                )
+                );
             }
         }
     }

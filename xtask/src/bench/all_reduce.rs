@@ -29,8 +29,8 @@ type Program = (&'static str, Command);
 struct Entry {
     label: &'static str,
     options: &'static str,
-    /// The geometric mean that it should reach, and the first size that counts.
-    target: (f64, usize),
+    /// The index of the first size that counts in its geometric mean.
+    first_size: usize,
 }
 
 /// Each race's title, and the ways in which rondel runs it.
@@ -38,22 +38,22 @@ const RACES: [(&str, &[Entry]); 3] = [
     (
         "2 ranks, shared memory",
         &[
-            Entry { label: "2 processes", options: "--transport shm", target: (1.5, 0) },
+            Entry { label: "2 processes", options: "--transport shm", first_size: 0 },
             Entry {
                 label: "2 processes, group buffers",
                 options: "--transport shm --group-buffers",
-                target: (2.5, 2),
+                first_size: 2,
             },
-            Entry { label: "2 threads", options: "--transport thread", target: (2.5, 2) },
+            Entry { label: "2 threads", options: "--transport thread", first_size: 2 },
         ],
     ),
     (
         "2 ranks, TCP",
-        &[Entry { label: "2 processes, TCP", options: "--transport tcp", target: (1.2, 0) }],
+        &[Entry { label: "2 processes, TCP", options: "--transport tcp", first_size: 0 }],
     ),
     (
         "4 ranks, shared memory",
-        &[Entry { label: "4 processes", options: "--transport shm --ranks 4", target: (1.5, 0) }],
+        &[Entry { label: "4 processes", options: "--transport shm --ranks 4", first_size: 0 }],
     ),
 ];
 
@@ -102,9 +102,9 @@ fn peers(with_gloo: bool) -> Result<[Vec<Program>; 3]> {
 fn measure((_, template): &Program, sizes: Range<usize>, flag: Option<&str>) -> Result<Vec<f64>> {
     let mut command = Command::new(template.get_program());
     command.args(template.get_args());
-    SIZES[sizes.clone()]
-        .iter()
-        .for_each(|(bytes, _)| _ = command.args(flag).arg(bytes.to_string()));
+    for (bytes, _) in &SIZES[sizes.clone()] {
+        _ = command.args(flag).arg(bytes.to_string());
+    }
     let output = idle::undisturbed(|| command.read())?;
     let times = records(&output)
         .iter()
@@ -126,9 +126,9 @@ fn race(
             measure(program, sizes.clone(), (index >= peer_count).then_some("--bytes"))
         };
         let round = programs.iter().enumerate().map(run).collect::<Result<Vec<_>>>()?;
-        sizes.clone().for_each(|size| {
-            times[size].push(round.iter().map(|figures| figures[size - sizes.start]).collect())
-        });
+        for size in sizes.clone() {
+            times[size].push(round.iter().map(|figures| figures[size - sizes.start]).collect());
+        }
     }
     Ok(times)
 }
@@ -146,8 +146,8 @@ pub fn main(args: &Args) -> Result<()> {
     let header = SIZES.map(|(_, label)| label).join(" | ");
     let mut speedups = Vec::new();
     let mut summary = format!(
-        "| Speed-up over the best peer | {header} | Geometric mean | Target |\n|---{}|\n",
-        "|--:".repeat(SIZES.len() + 2)
+        "| Speed-up over the best peer | {header} | Geometric mean |\n|---{}|\n",
+        "|--:".repeat(SIZES.len() + 1)
     );
     for (number, ((title, ours), mut programs)) in RACES.into_iter().zip(peers).enumerate() {
         let peer_count = programs.len();
@@ -176,7 +176,7 @@ pub fn main(args: &Args) -> Result<()> {
             println!("| {owner}{label} | {} |", cells(median(&|round| round[index]), ""));
         }
         println!();
-        for (index, &Entry { label, target: (target, first), .. }) in
+        for (index, &Entry { label, first_size: first, .. }) in
             (peer_count..).zip(ours).filter(|_| peer_count > 0)
         {
             let ratios = median(&|round| {
@@ -186,11 +186,7 @@ pub fn main(args: &Args) -> Result<()> {
                 / (SIZES.len() - first) as f64)
                 .exp();
             let from = if first == 0 { String::new() } else { format!(" from {}", SIZES[first].1) };
-            writeln!(
-                summary,
-                "| {label} | {} | {mean:.2}×{from} | {target}× |",
-                cells(ratios, "×")
-            )?;
+            writeln!(summary, "| {label} | {} | {mean:.2}×{from} |", cells(ratios, "×"))?;
             speedups.push((label, ratios));
         }
     }

@@ -12,30 +12,30 @@ use crate::tools::{TENSORFLOW, Venv};
 
 const DIGITS: &str = "tests/conformance/cases/models/train-digits";
 
-/// The graphs that `tf_runtime.py` writes, each with the ratio that rondel aims for.
-const GRAPHS: [(&str, f64); 7] = [
-    ("trivial", 10.0),
-    ("chain-10k", 10.0),
-    ("fan-out-1k", 10.0),
-    ("ping-pong-1k", 10.0),
-    ("loop-10k", 20.0),
-    ("all-reduce-1KiB", 20.0),
-    ("all-reduce-16MiB", 2.0),
+/// The graphs that `tf_runtime.py` writes.
+const GRAPHS: [&str; 7] = [
+    "trivial",
+    "chain-10k",
+    "fan-out-1k",
+    "ping-pong-1k",
+    "loop-10k",
+    "all-reduce-1KiB",
+    "all-reduce-16MiB",
 ];
 
-/// Our workload, the peer's, and the aim.
-const OTHERS: [(&str, &str, f64); 4] = [
-    ("train-digits", "train-digits", 5.0),
-    ("eager-add-16", "torch-eager-add-16", 10.0),
-    ("outfeed-64B", "jax-callback-64B", 100.0),
-    ("outfeed-1MiB", "jax-callback-1MiB", 4.0),
+/// Our workload, and the peer's.
+const OTHERS: [(&str, &str); 4] = [
+    ("train-digits", "train-digits"),
+    ("eager-add-16", "torch-eager-add-16"),
+    ("outfeed-64B", "jax-callback-64B"),
+    ("outfeed-1MiB", "jax-callback-1MiB"),
 ];
 
-/// Workloads that rondel is compared with itself on: the faster setting, the slower, and the aim.
-const SCALING: [(&str, &str, f64); 3] = [
-    ("matmuls-2-threads", "matmuls-1-thread", 1.7),
-    ("chain-2-callers", "chain-1-caller", 1.7),
-    ("layers-2-callers", "layers-1-caller", 1.7),
+/// Workloads that rondel is compared with itself on: the faster setting, and the slower.
+const SCALING: [(&str, &str); 3] = [
+    ("matmuls-2-threads", "matmuls-1-thread"),
+    ("chain-2-callers", "chain-1-caller"),
+    ("layers-2-callers", "layers-1-caller"),
 ];
 
 /// One round's times in microseconds, by workload.
@@ -54,16 +54,18 @@ fn add(times: &mut Times, command: &mut Command, name: Option<&str>) -> Result<V
 
 pub fn main(args: &Args) -> Result<()> {
     // One build makes both programs, since a second would choose other features and start again.
-    let (build, profile) = match args.debug {
-        true => ("test --workspace --no-run", "debug"),
-        false => ("build --release --package rondel --bins --example runtime-bench", "release"),
+    let (build, profile) = if args.debug {
+        ("test --workspace --no-run", "debug")
+    } else {
+        ("build --release --package rondel --bins --example runtime-bench", "release")
     };
     cargo(build.split(' ')).read()?;
     let rondel = target().join(profile).join("rondel");
     let graphs = target().join("bench/graphs");
-    let peers = match args.no_peers {
-        true => None,
-        false => Some((Venv::new("tensorflow", TENSORFLOW)?, Venv::with_torch("jax", &["jax"])?)),
+    let peers = if args.no_peers {
+        None
+    } else {
+        Some((Venv::new("tensorflow", TENSORFLOW)?, Venv::with_torch("jax", &["jax"])?))
     };
 
     let mut rounds = Vec::new();
@@ -77,7 +79,7 @@ pub fn main(args: &Args) -> Result<()> {
                 tensorflow.python().arg("tests/peers/tf_runtime.py").arg(&graphs),
                 None,
             )?;
-            for (name, _) in GRAPHS {
+            for name in GRAPHS {
                 let options =
                     ["--cpus", "2", "--init", "init", "--target", "out", "--no-optimize", "--json"];
                 add(
@@ -107,17 +109,13 @@ pub fn main(args: &Args) -> Result<()> {
             None,
         )?;
         theirs.extend(
-            SCALING.iter().filter_map(|(_, base, _)| Some((base.to_string(), *ours.get(*base)?))),
+            SCALING.iter().filter_map(|(_, base)| Some((base.to_string(), *ours.get(*base)?))),
         );
         rounds.push((ours, theirs));
     }
 
-    println!(
-        "| Workload | rondel, µs | Compared with | µs | Ratio | Aim |\n|---|--:|---|--:|--:|--:|"
-    );
-    for (name, peer, aim) in
-        GRAPHS.map(|(name, aim)| (name, name, aim)).into_iter().chain(OTHERS).chain(SCALING)
-    {
+    println!("| Workload | rondel, µs | Compared with | µs | Ratio |\n|---|--:|---|--:|--:|");
+    for (name, peer) in GRAPHS.map(|name| (name, name)).into_iter().chain(OTHERS).chain(SCALING) {
         let Some(ours) = median(rounds.iter().filter_map(|round| round.0.get(name).copied()))
         else {
             continue;
@@ -128,7 +126,7 @@ pub fn main(args: &Args) -> Result<()> {
         let [theirs, ratio] =
             [theirs, ratio].map(|value| value.map_or("-".into(), |value| format!("{value:.2}")));
         println!(
-            "| {name} | {ours:.3} | {} | {theirs} | {ratio} | {aim} |",
+            "| {name} | {ours:.3} | {} | {theirs} | {ratio} |",
             if peer == name { "TensorFlow" } else { peer }
         );
     }

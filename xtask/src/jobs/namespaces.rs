@@ -28,9 +28,10 @@ fn ip(arguments: &str) -> Result<String> {
         .args(arguments.split(' '))
         .output()
         .map_err(|error| anyhow!("ip (from iproute2): {error}"))?;
-    match output.status.success() {
-        true => Ok(String::from_utf8_lossy(&output.stdout).into()),
-        false => Err(anyhow!("ip {arguments}: {}", String::from_utf8_lossy(&output.stderr))),
+    if output.status.success() {
+        Ok(String::from_utf8_lossy(&output.stdout).into())
+    } else {
+        Err(anyhow!("ip {arguments}: {}", String::from_utf8_lossy(&output.stderr)))
     }
 }
 
@@ -128,7 +129,9 @@ impl<'a> Network<'a> {
 
 impl Drop for Network<'_> {
     fn drop(&mut self) {
-        self.namespaces.iter().for_each(|name| drop(ip(&format!("netns delete {name}"))));
+        for name in &self.namespaces {
+            drop(ip(&format!("netns delete {name}")));
+        }
         let _ = fs::remove_dir_all(&self.folder);
     }
 }

@@ -36,7 +36,7 @@ impl Page {
         while let Some(event) = events.next() {
             match event {
                 Event::Code(span) if is_call_of_cargo(&span) => {
-                    page.commands.push(span.to_string())
+                    page.commands.push(span.to_string());
                 }
                 Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(language))) => {
                     let code = rest_of_block(&mut events);

@@ -6,8 +6,8 @@ mod install;
 
 use anyhow::Result;
 
+use crate::conda;
 use crate::shell::{Run, command, target};
-use crate::{conda, tools};
 
 const APPLE: &str = "aarch64-apple-darwin";
 
@@ -58,20 +58,4 @@ fn apple() -> Result<()> {
     ]);
     check.arg("--target-dir").arg(target().join("apple")).env("RUSTC", bin.join("rustc"));
     check.env("CARGO_TARGET_AARCH64_APPLE_DARWIN_RUSTFLAGS", "--deny warnings").run()
-}
-
-/// Fails if a public interface of `commit` is broken, whatever the version numbers say.
-pub fn semver(commit: &str) -> Result<()> {
-    let mut check = command(tools::cargo_install("cargo-semver-checks")?);
-    check
-        .args([
-            "semver-checks",
-            "--workspace",
-            "--all-features",
-            "--release-type",
-            "minor",
-            "--baseline-rev",
-            commit,
-        ])
-        .run()
 }

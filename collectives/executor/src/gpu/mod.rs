@@ -13,15 +13,16 @@ use rondel_status::{Result, status};
 use rondel_sync::Mutex;
 use rondel_tensor::{DType, Shape, Tensor, bf16, f16};
 
-use crate::{Algorithm, Backend, Call, Meeting, Member, Op, direct};
+use crate::{Algorithm, Backend, Collective, Meeting, Member, Request, direct};
 
 /// Runs collectives among GPUs: by NCCL when each has a card of its own, and otherwise on the ring,
-/// or by plain copies where nothing is reduced. [`Algorithm::Ring`] rules NCCL out.
+/// or by plain copies where nothing is reduced. [`Algorithm::Ring`] rules NCCL out, and
+/// [`Algorithm::Reproducible`] reduces on the host.
 #[derive(Default)]
 pub struct GpuBackend {
     /// `None` if NCCL is not installed.
     cliques: OnceLock<Option<Cliques>>,
-    lanes: Mutex<HashMap<CliqueKey, nccl::Lane>>,
+    queues: Mutex<HashMap<CliqueKey, nccl::CliqueQueue>>,
 }
 
 impl GpuBackend {
@@ -33,13 +34,16 @@ impl GpuBackend {
     /// A backend that uses `cliques`. If they have an id callback, groups across processes use NCCL
     /// too: every process must then have one, and every device a card of its own.
     pub fn with_cliques(cliques: Cliques) -> Self {
-        Self { cliques: Some(cliques).into(), lanes: Mutex::default() }
+        Self { cliques: Some(cliques).into(), queues: Mutex::default() }
     }
 
     /// The cliques, if NCCL suits the meeting. All of its processes come to the same answer.
     fn cliques_for(&self, meeting: &Meeting, gpus: &[Arc<Gpu>]) -> Option<&Cliques> {
-        (meeting.algorithm() != Algorithm::Ring && meeting.call().op != Op::AllToAll)
-            .then_some(())?;
+        if meeting.algorithm() != Algorithm::Auto
+            || meeting.request().signature.collective == Collective::AllToAll
+        {
+            return None;
+        }
         if let Some(peers) = meeting.peers() {
             let all_gpus = peers.iter().all(|peer| peer.name.kind.as_deref() == Some("GPU"));
             let cliques = self.cliques.get()?.as_ref()?;
@@ -48,23 +52,28 @@ impl GpuBackend {
         }
         let shares =
             |index: usize| gpus[..index].iter().any(|other| other.card() == gpus[index].card());
-        (gpus.len() > 1 && !(0..gpus.len()).any(shares)).then_some(())?;
+        if gpus.len() < 2 || (0..gpus.len()).any(shares) {
+            return None;
+        }
         self.cliques.get_or_init(|| Nccl::open().ok().map(Cliques::new)).as_ref()
     }
 }
 
 impl Backend for GpuBackend {
     fn take(&self, meeting: Meeting) -> Option<Meeting> {
-        let reduces = matches!(meeting.call().op, Op::AllReduce(_) | Op::ReduceScatter(_));
+        let reduces = meeting.request().signature.reduces();
+        if reduces && meeting.algorithm() == Algorithm::Reproducible {
+            return Some(meeting);
+        }
         let gpus: Option<Vec<_>> =
             meeting.members.iter().map(|member| Gpu::shared(&member.device)).collect();
-        let Some(gpus) =
-            gpus.filter(|_| !reduces || Compiler::TYPES.contains(&meeting.call().dtype))
+        let Some(gpus) = gpus
+            .filter(|_| !reduces || Compiler::TYPES.contains(&meeting.request().signature.dtype))
         else {
             return Some(meeting);
         };
         let on_device = |member: &Member| {
-            member.call.input().is_some_and(|input| input.device_buffer().is_some())
+            member.request.input().is_some_and(|input| input.device_buffer().is_some())
         };
         let is_local = meeting.peers.is_none();
         let is_on_device = meeting.members.iter().any(on_device);
@@ -72,8 +81,8 @@ impl Backend for GpuBackend {
             return Some(meeting);
         }
         if let Some(cliques) = self.cliques_for(&meeting, &gpus) {
-            match nccl::Lane::of(&self.lanes, cliques, &meeting, gpus) {
-                Ok(lane) => lane.submit(meeting),
+            match nccl::CliqueQueue::of(&self.queues, cliques, &meeting, gpus) {
+                Ok(queue) => queue.submit(meeting),
                 Err(status) => meeting.fail(&status),
             }
         } else if reduces && is_on_device {
@@ -95,11 +104,11 @@ impl std::fmt::Debug for GpuBackend {
 }
 
 /// The shape of each member's result.
-fn result_shape(call: &Call) -> Shape {
-    let mut shape = call.shape.clone();
-    match call.op {
-        Op::AllGather => shape[0] = shape[0].saturating_mul(call.size),
-        Op::ReduceScatter(_) => shape[0] /= call.size,
+fn result_shape(request: &Request) -> Shape {
+    let mut shape = request.signature.shape.clone();
+    match request.signature.collective {
+        Collective::AllGather => shape[0] = shape[0].saturating_mul(request.signature.size),
+        Collective::ReduceScatter(_) => shape[0] /= request.signature.size,
         _ => {}
     }
     shape
@@ -128,9 +137,9 @@ fn divide(gpu: &Gpu, values: &Tensor, divisor: u32) -> Result<()> {
 fn exchange(mut members: Vec<Member>, gpus: &[Arc<Gpu>]) {
     let inputs: Vec<_> = members.iter_mut().filter_map(Member::take_input).collect();
     let collect = |(member, gpu): (&Member, &Arc<Gpu>)| {
-        let result = gpu.allocate(member.call.dtype, result_shape(&member.call))?;
+        let result = gpu.allocate(member.request.signature.dtype, result_shape(&member.request))?;
         for (index, input) in inputs.iter().enumerate() {
-            let splits = member.call.op == Op::AllToAll;
+            let splits = member.request.signature.collective == Collective::AllToAll;
             let part = if splits {
                 direct::part(input, member.rank, inputs.len())?
             } else {
@@ -141,5 +150,7 @@ fn exchange(mut members: Vec<Member>, gpus: &[Arc<Gpu>]) {
         Ok(result)
     };
     let results: Vec<_> = members.iter().zip(gpus).map(collect).collect();
-    members.into_iter().zip(results).for_each(|(member, result)| member.finish(result));
+    for (member, result) in members.into_iter().zip(results) {
+        member.finish(result);
+    }
 }

@@ -1,5 +1,5 @@
-//! Collectives by NCCL. Each clique has a *lane*: a thread that sets it up, queues its collectives
-//! and watches them.
+//! Collectives by NCCL. Each clique has a thread that sets it up, queues its collectives and watches
+//! them.
 //!
 //! NCCL needs every rank to queue collectives in one order, and meetings form in any. So the
 //! process of rank 0 numbers them as it queues them and sends each *ticket* to the others, which
@@ -17,13 +17,12 @@ use std::time::Duration;
 use rondel_cuda::Gpu;
 use rondel_device::{GlobalDeviceId, Streams};
 use rondel_nccl::{Clique, CliqueKey, Cliques, Collective, IdRequest, ReduceOp, Running};
-use rondel_simd::Merge;
-use rondel_status::{Result, Status, bail, status};
+use rondel_status::{Result, Status, status};
 use rondel_sync::{CancelToken, Deadline, Mutex, Registration};
 use rondel_tensor::{DType, Tensor};
 
 use super::{divide, result_shape};
-use crate::{Cluster, Key, Meeting, Op, Reduction, Route};
+use crate::{Cluster, Key, Meeting, Route};
 
 /// How long a set-up may take, if its members have no timeout of their own.
 const SET_UP_TIMEOUT: Duration = Duration::from_secs(600);
@@ -42,20 +41,20 @@ struct Job {
 }
 
 #[derive(Clone)]
-pub struct Lane(Sender<Job>);
+pub struct CliqueQueue(Sender<Job>);
 
-impl Lane {
-    /// The lane of the meeting's devices. Its thread ends when `lanes` is dropped and its last
+impl CliqueQueue {
+    /// The queue of the meeting's devices. Its thread ends when `queues` is dropped and its last
     /// collective is over.
     pub fn of(
-        lanes: &Mutex<HashMap<CliqueKey, Self>>,
+        queues: &Mutex<HashMap<CliqueKey, Self>>,
         cliques: &Cliques,
         meeting: &Meeting,
         gpus: Vec<Arc<Gpu>>,
     ) -> Result<Self> {
-        let mut lanes = lanes.lock();
-        let vacant = match lanes.entry(CliqueKey::new(meeting.global_ids())?) {
-            Entry::Occupied(lane) => return Ok(lane.get().clone()),
+        let mut queues = queues.lock();
+        let vacant = match queues.entry(CliqueKey::new(meeting.global_ids())?) {
+            Entry::Occupied(queue) => return Ok(queue.get().clone()),
             Entry::Vacant(vacant) => vacant,
         };
         let local =
@@ -63,8 +62,15 @@ impl Lane {
         let cliques = cliques.clone();
         let key = vacant.key().clone();
         let (jobs, queue) = channel();
-        let (clique, launched, waiting, running) = Default::default();
-        let worker = Worker { cliques, key, local, clique, launched, waiting, running };
+        let worker = Worker {
+            cliques,
+            key,
+            local,
+            clique: None,
+            launched: 0,
+            waiting: VecDeque::new(),
+            running: VecDeque::new(),
+        };
         let thread = std::thread::Builder::new()
             .name("rondel-nccl".into())
             .spawn(move || worker.serve(&queue));
@@ -80,7 +86,7 @@ impl Lane {
         let mut job =
             Job { meeting, ticket: None, cancel: cancel.clone(), registrations: Vec::new() };
         let Some((cluster, routes)) = routes else { return self.send(job) };
-        let key = job.meeting.call().key;
+        let key = job.meeting.request().key;
         let aborter = cluster.clone();
         job.registrations
             .extend(job.meeting.members.iter().map(|member| member.token.forward_to(&cancel)));
@@ -90,7 +96,7 @@ impl Lane {
             None => self.send(job),
             Some(route) => {
                 let ticketed = move |ticket: Result<Tensor>| {
-                    self.send(Job { ticket: Some(ticket.and_then(|ticket| ticket.item())), ..job })
+                    self.send(Job { ticket: Some(ticket.and_then(|ticket| ticket.item())), ..job });
                 };
                 cluster.recv(route, Box::new(ticketed));
             }
@@ -107,7 +113,7 @@ impl Lane {
 /// The routes from rank 0 to the first member of every other process, if there are others.
 fn ticket_routes(meeting: &Meeting) -> Option<(Arc<dyn Cluster>, Vec<Route>)> {
     let (cluster, peers) = meeting.options.cluster.clone().zip(meeting.peers())?;
-    let key @ Key { group, instance, frame, iteration, .. } = meeting.call().key;
+    let key @ Key { group, instance, frame, iteration, .. } = meeting.request().key;
     let is_first =
         |&rank: &usize| peers[..rank].iter().all(|earlier| earlier.process != peers[rank].process);
     let route = |rank: usize| {
@@ -147,7 +153,9 @@ impl Worker {
             }
             if let Err(cause) = self.advance() {
                 self.reset(&cause);
-                self.waiting.drain(..).for_each(|job| job.meeting.fail(&cause));
+                for job in self.waiting.drain(..) {
+                    job.meeting.fail(&cause);
+                }
             }
         }
     }
@@ -158,7 +166,9 @@ impl Worker {
             self.clique.take().map_or_else(|| cause.clone(), |clique| clique.abort(cause.clone()));
         self.launched = 0;
         let jobs: Vec<_> = self.running.drain(..).map(|(job, ..)| job).collect();
-        jobs.into_iter().for_each(|job| job.meeting.fail(&cause));
+        for job in jobs {
+            job.meeting.fail(&cause);
+        }
     }
 
     fn advance(&mut self) -> Result<()> {
@@ -186,25 +196,23 @@ impl Worker {
             let (Job { meeting, registrations, .. }, _, results) =
                 self.running.pop_front().expect("seen above");
             drop(registrations);
-            meeting
-                .into_members()
-                .into_iter()
-                .zip(results)
-                .for_each(|(member, result)| member.finish(Ok(result)));
+            for (member, result) in meeting.into_members().into_iter().zip(results) {
+                member.finish(Ok(result));
+            }
         }
         Ok(())
     }
 
     fn launch(&mut self, job: &mut Job) -> Result<(Running, Vec<Tensor>)> {
-        let (collective, divisor) = translate(&job.meeting)?;
+        let (collective, divisor) = nccl_part(&job.meeting)?;
         let mut buffers = Vec::new();
         for (member, (_, gpu)) in job.meeting.members.iter_mut().zip(&self.local) {
             let input = member
                 .take_input()
                 .map(|input| gpu.reach(&input).map(|input| input.into_owned()))
                 .transpose()?;
-            let dtype = member.call.dtype;
-            let shape = result_shape(&member.call);
+            let dtype = member.request.signature.dtype;
+            let shape = result_shape(&member.request);
             let output = match &input {
                 Some(input) if input.is_unique() && *input.shape() == shape => input.clone(),
                 _ => gpu.allocate(dtype, shape)?,
@@ -223,7 +231,7 @@ impl Worker {
         }
         self.launched += 1;
 
-        let deadline = Deadline::after(job.meeting.call().timeout.unwrap_or(SET_UP_TIMEOUT));
+        let deadline = Deadline::after(job.meeting.request().timeout.unwrap_or(SET_UP_TIMEOUT));
         let clique = match &mut self.clique {
             Some(clique) => clique,
             none => {
@@ -248,25 +256,18 @@ impl Worker {
     }
 }
 
-/// NCCL's collective, and what its result is still to be divided by.
-fn translate(meeting: &Meeting) -> Result<(Collective, u32)> {
-    let call = meeting.call();
-    let op = |reduction: &Reduction| match reduction.merge {
-        Merge::Sum => Ok(ReduceOp::Sum),
-        Merge::Product => Ok(ReduceOp::Product),
-        Merge::Min => Ok(ReduceOp::Min),
-        Merge::Max => Ok(ReduceOp::Max),
-        other => Err(status!(Unimplemented, "NCCL has no {other:?}")),
+/// What NCCL runs, and what its result is still to be divided by. NCCL's own mean scales each input
+/// first, which would round differently from the other ways.
+fn nccl_part(meeting: &Meeting) -> Result<(Collective, u32)> {
+    let signature = &meeting.request().signature;
+    let collective = match signature.collective {
+        Collective::AllReduce(ReduceOp::Mean) => Collective::AllReduce(ReduceOp::Sum),
+        Collective::ReduceScatter(ReduceOp::Mean) => Collective::ReduceScatter(ReduceOp::Sum),
+        Collective::Broadcast(_) => Collective::Broadcast(meeting.source()),
+        other => other,
     };
-    Ok(match (&call.op, meeting.source()) {
-        (Op::AllReduce(reduction), _) => {
-            (Collective::AllReduce(op(reduction)?), reduction.divisor(call.size))
-        }
-        (Op::ReduceScatter(reduction), _) => {
-            (Collective::ReduceScatter(op(reduction)?), reduction.divisor(call.size))
-        }
-        (Op::AllGather, _) => (Collective::AllGather, 1),
-        (Op::Broadcast, Some(source)) => (Collective::Broadcast(source), 1),
-        _ => bail!(InvalidArgument, "NCCL cannot run {call}"),
-    })
+    if !signature.reduces() {
+        return Ok((collective, 1));
+    }
+    Ok((collective, signature.arithmetic(signature.dtype)?.divisor))
 }

@@ -16,7 +16,8 @@ use rondel_status::{Result, bail};
 use rondel_tensor::{DType, Tensor};
 
 use crate::ring::check_chunk;
-use crate::{Member, Op, RingBuffer};
+use crate::signature::element_type;
+use crate::{Member, RingBuffer};
 
 /// The most elements in one kernel, which counts them in 31 bits.
 const PIECE: usize = 1 << 30;
@@ -51,30 +52,31 @@ fn convert(gpu: &Gpu, input: &Tensor, dtype: DType) -> Result<Tensor> {
 impl GpuBuffer {
     pub fn open(member: &mut Member, widen: bool) -> Result<Self> {
         let input = member.take_input();
-        let call = &member.call;
-        let (Some(gpu), Some(mut input), Op::AllReduce(reduction) | Op::ReduceScatter(reduction)) =
-            (Gpu::shared(&member.device), input, &call.op)
+        let request = &member.request;
+        let (Some(gpu), Some(mut input), Some(op)) =
+            (Gpu::shared(&member.device), input, request.signature.collective.reduce_op())
         else {
-            bail!(InvalidArgument, "{call} is no reduction on a GPU");
+            bail!(InvalidArgument, "{request} is no reduction on a GPU");
         };
-        if input.device_buffer().is_none() || (call.size == 1 && !input.is_unique()) {
+        if input.device_buffer().is_none() || (request.signature.size == 1 && !input.is_unique()) {
             input = gpu.duplicate(&input)?;
         }
-        if widen && matches!(call.dtype, DType::F16 | DType::BF16) {
+        if widen && element_type(input.dtype())?.is_half() {
             input = convert(&gpu, &input, DType::F32)?;
         }
-        let (values, original) = match input.is_unique() {
-            true => (input, None),
-            false => (gpu.allocate(input.dtype(), input.shape().clone())?, Some(input)),
+        let (values, original) = if input.is_unique() {
+            (input, None)
+        } else {
+            (gpu.allocate(input.dtype(), input.shape().clone())?, Some(input))
         };
-        let merge = match reduction.merge {
+        let merge = match op.merge() {
             Merge::Sum => Function::Add,
             Merge::Product => Function::Mul,
             Merge::Min => Function::Min,
             Merge::Max => Function::Max,
             other => bail!(Unimplemented, "there is no GPU kernel for {other:?}"),
         };
-        let divisor = reduction.divisor(call.size);
+        let divisor = request.signature.arithmetic(values.dtype())?.divisor;
         let written = HashSet::new();
         Ok(Self { gpu, original, written, values, merge, divisor })
     }

@@ -139,7 +139,7 @@ impl<'a> Star<'a> {
         while arrived.iter().any(Option::is_none) {
             match acceptor.accept_error() {
                 Some(error) => {
-                    waiter.expect(format!("{} (cannot accept: {error})", missing(&arrived)))
+                    waiter.expect(format!("{} (cannot accept: {error})", missing(&arrived)));
                 }
                 None => waiter.expect(missing(&arrived)),
             }

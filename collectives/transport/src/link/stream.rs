@@ -61,7 +61,8 @@ impl Stream {
         }
         if self.start + target > self.inbox.len() * WORD {
             cast_slice_mut::<_, u8>(&mut self.inbox).copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.buffered());
+            self.end = self.buffered();
+            self.start = 0;
             let missing = target.div_ceil(WORD).saturating_sub(self.inbox.len());
             self.inbox.reserve_exact(missing);
             self.inbox.resize(self.inbox.len() + missing, 0);
@@ -134,7 +135,8 @@ impl Link for Stream {
     fn release(&mut self) {
         self.start += frame_len(self.body_len().expect("a message is waiting") as usize);
         if self.buffered() == 0 {
-            (self.start, self.end) = (0, 0);
+            self.start = 0;
+            self.end = 0;
             if self.frugal {
                 self.inbox = Vec::new();
             }

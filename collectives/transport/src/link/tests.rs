@@ -19,13 +19,17 @@ const MAX: usize = 20_000;
 type Ends = [Box<dyn Link>; 2];
 
 fn nonblocking(sockets: [Socket; 2]) -> [Arc<Socket>; 2] {
-    sockets.iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+    for socket in &sockets {
+        socket.set_nonblocking(true).unwrap();
+    }
     sockets.map(Arc::new)
 }
 
 fn local_sockets() -> [Arc<Socket>; 2] {
     let sockets: [Socket; 2] = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap().into();
-    sockets.iter().for_each(|socket| socket.set_send_buffer_size(1).unwrap());
+    for socket in &sockets {
+        socket.set_send_buffer_size(1).unwrap();
+    }
     nonblocking(sockets)
 }
 
@@ -36,7 +40,9 @@ fn every_kind() -> Vec<Ends> {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let tcp =
         [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0];
-    tcp.iter().for_each(|socket| socket.set_nodelay(true).unwrap());
+    for socket in &tcp {
+        socket.set_nodelay(true).unwrap();
+    }
     let mut kinds: Vec<Ends> = vec![
         Pipe::pair(MAX).unwrap().map(|pipe| Box::new(pipe) as _),
         streams(nonblocking(tcp.map(Socket::from)), false),
@@ -96,12 +102,16 @@ fn both_ends_can_send_their_full_depth_before_receiving() {
     for ends in every_kind() {
         let run = |mut link: Box<dyn Link>| {
             let waker = Waker::new().unwrap();
-            (0..DEPTH).for_each(|index| send(&mut *link, &waker, index, MAX));
-            (0..DEPTH).for_each(|index| expect(&mut *link, &waker, index, MAX));
+            for index in 0..DEPTH {
+                send(&mut *link, &waker, index, MAX);
+            }
+            for index in 0..DEPTH {
+                expect(&mut *link, &waker, index, MAX);
+            }
         };
-        ends.map(|link| std::thread::spawn(move || run(link)))
-            .into_iter()
-            .for_each(|thread| thread.join().unwrap());
+        for thread in ends.map(|link| std::thread::spawn(move || run(link))) {
+            thread.join().unwrap();
+        }
     }
 }
 
@@ -133,10 +143,14 @@ proptest! {
             std::thread::scope(|scope| {
                 scope.spawn(move || {
                     let waker = Waker::new().unwrap();
-                    lens.iter().enumerate().for_each(|(index, &len)| send(&mut *sender, &waker, index, len));
+                    for (index, &len) in lens.iter().enumerate() {
+send(&mut *sender, &waker, index, len);
+}
                 });
                 let waker = Waker::new().unwrap();
-                lens.iter().enumerate().for_each(|(index, &len)| expect(&mut *receiver, &waker, index, len));
+                for (index, &len) in lens.iter().enumerate() {
+expect(&mut *receiver, &waker, index, len);
+}
                 assert_eq!(block(&mut *receiver, MESSAGE, &waker, |link| link.try_recv(0)), Err(Closed));
             });
         }

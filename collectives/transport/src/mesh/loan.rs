@@ -3,8 +3,22 @@
 //! A thread reads and writes any buffer by its address. A process maps a
 //! [`SharedBuffer`](crate::SharedBuffer), read-only. [`flags`](crate::link::flags) says how an
 //! access stays within its loan.
+//!
+//! # A race that is accepted
+//! A process cannot make its peer wait, since it may be stopped at any moment. So it reads first,
+//! and checks afterwards that the loan was still open, as the reader of a sequence lock does. If the
+//! owner has failed and left the call meanwhile, it may have written the bytes under the reader's
+//! `&[u8]`. By Rust's memory model that is a data race, and so undefined. We rely on three facts:
+//!
+//! - The writer is another process, through a mapping that the compiler cannot see.
+//! - The bytes only pass through arithmetic and copies, on types of which every pattern is valid.
+//!   No index, length or address depends on them.
+//! - The check then fails the call, whose output is unspecified.
+//!
+//! Threads have no such race: they pin the loan, and its owner waits for them.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -98,7 +112,9 @@ impl Mesh {
         };
         for peer in peers() {
             loan.mesh.wait(peer, Want::default(), |_| Ok(true))?;
-            loan.pipe(peer).inspect(|pipe| pipe.flags().lend());
+            if let Some(pipe) = loan.pipe(peer) {
+                pipe.flags().lend();
+            }
             loan.mesh.send_tagged(peer, OFFER, bytemuck::bytes_of(&[a, b, c, d, len as u64]))?;
         }
         let mut readable = true;
@@ -174,8 +190,8 @@ impl Loan<'_> {
         let rank = self.mesh.rank();
         let len = range.len();
         self.visit(range, peers, |at| {
-            // SAFETY: the caller rules out writes during the loan. A process that has left the call
-            // may be writing, and then `visit` fails; any bytes are valid.
+            // SAFETY: the caller rules out writes during the loan. For a process that has left the
+            // call, see the race at the top of this file.
             let theirs: SmallVec<[&[u8]; 8]> = peers
                 .iter()
                 .map(|&peer| unsafe { std::slice::from_raw_parts(at(peer), len) })
@@ -246,10 +262,9 @@ struct Pins<'a> {
 
 impl Drop for Pins<'_> {
     fn drop(&mut self) {
-        self.peers
-            .iter()
-            .filter_map(|&peer| self.loan.pipe(peer))
-            .for_each(|pipe| pipe.flags().unpin());
+        for pipe in self.peers.iter().filter_map(|&peer| self.loan.pipe(peer)) {
+            pipe.flags().unpin();
+        }
     }
 }
 
@@ -264,5 +279,11 @@ impl Drop for Loan<'_> {
                 std::thread::yield_now();
             }
         }
+    }
+}
+
+impl fmt::Debug for Loan<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loan").field("len", &self.len).finish_non_exhaustive()
     }
 }

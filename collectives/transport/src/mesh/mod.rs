@@ -59,7 +59,7 @@ pub struct Mesh {
     /// Set by the call's first slow wait, so that a fast call never reads the clock.
     deadline: Option<Deadline>,
     /// When a spared call gives up, from its first sight of the failure.
-    reprieve: OnceLock<Deadline>,
+    grace_end: OnceLock<Deadline>,
     timeout: Duration,
     interrupt: Option<Interrupt>,
     pace: pace::Pace,
@@ -123,7 +123,7 @@ impl Mesh {
             topology,
             signature: Signature { words: [0; 2], describe: |_| "the forming of the group".into() },
             deadline: None,
-            reprieve: OnceLock::new(),
+            grace_end: OnceLock::new(),
             timeout,
             interrupt,
             mappings: loan::Mappings::default(),
@@ -220,7 +220,8 @@ impl Mesh {
     pub fn begin(&mut self, signature: Signature) -> Result<()> {
         let calls = &self.mailbox.group.calls_entered;
         calls.store(calls.load(Relaxed) + 1, Relaxed);
-        (self.signature, self.deadline) = (signature, None);
+        self.signature = signature;
+        self.deadline = None;
         self.pace.core = sys::current_core();
         self.mailbox.check()
     }

@@ -18,7 +18,7 @@ use crate::sys;
 /// How long a closed link waits for the control link to say why.
 const EXPLANATION: Duration = Duration::from_millis(400);
 /// How long a call may go on after a failure that began in a later call.
-const REPRIEVE: Duration = Duration::from_millis(500);
+const GRACE: Duration = Duration::from_millis(500);
 /// How long the search for an absent rank may take.
 const INQUIRY: Duration = Duration::from_millis(250);
 
@@ -32,10 +32,10 @@ impl Mesh {
     pub(super) fn check(&self) -> Result<Deadline> {
         let Err(failure) = self.mailbox.check() else { return Ok(Deadline::NEVER) };
         let group = &self.mailbox.group;
-        let reprieve = *self.reprieve.get_or_init(|| REPRIEVE.into());
+        let grace_end = *self.grace_end.get_or_init(|| GRACE.into());
         let spared =
             (1..=group.calls_spared.load(Relaxed)).contains(&group.calls_entered.load(Relaxed));
-        if spared && !reprieve.has_passed() { Ok(reprieve) } else { Err(failure) }
+        if spared && !grace_end.has_passed() { Ok(grace_end) } else { Err(failure) }
     }
 
     /// Repeats `attempt` on the link to `peer` until it succeeds.
@@ -132,12 +132,12 @@ impl Mesh {
                 self.links.iter_mut().enumerate().filter_map(arm).unzip();
             let done = self.try_once(peer, attempt)?;
             if !done {
-                let reprieve = self.check()?;
+                let grace_end = self.check()?;
                 if deadline.has_passed() {
                     return Err(self.timed_out(peer));
                 }
                 watches.push(waker.watch());
-                sys::poll(&mut watches, deadline.min(next_check).min(reprieve));
+                sys::poll(&mut watches, deadline.min(next_check).min(grace_end));
                 if watches.pop().is_some_and(|watch| watch.signalled) {
                     waker.reset();
                 }
@@ -148,7 +148,9 @@ impl Mesh {
                 .filter(|(_, watch)| watch.signalled)
                 .map(|(rank, _)| (rank, true));
             for (rank, signalled) in signalled.chain([(peer, false)]) {
-                self.links[rank].iter_mut().for_each(|link| link.disarm(signalled));
+                if let Some(link) = &mut self.links[rank] {
+                    link.disarm(signalled);
+                }
             }
             if done || self.try_once(peer, attempt)? {
                 return Ok(());

@@ -55,7 +55,7 @@ impl Shared {
                     break Failure::Refused(Verdict::Retired);
                 }
                 Some(Channel::Dialling) => {
-                    drop(self.dialled.wait(state, limit.deadline.min(CHECK_INTERVAL.into())))
+                    drop(self.dialled.wait(state, limit.deadline.min(CHECK_INTERVAL.into())));
                 }
                 None => {
                     state.channels.insert(key, Channel::Dialling);

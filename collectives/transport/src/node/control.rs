@@ -96,7 +96,7 @@ impl Shared {
             {
                 // It may have left in good order. If it died, its neighbours fail its groups.
                 shared.update(|state, deferred| {
-                    shared.depart(state, rank, Departure::Lost, deferred)
+                    shared.depart(state, rank, Departure::Lost, deferred);
                 });
             }
         };
@@ -277,7 +277,7 @@ impl Shared {
                 }
                 match state.groups.get(&id).cloned() {
                     Some(group) => {
-                        self.abort_locked(state, &group, &cause, Some(code >> 8), deferred)
+                        self.abort_locked(state, &group, &cause, Some(code >> 8), deferred);
                     }
                     None if state.aborted.iter().any(|(known, _)| *known == id) => {}
                     None => remember(&mut state.aborted, (id, cause)),

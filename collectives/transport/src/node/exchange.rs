@@ -42,7 +42,9 @@ impl Outgoing {
     fn finish(self, result: Result<()>, deferred: &mut Deferred) {
         deferred.push(move || {
             drop(self.payload);
-            self.done.into_iter().for_each(|done| done(result.clone()));
+            if let Some(done) = self.done {
+                done(result.clone());
+            }
         });
     }
 }
@@ -182,7 +184,8 @@ impl Exchange {
                 if self.mid_parcel {
                     break;
                 }
-                (*sent, pieces) = (end, pieces + 1);
+                *sent = end;
+                pieces += 1;
                 self.parcels.pop_front_if(|_| rest == 0);
             } else if let Some(transfer) = self.flowing.front_mut() {
                 let rest = (*transfer.payload).as_ref().get(transfer.sent..).unwrap_or_default();
@@ -345,10 +348,10 @@ impl Exchange {
                 }
             }
             [kind::BULK, group, rest] => {
-                self.inlets.piece(group, Lane::Bulk, body, rest, deferred)?
+                self.inlets.piece(group, Lane::Bulk, body, rest, deferred)?;
             }
             [kind::URGENT, group, rest] => {
-                self.inlets.piece(group, Lane::Urgent, body, rest, deferred)?
+                self.inlets.piece(group, Lane::Urgent, body, rest, deferred)?;
             }
             [kind::CREDIT, bytes, _] => self.credit = self.credit.saturating_add(bytes as usize),
             [kind::WITHDRAW, ..] => {
@@ -387,9 +390,13 @@ impl Exchange {
                 freed.push(transfer.key.clone());
             }
         }
-        freed.iter().for_each(|key| self.pair_up(key, deferred));
+        for key in &freed {
+            self.pair_up(key, deferred);
+        }
         let any = !cancelled.is_empty();
-        cancelled.into_iter().for_each(|receiver| receiver.finish(Err(cause.clone()), deferred));
+        for receiver in cancelled {
+            receiver.finish(Err(cause.clone()), deferred);
+        }
         any
     }
 
@@ -407,13 +414,19 @@ impl Exchange {
             } else if index == 0 && self.mid_piece {
                 let done = transfer.done.take();
                 let cause = cause.clone();
-                deferred.push(move || done.into_iter().for_each(|done| done(Err(cause.clone()))));
+                deferred.push(move || {
+                    if let Some(done) = done {
+                        done(Err(cause.clone()));
+                    }
+                });
                 self.flowing.push_back(transfer);
             } else {
                 failed.push(transfer);
             }
         }
-        failed.into_iter().for_each(|transfer| transfer.finish(Err(cause.clone()), deferred));
+        for transfer in failed {
+            transfer.finish(Err(cause.clone()), deferred);
+        }
     }
 
     /// The peer is gone. What has arrived whole can still be received.
@@ -455,7 +468,9 @@ impl Exchange {
             .filter(|(_, transfer)| select(transfer))
             .map(|(&id, _)| id)
             .collect();
-        ids.into_iter().for_each(|id| self.remove(id, Err(cause.clone()), deferred));
+        for id in ids {
+            self.remove(id, Err(cause.clone()), deferred);
+        }
         self.queues.retain(|_, queue| {
             queue.unclaimed.retain(|id| self.incoming.contains_key(id));
             !queue.receivers.is_empty() || !queue.unclaimed.is_empty()

@@ -132,10 +132,9 @@ impl Inlets {
 
     /// Ends a group's lanes after the messages that have arrived whole.
     pub fn end(&mut self, group: u64, cause: &Status, deferred: &mut Deferred) {
-        self.0
-            .iter()
-            .filter(|inlet| inlet.group == group)
-            .for_each(|inlet| inlet.deliver(Err(cause.clone()), deferred));
+        for inlet in self.0.iter().filter(|inlet| inlet.group == group) {
+            inlet.deliver(Err(cause.clone()), deferred);
+        }
     }
 
     pub fn remove(&mut self, group: u64) {

@@ -23,7 +23,9 @@ fn two_deliveries_against_a_listener_that_comes() {
         });
         let record = heard.clone();
         outlet.drain(Some(Box::new(move |message| record.lock().extend(message.unwrap()))));
-        deliveries.into_iter().for_each(|delivery| delivery.join().unwrap());
+        for delivery in deliveries {
+            delivery.join().unwrap();
+        }
         assert_eq!(*heard.lock(), [0, 1]);
     });
 }

@@ -148,7 +148,9 @@ impl Mailbox {
             let outlet = outlet.ok_or_else(|| {
                 status!(FailedPrecondition, "that lane from rank {from} has a listener")
             })?;
-            gone.into_iter().for_each(|gone| outlet.push(Err(gone)));
+            if let Some(gone) = gone {
+                outlet.push(Err(gone));
+            }
             Ok(outlet)
         });
         match outlet {
@@ -217,7 +219,9 @@ impl Mailbox {
     /// Handles what has come from one rank, running the callbacks on this thread. That is never
     /// needed, but a thread that waits for a transfer gets it tens of microseconds sooner this way.
     pub fn poll(&self, from: usize) {
-        self.group.members.get(from).inspect(|&&rank| self.node.assist(rank));
+        if let Some(&rank) = self.group.members.get(from) {
+            self.node.assist(rank);
+        }
     }
 
     /// Moves transfers and runs their callbacks on this thread, until `ready` holds or `budget` is
@@ -315,5 +319,11 @@ impl fmt::Debug for Mailbox {
             .field("rank", &self.rank())
             .field("size", &self.size())
             .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Alarm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Alarm").field("key", &self.key).finish_non_exhaustive()
     }
 }

@@ -74,12 +74,11 @@ impl Shared {
         loop {
             self.waker.reset();
             if leaving.is_none() && self.stopping.load(Relaxed) {
-                (leaving, acceptor) = (Some(LINGER.into()), None);
-                self.state
-                    .lock()
-                    .peers
-                    .values_mut()
-                    .for_each(|peer| peer.exchange.post([kind::GOODBYE, 0, 0], &[]));
+                leaving = Some(LINGER.into());
+                acceptor = None;
+                for peer in self.state.lock().peers.values_mut() {
+                    peer.exchange.post([kind::GOODBYE, 0, 0], &[]);
+                }
             }
             if let Some(acceptor) = &mut acceptor
                 && (watches.iter().skip(watched.len()).any(|watch: &Watch| watch.signalled)

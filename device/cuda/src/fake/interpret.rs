@@ -33,7 +33,9 @@ impl Port<'_> {
     }
 
     fn set_bits(&self, at: isize, bits: u64) {
-        self.element(at).iter().zip(bits.to_le_bytes()).for_each(|(cell, byte)| cell.set(byte));
+        for (cell, byte) in self.element(at).iter().zip(bits.to_le_bytes()) {
+            cell.set(byte);
+        }
     }
 
     fn integer(&self, at: isize) -> i128 {
@@ -141,9 +143,13 @@ fn multiply(command: &Command, [out, a, b, _]: &[Port<'_>; 4]) {
             let mut sums = vec![0.0; n as usize];
             for (k, row) in (0..).zip(rows.chunks(n as usize)) {
                 let factor = a.get(batch * left[0] + i * left[1] + k * left[2]);
-                sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += factor * value);
+                for (sum, value) in sums.iter_mut().zip(row) {
+                    *sum += factor * value;
+                }
             }
-            (0..).zip(sums).for_each(|(j, sum)| out.set((batch * m + i) * n + j, sum));
+            for (j, sum) in (0..).zip(sums) {
+                out.set((batch * m + i) * n + j, sum);
+            }
         }
     }
 }
@@ -157,9 +163,9 @@ fn step(command: &Command, ports: &[Port<'_>; 4], i: isize) {
             let mut at = [0; 4];
             let mut rest = i;
             for axis in (0..usize::from(command.rank)).rev() {
-                (0..4).for_each(|slot| {
-                    at[slot] += rest % dims[axis] * command.strides[slot][axis] as isize
-                });
+                for (at, strides) in at.iter_mut().zip(&command.strides) {
+                    *at += rest % dims[axis] * strides[axis] as isize;
+                }
                 rest /= dims[axis];
             }
             map(Function::ALL[usize::from(command.function)], ports, at);
@@ -233,7 +239,7 @@ fn map(function: Function, [out, a, b, c]: &[Port<'_>; 4], [o, i, j, k]: [isize;
         Copy => out.set_bits(o, a.bits(i)),
         Select => out.set_bits(o, if c.bits(k) != 0 { a.bits(i) } else { b.bits(j) }),
         _ if function.compares() && a.dtype.is_float() => {
-            out.set_bits(o, compare(function, a.get(i), b.get(j)))
+            out.set_bits(o, compare(function, a.get(i), b.get(j)));
         }
         _ if function.compares() => out.set_bits(o, compare(function, a.integer(i), b.integer(j))),
         _ if out.dtype.is_float() => out.set(o, float(function, a.get(i), b.get(j), c.get(k))),

@@ -27,7 +27,9 @@ impl Clock {
 
     pub fn merge(&mut self, other: &Self) {
         self.0.resize(self.0.len().max(other.0.len()), 0);
-        self.0.iter_mut().zip(&other.0).for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
+        for (ours, &theirs) in self.0.iter_mut().zip(&other.0) {
+            *ours = theirs.max(*ours);
+        }
     }
 }
 

@@ -10,6 +10,7 @@ mod interpret;
 mod memory;
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -82,8 +83,13 @@ impl Fake {
 
     /// At least one card. `seed` draws the delays.
     pub fn new(cards: usize, seed: u64) -> Self {
-        let (memory, queues, failure) = Default::default();
-        Self(Arc::new(Shared { cards: cards.max(1), seed, memory, queues, failure }))
+        Self(Arc::new(Shared {
+            cards: cards.max(1),
+            seed,
+            memory: Mutex::default(),
+            queues: Mutex::default(),
+            failure: OnceLock::new(),
+        }))
     }
 
     /// A platform of these cards.
@@ -154,7 +160,9 @@ impl Shared {
             .streams
             .get_mut(&stream.0)
             .ok_or_else(|| status!(Internal, "{stream:?} is not live"))?;
-        after.into_iter().chain([&queues.host]).for_each(|clock| queue.clock.merge(clock));
+        for clock in after.into_iter().chain([&queues.host]) {
+            queue.clock.merge(clock);
+        }
         queue.clock.tick(stream.0);
         let actor = Actor { stream: stream.0, card: Some(queue.card), clock: queue.clock.clone() };
         queue
@@ -207,11 +215,13 @@ impl Driver for FakeCard {
         self.free(address);
     }
 
-    fn write_pinned(&self, address: Address, bytes: &[u8]) {
+    #[allow(unsafe_code)]
+    unsafe fn write_pinned(&self, address: Address, bytes: &[u8]) {
         self.shared.as_host(|memory, host| memory.write(host, address, bytes));
     }
 
-    fn read_pinned(&self, address: Address, bytes: &mut [u8]) {
+    #[allow(unsafe_code)]
+    unsafe fn read_pinned(&self, address: Address, bytes: &mut [u8]) {
         self.shared.as_host(|memory, host| {
             memory.read(host, address, bytes.len()).map(|read| bytes.copy_from_slice(&read))
         });
@@ -329,5 +339,11 @@ impl Driver for FakeCard {
         let mut command = product.command();
         command.operands[..3].copy_from_slice(&operands);
         self.launch(stream, dtype, &[command])
+    }
+}
+
+impl fmt::Debug for Fake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fake").field("cards", &self.0.cards).finish_non_exhaustive()
     }
 }

@@ -55,11 +55,13 @@ impl Blas {
     }
 
     fn api(&self) -> Result<&Api> {
-        let load = || match self.driver_major {
-            12 => Library::find(&["libcublas.so.12"], "nvidia-cublas-cu12"),
-            _ => Library::find(&["libcublas.so.13", "libcublas.so.12"], "nvidia-cublas"),
+        let (files, wheel): (&[&str], _) = match self.driver_major {
+            12 => (&["libcublas.so.12"], "nvidia-cublas-cu12"),
+            _ => (&["libcublas.so.13", "libcublas.so.12"], "nvidia-cublas"),
         };
-        self.api.get_or_init(|| Api::resolve(&load()?)).as_ref().map_err(Status::clone)
+        // SAFETY: the library is NVIDIA's, and the declarations repeat those of `cublas_v2.h`.
+        let load = || unsafe { Api::resolve(&Library::find(files, wheel)?) };
+        self.api.get_or_init(load).as_ref().map_err(Status::clone)
     }
 
     fn handle(&self, api: &Api, stream: StreamId) -> Result<Handle> {

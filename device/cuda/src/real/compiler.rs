@@ -1,6 +1,7 @@
 //! Compiling the kernels, through NVRTC.
 
 use std::ffi::{CString, c_char, c_int};
+use std::fmt;
 use std::ptr::null;
 
 use rondel_status::{Result, ensure, status};
@@ -54,11 +55,14 @@ impl Compiler {
 
     /// A driver cannot load what a later major version compiles.
     pub(super) fn for_driver(major: i32) -> Result<Self> {
-        let library = match major {
-            12 => Library::find(&["libnvrtc.so.12"], "nvidia-cuda-nvrtc-cu12"),
-            _ => Library::find(&["libnvrtc.so.13", "libnvrtc.so.12"], "nvidia-cuda-nvrtc"),
-        }?;
-        let api = Api::resolve(&library)?;
+        let (files, wheel): (&[&str], _) = match major {
+            12 => (&["libnvrtc.so.12"], "nvidia-cuda-nvrtc-cu12"),
+            _ => (&["libnvrtc.so.13", "libnvrtc.so.12"], "nvidia-cuda-nvrtc"),
+        };
+        // SAFETY: the library is NVIDIA's.
+        let library = unsafe { Library::find(files, wheel) }?;
+        // SAFETY: the declarations repeat those of `nvrtc.h`.
+        let api = unsafe { Api::resolve(&library) }?;
         let mut major = 0;
         let mut minor = 0;
         let mut count = 0;
@@ -74,7 +78,8 @@ impl Compiler {
         // already.
         let builtins =
             library.path().with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
-        let _compiling_reports_its_absence = Library::load(&builtins);
+        // SAFETY: the library is NVIDIA's.
+        let _compiling_reports_its_absence = unsafe { Library::load(&builtins) };
         Ok(Self { api, architectures })
     }
 
@@ -154,5 +159,13 @@ impl Compiler {
             ensure!(compiled, Internal, "NVRTC cannot compile the kernels for {dtype}: {}", log());
             Ok(bytes)
         }
+    }
+}
+
+impl fmt::Debug for Compiler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Compiler")
+            .field("architectures", &self.architectures)
+            .finish_non_exhaustive()
     }
 }

@@ -51,7 +51,8 @@ type Opened = Result<Arc<dyn Driver>>;
 
 /// The number of cards, and the means to open one.
 pub(crate) fn open() -> Result<(usize, impl Fn(usize) -> Opened)> {
-    let library = Library::load(Path::new("libcuda.so.1")).map_err(|error| {
+    // SAFETY: the library is NVIDIA's.
+    let library = unsafe { Library::load(Path::new("libcuda.so.1")) }.map_err(|error| {
         status!(FailedPrecondition, "no NVIDIA driver is installed ({})", error.message())
     })?;
     for symbol in SYMBOLS.split_whitespace() {
@@ -249,13 +250,13 @@ impl Driver for Cuda {
         self.release(|| call!(cuMemFreeHost(address as _)));
     }
 
-    fn write_pinned(&self, address: Address, bytes: &[u8]) {
-        // SAFETY: `Pinned` owns at least this many bytes there, and no copy is using them.
+    unsafe fn write_pinned(&self, address: Address, bytes: &[u8]) {
+        // SAFETY: the caller vouches for the range.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), address as *mut u8, bytes.len()) }
     }
 
-    fn read_pinned(&self, address: Address, bytes: &mut [u8]) {
-        // SAFETY: `Pinned` owns at least this many bytes there, which a finished copy has written.
+    unsafe fn read_pinned(&self, address: Address, bytes: &mut [u8]) {
+        // SAFETY: the caller vouches for the range.
         unsafe { ptr::copy_nonoverlapping(address as *const u8, bytes.as_mut_ptr(), bytes.len()) }
     }
 

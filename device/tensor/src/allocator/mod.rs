@@ -6,6 +6,8 @@ mod host;
 
 pub use budget::MemoryBudget;
 pub use host::HostAllocator;
+use std::fmt;
+
 use rondel_status::{Result, status};
 
 /// A cache line, and the widest vector.
@@ -72,4 +74,10 @@ pub struct AllocatorStats {
     pub peak_bytes: usize,
     /// Bytes kept for reuse.
     pub cached_bytes: usize,
+}
+
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Block").field("len", &self.len).finish_non_exhaustive()
+    }
 }

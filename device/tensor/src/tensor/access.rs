@@ -48,6 +48,11 @@ impl Tensor {
         checked::try_cast_slice(self.bytes(self.len() * size_of::<T>())?).map_err(not_booleans)
     }
 
+    /// A copy of the elements, in row-major order.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.as_slice().map(<[T]>::to_vec)
+    }
+
     /// The elements, for writing. A shared buffer is copied first.
     #[inline]
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {

@@ -61,7 +61,9 @@ impl Tensor {
         let target = tensor.as_bytes_mut()?;
         target.copy_from_slice(bytes);
         if dtype == DType::Bool {
-            target.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+            for byte in target.iter_mut() {
+                *byte = u8::from(*byte != 0);
+            }
         }
         Ok(tensor)
     }
@@ -183,6 +185,13 @@ impl<T: Element> From<T> for Tensor {
 impl<T: Element> From<&[T]> for Tensor {
     fn from(values: &[T]) -> Self {
         Self::vector(values)
+    }
+}
+
+/// The elements are copied, since a tensor's buffer is aligned to a cache line.
+impl<T: Element> From<Vec<T>> for Tensor {
+    fn from(values: Vec<T>) -> Self {
+        Self::vector(&values)
     }
 }
 

@@ -1,15 +1,15 @@
 mod access;
 mod make;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 
 use std::sync::Arc;
 
 use rondel_status::{Result, Status, ensure, status};
 
+use crate::storage::ByteString;
 use crate::storage::{Body, Counted, INLINE_BYTES, Repr, Storage};
 use crate::{DType, Shape};
-
-/// An element of a string tensor.
-pub type ByteString = Arc<[u8]>;
 
 /// A typed, shaped, row-major array, with value semantics.
 ///

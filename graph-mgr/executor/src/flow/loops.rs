@@ -5,30 +5,33 @@
 //! last has retired, the Exits that never fired send dead tensors, and the loop ends.
 
 use rondel_rendezvous::FrameIter;
+use rondel_status::{Result, ensure};
 use rondel_tensor::Tensor;
 
-use super::{Flow, Iteration, NONE, ROOT, Task, clear, pass_on};
+use super::{Flow, Iteration, NONE, ROOT, Task};
 use crate::plan::Plan;
-use crate::straight;
+use crate::registers::{clear, forward};
 
 #[derive(Default)]
 pub(super) struct Loop {
     pub frame: u32,
-    pub parent: u32,
-    /// Of the iteration that opens next.
+    /// The iteration that entered it.
+    parent: u32,
+    /// The position of the iteration that opens next.
     position: FrameIter,
+    /// The ends of its chain of open iterations, and their number.
     oldest: u32,
     newest: u32,
     open: u32,
     missing_enters: u32,
-    /// What constant Enters gave, for each new iteration.
+    /// Each constant Enter with its value, which every iteration gets.
     pub invariants: Vec<(u32, Option<Tensor>)>,
-    /// What NextIterations gave while no more iterations could open.
+    /// Each NextIteration that ran while no more iterations could open, with its value.
     held: Vec<(u32, Option<Tensor>)>,
-    pub exited: Vec<bool>,
-    /// Whether its kernels are so short that it opens one iteration at a time, and runs that
-    /// straight.
-    is_serial: bool,
+    /// By position in the frame's Exits: whether that has sent a value.
+    exited: Vec<bool>,
+    /// Whether its kernels are so short that it opens one iteration at a time, in sequential mode.
+    is_sequential: bool,
 }
 
 impl Flow {
@@ -37,8 +40,8 @@ impl Flow {
         let iteration = &mut self.iterations[iteration as usize];
         iteration.outstanding -= 1;
         if iteration.outstanding == 0 {
-            let owner = iteration.owner;
-            self.retire(plan, owner);
+            let in_loop = iteration.in_loop;
+            self.retire(plan, in_loop);
         }
     }
 
@@ -50,23 +53,21 @@ impl Flow {
         is_constant: bool,
         value: Option<Tensor>,
     ) {
-        let known = self.iterations[task.iteration as usize]
-            .children
-            .iter()
-            .find(|child| child.0 == frame)
-            .map(|child| child.1);
+        let started = &self.iterations[task.iteration as usize].inner_loops;
+        let known =
+            started.iter().copied().find(|&index| self.loops[index as usize].frame == frame);
         let index = known.unwrap_or_else(|| self.start_loop(plan, task.iteration, frame));
-        let owner = &mut self.loops[index as usize];
-        owner.missing_enters -= 1;
-        let mut iteration = owner.oldest; // The first, since none retires while an Enter is missing.
+        let in_loop = &mut self.loops[index as usize];
+        in_loop.missing_enters -= 1;
+        let mut iteration = in_loop.oldest; // The first, since none retires while an Enter is missing.
         if is_constant {
             while iteration != NONE {
-                self.deliver_one(plan, task.item, iteration, value.clone());
+                self.deliver_one(plan, task.node, iteration, value.clone());
                 iteration = self.iterations[iteration as usize].next;
             }
-            self.loops[index as usize].invariants.push((task.item, value));
+            self.loops[index as usize].invariants.push((task.node, value));
         } else {
-            self.deliver_one(plan, task.item, iteration, value);
+            self.deliver_one(plan, task.node, iteration, value);
         }
         self.retire(plan, index);
         self.leave(plan, task.iteration);
@@ -80,11 +81,13 @@ impl Flow {
         let outer = &mut self.iterations[parent as usize];
         let new = &mut self.loops[index as usize];
         let frame_plan = &plan.frames[frame as usize];
-        outer.children.push((frame, index));
+        outer.inner_loops.push(index);
         outer.outstanding = outer.outstanding.wrapping_add(1);
-        (new.frame, new.parent, new.position) =
-            (frame, parent, outer.position.enter(frame_plan.name));
-        (new.missing_enters, new.is_serial) = (frame_plan.enters, false);
+        new.frame = frame;
+        new.parent = parent;
+        new.position = outer.position.enter(frame_plan.name);
+        new.missing_enters = frame_plan.enters;
+        new.is_sequential = false;
         new.exited.clear();
         new.exited.resize(frame_plan.exits.len(), false);
         self.open_iteration(plan, index);
@@ -92,57 +95,76 @@ impl Flow {
     }
 
     pub(super) fn next_iteration(&mut self, plan: &Plan, task: Task, value: Tensor) {
-        let Iteration { owner: index, mut next, .. } = self.iterations[task.iteration as usize];
+        let Iteration { in_loop: index, mut next, .. } = self.iterations[task.iteration as usize];
         if next == NONE {
-            let owner = &mut self.loops[index as usize];
-            let frame = &plan.frames[owner.frame as usize];
-            let count = owner.position.iteration;
+            let in_loop = &mut self.loops[index as usize];
+            let frame = &plan.frames[in_loop.frame as usize];
+            let opened = in_loop.position.iteration;
             // The kernels have been timed after two iterations. Later looks get rarer.
-            if frame.is_straight && self.allows_straight && count > 1 && count.is_power_of_two() {
-                owner.is_serial = straight::is_short(plan, frame);
+            if frame.is_sequential && opened > 1 && opened.is_power_of_two() {
+                in_loop.is_sequential = plan.is_short(frame);
             }
-            if owner.is_serial || owner.open >= frame.parallel_iterations {
-                return owner.held.push((task.item, Some(value)));
+            if in_loop.is_sequential || in_loop.open >= frame.parallel_iterations {
+                return in_loop.held.push((task.node, Some(value)));
             }
             next = self.open_iteration(plan, index);
         }
-        self.deliver_one(plan, task.item, next, Some(value));
+        self.deliver_one(plan, task.node, next, Some(value));
     }
 
-    /// Adds an iteration with empty slots to the end of a loop.
+    pub(super) fn exit(
+        &mut self,
+        plan: &Plan,
+        task: Task,
+        position: u32,
+        value: Tensor,
+    ) -> Result<()> {
+        let in_loop = &mut self.loops[self.iterations[task.iteration as usize].in_loop as usize];
+        ensure!(!in_loop.exited[position as usize], InvalidArgument, "it left its loop twice");
+        in_loop.exited[position as usize] = true;
+        let parent = in_loop.parent;
+        self.deliver_one(plan, task.node, parent, Some(value));
+        Ok(())
+    }
+
+    /// Adds an iteration with empty registers to the end of a loop.
     fn append_iteration(&mut self, plan: &Plan, index: u32) -> u32 {
         let frame = self.loops[index as usize].frame as usize;
         let opened =
             self.spare_iterations[frame].pop().unwrap_or_else(|| self.new_iteration(plan, frame));
         let iteration = &mut self.iterations[opened as usize];
-        let owner = &mut self.loops[index as usize];
-        (iteration.owner, iteration.next, iteration.position) = (index, NONE, owner.position);
-        let items = plan.frames[frame].items.clone();
-        self.counts[iteration.count_offset.wrapping_add(items.start)..][..items.len()]
-            .copy_from_slice(&plan.counts[items]);
+        let in_loop = &mut self.loops[index as usize];
+        iteration.in_loop = index;
+        iteration.next = NONE;
+        iteration.position = in_loop.position;
+        let nodes = plan.frames[frame].nodes.clone();
+        self.counters[iteration.counter_offset.wrapping_add(nodes.start)..][..nodes.len()]
+            .copy_from_slice(&plan.counters[nodes]);
 
-        match owner.open {
-            0 => owner.oldest = opened,
-            _ => self.iterations[owner.newest as usize].next = opened,
+        match in_loop.open {
+            0 => in_loop.oldest = opened,
+            _ => self.iterations[in_loop.newest as usize].next = opened,
         }
-        (owner.newest, owner.open) = (opened, owner.open + 1);
-        owner.position.iteration += 1;
+        in_loop.newest = opened;
+        in_loop.open += 1;
+        in_loop.position.iteration += 1;
         opened
     }
 
     fn open_iteration(&mut self, plan: &Plan, index: u32) -> u32 {
         let opened = self.append_iteration(plan, index);
         for position in 0..self.loops[index as usize].invariants.len() {
-            let (item, value) = self.loops[index as usize].invariants[position].clone();
-            self.deliver_one(plan, item, opened, value);
+            let (node, value) = self.loops[index as usize].invariants[position].clone();
+            self.deliver_one(plan, node, opened, value);
         }
-        while let Some((item, value)) = self.loops[index as usize].held.pop() {
-            self.deliver_one(plan, item, opened, value);
+        while let Some((node, value)) = self.loops[index as usize].held.pop() {
+            self.deliver_one(plan, node, opened, value);
         }
         opened
     }
 
-    /// Opens the only iteration of a serial loop. It runs straight unless something in it is dead.
+    /// Opens the only iteration of a sequential loop. If something in it is dead, it needs its
+    /// counters after all.
     fn open_alone(&mut self, plan: &Plan, index: u32) {
         let Loop { frame, held, invariants, .. } = &self.loops[index as usize];
         let frame = &plan.frames[*frame as usize];
@@ -152,31 +174,31 @@ impl Flow {
         }
         let opened = self.append_iteration(plan, index);
         let iteration = &mut self.iterations[opened as usize];
-        let owner = &mut self.loops[index as usize];
+        let in_loop = &mut self.loops[index as usize];
         iteration.outstanding = 1; // Until its counters catch up.
-        for (item, value) in owner.held.drain(..).chain(owner.invariants.iter().cloned()) {
-            pass_on(
+        for (node, value) in in_loop.held.drain(..).chain(in_loop.invariants.iter().cloned()) {
+            forward(
                 plan,
-                &plan.items[item as usize],
-                &mut self.slots[iteration.first_slot..],
+                &plan.nodes[node as usize],
+                &mut self.registers[iteration.first_register..],
                 0,
                 value,
             );
         }
-        self.straight.push(Task { item: frame.items.start as u32, iteration: opened });
+        self.sequential.push(Task { node: frame.nodes.start as u32, iteration: opened });
     }
 
-    /// Turns an iteration that has run straight to its end into the next one, whose Merges it has
+    /// Turns an iteration that has run to its end in sequential mode into the next one, whose Merges it has
     /// fed already.
     #[inline]
     pub fn advance(&mut self, plan: &Plan, iteration: u32) -> FrameIter {
         let iteration = &mut self.iterations[iteration as usize];
-        let owner = &mut self.loops[iteration.owner as usize];
-        let slots = &mut self.slots[iteration.first_slot..];
-        iteration.position = owner.position;
-        owner.position.iteration += 1;
-        for (item, value) in &owner.invariants {
-            pass_on(plan, &plan.items[*item as usize], slots, 0, value.clone());
+        let in_loop = &mut self.loops[iteration.in_loop as usize];
+        let registers = &mut self.registers[iteration.first_register..];
+        iteration.position = in_loop.position;
+        in_loop.position.iteration += 1;
+        for (node, value) in &in_loop.invariants {
+            forward(plan, &plan.nodes[*node as usize], registers, 0, value.clone());
         }
         iteration.position
     }
@@ -184,35 +206,43 @@ impl Flow {
     pub(super) fn new_iteration(&mut self, plan: &Plan, frame: usize) -> u32 {
         let frame = &plan.frames[frame];
         self.iterations.push(Iteration {
-            first_slot: self.slots.len(),
-            count_offset: self.counts.len().wrapping_sub(frame.items.start),
+            first_register: self.registers.len(),
+            counter_offset: self.counters.len().wrapping_sub(frame.nodes.start),
             position: FrameIter::default(),
-            owner: NONE,
+            in_loop: NONE,
             next: NONE,
             outstanding: 0,
-            children: Vec::new(),
+            inner_loops: Vec::new(),
         });
-        self.slots.resize(self.slots.len() + frame.slots, None);
-        self.counts.extend(&plan.counts[frame.items.clone()]);
+        self.registers.resize(self.registers.len() + frame.registers, None);
+        self.counters.extend(&plan.counters[frame.nodes.clone()]);
         self.iterations.len() as u32 - 1
     }
 
     /// Retires a loop's finished iterations, and ends it after the last.
     fn retire(&mut self, plan: &Plan, index: u32) {
         loop {
-            let owner = &mut self.loops[index as usize];
-            let oldest = &mut self.iterations[owner.oldest as usize];
-            if owner.missing_enters > 0 || oldest.outstanding > 0 {
+            let in_loop = &mut self.loops[index as usize];
+            let oldest = &mut self.iterations[in_loop.oldest as usize];
+            if in_loop.missing_enters > 0 || oldest.outstanding > 0 {
                 return;
             }
-            clear(&mut self.slots[oldest.first_slot..][..plan.frames[owner.frame as usize].slots]);
-            self.spare_iterations[owner.frame as usize].push(owner.oldest);
-            (owner.oldest, owner.open, oldest.owner) = (oldest.next, owner.open - 1, NONE);
-            match (owner.held.is_empty(), owner.is_serial, owner.open) {
-                (true, _, 0) => return self.end_loop(plan, index),
-                (false, true, 0) => self.open_alone(plan, index),
-                (false, false, _) => _ = self.open_iteration(plan, index),
-                _ => {}
+            clear(
+                &mut self.registers[oldest.first_register..]
+                    [..plan.frames[in_loop.frame as usize].registers],
+            );
+            self.spare_iterations[in_loop.frame as usize].push(in_loop.oldest);
+            in_loop.oldest = oldest.next;
+            in_loop.open -= 1;
+            oldest.in_loop = NONE;
+            if in_loop.held.is_empty() {
+                if in_loop.open == 0 {
+                    return self.end_loop(plan, index);
+                }
+            } else if !in_loop.is_sequential {
+                self.open_iteration(plan, index);
+            } else if in_loop.open == 0 {
+                self.open_alone(plan, index);
             }
         }
     }
@@ -226,7 +256,7 @@ impl Flow {
         }
         self.loops[index as usize].invariants.clear();
         self.spare_loops.push(index);
-        self.iterations[parent as usize].children.retain(|child| child.1 != index);
+        self.iterations[parent as usize].inner_loops.retain(|&inner| inner != index);
         if parent != ROOT {
             self.release(plan, parent);
         }

@@ -173,7 +173,7 @@ impl Arg {
             ArgType::Fixed(dtype) => types.extend(std::iter::repeat_n(*dtype, len)),
             ArgType::Attr(_) if len == 0 => {}
             ArgType::Attr(name) => {
-                types.extend(std::iter::repeat_n(attrs.get::<DType>(name)?, len))
+                types.extend(std::iter::repeat_n(attrs.get::<DType>(name)?, len));
             }
         }
         Ok(())

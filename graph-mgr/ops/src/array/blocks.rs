@@ -79,22 +79,24 @@ fn shuffle_depth(context: &Context, x: Tensor, block: usize, to_depth: bool) -> 
     let area = block * block;
     let fits = if to_depth { h % block == 0 && w % block == 0 } else { c % area == 0 };
     ensure!(fits, InvalidArgument, "blocks of {block} do not divide the shape {}", x.shape());
-    let (split, shape) = match to_depth {
-        true => (
+    let (split, shape) = if to_depth {
+        (
             [n, h / block, block, w / block, block, c],
             [n, h / block, w / block, c.saturating_mul(area)],
-        ),
-        false => (
+        )
+    } else {
+        (
             [n, h, w, block, block, c / area],
             [n, h.saturating_mul(block), w.saturating_mul(block), c / area],
-        ),
+        )
     };
     regroup(context, x, &split, &[0, 1, 3, 2, 4, 5], shape.into())
 }
 
 fn space_to_batch(context: &Context, blocks: &[i64], paddings: &Tensor) -> Result<Tensor> {
     let x = context.input(0);
-    let (blocks, spatial) = (block_shape(blocks, x.rank())?, blocks.len());
+    let spatial = blocks.len();
+    let blocks = block_shape(blocks, x.rank())?;
     let mut margins = args::margins(paddings, "paddings", spatial)?;
     margins.insert(0, [0, 0]);
     margins.resize(x.rank(), [0, 0]);
@@ -120,10 +122,11 @@ fn space_to_batch(context: &Context, blocks: &[i64], paddings: &Tensor) -> Resul
 
 fn batch_to_space(context: &Context, blocks: &[i64], crops: &Tensor) -> Result<Tensor> {
     let x = context.input(0);
-    let (blocks, spatial, mut shape) =
-        (block_shape(blocks, x.rank())?, blocks.len(), x.shape().clone());
+    let spatial = blocks.len();
+    let blocks = block_shape(blocks, x.rank())?;
+    let mut shape = x.shape().clone();
     ensure!(
-        shape[0] % blocks.elements() == 0,
+        shape[0].is_multiple_of(blocks.elements()),
         InvalidArgument,
         "the blocks {blocks} do not divide the batch of {shape}"
     );
@@ -132,7 +135,9 @@ fn batch_to_space(context: &Context, blocks: &[i64], crops: &Tensor) -> Result<T
         args::joined(&[&blocks, &shape[..=spatial], &[shape[1 + spatial..].iter().product()]])?;
     let pairs = (0..spatial).flat_map(|axis| [spatial + 1 + axis, axis]);
     let order: List<usize> = [spatial].into_iter().chain(pairs).chain([1 + 2 * spatial]).collect();
-    shape[1..].iter_mut().zip(&*blocks).for_each(|(size, block)| *size *= block);
+    for (size, block) in shape[1..].iter_mut().zip(&*blocks) {
+        *size *= block;
+    }
     let whole = regroup(context, x.clone(), &split, &order, shape.clone())?;
     let mut layout = Layout::dense(&shape);
     for (axis, [before, after]) in (1..).zip(args::margins(crops, "crops", spatial)?) {

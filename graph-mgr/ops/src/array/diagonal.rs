@@ -142,7 +142,7 @@ impl Band {
         let shape = matrices.shape().clone();
         let mut mover = Mover::new(&mut matrices, packed)?;
         self.for_each(&shape, packed.dims(), |inside, outside, dims| {
-            mover.copy(inside, outside, dims)
+            mover.copy(inside, outside, dims);
         });
         Ok(matrices)
     }
@@ -162,7 +162,7 @@ fn read(context: &mut Context, band: Band) -> Result<Tensor> {
     let mut packed = background(context, shape.clone(), 2)?;
     let mut mover = Mover::new(&mut packed, matrices)?;
     band.for_each(matrices.dims(), &shape, |inside, outside, dims| {
-        mover.copy(outside, inside, dims)
+        mover.copy(outside, inside, dims);
     });
     Ok(packed)
 }

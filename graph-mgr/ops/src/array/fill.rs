@@ -51,7 +51,8 @@ pub(super) fn define(ops: &mut Registry) {
                 ensure!(count > 0, InvalidArgument, "num must be positive");
                 let mut output = steps(context, start, (stop - start) / (count - 1) as T, count)?;
                 let values = output.as_mut_slice()?;
-                (values[count - 1], values[0]) = (stop, start);
+values[count - 1] = stop;
+values[0] = start;
                 Ok(output)
             }))
         },
@@ -68,11 +69,9 @@ pub(super) fn define(ops: &mut Registry) {
 
 fn steps<T: Number>(context: &Context, start: T, delta: T, count: usize) -> Result<Tensor> {
     let mut output = context.allocate(T::DTYPE, [count])?;
-    output
-        .as_mut_slice()?
-        .iter_mut()
-        .enumerate()
-        .for_each(|(at, x)| *x = start.plus(delta.times(T::from_f64(at as f64))));
+    for (at, x) in output.as_mut_slice()?.iter_mut().enumerate() {
+        *x = start.plus(delta.times(T::from_f64(at as f64)));
+    }
     Ok(output)
 }
 

@@ -68,7 +68,9 @@ pub(crate) fn take_rows(context: &Context, x: &Tensor, rows: &[usize]) -> Result
     let mut output = blank(context, x.dtype(), args::joined(&[&[rows.len()], &x.dims()[1..]])?)?;
     let mut mover = Mover::new(&mut output, x)?;
     let width = x.dims()[1..].iter().product();
-    rows.iter().enumerate().for_each(|(at, row)| mover.run(at * width, row * width, width));
+    for (at, row) in rows.iter().enumerate() {
+        mover.run(at * width, row * width, width);
+    }
     Ok(output)
 }
 
@@ -186,10 +188,9 @@ pub(crate) fn gather_points(
     let mut output = zeros(context, params.dtype(), points.shape.clone())?;
     let mut mover = Mover::new(&mut output, params)?;
     for point in 0..points.count {
-        points
-            .start(point)?
-            .into_iter()
-            .for_each(|start| mover.run(point * points.width, start, points.width));
+        if let Some(start) = points.start(point)? {
+            mover.run(point * points.width, start, points.width);
+        }
     }
     Ok(output)
 }
@@ -203,7 +204,8 @@ fn nonzero(context: &mut Context) -> Result<Tensor> {
         output.as_mut_slice::<i64>()?.chunks_exact_mut(x.rank().max(1)).zip(found)
     {
         for (coordinate, size) in coordinates.iter_mut().zip(x.dims()).rev() {
-            (*coordinate, at) = ((at % size) as i64, at / size);
+            *coordinate = (at % size) as i64;
+            at /= size;
         }
     }
     Ok(output)

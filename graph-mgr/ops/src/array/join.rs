@@ -128,7 +128,9 @@ fn join(context: &Context, parts: &[&Tensor], axis: usize, shape: Shape) -> Resu
         for part in parts {
             let len = part.len() / rows;
             let mut mover = Mover::new(&mut output, part)?;
-            (0..rows).for_each(|row| mover.run(row * width + start, row * len, len));
+            for row in 0..rows {
+                mover.run(row * width + start, row * len, len);
+            }
             start += len;
         }
     }
@@ -149,7 +151,8 @@ fn concat_offset(context: &mut Context) -> Result<()> {
             "cannot join {first} and {shape} along the axis {axis}"
         );
         shape.fill(0);
-        (shape[axis], offset) = (offset, offset.saturating_add(len));
+        shape[axis] = offset;
+        offset = offset.saturating_add(len);
         context.set_output(index, args::size_vector(context, context.input(1).dtype(), &shape)?);
     }
     Ok(())

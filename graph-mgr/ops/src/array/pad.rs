@@ -61,7 +61,9 @@ pub(super) fn pad(
         None => zeros(context, x.dtype(), shape)?,
     };
     let mut inside = Layout::dense(output.dims());
-    margins.iter().enumerate().for_each(|(axis, [before, _])| inside.skip(axis, *before));
+    for (axis, [before, _]) in margins.iter().enumerate() {
+        inside.skip(axis, *before);
+    }
     Mover::new(&mut output, x)?.copy(&inside, &Layout::dense(x.dims()), x.dims());
     Ok(output)
 }

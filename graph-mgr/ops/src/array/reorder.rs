@@ -120,7 +120,8 @@ fn reverse_sequences(context: &Context, axes: [i64; 2]) -> Result<Tensor> {
     let mut dims = x.shape().clone();
     let mut mover = Mover::new(&mut output, x)?;
     for item in 0..lengths.len() {
-        (dims[batch], dims[sequence]) = (1, lengths.index(item, x.dims()[sequence] + 1)?);
+        dims[batch] = 1;
+        dims[sequence] = lengths.index(item, x.dims()[sequence] + 1)?;
         let mut to = Layout::dense(x.dims());
         to.skip(batch, item);
         let mut from = to.clone();

@@ -141,10 +141,9 @@ fn update_points(
     (0..points.count).try_for_each(|point| points.start(point).map(drop))?;
     let mut combiner = Combiner::new(combine, target, updates)?;
     for point in 0..points.count {
-        points
-            .start(point)?
-            .into_iter()
-            .for_each(|start| combiner.run(start, point * points.width, points.width));
+        if let Some(start) = points.start(point)? {
+            combiner.run(start, point * points.width, points.width);
+        }
     }
     Ok(())
 }
@@ -163,10 +162,9 @@ pub(crate) fn scatter_rows(context: &Context, target: &mut Tensor, combine: Comb
     let indices = Ints::of(indices)?;
     (0..indices.len()).try_for_each(|at| indices.index(at, rows).map(drop))?;
     let mut combiner = Combiner::new(combine, target, updates)?;
-    indices
-        .iter()
-        .enumerate()
-        .for_each(|(at, row)| combiner.run(row as usize * width, at * width, width));
+    for (at, row) in indices.iter().enumerate() {
+        combiner.run(row as usize * width, at * width, width);
+    }
     Ok(())
 }
 

@@ -89,7 +89,7 @@ impl<T: Element, O: Element> Kernel for Unary<T, O> {
             let mut y = context.allocate(O::DTYPE, x.shape())?;
             let x = x.as_slice()?;
             pieces(context.pool(), y.as_mut_slice()?, GRAIN, &|start, y| {
-                self.0.many(y, Some(&x[start..][..y.len()]))
+                self.0.many(y, Some(&x[start..][..y.len()]));
             });
             context.set_output(0, y);
         }
@@ -210,7 +210,7 @@ impl<T: Element, O: Element> Binary<T, O> {
             .find_map(|side| Some((side, operands[side].filter(|operand| operand.len() < count)?)));
         let Some((side, mut period)) = short else {
             return pieces(pool, output, GRAIN, &|start, output| {
-                self.loops.many(output, from(0, start), from(1, start))
+                self.loops.many(output, from(0, start), from(1, start));
             });
         };
         let (mut block, line);
@@ -221,7 +221,9 @@ impl<T: Element, O: Element> Binary<T, O> {
             block = [period[0]; BLOCK];
             let block = &mut block[..(BLOCK / period.len() * period.len()).min(count)];
             if period.len() > 1 {
-                block.chunks_exact_mut(period.len()).for_each(|copy| copy.copy_from_slice(period));
+                for copy in block.chunks_exact_mut(period.len()) {
+                    copy.copy_from_slice(period);
+                }
             }
             period = block;
         }

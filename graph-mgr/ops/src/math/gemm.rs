@@ -31,9 +31,9 @@ pub(crate) fn multiply_plainly<T: Number>(
         }
         for step in 0..a.columns() {
             let factor = *a.get(i, step);
-            row.iter_mut()
-                .enumerate()
-                .for_each(|(j, sum)| *sum = sum.plus(factor.times(*b.get(step, j))));
+            for (j, sum) in row.iter_mut().enumerate() {
+                *sum = sum.plus(factor.times(*b.get(step, j)));
+            }
         }
     }
 }

@@ -73,11 +73,9 @@ fn equality(spec: &KernelSpec, equal: bool) -> Made {
             let y = expand(context, context.input(1), &shape)?;
             let mut output = context.allocate(DType::Bool, shape)?;
             let pairs = x.as_strings()?.iter().zip(y.as_strings()?);
-            output
-                .as_mut_slice()?
-                .iter_mut()
-                .zip(pairs)
-                .for_each(|(z, (x, y))| *z = (x == y) == equal);
+            for (z, (x, y)) in output.as_mut_slice()?.iter_mut().zip(pairs) {
+                *z = (x == y) == equal;
+            }
             Ok(output)
         }),
         _ => numbers!(spec, T => binary(move |x: T, y: T| (x == y) == equal)),

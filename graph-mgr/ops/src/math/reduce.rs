@@ -127,7 +127,8 @@ impl<T: Element> Fold<T> {
             if len > 1 {
                 x = self.pass(context, x.as_slice()?, len, inner)?;
             }
-            (inner, len) = (inner * size, 1);
+            inner *= size;
+            len = 1;
         }
         x.reshape(shape)
     }
@@ -228,13 +229,17 @@ pub(super) fn define(ops: &mut Registry) {
 fn mean(spec: &KernelSpec) -> Made {
     let dtype = spec.attr("T")?;
     let inner = typed!(spec, summed_in(dtype), T:
-        f32 | f64 => Fold::<T>::sum().kernel_with(spec, Some(|sums, count| {
-            sums.iter_mut().for_each(|sum| *sum /= count as T);
-        })),
-        i64 | u64 => Fold::<T>::sum().kernel_with(spec, Some(|sums, count| {
-            sums.iter_mut().for_each(|sum| *sum /= count.max(1) as T);
-        })),
-    );
+            f32 | f64 => Fold::<T>::sum().kernel_with(spec, Some(|sums, count| {
+                for sum in sums.iter_mut() {
+    *sum /= count as T;
+    }
+            })),
+            i64 | u64 => Fold::<T>::sum().kernel_with(spec, Some(|sums, count| {
+                for sum in sums.iter_mut() {
+    *sum /= count.max(1) as T;
+    }
+            })),
+        );
     computed_in(spec, dtype, summed_in(dtype), inner)
 }
 
@@ -266,7 +271,8 @@ fn scan<T: Number>(spec: &KernelSpec, start: T, combine: fn(T, T) -> T) -> Made 
                     let slot =
                         &mut block[if reverse { len - 1 - step } else { step } * inner + column];
                     let next = combine(total, *slot);
-                    (*slot, total) = (if exclusive { total } else { next }, next);
+                    *slot = if exclusive { total } else { next };
+                    total = next;
                 }
             }
         }

@@ -126,7 +126,8 @@ fn top_k<T: Number>(context: &mut Context, k: usize, index: DType) -> Result<()>
                 row[b].partial_cmp(&row[a]).unwrap_or_else(|| is_nan(b).cmp(&is_nan(a)))
             });
             for ((value, position), &at) in values.iter_mut().zip(positions).zip(&order) {
-                (*value, *position) = (row[at], at as i64);
+                *value = row[at];
+                *position = at as i64;
             }
         }
     }

@@ -93,7 +93,9 @@ fn sorted(context: &Context, combine: Combine, mean: bool) -> Result<Tensor> {
         let start = segment[0] as usize * width;
         Combiner::new(Combine::Update, &mut output, data)?.run(start, row * width, width);
         let mut combiner = Combiner::new(combine, &mut output, data)?;
-        (1..segment.len()).for_each(|step| combiner.run(start, (row + step) * width, width));
+        for step in 1..segment.len() {
+            combiner.run(start, (row + step) * width, width);
+        }
         if mean {
             Combiner::new(Combine::Div, &mut output, &constant([width].into(), segment.len())?)?
                 .run(start, 0, width);

@@ -36,7 +36,9 @@ impl<T: Copy + 'static> UnaryLoops<T, T> for Called<T> {
     }
 
     fn many(&self, output: &mut [T], x: Option<&[T]>) {
-        output.iter_mut().enumerate().for_each(|(at, y)| *y = self.0(x.map_or(*y, |x| x[at])));
+        for (at, y) in output.iter_mut().enumerate() {
+            *y = self.0(x.map_or(*y, |x| x[at]));
+        }
     }
 }
 

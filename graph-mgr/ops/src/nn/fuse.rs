@@ -47,7 +47,9 @@ impl Rewrite for Fuse {
         // For each node, how many edges leave it and where the last one leads.
         let mut users: Vec<(usize, NodeId)> = vec![(0, 0); graph.nodes().len()];
         for id in graph.ids() {
-            graph[id].predecessors().for_each(|from| users[from] = (users[from].0 + 1, id));
+            for from in graph[id].predecessors() {
+                users[from] = (users[from].0 + 1, id);
+            }
         }
         let mut taken = vec![false; users.len()];
         let mut kept = vec![true; users.len()];
@@ -100,6 +102,7 @@ fn fused(graph: &Graph, signature: &Arc<Signature>, chain: &[NodeId]) -> Result<
     node.controls = chain.iter().flat_map(|&id| graph[id].controls.iter().copied()).collect();
     node.controls.sort_unstable();
     node.controls.dedup();
-    (node.device, node.inputs) = (head.device.clone(), inputs);
+    node.device = head.device.clone();
+    node.inputs = inputs;
     Ok(node)
 }

@@ -127,7 +127,7 @@ impl Fusion {
                     passes.push(Pass::Add(context.input(input).as_slice()?));
                 }
                 (Step::Scale, _) if by_channel(context.input(input)) => {
-                    passes.push(Pass::Scale(vector(input)?))
+                    passes.push(Pass::Scale(vector(input)?));
                 }
                 (Step::BatchNorm, None) => {
                     let [scale, offset, mean, variance] =
@@ -140,7 +140,8 @@ impl Fusion {
                 }
                 _ => break,
             }
-            (input, taken) = (input + step.operands(), taken + 1);
+            input += step.operands();
+            taken += 1;
         }
         Ok(Epilogue { fusion: self, passes, channels, input, taken })
     }
@@ -217,9 +218,9 @@ impl<T: Real> Epilogue<'_, T> {
         let block = BLOCK.next_multiple_of(self.channels);
         let channel = start % self.channels;
         for (index, values) in tile.chunks_mut(block).enumerate() {
-            self.passes
-                .iter()
-                .for_each(|pass| self.pass(pass, start + index * block, channel, values));
+            for pass in &self.passes {
+                self.pass(pass, start + index * block, channel, values);
+            }
         }
     }
 
@@ -249,15 +250,15 @@ impl<T: Real> Epilogue<'_, T> {
                         Some(factors) => {
                             by_rows(values, &factors[channel..], offsets, |x, a, b| {
                                 clamp(x * a + b, least, most)
-                            })
+                            });
                         }
                         None => {
-                            by_rows(values, offsets, offsets, |x, b, _| clamp(x + b, least, most))
+                            by_rows(values, offsets, offsets, |x, b, _| clamp(x + b, least, most));
                         }
                     }
                 }
                 Pass::Scale(ref factors) => {
-                    by_rows(values, &factors[channel..], factors, |x, a, _| x * a)
+                    by_rows(values, &factors[channel..], factors, |x, a, _| x * a);
                 }
                 Pass::Add(terms) => by_rows(values, &terms[start..], terms, |x, b, _| x + b),
                 Pass::Activate(Activation::Clamp(most)) => {
@@ -272,9 +273,9 @@ impl<T: Real> Epilogue<'_, T> {
                     }
                 }
                 Pass::Activate(Activation::Other(function)) => {
-                    values
-                        .iter_mut()
-                        .for_each(|x| *x = T::from_f64(function(x.to_f64().unwrap_or(f64::NAN))));
+                    for x in values.iter_mut() {
+                        *x = T::from_f64(function(x.to_f64().unwrap_or(f64::NAN)));
+                    }
                 }
             },
         );

@@ -146,10 +146,9 @@ fn moments<T: Real>(
         .chunks_mut(mean.len().max(1))
         .zip(other.chunks(mean.len().max(1)))
     {
-        row.iter_mut()
-            .zip(mean)
-            .zip(other)
-            .for_each(|((x, &mean), &other)| *x = term(*x - mean, other));
+        for ((x, &mean), &other) in row.iter_mut().zip(mean).zip(other) {
+            *x = term(*x - mean, other);
+        }
     }
     sums(context, terms)
 }
@@ -220,18 +219,25 @@ impl Norm {
             for (fresh, old) in fresh.iter_mut().zip(&statistics).filter(|_| momentum != 1.0) {
                 let pairs = fresh.as_mut_slice::<T>()?.iter_mut().zip(old.as_slice::<T>()?);
                 let share = T::from_f64(momentum.into());
-                pairs.for_each(|(fresh, &old)| *fresh = (T::ONE - share) * old + share * *fresh);
+                for (fresh, &old) in pairs {
+                    *fresh = (T::ONE - share) * old + share * *fresh;
+                }
             }
             let [running_mean, running_variance] = fresh;
             statistics = [running_mean, running_variance, Tensor::vector(&mean), variance(count)];
         }
         let mut factor = self.inverse_deviations::<T>(statistics[3].as_slice()?);
-        factor.iter_mut().zip(scale).for_each(|(factor, &scale)| *factor *= scale);
+        for (factor, &scale) in factor.iter_mut().zip(scale) {
+            *factor *= scale;
+        }
         let y = normalise(context, x, statistics[2].as_slice()?, &factor, offset)?;
         context.set_output(0, self.format.restore(context, y)?);
-        (1..).zip(statistics).for_each(|(index, statistic)| context.set_output(index, statistic));
-        (5..context.output_count())
-            .for_each(|unused| context.set_output(unused, Tensor::scalar(T::ZERO)));
+        for (index, statistic) in (1..).zip(statistics) {
+            context.set_output(index, statistic);
+        }
+        for unused in 5..context.output_count() {
+            context.set_output(unused, Tensor::scalar(T::ZERO));
+        }
         Ok(())
     }
 
@@ -244,7 +250,9 @@ impl Norm {
         let channels = scale.len().max(1);
         let totals = sums::<T>(context, dy.clone())?;
         let mut along = moments(context, &x, mean, dy.as_slice()?, T::times)?;
-        along.iter_mut().zip(&inverse).for_each(|(along, &inverse)| *along *= inverse);
+        for (along, &inverse) in along.iter_mut().zip(&inverse) {
+            *along *= inverse;
+        }
         // In training, each input also moves the batch's mean and variance.
         let share = if self.training { T::from_count(x.len() / channels).recip() } else { T::ZERO };
         let vectors =
@@ -263,9 +271,9 @@ impl Norm {
             }
         }
         context.set_output(0, self.format.restore(context, dy)?);
-        (1..)
-            .zip([&along[..], &totals, &[], &[]])
-            .for_each(|(index, values)| context.set_output(index, Tensor::vector(values)));
+        for (index, values) in (1..).zip([&along[..], &totals, &[], &[]]) {
+            context.set_output(index, Tensor::vector(values));
+        }
         Ok(())
     }
 }

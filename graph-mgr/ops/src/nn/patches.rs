@@ -24,7 +24,7 @@ pub(super) fn define(ops: &mut Registry) {
                 let mut mover = Mover::new(&mut output, x)?;
                 window.each_pixel(0, pixels, |at, position| {
                     window.each_tap(position, |tap, pixel| {
-                        mover.run(at * patch + tap * channels, pixel * channels, channels)
+                        mover.run(at * patch + tap * channels, pixel * channels, channels);
                     });
                 });
             }

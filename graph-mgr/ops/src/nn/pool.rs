@@ -208,9 +208,10 @@ fn each_output<T: Real>(
 
 fn max_gradient(spec: &KernelSpec) -> Made {
     let pooling = Pooling::new(spec)?;
-    match spec.attr::<DType>("T")?.is_integer() {
-        true => as_doubles(spec, max_gradient_of::<f64>(pooling)),
-        false => floats!(spec, T => max_gradient_of::<T>(pooling)),
+    if spec.attr::<DType>("T")?.is_integer() {
+        as_doubles(spec, max_gradient_of::<f64>(pooling))
+    } else {
+        floats!(spec, T => max_gradient_of::<T>(pooling))
     }
 }
 
@@ -239,7 +240,9 @@ fn route_to_maxima<T: Real>(pool: &Pool, window: &Window, x: &[T], dy: &[T], dx:
             let sources = sources.iter().map(|source| (source + channel, x[source + channel]));
             let best = sources
                 .reduce(|best, next| std::hint::select_unpredictable(next.1 > best.1, next, best));
-            best.into_iter().for_each(|(at, _)| dx[at - start] += dy);
+            if let Some((at, _)) = best {
+                dx[at - start] += dy;
+            }
         }
     });
 }
@@ -247,15 +250,17 @@ fn route_to_maxima<T: Real>(pool: &Pool, window: &Window, x: &[T], dy: &[T], dx:
 fn mean_gradient(spec: &KernelSpec) -> Made {
     let pooling = Pooling::new(spec)?;
     floats!(spec, T => single(move |context| {
-        let mut shape = args::shape(context.input(0))?;
-        pooling.sliding.format.reorder(&mut shape);
-        let (window, dy, mut dx) = pooling.backward(context, shape, 1)?;
-        each_output::<T>(context.pool(), &window, dy.as_slice()?, dx.as_mut_slice()?, |position, dy, start, dx| {
-            let share = (window.taps_inside(position) as T).recip();
-            window.each_tap(position, |_, pixel| {
-                dx[pixel * dy.len() - start..].iter_mut().zip(dy).for_each(|(dx, dy)| *dx += dy * share);
+            let mut shape = args::shape(context.input(0))?;
+            pooling.sliding.format.reorder(&mut shape);
+            let (window, dy, mut dx) = pooling.backward(context, shape, 1)?;
+            each_output::<T>(context.pool(), &window, dy.as_slice()?, dx.as_mut_slice()?, |position, dy, start, dx| {
+                let share = (window.taps_inside(position) as T).recip();
+                window.each_tap(position, |_, pixel| {
+                    for (dx, dy) in dx[pixel * dy.len() - start..].iter_mut().zip(dy) {
+    *dx += dy * share;
+    }
+                });
             });
-        });
-        pooling.sliding.format.restore(context, dx)
-    }))
+            pooling.sliding.format.restore(context, dx)
+        }))
 }

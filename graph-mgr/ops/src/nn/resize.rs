@@ -107,7 +107,9 @@ impl Resize {
                         let pairs = targets[target * inner..][..inner]
                             .iter_mut()
                             .zip(&sources[source * inner..]);
-                        pairs.for_each(|(sum, term)| *sum += weight * term);
+                        for (sum, term) in pairs {
+                            *sum += weight * term;
+                        }
                     }
                 }
             }

@@ -96,10 +96,9 @@ impl Sliding {
                     InvalidArgument,
                     "the paddings {sizes:?} must be sizes, on the spatial axes only"
                 );
-                margins[3 - rank..]
-                    .iter_mut()
-                    .zip(&pairs[1..])
-                    .for_each(|(to, from)| *to = from.map(|it| it as usize));
+                for (to, from) in margins[3 - rank..].iter_mut().zip(&pairs[1..]) {
+                    *to = from.map(|it| it as usize);
+                }
                 Padding::Explicit(margins)
             }
             other => {
@@ -111,7 +110,9 @@ impl Sliding {
             list(name)
                 .and_then(|it| if it.is_empty() { Ok([1; 3]) } else { sliding.spatial(name, &it) })
         };
-        (sliding.strides, sliding.dilations) = (optional("strides")?, optional("dilations")?);
+        let strides = optional("strides")?;
+        sliding.dilations = optional("dilations")?;
+        sliding.strides = strides;
         Ok(sliding)
     }
 
@@ -134,7 +135,9 @@ impl Sliding {
             Unimplemented,
             "{what} must be 1 along the batch and the channels"
         );
-        spatial[3 - rank..].iter_mut().zip(&list[1..]).for_each(|(to, &from)| *to = from as usize);
+        for (to, &from) in spatial[3 - rank..].iter_mut().zip(&list[1..]) {
+            *to = from as usize;
+        }
         Ok(spatial)
     }
 

@@ -58,7 +58,9 @@ fn shift<T: Real>(values: &mut [T], classes: usize) {
     for row in values.chunks_exact_mut(classes) {
         let short = || row.iter().fold(T::LEAST, |max, &x| if x > max { x } else { max });
         let max = if classes <= SHORT { short() } else { Simd::best().max(row) };
-        row.iter_mut().for_each(|x| *x -= max);
+        for x in row.iter_mut() {
+            *x -= max;
+        }
     }
 }
 
@@ -67,7 +69,9 @@ fn shift<T: Real>(values: &mut [T], classes: usize) {
 fn normalise<T: Real>(row: &mut [T]) -> T {
     let total = sum(row);
     let scale = total.recip();
-    row.iter_mut().for_each(|x| *x *= scale);
+    for x in row.iter_mut() {
+        *x *= scale;
+    }
     total
 }
 
@@ -76,7 +80,9 @@ fn softmax<T: Real>(context: &mut Context) -> Result<Tensor> {
     pieces(context.pool(), x.as_mut_slice::<T>()?, rows_piece(classes, EXP_COST), &|_, rows| {
         shift(rows, classes);
         T::exp_in_place(rows);
-        rows.chunks_exact_mut(classes).for_each(|row| _ = normalise(row));
+        for row in rows.chunks_exact_mut(classes) {
+            _ = normalise(row);
+        }
     });
     Ok(x)
 }
@@ -93,7 +99,9 @@ fn both<T: Real>(context: &Context, x: &mut Tensor, classes: usize) -> Result<Te
         logs.chunks_exact_mut(classes).zip(probabilities.chunks_exact_mut(classes))
     {
         let log_total = normalise(probabilities).ln();
-        logs.iter_mut().for_each(|x| *x -= log_total);
+        for x in logs.iter_mut() {
+            *x -= log_total;
+        }
     }
     Ok(output)
 }
@@ -119,11 +127,9 @@ fn cross_entropy<T: Real>(context: &mut Context) -> Result<()> {
         *loss = -Simd::best()
             .dot(&logs[row * classes..][..classes], &labels[row * classes..][..classes]);
     }
-    backprop
-        .as_mut_slice::<T>()?
-        .iter_mut()
-        .zip(labels)
-        .for_each(|(probability, &label)| *probability -= label);
+    for (probability, &label) in backprop.as_mut_slice::<T>()?.iter_mut().zip(labels) {
+        *probability -= label;
+    }
     context.set_output(0, loss);
     context.set_output(1, backprop);
     Ok(())

@@ -47,7 +47,8 @@ pub(super) fn define(ops: &mut Registry) {
 impl Outside {
     /// Brings a coordinate into an axis of `size` pixels, by TensorFlow's arithmetic.
     fn fold(self, at: f32, size: usize) -> f32 {
-        let (size, last) = (size as f32, size as f32 - 1.0);
+        let size = size as f32;
+        let last = size - 1.0;
         let folded = match self {
             Self::Constant => return at,
             Self::Reflect if at < 0.0 => {

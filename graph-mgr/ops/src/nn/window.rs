@@ -86,7 +86,8 @@ impl Window {
         pixels: usize,
         mut visit: impl FnMut(usize, [usize; 4], usize),
     ) {
-        let (axis, [depth, height, width]) = (&self.axes[2], self.axes.map(|axis| axis.output));
+        let [depth, height, width] = self.axes.map(|axis| axis.output);
+        let axis = &self.axes[2];
         let room = (axis.input + axis.before + axis.stride)
             .saturating_sub((axis.taps - 1) * axis.dilation + 1);
         let whole = axis.before.div_ceil(axis.stride)..(room / axis.stride).min(width);
@@ -100,7 +101,8 @@ impl Window {
         while done < pixels {
             let len = if whole.contains(&x) { (whole.end - x).min(pixels - done) } else { 1 };
             visit(done, [n, z, y, x], len);
-            (done, x) = (done + len, x + len);
+            done += len;
+            x += len;
             [n, z, y, x] = match (z + 1 < depth, y + 1 < height, x < width) {
                 (_, _, true) => [n, z, y, x],
                 (_, true, _) => [n, z, y + 1, 0],

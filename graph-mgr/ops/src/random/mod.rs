@@ -169,8 +169,9 @@ pub(crate) fn define(ops: &mut Registry) {
                 single(|context| {
                     let Philox { key, counter } = from_seeds(context.input(0))?;
                     context.set_output(1, [counter as u64, (counter >> 64) as u64].into());
-                    (2..context.output_count())
-                        .for_each(|output| context.set_output(output, (PHILOX[0] as i32).into()));
+                    for output in 2..context.output_count() {
+                        context.set_output(output, (PHILOX[0] as i32).into());
+                    }
                     Ok([key].into())
                 })
             },
@@ -189,7 +190,8 @@ pub(crate) fn define(ops: &mut Registry) {
                 let blocks = context.input(2).item::<u64>()?.wrapping_mul(256);
                 let counter = (u128::from(*low as u64) | u128::from(*high as u64) << 64)
                     .wrapping_add(blocks.into());
-                (*low, *high) = (counter as i64, (counter >> 64) as i64);
+                *low = counter as i64;
+                *high = (counter >> 64) as i64;
                 Ok(before.into())
             })
         },
@@ -205,7 +207,9 @@ fn shuffle(spec: &KernelSpec) -> Made {
         };
         let mut next = source.take(context, (rows - 1).div_ceil(4))?.words();
         let mut order = Vec::from_iter(0..rows);
-        (0..rows - 1).for_each(|at| order.swap(at, at + next() as usize % (rows - at)));
+        for at in 0..rows - 1 {
+            order.swap(at, at + next() as usize % (rows - at));
+        }
         take_rows(context, &x, &order)
     })
 }

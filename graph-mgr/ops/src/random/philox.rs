@@ -112,11 +112,9 @@ pub(super) fn sample(
         group: impl Fn(u64) -> [T; N],
     ) -> Result<Tensor> {
         let mut output = context.allocate(T::DTYPE, shape)?;
-        output
-            .as_mut_slice()?
-            .chunks_mut(N)
-            .zip(0..)
-            .for_each(|(slots, at)| slots.copy_from_slice(&group(at)[..slots.len()]));
+        for (slots, at) in output.as_mut_slice()?.chunks_mut(N).zip(0..) {
+            slots.copy_from_slice(&group(at)[..slots.len()]);
+        }
         Ok(output)
     }
     use Distribution::*;

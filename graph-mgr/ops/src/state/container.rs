@@ -29,8 +29,9 @@ pub(super) fn handles<T: Send + 'static>(
     let by_reference = node.is_ref_output(0);
     let count = AtomicU64::new(0);
     single(move |context| {
-        (1..context.output_count())
-            .for_each(|flow| context.set_output(flow, Tensor::scalar(0.0f32)));
+        for flow in 1..context.output_count() {
+            context.set_output(flow, Tensor::scalar(0.0f32));
+        }
         let handle = Tensor::resource(make(context)?);
         if !by_name {
             return Ok(handle);

@@ -59,10 +59,9 @@ pub(super) fn define(ops: &mut Registry) {
                     optional.as_object::<Optional>()?.values.as_deref().unwrap_or_default();
                 let fits = values.iter().map(Tensor::dtype).eq(types.iter().copied());
                 ensure!(fits, InvalidArgument, "the optional has no value of the types {types:?}");
-                values
-                    .iter()
-                    .enumerate()
-                    .for_each(|(index, value)| context.set_output(index, value.clone()));
+                for (index, value) in values.iter().enumerate() {
+                    context.set_output(index, value.clone());
+                }
                 Ok(())
             })
         },
@@ -78,10 +77,10 @@ pub(crate) fn zeros_like(context: &Context, x: &Tensor) -> Result<Tensor> {
     let clear = |item: &mut Tensor| zeros_like(context, item).map(|zeros| *item = zeros);
     match x.as_object::<TensorList>() {
         Ok(_) => {
-            result.as_mut_object::<TensorList>()?.items.iter_mut().flatten().try_for_each(clear)?
+            result.as_mut_object::<TensorList>()?.items.iter_mut().flatten().try_for_each(clear)?;
         }
         Err(_) => {
-            result.as_mut_object::<Optional>()?.values.iter_mut().flatten().try_for_each(clear)?
+            result.as_mut_object::<Optional>()?.values.iter_mut().flatten().try_for_each(clear)?;
         }
     }
     Ok(result)
@@ -102,7 +101,8 @@ pub(crate) fn add(mut sum: Tensor, term: &Tensor) -> Result<Tensor> {
         let list = sum.as_mut_object::<TensorList>()?;
         let alike = (list.items.len(), list.dtype) == (term.items.len(), term.dtype);
         ensure!(alike, InvalidArgument, "cannot add lists of different lengths or types");
-        (list.shape, list.depth) = (list.shape.merge(&term.shape)?, list.depth.max(term.depth));
+        list.shape = list.shape.merge(&term.shape)?;
+        list.depth = list.depth.max(term.depth);
         for (slot, term) in list.items.iter_mut().zip(&term.items) {
             *slot = match (slot.take(), term) {
                 (Some(item), Some(term)) => Some(add(item, term)?),

@@ -200,7 +200,9 @@ pub(crate) fn around(dims: &[usize], axis: usize) -> [usize; 3] {
 /// Several lists of sizes as one shape, checked against the limits.
 pub(crate) fn joined(parts: &[&[usize]]) -> Result<Shape> {
     let mut shape = Shape::SCALAR;
-    parts.iter().for_each(|part| part.iter().for_each(|&size| shape.push(size)));
+    for part in parts {
+        part.iter().for_each(|&size| shape.push(size));
+    }
     shape.checked_elements()?;
     Ok(shape)
 }

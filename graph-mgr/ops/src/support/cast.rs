@@ -14,7 +14,9 @@ fn each<A: Element, B: Element>(
 ) -> Result<()> {
     let from = from.as_slice()?;
     let to = to.as_mut_slice()?;
-    to.iter_mut().zip(from).for_each(|(to, &from)| *to = convert(from));
+    for (to, &from) in to.iter_mut().zip(from) {
+        *to = convert(from);
+    }
     Ok(())
 }
 

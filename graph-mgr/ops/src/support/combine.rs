@@ -114,9 +114,9 @@ fn inverse(element: ElementType, divide: bool) -> fn(&mut [u8], &[u8]) {
     fn each<T: Element>(to: &mut [u8], from: &[u8], apply: impl Fn(T::Wide, T::Wide) -> T::Wide) {
         let to: &mut [T] = bytemuck::cast_slice_mut(to);
         let from: &[T] = bytemuck::cast_slice(from);
-        to.iter_mut()
-            .zip(from)
-            .for_each(|(to, from)| *to = T::narrow(apply(to.widen(), from.widen())));
+        for (to, from) in to.iter_mut().zip(from) {
+            *to = T::narrow(apply(to.widen(), from.widen()));
+        }
     }
     macro_rules! loops {
         ($($int:ty),*; $($float:ty),*) => {

@@ -132,10 +132,14 @@ fn copy_axes<T: Clone>(
         .map(|row| (step(to_start, outer.to, row), step(from_start, outer.from, row)));
     match axes[1..] {
         [Axis { len, to: 1, from: 1 }] => {
-            rows.for_each(|(a, b)| to[a..][..len].clone_from_slice(&from[b..][..len]))
+            for (a, b) in rows {
+                to[a..][..len].clone_from_slice(&from[b..][..len]);
+            }
         }
         [Axis { len, to: 1, from: 0 }] => {
-            rows.for_each(|(a, b)| to[a..][..len].fill(from[b].clone()))
+            for (a, b) in rows {
+                to[a..][..len].fill(from[b].clone());
+            }
         }
         [inner] => {
             for band in (0..inner.len).step_by(BAND) {

@@ -68,7 +68,9 @@ impl Real for f32 {
 
 impl Real for f64 {
     fn exp_in_place(values: &mut [Self]) {
-        values.iter_mut().for_each(|value| *value = value.exp());
+        for value in values.iter_mut() {
+            *value = value.exp();
+        }
     }
 }
 

@@ -76,9 +76,8 @@ fn a_band_of_diagonals_is_packed_as_it_is_aligned() {
         ("LEFT_RIGHT", [2, 6, 0, 1, 5, 9, 0, 4, 8]),
         ("LEFT_LEFT", [2, 6, 0, 1, 5, 9, 4, 8, 0]),
     ] {
-        let (packed, run) = (ints([3, 3], &packed), |op, inputs| {
-            run(op, Attrs::new().with("align", align), inputs)
-        });
+        let packed = ints([3, 3], &packed);
+        let run = |op, inputs| run(op, Attrs::new().with("align", align), inputs);
         assert_eq!(run("MatrixDiagPartV3", vec![matrix.clone(), band.clone(), 0.into()]), packed);
         assert_eq!(
             run("MatrixSetDiagV3", vec![ints([3, 3], &[0; 9]), packed.clone(), band.clone()]),

@@ -114,7 +114,8 @@ impl Inliner<'_> {
             .map(|node| inputs(node).context(|| format!("node '{}'", node.name)))
             .collect::<Result<Vec<_>>>()?;
         for (node, inputs) in nodes.iter_mut().zip(inputs) {
-            (node.name, node.inputs) = (format!("{prefix}/{}", node.name), inputs.concat());
+            node.name = format!("{prefix}/{}", node.name);
+            node.inputs = inputs.concat();
             if node.inputs.is_empty() {
                 node.inputs.extend(scope.pivot.as_deref().map(after));
             }

@@ -6,7 +6,7 @@ use rondel_tensor::{DType, Tensor};
 
 use super::body::{Callee, Instance};
 use super::{Inliner, Scope, Use, after};
-use crate::extract::TARGET;
+use crate::roots::TARGET;
 
 /// A use of the library, with its inputs sorted out.
 struct Site<'a> {
@@ -197,19 +197,20 @@ impl Inliner<'_> {
             self.set("frame_name", &*node.name);
             self.set("is_constant", !varies(index));
             self.set("parallel_iterations", width);
-            cond_args.push(match varies(index) {
-                true => self.glue(
+            cond_args.push(if varies(index) {
+                self.glue(
                     node,
                     format_args!("merge_{index}"),
                     "Merge",
                     [enter, name("next", index)],
-                ),
-                false => self.glue(
+                )
+            } else {
+                self.glue(
                     node,
                     format_args!("merge_{index}"),
                     "Identity",
                     [enter, after(&name("merge", 0))],
-                ),
+                )
             });
         }
         let test = self.instantiate(
@@ -235,21 +236,16 @@ impl Inliner<'_> {
         let pivot = self.glue(node, "pivot", "Identity", [format!("{}:1", name("switch", 0))]);
         let mut body_args = Vec::new();
         for (index, merge) in cond_args.into_iter().enumerate() {
-            body_args.push(match varies(index) {
-                true => {
-                    self.glue(
-                        node,
-                        format_args!("switch_{index}"),
-                        "Switch",
-                        [merge, going.clone()],
-                    ) + ":1"
-                }
-                false => self.glue(
+            body_args.push(if varies(index) {
+                self.glue(node, format_args!("switch_{index}"), "Switch", [merge, going.clone()])
+                    + ":1"
+            } else {
+                self.glue(
                     node,
                     format_args!("switch_{index}"),
                     "Identity",
                     [name("enter", index), after(&pivot)],
-                ),
+                )
             });
         }
         let mut step = self.instantiate(

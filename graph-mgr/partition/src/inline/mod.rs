@@ -14,7 +14,7 @@ pub use limits::{MAX_CALL_DEPTH, MAX_INLINED_NODES};
 use rondel_graph::{Attr, FunctionRef, Library, NodeDef, Role, Signatures, TensorName};
 use rondel_status::{Result, ResultExt};
 
-use crate::extract::prune;
+use crate::roots::prune;
 
 /// The ways in which a node can use the library.
 #[derive(Clone, Copy, PartialEq)]

@@ -6,7 +6,7 @@ mod transfer;
 use rondel_kernel::{Registry, kernel};
 use rondel_status::{Result, bail};
 use rondel_tensor::{Tensor, with_element};
-pub(crate) use transfer::LocalDevices;
+pub(crate) use transfer::{LocalDevices, assign_slots};
 
 pub(crate) fn define(ops: &mut Registry) {
     transfer::define(ops);

@@ -1,12 +1,14 @@
 //! Send and Recv. Their keys are built once; a step only adds the iteration.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use rondel_device::Device;
-use rondel_kernel::{Context, Kernel, Memory, Outputs, Registry, Step, transfer_key};
-use rondel_rendezvous::{FrameIter, Key, Message};
-use rondel_status::{Result, ensure};
+use rondel_graph::{Node, Role};
+use rondel_kernel::{Context, Kernel, KernelSpec, Memory, Outputs, Registry, Step};
+use rondel_rendezvous::{FrameIter, Key, Message, Slots};
+use rondel_status::{Result, ResultExt, ensure};
 use rondel_tensor::{DType, Tensor};
 
 /// The service by which a Send finds a destination in its own process.
@@ -15,9 +17,8 @@ pub(crate) struct LocalDevices(pub Vec<Arc<Device>>);
 pub(super) fn define(ops: &mut Registry) {
     for (op, memory) in [("_Send", Memory::Any), ("_HostSend", Memory::Host)] {
         ops.define(op, move |spec| {
-            let key = transfer_key(spec.node())?;
-            let local = spec.service::<LocalDevices>();
-            let destination = local.and_then(|local| {
+            let (key, _) = resolve_key(spec)?;
+            let destination = spec.service::<LocalDevices>().and_then(|local| {
                 local.0.iter().find(|device| device.full_name() == key.destination()).cloned()
             });
             Ok(Box::new(Send { key, destination, memory }))
@@ -25,9 +26,53 @@ pub(super) fn define(ops: &mut Registry) {
     }
     for op in ["_Recv", "_HostRecv"] {
         ops.define(op, |spec| {
-            Ok(Box::new(Recv { key: transfer_key(spec.node())?, dtype: spec.attr("tensor_type")? }))
+            let (key, slot) = resolve_key(spec)?;
+            Ok(Box::new(Recv { key, slot, dtype: spec.attr("tensor_type")? }))
         });
     }
+}
+
+/// Gives a slot to each key that joins one Send to one Recv among the `nodes` of a process.
+///
+/// A slot takes its message as soon as that comes, and does not check it. So the Recv must have no
+/// control input, which also keeps it out of loops, and must expect the type that is sent.
+pub(crate) fn assign_slots<'a>(nodes: impl Iterator<Item = &'a Node>) -> Result<Slots> {
+    let mut keys = Vec::new();
+    let mut users = HashMap::<Key, Vec<&Node>>::new();
+    for node in nodes.filter(|node| matches!(node.role(), Role::Send | Role::Recv)) {
+        let key = key_of(node).context(|| node)?;
+        users.entry(key.clone()).or_default().push(node);
+        if node.role() == Role::Recv && node.controls.is_empty() {
+            keys.push((key, node.output_types()));
+        }
+    }
+    let mut slots = Slots::new();
+    for (key, expected) in keys {
+        let sends_it = |node: &&Node| node.role() == Role::Send && node.input_types() == expected;
+        if users[&key].len() == 2 && users[&key].iter().any(sends_it) {
+            slots.add(&key);
+        }
+    }
+    Ok(slots)
+}
+
+/// The key of a Send or a Recv, outside loops.
+fn key_of(node: &Node) -> Result<Key> {
+    let attrs = &node.attrs;
+    let incarnation = attrs.get::<i64>("send_device_incarnation")?.cast_unsigned();
+    let edge = attrs.get("tensor_name")?;
+    Ok(Key::new(attrs.get("send_device")?, incarnation, attrs.get("recv_device")?, edge))
+}
+
+/// A node's key, and its slot if it has one. The key is then the resolved one.
+fn resolve_key(spec: &KernelSpec<'_>) -> Result<(Key, Option<usize>)> {
+    let key = key_of(spec.node())?;
+    if let Some(slots) = spec.service::<Slots>()
+        && let Some(slot) = slots.find(&key)
+    {
+        return Ok((slots.keys()[slot].clone(), Some(slot)));
+    }
+    Ok((key, None))
 }
 
 #[inline]
@@ -41,6 +86,24 @@ struct Send {
     memory: Memory,
 }
 
+impl Send {
+    /// A tensor in a device's own memory goes as a copy: on the destination if that is in this
+    /// process, and otherwise on the host.
+    #[inline(never)]
+    fn copy_and_send(&self, context: &mut Context<'_>, key: Key, value: Tensor) {
+        let rendezvous = context.step().rendezvous().clone();
+        let done = context.defer();
+        let send = Box::new(move |copy: Result<Tensor>| {
+            let sent = copy.and_then(|copy| rendezvous.send(&key, Message::live(copy)));
+            done.finish(sent.map(|()| Outputs::new()));
+        });
+        match &self.destination {
+            Some(destination) => context.device().transfer(value, destination, send),
+            None => context.device().to_host(value, send),
+        }
+    }
+}
+
 impl Kernel for Send {
     fn compute(&self, context: &mut Context<'_>) -> Result<()> {
         let key = key_at(&self.key, context.frame());
@@ -48,20 +111,15 @@ impl Kernel for Send {
             None => Message { value: Tensor::vector::<f32>(&[]), is_dead: true },
             Some(value) if value.device_buffer().is_none() => Message::live(value),
             Some(value) => {
-                let key = key.into_owned();
-                let rendezvous = context.step().rendezvous().clone();
-                let done = context.defer();
-                let send =
-                    move |copy| rendezvous.send(&key, Message::live(copy)).map(|()| Outputs::new());
-                let send = Box::new(|copy: Result<Tensor>| done.finish(copy.and_then(send)));
-                match &self.destination {
-                    Some(destination) => context.device().transfer(value, destination, send),
-                    None => context.device().to_host(value, send),
-                }
+                self.copy_and_send(context, key.into_owned(), value);
                 return Ok(());
             }
         };
         context.step().rendezvous().send(&key, message)
+    }
+
+    fn is_transfer(&self) -> bool {
+        true
     }
 
     fn input_memory(&self, _: usize) -> Memory {
@@ -71,6 +129,7 @@ impl Kernel for Send {
 
 struct Recv {
     key: Key,
+    slot: Option<usize>,
     dtype: DType,
 }
 
@@ -79,7 +138,9 @@ impl Kernel for Recv {
         let key = key_at(&self.key, context.frame());
         let dtype = self.dtype;
         if let Some(message) = context.step().rendezvous().try_recv(&key)? {
-            open(message, dtype)?.into_iter().for_each(|value| context.set_output(0, value));
+            if let Some(value) = open(message, dtype)? {
+                context.set_output(0, value);
+            }
         } else {
             let done = context.defer();
             let blocked = context.step().block();
@@ -91,6 +152,14 @@ impl Kernel for Recv {
             context.step().rendezvous().recv_then(&key, Box::new(arrived));
         }
         Ok(())
+    }
+
+    fn is_transfer(&self) -> bool {
+        true
+    }
+
+    fn slot(&self) -> Option<usize> {
+        self.slot
     }
 
     fn output_memory(&self, _: usize) -> Memory {

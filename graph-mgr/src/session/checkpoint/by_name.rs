@@ -38,7 +38,7 @@ impl Session {
             request = request.fetch(&variable.add_read(&mut builder));
         }
         let step = self.plan(&Source::new(builder.finish())?, request, options)?;
-        let values = step.step(&[], &self.transfer_options(options), Ok)?;
+        let values = step.0.run_allowing_dead(&[], &self.transfer_options(options))?;
 
         let mut unset = Vec::new();
         for (variable, value) in variables.iter().zip(values) {
@@ -65,7 +65,7 @@ impl Session {
             let unset: HashSet<&[u8]> = unset.as_strings()?.iter().map(|name| &**name).collect();
             variables.retain(|variable| !unset.contains(variable.node.name.as_bytes()));
         }
-        self.together(options, || {
+        self.graphs.together(options, |_| {
             variables.iter().try_for_each(|variable| variable.verify(checkpoint))
         })?;
 

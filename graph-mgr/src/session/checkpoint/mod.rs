@@ -114,7 +114,7 @@ impl Session {
         }
 
         wait.restart();
-        self.together(options, || match transaction {
+        self.graphs.together(options, |_| match transaction {
             Some(transaction) => transaction.commit_as_latest(&writer),
             None => Ok(()),
         })

@@ -24,14 +24,14 @@ impl Session {
         options: &StepOptions,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<Option<T>> {
-        let is_first = self.runtime.local(&self.runtime.targets()[0]).is_some();
-        self.together(options, || is_first.then(work).transpose())
+        let is_first = self.runtime().local(&self.runtime().targets()[0]).is_some();
+        self.graphs.together(options, |_| is_first.then(work).transpose())
     }
 
     /// The options for a step that moves variables to or from a file. It may take far longer than
     /// a step of the model, so the time-out applies only where it could wait for another process.
     pub(super) fn transfer_options(&self, options: &StepOptions) -> StepOptions {
-        match self.runtime.remote() {
+        match self.runtime().remote() {
             Some(_) => options.clone(),
             None => options.clone().without_timeout(),
         }
@@ -44,7 +44,7 @@ impl Session {
         options: &StepOptions,
     ) -> Result<Checkpoint> {
         for _ in 0..OPEN_ATTEMPTS {
-            let checkpoint = self.together(options, || Checkpoint::open(prefix))?;
+            let checkpoint = self.graphs.together(options, |_| Checkpoint::open(prefix))?;
             let fingerprint = Tensor::from(checkpoint.fingerprint());
             if self.all_gather(&fingerprint, options)?.iter().all(|other| *other == fingerprint) {
                 return Ok(checkpoint);
@@ -75,12 +75,11 @@ impl Session {
     /// The `value` of every process, once for each device that it has. A process that is alone, or
     /// that has no device, gets none.
     fn all_gather(&self, value: &Tensor, options: &StepOptions) -> Result<Vec<Tensor>> {
-        let runtime = &self.runtime;
+        let runtime = self.runtime();
         if runtime.remote().is_none() {
             return Ok(Vec::new());
         }
-        let id = runtime.next_step_id();
-        runtime.run_step(id, options.step(id, false), |step| {
+        self.graphs.together(options, |step| {
             let (here, elsewhere): (Vec<&Target>, Vec<&Target>) =
                 runtime.targets().iter().partition(|target| runtime.local(target).is_some());
             let mut values = Vec::new();
@@ -91,7 +90,7 @@ impl Session {
             }
             for own in &here {
                 for other in &elsewhere {
-                    values.push(receive(&step, other, own)?);
+                    values.push(receive(step, other, own)?);
                 }
             }
             Ok(values)

@@ -45,7 +45,7 @@ impl Damage {
             Self::Remove(at) => _ = bytes.remove(at.index(len)),
             Self::Cut(at) => bytes.truncate(at.index(len)),
             Self::Enlarge(at) => {
-                _ = bytes.splice(at.index(len)..=at.index(len), [255; 9].into_iter().chain([1]))
+                _ = bytes.splice(at.index(len)..=at.index(len), [255; 9].into_iter().chain([1]));
             }
         }
     }
@@ -109,7 +109,7 @@ fn attempt(master: &Master, method: &str, request: Vec<u8>) -> Option<Bytes> {
     let answer = master.tokio.block_on(async { tokio::time::timeout(wait, call).await }).ok()?;
     answer
         .inspect_err(|error| {
-            assert!(![Code::Unavailable, Code::Internal].contains(&error.code()), "{error}")
+            assert!(![Code::Unavailable, Code::Internal].contains(&error.code()), "{error}");
         })
         .ok()
 }
@@ -127,7 +127,9 @@ fn a_damaged_request_fails_alone() {
         TestRunner::new(Config { cases: 2 * Config::default().cases, ..Config::default() }).run(
             &cases,
             |((method, mut request), damages)| {
-                damages.iter().for_each(|damage| damage.apply(&mut request));
+                for damage in &damages {
+                    damage.apply(&mut request);
+                }
                 let step = RunGraphRequest::decode(&*request).map_or(STEP, |request| request.step);
                 let session = CreateSessionRequest::decode(&*request).unwrap_or_default().session;
                 if let Some(answer) =
@@ -146,7 +148,9 @@ fn a_damaged_request_fails_alone() {
                     .call::<Empty>("DeleteWorkerSession", &DeleteSessionRequest { session })
                     .unwrap();
                 master.await_until(|load| load.calls == 1);
-                [step, STEP].into_iter().for_each(|step| master.clean_up(step));
+                for step in [step, STEP] {
+                    master.clean_up(step);
+                }
                 master.await_load(1, 1);
                 Ok(())
             },
@@ -189,10 +193,7 @@ proptest! {
         let variant = |head: &[i64], filled: &[bool], values: Vec<Tensor>| {
             rondel_ops::variant_from_parts(&[vec![Tensor::vector(head), Tensor::vector(filled)], values].concat()).unwrap()
         };
-        let optional = |&is_some: &bool| match is_some {
-            true => variant(&[1], &[true, true], vec![[1.5f32, 2.5].into(), Tensor::string("text")]),
-            false => variant(&[0], &[], Vec::new()),
-        };
+        let optional = |&is_some: &bool| if is_some { variant(&[1], &[true, true], vec![[1.5f32, 2.5].into(), Tensor::string("text")]) } else { variant(&[0], &[], Vec::new()) };
         let head = [2, DType::Variant.number().into(), -1, 1, -1, 3];
         let filled = places.iter().map(Option::is_some);
         let list = variant(&head, &Vec::from_iter(filled), places.iter().flatten().map(optional).collect());

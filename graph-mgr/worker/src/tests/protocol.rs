@@ -201,7 +201,9 @@ fn five_thousand_clients_that_time_out_or_vanish_leave_nothing() {
         let calls = Vec::from_iter((0..AT_ONCE).map(start));
         master.await_load(AT_ONCE, AT_ONCE / 2);
         // A time-out resets its stream and keeps its connection. The others just lose theirs.
-        calls[..AT_ONCE / 2].iter().for_each(|(call, _)| call.abort());
+        for (call, _) in &calls[..AT_ONCE / 2] {
+            call.abort();
+        }
         master.await_load(AT_ONCE / 2, AT_ONCE / 4);
         drop(clients);
         master.await_load(0, 0);
@@ -215,7 +217,9 @@ fn one_connection_parks_and_cancels_thousands_of_calls() {
     let calls = Vec::from_iter((0..3000).map(|step| master.pull(step, "quotient")));
     let spared = master.pull(-5, "quotient");
     master.await_load(3001, 3001);
-    calls.iter().for_each(|call| call.0.abort());
+    for call in &calls {
+        call.0.abort();
+    }
     master.await_load(1, 1);
     master
         .run(&master.step(&master.register(&master.division()), -5, &[("x", 6), ("y", 3)], &[]))

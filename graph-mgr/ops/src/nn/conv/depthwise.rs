@@ -17,9 +17,13 @@ fn add_products<T: Real>(sums: &mut [T], a: &[T], b: &[T], times: usize) {
             sums[at] += a[at] * b[at];
         }
     } else if sums.len() < b.len() {
-        (0..b.len()).for_each(|at| sums[at / times] += a[at] * b[at]);
+        for at in 0..b.len() {
+            sums[at / times] += a[at] * b[at];
+        }
     } else {
-        (0..b.len()).for_each(|at| sums[at] += a[at / times] * b[at]);
+        for at in 0..b.len() {
+            sums[at] += a[at / times] * b[at];
+        }
     }
 }
 
@@ -41,8 +45,9 @@ pub(super) fn forward<T: Real>(
             vectorize::<T>(
                 #[inline(always)]
                 || {
-                    window
-                        .fold(x, Some(filter), first, y, T::ZERO, |sum, x, weight| sum + x * weight)
+                    window.fold(x, Some(filter), first, y, T::ZERO, |sum, x, weight| {
+                        sum + x * weight
+                    });
                 },
             );
         } else {

@@ -129,9 +129,9 @@ impl Conv {
                 patches.fill(T::ZERO);
             }
             self.runs(position, group, depth, |to, from, len| {
-                (0..count).for_each(|at| {
-                    copy_run(&mut patches[at * patch + to..][..len], &x[at * step + from..][..len])
-                });
+                for at in 0..count {
+                    copy_run(&mut patches[at * patch + to..][..len], &x[at * step + from..][..len]);
+                }
             });
         });
         Matrix::new(scratch, pixels, patch)
@@ -176,9 +176,10 @@ impl Conv {
         let pool = context.pool();
         let pixels = y.len() / self.filters;
         let (patch, tile) = self.sizes(pixels);
-        let (tile, scratch) = match self.window.is_pointwise() {
-            true => (if self.groups == 1 { pixels } else { tile }, 0),
-            false => (tile, tile.saturating_mul(patch)),
+        let (tile, scratch) = if self.window.is_pointwise() {
+            (if self.groups == 1 { pixels } else { tile }, 0)
+        } else {
+            (tile, tile.saturating_mul(patch))
         };
         Self::tasks(context, y, tile * self.filters, scratch, &|start, y, scratch| {
             let first = start / self.filters;
@@ -187,7 +188,7 @@ impl Conv {
                 let patches = self.patches(x, first, pixels, 0, scratch);
                 let filter = self.columns(filter, 0);
                 return multiply_on(pool, y, patches, filter, &|at, values| {
-                    epilogue.apply(start + at, values)
+                    epilogue.apply(start + at, values);
                 });
             }
             for group in 0..self.groups {
@@ -240,15 +241,16 @@ impl Conv {
                     self.window.spans(first, pixels, |index, position, count| {
                         let mut runs = List::new();
                         self.runs(position, group, depth, |from, to, len| {
-                            runs.push((from, to - start, len))
+                            runs.push((from, to - start, len));
                         });
                         for at in 0..count {
                             for &(from, to, len) in &runs {
                                 let terms = &scratch[(index + at) * patch + from..][..len];
-                                dx[to + at * step..][..len]
-                                    .iter_mut()
-                                    .zip(terms)
-                                    .for_each(|(sum, &term)| *sum += term);
+                                for (sum, &term) in
+                                    dx[to + at * step..][..len].iter_mut().zip(terms)
+                                {
+                                    *sum += term;
+                                }
                             }
                         }
                     });
@@ -299,7 +301,9 @@ impl Conv {
             },
         )?;
         for part in parts.as_slice::<T>()?.chunks_exact(size) {
-            gradient.iter_mut().zip(part).for_each(|(sum, &term)| *sum += term);
+            for (sum, &term) in gradient.iter_mut().zip(part) {
+                *sum += term;
+            }
         }
         Ok(())
     }
