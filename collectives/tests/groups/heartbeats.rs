@@ -6,7 +6,7 @@ use std::time::Duration;
 use rondel_collectives::{Code, Fault, Group, Join};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
-use crate::harness::{BOTH, expect_error, in_processes};
+use crate::harness::{BOTH, await_failure, expect_error, in_processes};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -24,8 +24,9 @@ fn a_stopped_rank_is_named_and_the_others_go_on() {
         let (mut group, processes) = join();
         if group.rank() == 2 {
             kill_process(getpid(), Signal::STOP).unwrap();
-            // All the others did enter the first barrier, so it may pass before the news is read.
-            assert!(group.barrier().and_then(|()| group.barrier()).is_err());
+            // Another thread may take the signal, and this one runs on until that is scheduled.
+            await_failure(&group);
+            assert!(group.barrier().is_err());
             return;
         }
         let error = group.barrier().unwrap_err();
