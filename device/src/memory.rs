@@ -7,6 +7,10 @@ use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// The budget that all devices of the process share, unless they are given limits of their own.
 pub(crate) fn process_budget() -> MemoryBudget {
+    // A model's locks cannot outlive it.
+    if cfg!(rondel_loom) {
+        return MemoryBudget::new(usize::MAX);
+    }
     static BUDGET: LazyLock<MemoryBudget> = LazyLock::new(|| {
         // An eighth is left for graphs, buffers and the system.
         let limit = memory_size().and_then(|bytes| usize::try_from(bytes / 8 * 7).ok());

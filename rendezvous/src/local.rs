@@ -7,11 +7,11 @@
 use std::fmt;
 use std::mem::take;
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
 use rondel_status::{Result, Status, status};
-use rondel_sync::{Deadline, Mutex, Pending, oneshot};
+use rondel_sync::{Deadline, Mutex, OnceLock, Pending, oneshot};
 
 use crate::queues::Queues;
 use crate::slots::Subscription;

@@ -58,3 +58,20 @@ fn a_caller_gives_up_while_the_step_sends_another_tensor() {
         );
     });
 }
+
+#[test]
+fn a_caller_gives_up_while_another_begins_to_wait() {
+    model(|| {
+        let steps = Arc::<Steps>::default();
+        let wanted = Key::new("a", 1, "b", "other");
+        let steps_too = steps.clone();
+        let caller = thread::spawn(move || give_up(&steps_too));
+        let context = &mut Context::from_waker(Waker::noop());
+        let mut waiting = pin!(steps.recv(1, &wanted));
+        assert!(waiting.as_mut().poll(context).is_pending());
+        caller.join().unwrap();
+        let (step, _) = steps.start(1, "session").unwrap();
+        step.tensors.send(&wanted, Message::live(1.into())).unwrap();
+        assert!(waiting.poll(context).is_ready(), "it waits in a step that was forgotten");
+    });
+}

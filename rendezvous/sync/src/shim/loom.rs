@@ -39,6 +39,30 @@ impl<T> Mutex<T> {
     }
 }
 
+/// The standard library's cell, with a flag through which loom sees what it orders.
+#[derive(Debug)]
+pub struct OnceLock<T> {
+    value: std::sync::OnceLock<T>,
+    is_set: atomic::AtomicBool,
+}
+
+#[allow(missing_docs, clippy::new_without_default)]
+impl<T> OnceLock<T> {
+    pub fn new() -> Self {
+        Self { value: std::sync::OnceLock::new(), is_set: atomic::AtomicBool::new(false) }
+    }
+
+    pub fn get(&self) -> Option<&T> {
+        if self.is_set.load(atomic::Ordering::Acquire) { self.value.get() } else { None }
+    }
+
+    pub fn set(&self, value: T) -> Result<(), T> {
+        self.value.set(value)?;
+        self.is_set.store(true, atomic::Ordering::Release);
+        Ok(())
+    }
+}
+
 /// loom's condition variable. Deadlines never pass under loom, so a lost wake-up shows as a
 /// deadlock.
 #[derive(Debug, Default)]

@@ -1,5 +1,5 @@
 pub use std::hint::spin_loop;
-pub use std::sync::atomic;
+pub use std::sync::{OnceLock, atomic};
 pub use std::thread;
 
 pub use parking_lot::{Mutex, MutexGuard};
