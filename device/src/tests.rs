@@ -181,8 +181,8 @@ proptest! {
         let listener = queue.listen(limit).unwrap();
         let items = Vec::from_iter((1..).zip(tuples).map(|(consumer, values)| OutfeedItem { consumer, values }));
         for item in &items {
-queue.push(item.clone(), &CancelToken::new(), Box::new(Result::unwrap));
-}
+            queue.push(item.clone(), &CancelToken::new(), Box::new(Result::unwrap));
+        }
         listener.stop();
         while let batch = listener.next_batch(Deadline::NEVER).unwrap() && !batch.is_empty() {
             let batch = Vec::from_iter(batch.into_iter().map(Result::unwrap));

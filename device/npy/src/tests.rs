@@ -217,8 +217,8 @@ proptest! {
         let records = Vec::from_iter((0..bytes.len()).filter(|&at| bytes[at..].starts_with(b"PK")));
         for (record, field, value) in edits {
             for (old, new) in bytes.iter_mut().skip(record.get(&records) + 2 * field).zip(value.to_le_bytes()) {
-*old = new;
-}
+                *old = new;
+            }
         }
         prop_assert!(read_file(&bytes).ok().is_none_or(|read| read == tensor));
     }

@@ -148,8 +148,8 @@ proptest! {
             }
         }
         for keys in &mut keys {
-keys.sort();
-}
+            keys.sort();
+        }
         prop_assert_eq!(&keys[0], &keys[1]);
         prop_assert_eq!(keys[0].len(), crossings.len());
     }

@@ -100,8 +100,8 @@ proptest! {
             model.retain(|_, (_, count)| *count > 0);
             let mut seen = BTreeMap::new();
             map.for_each(|key, value| {
-_ = seen.insert(*key, **value);
-});
+                _ = seen.insert(*key, **value);
+            });
             prop_assert_eq!(seen, model.iter().map(|(key, (value, _))| (*key, *value)).collect());
         }
     }
