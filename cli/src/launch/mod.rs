@@ -63,14 +63,17 @@ fn run(args: &Args) -> Result<Option<Cause>> {
     let over = &AtomicBool::new(false);
     thread::scope(|scope| {
         let mut ranks = Ranks { children: Vec::new(), over };
+        // A fork copies the mappings of every thread so far, so all ranks start before any of those.
         for rank in 0..args.ranks {
-            let mut child = start(&args.command, rank, &variables)
-                .context(|| format!("starting {}", args.command[0].display()))?;
-            let pid = Pid::from_child(&child);
+            let child = start(&args.command, rank, &variables);
+            ranks
+                .children
+                .push(child.context(|| format!("starting {}", args.command[0].display()))?);
+        }
+        for (rank, child) in (0..).zip(&mut ranks.children) {
+            let pid = Pid::from_child(child);
             let stdout = child.stdout.take().expect("it is piped");
             let stderr = child.stderr.take().expect("it is piped");
-            ranks.children.push(child);
-
             let label = move || if args.no_labels { String::new() } else { format!("[{rank}] ") };
             let report = &report;
             thread::Builder::new()
