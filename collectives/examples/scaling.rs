@@ -1,25 +1,35 @@
-//! Prints how an all-reduce's steps, bytes and connections grow, for hosts of eight ranks, as a
-//! Markdown table.
+//! Prints how each call's steps, bytes and connections grow, for hosts of eight ranks, as a Markdown
+//! table.
 
-use rondel_collectives::{Algorithm, Result, simulate_all_reduce};
+use rondel_collectives::{Kind, Result, Simulation};
+
+const CALLS: [(&str, Kind); 8] = [
+    ("All-reduce", Kind::AllReduce),
+    ("Broadcast", Kind::Broadcast),
+    ("Reduce", Kind::Reduce),
+    ("All-gather", Kind::AllGather),
+    ("Reduce-scatter", Kind::ReduceScatter),
+    ("Gather", Kind::Gather),
+    ("Scatter", Kind::Scatter),
+    ("All-to-all", Kind::AllToAll),
+];
 
 fn main() -> Result<()> {
     println!(
-        "| Message | Ranks | Method | Steps | Sent by a rank | Leaving a host | Connections |"
+        "| Call | Buffer | Ranks | Method | Steps | Crossings | Leaving a host | Connections |"
     );
-    println!("|---|--:|---|--:|--:|--:|--:|");
-    for (label, bytes) in [("1 KiB", 1 << 10), ("1 MiB", 1 << 20), ("64 MiB", 64 << 20)] {
-        for hosts in [1, 4, 16, 128] {
-            let cost = simulate_all_reduce(hosts, 8, bytes, Algorithm::Auto)?;
-            let [rank, host] =
-                [cost.bytes_per_rank, cost.bytes_per_host].map(|sent| sent as f64 / bytes as f64);
-            println!(
-                "| {label} | {} | {} | {} | {rank:.2}× | {host:.2}× | {} |",
-                8 * hosts,
-                cost.method,
-                cost.steps,
-                cost.connections
-            );
+    println!("|---|--:|--:|---|--:|--:|--:|--:|");
+    for (name, kind) in CALLS {
+        for (label, bytes) in [("4 KiB", 4 << 10), ("16 MiB", 16 << 20)] {
+            for size in [32, 1024] {
+                let hosts = Vec::from_iter((0..size).map(|rank| rank / 8));
+                let cost = Simulation::new(kind, bytes).run(&hosts)?;
+                let leaving = cost.bytes_per_host as f64 / bytes as f64;
+                println!(
+                    "| {name} | {label} | {size} | {} | {} | {} | {leaving:.2}× | {} |",
+                    cost.method, cost.steps, cost.crossings, cost.connections
+                );
+            }
         }
     }
     Ok(())

@@ -1,22 +1,18 @@
 //! The blocking collectives. Each checks its arguments, and hands bytes to an algorithm.
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use rondel_collective_call::{Arithmetic, Call, Kind, ReduceOp};
 use rondel_simd::{Element, ElementType};
 use rondel_status::{Result, status};
 
-use crate::algorithms;
-use crate::{Group, ReduceOp};
-use rondel_collective_call::{Arithmetic, Call, Kind};
+use crate::algorithms::{self, Reduction};
+use crate::group::{Engine, Group};
 
 impl Group {
     /// Replaces `values` on every rank by the elementwise reduction of all ranks' values.
     pub fn all_reduce<T: Element>(&mut self, values: &mut [T], op: ReduceOp) -> Result<()> {
-        self.all_reduce_bytes(
-            Call::of::<T>(Kind::AllReduce, values.len()),
-            T::TYPE,
-            cast_slice_mut(values),
-            op,
-        )
+        let call = Call::of::<T>(Kind::AllReduce, values.len());
+        self.all_reduce_bytes(call, T::TYPE, cast_slice_mut(values), op)
     }
 
     fn all_reduce_bytes(
@@ -26,16 +22,9 @@ impl Group {
         values: &mut [u8],
         op: ReduceOp,
     ) -> Result<()> {
-        let arithmetic = Arithmetic::new(element, op, self.size());
-        let algorithm = self.settings.algorithm;
-        self.run(call.op(op, algorithm), |engine| {
-            algorithms::all_reduce(
-                &mut engine.mesh,
-                &mut engine.scratch.wide,
-                algorithm,
-                arithmetic,
-                values,
-            )
+        let reduction = self.reduction(element, op);
+        self.run(call.op(op, reduction.algorithm), |Engine { mesh, scratch }| {
+            algorithms::all_reduce(mesh, scratch, reduction, values)
         })
     }
 
@@ -46,19 +35,11 @@ impl Group {
         op: ReduceOp,
         root: usize,
     ) -> Result<()> {
-        let arithmetic = Arithmetic::new(T::TYPE, op, self.size());
-        let algorithm = self.settings.algorithm;
-        let call = Call::of::<T>(Kind::Reduce, values.len()).op(op, algorithm).root(root);
+        let reduction = self.reduction(T::TYPE, op);
+        let call = Call::of::<T>(Kind::Reduce, values.len()).op(op, reduction.algorithm).root(root);
         self.check_root(call, root)?;
-        self.run(call, |engine| {
-            algorithms::reduce(
-                &mut engine.mesh,
-                &mut engine.scratch,
-                algorithm,
-                arithmetic,
-                cast_slice_mut(values),
-                root,
-            )
+        self.run(call, |Engine { mesh, scratch }| {
+            algorithms::reduce(mesh, scratch, reduction, cast_slice_mut(values), root)
         })
     }
 
@@ -81,7 +62,7 @@ impl Group {
                 &mut engine.mesh,
                 cast_slice(mine),
                 cast_slice_mut(all),
-                &|rank| rank * part,
+                |rank| rank * part,
             )
         })
     }
@@ -96,7 +77,7 @@ impl Group {
                 mesh,
                 &(mine.len() as u64).to_ne_bytes(),
                 cast_slice_mut(&mut counts),
-                &|rank| 8 * rank,
+                |rank| 8 * rank,
             )?;
             let mut starts = vec![0usize];
             for &count in &counts {
@@ -109,28 +90,28 @@ impl Group {
                 mesh.fail(status!(ResourceExhausted, "no memory for {total} elements"))
             })?;
             all.resize(total, T::zeroed());
-            algorithms::all_gather(mesh, cast_slice(mine), cast_slice_mut(&mut all), &|rank| {
+            algorithms::all_gather(mesh, cast_slice(mine), cast_slice_mut(&mut all), |rank| {
                 starts[rank] * size_of::<T>()
             })
         })?;
         Ok((all, counts.into_iter().map(|count| count as usize).collect()))
     }
 
-    /// Reduces the ranks' `all` in rank order, and leaves each rank its own part of the result in
-    /// `mine`.
+    /// Reduces the ranks' `all`, and leaves each rank its own part of the result in `mine`.
     pub fn reduce_scatter<T: Element>(
         &mut self,
         all: &[T],
         mine: &mut [T],
         op: ReduceOp,
     ) -> Result<()> {
-        let call = Call::of::<T>(Kind::ReduceScatter, mine.len()).op(op, crate::Algorithm::Auto);
+        let reduction = self.reduction(T::TYPE, op);
+        let call = Call::of::<T>(Kind::ReduceScatter, mine.len()).op(op, reduction.algorithm);
         self.check_parts(call, all.len(), mine.len())?;
-        let arithmetic = Arithmetic::new(T::TYPE, op, self.size());
-        self.run(call, |engine| {
+        self.run(call, |Engine { mesh, scratch }| {
             algorithms::reduce_scatter(
-                &mut engine.mesh,
-                arithmetic,
+                mesh,
+                scratch,
+                reduction,
                 cast_slice(all),
                 cast_slice_mut(mine),
             )
@@ -143,15 +124,8 @@ impl Group {
         let count = input.len() / self.size();
         self.check_parts(call, input.len(), count)?;
         self.check_parts(call, output.len(), count)?;
-        let part = |rank: usize| rank * count * size_of::<T>()..(rank + 1) * count * size_of::<T>();
         self.run(call, |engine| {
-            algorithms::deal(
-                &mut engine.mesh,
-                cast_slice(input),
-                &part,
-                cast_slice_mut(output),
-                &part,
-            )
+            algorithms::all_to_all(&mut engine.mesh, cast_slice(input), cast_slice_mut(output))
         })
     }
 
@@ -190,7 +164,7 @@ impl Group {
         let mut theirs = vec![0u64; size];
         self.run(call, |engine| {
             let mesh = &mut engine.mesh;
-            algorithms::deal(mesh, cast_slice(&ours), &word, cast_slice_mut(&mut theirs), &word)?;
+            algorithms::deal(mesh, cast_slice(&ours), word, cast_slice_mut(&mut theirs), word)?;
             if let Some(from) = (0..size).find(|&from| theirs[from] != received[from] as u64) {
                 let sent = theirs[from];
                 let expected = received[from];
@@ -201,9 +175,13 @@ impl Group {
             }
             let input = cast_slice(input);
             let output = cast_slice_mut(output);
-            algorithms::deal(mesh, input, &|to| outgoing[to].clone(), output, &|from| {
-                incoming[from].clone()
-            })
+            algorithms::deal(
+                mesh,
+                input,
+                |to| outgoing[to].clone(),
+                output,
+                |from| incoming[from].clone(),
+            )
         })
     }
 
@@ -211,22 +189,12 @@ impl Group {
     /// ignored.
     pub fn gather<T: Element>(&mut self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
         let call = Call::of::<T>(Kind::Gather, mine.len()).root(root);
-        let part = size_of_val(mine);
-        let is_root = self.rank() == root;
         self.check_root(call, root)?;
-        if is_root {
+        if self.rank() == root {
             self.check_parts(call, all.len(), mine.len())?;
         }
-        let outgoing = |to: usize| if to == root { 0..part } else { 0..0 };
-        let incoming = |from: usize| if is_root { from * part..(from + 1) * part } else { 0..0 };
-        self.run(call, |engine| {
-            algorithms::deal(
-                &mut engine.mesh,
-                cast_slice(mine),
-                &outgoing,
-                cast_slice_mut(all),
-                &incoming,
-            )
+        self.run(call, |Engine { mesh, scratch }| {
+            algorithms::gather(mesh, scratch, cast_slice(mine), cast_slice_mut(all), root)
         })
     }
 
@@ -234,28 +202,24 @@ impl Group {
     /// ignored.
     pub fn scatter<T: Element>(&mut self, all: &[T], mine: &mut [T], root: usize) -> Result<()> {
         let call = Call::of::<T>(Kind::Scatter, mine.len()).root(root);
-        let part = size_of_val(mine);
-        let is_root = self.rank() == root;
         self.check_root(call, root)?;
-        if is_root {
+        if self.rank() == root {
             self.check_parts(call, all.len(), mine.len())?;
         }
-        let outgoing = |to: usize| if is_root { to * part..(to + 1) * part } else { 0..0 };
-        let incoming = |from: usize| if from == root { 0..part } else { 0..0 };
-        self.run(call, |engine| {
-            algorithms::deal(
-                &mut engine.mesh,
-                cast_slice(all),
-                &outgoing,
-                cast_slice_mut(mine),
-                &incoming,
-            )
+        self.run(call, |Engine { mesh, scratch }| {
+            algorithms::scatter(mesh, scratch, cast_slice(all), cast_slice_mut(mine), root)
         })
     }
 
     /// Returns once every rank has called it.
     pub fn barrier(&mut self) -> Result<()> {
         self.run(Call::new(Kind::Barrier), |engine| algorithms::barrier(&mut engine.mesh))
+    }
+
+    #[inline]
+    fn reduction(&self, element: ElementType, op: ReduceOp) -> Reduction {
+        let arithmetic = Arithmetic::new(element, op, self.size());
+        Reduction { arithmetic, algorithm: self.settings.algorithm }
     }
 
     fn check_root(&mut self, call: Call, root: usize) -> Result<()> {

@@ -9,7 +9,6 @@ use rondel_status::{Result, Status, status};
 use rondel_transport::{Interrupt, Join, Mailbox, Mesh, SharedBuffer, Signature};
 
 use crate::algorithms::{self, Scratch};
-use crate::pairs::Sequences;
 use crate::record::Record;
 use crate::request::Worker;
 use crate::{Algorithm, CallRecord};
@@ -45,7 +44,6 @@ pub struct Group {
 pub struct GroupHandle {
     pub(crate) mailbox: Mailbox,
     pub(crate) record: Arc<Record>,
-    pub(crate) sequences: Arc<Sequences>,
     hosts: usize,
 }
 
@@ -112,8 +110,7 @@ impl Group {
         let handle = GroupHandle {
             mailbox: mesh.mailbox().clone(),
             record: Arc::default(),
-            sequences: Arc::default(),
-            hosts: mesh.topology().host_sizes().len(),
+            hosts: mesh.topology().hosts(),
         };
         Self {
             worker: None,
@@ -150,7 +147,7 @@ impl Group {
                 &mut engine.mesh,
                 &colour.to_ne_bytes(),
                 bytemuck::cast_slice_mut(&mut colours),
-                &|rank| 8 * rank,
+                |rank| 8 * rank,
             )
         })?;
         self.subgroup(&(0..self.size()).filter(|&rank| colours[rank] == colour).collect::<Vec<_>>())
@@ -200,7 +197,7 @@ impl Group {
     }
 
     /// Allocates `len` zeros that the ranks on this host read in place, which makes large
-    /// all-reduces faster when every rank passes such a buffer, or a part of one. Only this rank
+    /// calls faster when every rank's input is such a buffer, or a part of one. Only this rank
     /// takes part.
     ///
     /// The buffer owns its memory, all of which exists at once. If shared memory cannot be had, it
@@ -224,8 +221,8 @@ impl Group {
         self.handle.recent_calls()
     }
 
-    /// Keyed, non-blocking transfers of bytes between the ranks. Keys that start with the byte 255
-    /// are reserved.
+    /// Keyed, non-blocking transfers of bytes between the ranks.
+    #[inline]
     pub fn mailbox(&self) -> &Mailbox {
         &self.handle.mailbox
     }

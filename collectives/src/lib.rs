@@ -27,7 +27,7 @@ mod calls;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod group;
-mod pairs;
+mod messages;
 mod record;
 mod request;
 #[cfg(feature = "test-util")]
@@ -38,13 +38,13 @@ pub use gpu::GpuGroup;
 pub use group::{Group, GroupHandle};
 pub use record::{CallRecord, Outcome};
 pub use request::Request;
+#[cfg(feature = "test-util")]
+pub use rondel_collective_call::Kind;
 pub use rondel_collective_call::{Algorithm, ReduceOp};
 pub use rondel_simd::{Accumulator, Element, ElementType, Merge, bf16, f16};
 pub use rondel_status::{Code, Result, Status};
 pub use rondel_sync::Deadline;
 pub use rondel_transport as transport;
-pub use rondel_transport::{
-    Fault, Interrupt, Join, Lane, Mailbox, RecvId, SharedBuffer, Transport,
-};
+pub use rondel_transport::{Fault, Interrupt, Join, Lane, Mailbox, SharedBuffer, Transport};
 #[cfg(feature = "test-util")]
-pub use simulation::{Cost, simulate_all_reduce};
+pub use simulation::{Cost, Simulation};

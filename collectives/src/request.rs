@@ -14,6 +14,7 @@ use crossbeam_channel::Sender;
 use rondel_simd::Element;
 use rondel_status::{Result, Status, status};
 use rondel_sync::{Deadline, Pending, Promise, WaitError, oneshot};
+use rondel_transport::Mailbox;
 
 use crate::group::{Engine, Settings};
 use crate::{Group, ReduceOp};
@@ -21,28 +22,47 @@ use crate::{Group, ReduceOp};
 /// How often a wait asks its interrupt.
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
+/// How long a wait moves a message itself, before it leaves that to the progress thread.
+const POLLING: Duration = Duration::from_millis(1);
+
 /// A call in flight, which owns its buffer and gives it back. Block on it or await it, under any
 /// executor.
 ///
 /// It ends by the group's time limit at the latest, counted from when its turn comes. Dropping it
 /// does not stop the call.
 #[must_use = "the result holds the buffer, or the error"]
-pub struct Request<B>(Pending<Result<B>>);
+pub struct Request<B> {
+    outcome: Pending<Result<B>>,
+    /// For a message, which a thread that waits for it helps to move.
+    mailbox: Option<Mailbox>,
+}
 
 impl<B> Request<B> {
     pub(crate) fn new() -> (Promise<Result<B>>, Self) {
         let (promise, pending) = oneshot();
-        (promise, Self(pending))
+        (promise, Self { outcome: pending, mailbox: None })
+    }
+
+    pub(crate) fn polling(self, mailbox: Mailbox) -> Self {
+        Self { mailbox: Some(mailbox), ..self }
+    }
+
+    fn wait_until(&mut self, deadline: Deadline) -> Result<Result<B>, WaitError> {
+        if let Some(mailbox) = &self.mailbox {
+            let budget = deadline.remaining().map_or(POLLING, |left| left.min(POLLING));
+            mailbox.spin_until(budget, &mut || self.outcome.is_ready());
+        }
+        self.outcome.wait(deadline)
     }
 
     /// Blocks until the call has ended.
     pub fn wait(mut self) -> Result<B> {
-        settle(self.0.wait(Deadline::NEVER))
+        settle(self.wait_until(Deadline::NEVER))
     }
 
     /// Blocks for at most `timeout`. `None` means that the call goes on.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Result<B>> {
-        match self.0.wait(timeout.into()) {
+        match self.wait_until(timeout.into()) {
             Err(WaitError::TimedOut) => None,
             result => Some(settle(result)),
         }
@@ -50,7 +70,7 @@ impl<B> Request<B> {
 
     /// Whether a wait would return at once.
     pub fn is_finished(&self) -> bool {
-        self.0.is_ready()
+        self.outcome.is_ready()
     }
 }
 
@@ -64,7 +84,7 @@ impl<B> Future for Request<B> {
     type Output = Result<B>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
-        Pin::new(&mut self.0).poll(context).map(settle)
+        Pin::new(&mut self.outcome).poll(context).map(settle)
     }
 }
 
@@ -98,7 +118,7 @@ impl Worker {
     }
 
     fn push(&self, job: Job) {
-        for (jobs, job) in self.jobs.iter().zip([job]) {
+        if let Some(jobs) = &self.jobs {
             drop(jobs.send(job));
         }
     }
@@ -280,15 +300,16 @@ impl Group {
     #[cold]
     fn recall(&mut self) {
         let (promise, request) = Request::new();
-        for (worker, promise) in self.worker.iter().zip([promise]) {
-            worker.push(Box::new(|view| promise.set(Ok(view.engine.take()))));
+        match &self.worker {
+            Some(worker) => worker.push(Box::new(|view| promise.set(Ok(view.engine.take())))),
+            None => promise.set(Ok(None)),
         }
         self.engine = self.block_on(request).ok().flatten();
         self.apply_settings();
     }
 
     /// Waits for a request. An interrupt aborts the group, which ends the request.
-    pub(crate) fn block_on<B>(&self, mut request: Request<B>) -> Result<B> {
+    fn block_on<B>(&self, mut request: Request<B>) -> Result<B> {
         let Some(interrupt) = &self.settings.interrupt else { return request.wait() };
         loop {
             if let Some(result) = request.wait_timeout(CHECK_INTERVAL) {

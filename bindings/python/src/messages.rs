@@ -1,10 +1,9 @@
 //! torch's send and recv, with tags and from any rank, over a group's mailbox.
 //!
-//! A sender *offers* a message under its tag, as its number and length, and sends the pieces under
-//! that number.
+//! A sender *offers* a message under its tag, as its number, and sends the data under that number.
+//! The data goes from tensor to tensor through the link, with no copy in between.
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -12,6 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rondel_collectives::Mailbox;
+use rondel_collectives::transport::{Address, Envelope, Sink, copy_piece};
 use rondel_status::{Result, Status, ensure, status};
 use rondel_sync::{Deadline, Pending, Promise, oneshot};
 
@@ -19,21 +19,14 @@ use crate::errors::{SIGNAL_INTERVAL, check_signals, detached};
 use crate::matching::{Matching, Next};
 use crate::memory::Span;
 
-/// The receiver holds a piece beside the tensor, so this bounds its memory.
-const PIECE_BYTES: usize = 1 << 20;
-
 /// How long a wait serves the links itself, which spares a small message two wake-ups.
 const POLLING: Duration = Duration::from_micros(200);
 
 const OFFER: u8 = 0;
-const PIECE: u8 = 1;
+const DATA: u8 = 1;
 
 fn key(kind: u8, number: u64) -> Vec<u8> {
     [&[kind][..], &number.to_le_bytes()].concat()
-}
-
-fn pieces(len: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len).step_by(PIECE_BYTES).map(move |start| start..len.min(start + PIECE_BYTES))
 }
 
 /// One end of a message. The last to let go of it has finished with the tensor, and reports the
@@ -53,17 +46,53 @@ impl Flight {
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        for promise in self.promise.take() {
+        if let Some(promise) = self.promise.take() {
             promise.set(self.outcome.get_mut().clone());
         }
     }
 }
 
-struct Piece(Arc<(Span, Flight)>, Range<usize>);
+/// A tensor's bytes, for as long as they are being sent.
+struct Outgoing(Span);
 
-impl AsRef<[u8]> for Piece {
+impl AsRef<[u8]> for Outgoing {
     fn as_ref(&self) -> &[u8] {
-        &self.0.0.bytes()[self.1.clone()]
+        self.0.bytes()
+    }
+}
+
+/// A tensor that is being filled. The flight ends after the tensor is let go.
+struct Incoming {
+    values: Span,
+    filled: usize,
+    from: usize,
+    rank: usize,
+    flight: Flight,
+}
+
+impl Sink for Incoming {
+    fn begin(&mut self, Envelope { len, .. }: Envelope) -> Result<()> {
+        let Self { from, rank, .. } = self;
+        let room = self.values.bytes().len();
+        ensure!(
+            len == room,
+            InvalidArgument,
+            "rank {from} sent {len} bytes to rank {rank}, whose tensor has {room}"
+        );
+        Ok(())
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let whole = self.values.bytes_mut();
+        let whole_len = whole.len();
+        copy_piece(&mut whole[self.filled..][..bytes.len()], bytes, whole_len);
+        self.filled += bytes.len();
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, outcome: Result<()>) -> Option<Box<dyn Sink>> {
+        self.flight.note(outcome);
+        None
     }
 }
 
@@ -83,19 +112,11 @@ impl Messages {
     pub fn send(&self, values: Span, to: usize, tag: i64, timeout: Duration) -> Result<Transfer> {
         let (flight, transfer) = self.take_off("send", Some(to), tag, timeout)?;
         let number = self.sent.fetch_add(1, Relaxed);
-        let len = values.bytes().len();
-        let message = Arc::new((values, flight));
-        let done = |message: Arc<(Span, Flight)>| move |outcome| message.1.note(outcome);
-        let offer = [number, len as u64].map(u64::to_le_bytes).concat();
-        self.mailbox.send(to, &key(OFFER, tag.cast_unsigned()), offer, done(message.clone()));
-        for range in pieces(len) {
-            self.mailbox.send(
-                to,
-                &key(PIECE, number),
-                Piece(message.clone(), range),
-                done(message.clone()),
-            );
-        }
+        let flight = Arc::new(flight);
+        let done = |flight: Arc<Flight>| move |outcome| flight.note(outcome);
+        let offer = number.to_le_bytes();
+        self.mailbox.send(to, &key(OFFER, tag.cast_unsigned()), offer, done(flight.clone()));
+        self.mailbox.send(to, &key(DATA, number), Outgoing(values), done(flight));
         Ok(transfer)
     }
 
@@ -173,32 +194,8 @@ impl Messages {
 
     fn take(&self, (values, flight): Receive, from: usize, offer: &[u8]) {
         *flight.outcome.lock() = Ok(from);
-        let rank = self.mailbox.rank();
-        let room = values.bytes().len();
-        let [number, len] =
-            bytemuck::try_pod_read_unaligned(offer).unwrap_or([u64::MAX; 2]).map(u64::from_le);
-        if len != room as u64 {
-            let cause = status!(
-                InvalidArgument,
-                "rank {from} sent {len} bytes to rank {rank}, whose tensor has {room}"
-            );
-            return flight.note(Err(self.mailbox.abort(cause)));
-        }
-        let message = Arc::new((Mutex::new(values), flight));
-        for range in pieces(room) {
-            let message = message.clone();
-            self.mailbox.recv(from, &key(PIECE, number), move |piece| {
-                message.1.note(piece.and_then(|piece| {
-                    ensure!(
-                        piece.len() == range.len(),
-                        DataLoss,
-                        "rank {from} sent a piece that does not fit"
-                    );
-                    message.0.lock().bytes_mut()[range].copy_from_slice(&piece);
-                    Ok(())
-                }));
-            });
-        }
+        let sink = Incoming { values, filled: 0, from, rank: self.mailbox.rank(), flight };
+        self.mailbox.recv_into(from, Address::Key(&[&[DATA], offer].concat()), Box::new(sink));
     }
 }
 

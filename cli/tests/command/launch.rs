@@ -101,6 +101,15 @@ fn the_benchmark_prints_a_line_for_each_size() {
 }
 
 #[test]
+fn every_call_is_timed_and_checked() {
+    let calls = "broadcast reduce all-gather reduce-scatter all-to-all gather scatter barrier";
+    for call in calls.split(' ').chain(["ping-pong", "send-recv"]) {
+        let line = format!("bench {call} --ranks 3 --group-buffers --calls 2 --bytes 8,100KiB");
+        assert_eq!(Folder::new().succeeds(&line, "").lines().count(), 2, "{call}");
+    }
+}
+
+#[test]
 fn ranks_get_the_highest_limit_on_descriptors() {
     let script =
         format!("ulimit -Sn 256; ulimit -Hn; '{RONDEL}' launch -n 1 -- sh -c 'ulimit -Sn'");

@@ -63,7 +63,13 @@ impl Call {
     /// A call on `count` elements.
     #[inline]
     pub fn of<T: Element>(kind: Kind, count: usize) -> Self {
-        Self([kind as u64 | (T::TYPE as u64 + 1) << TYPE_SHIFT, count as u64])
+        Self::on(T::TYPE, kind, count)
+    }
+
+    /// Likewise, for a type that is known only at run time.
+    #[inline]
+    pub fn on(element: ElementType, kind: Kind, count: usize) -> Self {
+        Self([kind as u64 | (element as u64 + 1) << TYPE_SHIFT, count as u64])
     }
 
     /// Makes it a reduction.

@@ -50,7 +50,7 @@ pub enum Algorithm {
     /// depend on those.
     #[default]
     Auto,
-    /// The ring, for all-reduce and reduce.
+    /// The ring, for all-reduce and reduce. Other calls choose as `Auto` does.
     Ring,
     /// Sums in rank order, which gives the same bits whatever the length, the transport and the
     /// hosts.

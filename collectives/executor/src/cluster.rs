@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rondel_collective_call::ReduceOp;
 use rondel_device::{Device, Done};
 use rondel_status::Status;
 use rondel_tensor::{DType, Tensor};
@@ -25,6 +26,17 @@ pub struct Route {
     pub dtype: DType,
     /// The number of elements.
     pub len: usize,
+}
+
+/// One process's part in a collective among processes, which are its ranks. Tensors are on the host.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub enum ProcessCall {
+    AllReduce { values: Tensor, op: ReduceOp },
+    ReduceScatter { input: Tensor, output: Tensor, op: ReduceOp },
+    AllGather { input: Tensor, output: Tensor },
+    AllToAll { input: Tensor, output: Tensor },
+    Broadcast { values: Tensor, root: usize },
 }
 
 /// Finds a group's members and moves tensors between processes, for instance over a mailbox or
@@ -54,6 +66,16 @@ pub trait Cluster: Send + Sync + 'static {
     /// order.
     fn share(&self, _meeting: &Meeting, done: Done<Vec<Tensor>>) {
         done(Err(rondel_status::status!(Unimplemented, "this cluster cannot share inputs")));
+    }
+
+    /// Whether the cluster can [`call`](Self::call) among the processes of these members.
+    fn can_call(&self, _members: &[Peer]) -> bool {
+        false
+    }
+
+    /// Runs a collective that the processes have agreed on, and gives its values or its output.
+    fn call(&self, _key: Key, _call: ProcessCall, done: Done<Tensor>) {
+        done(Err(rondel_status::status!(Unimplemented, "this cluster has no calls of its own")));
     }
 
     /// Sends a host tensor. Transfers on equal routes arrive in order.

@@ -1,11 +1,12 @@
 //! Collectives whose inputs are all in this process's host memory. The members share one result.
 
 use rondel_device::Device;
+use rondel_simd::Reducer;
 use rondel_status::{Result, status};
 use rondel_tensor::Tensor;
 use smallvec::SmallVec;
 
-use crate::{Collective, Member, Signature};
+use crate::{Collective, Member};
 
 /// Reductions are shared among the pool's threads in pieces of this size, each worth over ten
 /// microseconds.
@@ -26,7 +27,9 @@ pub fn run_on(members: Vec<Member>, mut inputs: Tensors) {
     let size = signature.size;
     let here = members.len();
     let whole = match op {
-        _ if signature.reduces() => reduce(device, signature, std::mem::take(&mut inputs)),
+        _ if signature.reduces() => signature
+            .arithmetic(signature.dtype)
+            .and_then(|it| reduce(device, it.complete(), std::mem::take(&mut inputs))),
         Collective::AllGather => join(device, &inputs),
         _ => Ok(inputs[0].clone()),
     };
@@ -47,8 +50,8 @@ pub fn run_on(members: Vec<Member>, mut inputs: Tensors) {
     }
 }
 
-fn reduce(device: &Device, signature: &Signature, mut inputs: Tensors) -> Result<Tensor> {
-    let reducer = signature.arithmetic(signature.dtype)?.complete();
+/// Folds `inputs` in order, into one that nobody else holds if there is any.
+pub fn reduce(device: &Device, reducer: Reducer, mut inputs: Tensors) -> Result<Tensor> {
     let reused = inputs.iter().position(Tensor::is_unique);
     let mut output = match reused {
         Some(position) => inputs.remove(position),

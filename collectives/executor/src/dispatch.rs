@@ -1,18 +1,20 @@
 //! From a full meeting to its result: checking the requests, agreeing with the other processes,
 //! and choosing how it runs.
 
+use std::sync::Arc;
+
+use rondel_collective_call::Algorithm;
+use rondel_status::{Code, Result, Status, bail, ensure};
+use rondel_sync::{Mutex, Registration};
+use rondel_tensor::Tensor;
+
 use crate::instance::Turn;
 use crate::options::Options;
 use crate::ring::HostBuffer;
 use crate::routes::Routes;
-use crate::{Algorithm, Peer, direct};
-use crate::{Meeting, Member};
-use rondel_status::{Code, Result, Status, bail, ensure};
-use rondel_sync::{Mutex, Registration};
-use rondel_tensor::Tensor;
-use std::sync::Arc;
+use crate::{Cluster, Meeting, Member, Peer, Signature, among_processes, direct};
 
-/// Up to this many bytes of inputs in all, one exchange among the processes beats the ring's many
+/// Up to this many bytes of inputs in all, one exchange among the processes beats several
 /// (`train-digits`).
 const SHARED_BYTES: usize = 256 << 10;
 
@@ -133,11 +135,6 @@ impl Meeting {
     /// Whether each process should get all the inputs, and compute the result for itself.
     fn shares_inputs(&self) -> bool {
         let request = self.request();
-        let on_cpus = self
-            .peers
-            .iter()
-            .flat_map(|peers| &**peers)
-            .all(|peer| peer.name.kind.as_deref() == Some("CPU"));
         let bytes = request
             .input()
             .map_or(usize::MAX, Tensor::byte_len)
@@ -147,7 +144,24 @@ impl Meeting {
             Algorithm::Reproducible => request.signature.reduces(),
             _ => false,
         };
-        is_wanted && on_cpus && !request.signature.is_broadcast()
+        is_wanted && self.is_on_cpus() && !request.signature.is_broadcast()
+    }
+
+    fn is_on_cpus(&self) -> bool {
+        self.peers().into_iter().flatten().all(|peer| peer.name.kind.as_deref() == Some("CPU"))
+    }
+
+    /// The cluster, if the meeting is large and should be one call of that.
+    fn calling_cluster(&self) -> Option<Arc<dyn Cluster>> {
+        let Signature { size, dtype, shape, .. } = self.request().signature();
+        let bytes = shape.iter().fold(size * dtype.size()?, |bytes, &it| bytes.saturating_mul(it));
+        let cluster = self.options.cluster.as_ref()?;
+        let is_wanted = self.algorithm() == Algorithm::Auto
+            && bytes > SHARED_BYTES
+            && cluster.can_call(self.peers()?)
+            && self.is_on_cpus()
+            && among_processes::is_possible(self);
+        is_wanted.then(|| cluster.clone())
     }
 
     fn dispatch(self) {
@@ -176,6 +190,9 @@ impl Meeting {
                 Err(status) => self.fail(&status),
             };
             return device.to_host(input, Box::new(downloaded));
+        }
+        if let Some(cluster) = self.calling_cluster() {
+            return among_processes::run(self, &cluster);
         }
         let reduces = self.request().signature.reduces();
         if reduces && self.peers.is_some() && self.algorithm() == Algorithm::Reproducible {

@@ -26,6 +26,7 @@
 //! [`Cluster`]. Ranks follow the devices' names.
 #![forbid(unsafe_code)]
 
+mod among_processes;
 mod cluster;
 mod direct;
 mod dispatch;
@@ -46,7 +47,7 @@ mod signature;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
 
-pub use cluster::{Cluster, Route};
+pub use cluster::{Cluster, ProcessCall, Route};
 pub use executor::CollectiveExecutor;
 #[cfg(feature = "cuda")]
 pub use gpu::GpuBackend;

@@ -1,138 +1,91 @@
-//! The collectives that only move bytes.
+//! Sending each part straight to the rank that needs it.
 
 use std::ops::Range;
 
 use rondel_status::Result;
+use rondel_transport::copy_piece;
 
-use super::{
-    BANDWIDTH_BYTES_PER_RANK, DOUBLING_BYTES, SMALL_GROUP, Wire, barrier, doubling, open_if_large,
-    others, piece, pieces,
-};
+use super::opening::{SMALL_GROUP, open_if_large};
+use super::pieces::piece;
+use super::wire::{Wire, others};
 
-/// Gives the bytes that concern a rank.
-type Layout<'a> = &'a dyn Fn(usize) -> Range<usize>;
+/// Sends each rank its `part` of `input` in one message, and fills that of `output` from it.
+pub fn exchange(
+    wire: &mut impl Wire,
+    input: &[u8],
+    output: &mut [u8],
+    part: impl Fn(usize) -> Range<usize>,
+) -> Result<()> {
+    for peer in others(wire) {
+        wire.send(peer, &input[part(peer)])?;
+    }
+    output[part(wire.rank())].copy_from_slice(&input[part(wire.rank())]);
+    others(wire).rev().try_for_each(|peer| wire.copy(peer, &mut output[part(peer)]))
+}
 
-/// Sends the `outgoing` part of `input` straight to each rank, and fills the `incoming` part of
-/// `output` from each.
+/// Sends the `outgoing` part of `input` to each rank, and fills the `incoming` part of `output` from
+/// each.
 pub fn deal(
     wire: &mut impl Wire,
     input: &[u8],
-    outgoing: Layout<'_>,
+    outgoing: impl Fn(usize) -> Range<usize>,
     output: &mut [u8],
-    incoming: Layout<'_>,
+    incoming: impl Fn(usize) -> Range<usize>,
 ) -> Result<()> {
     open_if_large(wire)?;
-    let rank = wire.rank();
-    let size = wire.size();
-    let piece_len = wire.topology().max_message();
-    let longest =
-        others(wire).map(|peer| outgoing(peer).len().max(incoming(peer).len())).max().unwrap_or(0);
-    for index in 0..pieces(longest, piece_len).len() {
-        // A small group's first messages are its opening, and go even if they are empty.
-        let nth = |range| {
-            Some(piece(range, piece_len, index))
-                .filter(|piece| !piece.is_empty() || index == 0 && size <= SMALL_GROUP)
-        };
-        for first in (1..size).step_by(SMALL_GROUP) {
-            let distances = first..size.min(first + SMALL_GROUP);
-            for to in distances.clone().map(|distance| (rank + distance) % size) {
-                nth(outgoing(to)).map_or(Ok(()), |range| wire.send(to, &input[range]))?;
-            }
-            for from in distances.map(|distance| (rank + size - distance) % size) {
-                nth(incoming(from)).map_or(Ok(()), |range| wire.copy(from, &mut output[range]))?;
-            }
-        }
-    }
-    output[incoming(rank)].copy_from_slice(&input[outgoing(rank)]);
-    Ok(())
+    deal_opened(wire, input, outgoing, output, incoming)
 }
 
-/// `start` gives where each rank's part of `all` starts, and for the group's size where the last
-/// one ends.
-pub fn all_gather(
-    wire: &mut impl Wire,
-    mine: &[u8],
-    all: &mut [u8],
-    start: &dyn Fn(usize) -> usize,
+/// [`deal`], once a large group has had its opening.
+#[inline]
+pub fn deal_opened<W: Wire>(
+    wire: &mut W,
+    input: &[u8],
+    outgoing: impl Fn(usize) -> Range<usize>,
+    output: &mut [u8],
+    incoming: impl Fn(usize) -> Range<usize>,
 ) -> Result<()> {
     let rank = wire.rank();
     let size = wire.size();
-    let hosts = wire.topology().host_sizes().len();
-    let part = |rank: usize| start(rank)..start(rank + 1);
-    let shares_network_links =
-        1 < hosts && hosts < size && all.len() / size >= BANDWIDTH_BYTES_PER_RANK;
-    if size <= SMALL_GROUP && !shares_network_links {
-        return deal(wire, mine, &|_| 0..mine.len(), all, &part);
-    }
-    if all.len() <= 8 * DOUBLING_BYTES {
-        all.fill(0);
-        all[part(rank)].copy_from_slice(mine);
-        return doubling::overlay(wire, all);
-    }
-    // Each part goes once around the ring.
-    barrier(wire)?;
-    all[part(rank)].copy_from_slice(mine);
-    let order = wire.topology().ranks_by_host().to_vec();
-    let piece_len = wire.topology().max_message();
-    let position = order.iter().position(|&member| member == rank).expect("every rank has a host");
-    let behind = |distance: usize| order[(position + size - distance) % size];
-    for distance in 0..size - 1 {
-        let sent = part(behind(distance));
-        let received = part(behind(distance + 1));
-        for index in 0..sent.len().max(received.len()).div_ceil(piece_len) {
-            let nth = |range: &Range<usize>| {
-                Some(piece(range.clone(), piece_len, index)).filter(|piece| !piece.is_empty())
-            };
-            nth(&sent).map_or(Ok(()), |range| wire.send(behind(size - 1), &all[range]))?;
-            nth(&received).map_or(Ok(()), |range| wire.copy(behind(1), &mut all[range]))?;
-        }
-    }
-    Ok(())
-}
-
-pub fn broadcast(wire: &mut impl Wire, values: &mut [u8], root: usize) -> Result<()> {
-    let rank = wire.rank();
-    let size = wire.size();
-    let len = values.len();
-    let piece_len = wire.topology().max_message();
-    if size <= 3 || size <= SMALL_GROUP && len <= piece_len {
-        return if rank == root {
-            deal(wire, values, &|to| if to == root { 0..0 } else { 0..len }, &mut [], &|_| 0..0)
-        } else {
-            deal(wire, &[], &|_| 0..0, values, &|from| if from == root { 0..len } else { 0..0 })
+    let whole_len = output.len();
+    let ahead = |distance: usize| {
+        if rank + distance < size { rank + distance } else { rank + distance - size }
+    };
+    for index in 0.. {
+        let mut is_last = true;
+        let mut nth = |wire: &W, part: Range<usize>| {
+            let piece = piece(part.clone(), wire.topology().piece_len(part.len()), index);
+            is_last &= piece.end == part.end;
+            piece
         };
-    }
-    // The pieces flow down a binary tree, whose subtrees are runs of ranks and so mostly stay
-    // within a host.
-    barrier(wire)?;
-    let order = wire.topology().ranks_by_host();
-    let position =
-        |rank| order.iter().position(|&member| member == rank).expect("every rank has a host");
-    let (parent, children) = family(size, (position(rank) + size - position(root)) % size);
-    let rank_at = |node: usize| order[(node + position(root)) % size];
-    let parent = parent.map(rank_at);
-    let children: Vec<_> = children.map(rank_at).collect();
-    for piece in values.chunks_mut(piece_len) {
-        parent.map_or(Ok(()), |parent| wire.copy(parent, piece))?;
-        children.iter().try_for_each(|&child| wire.send(child, piece))?;
+        // A small group's first messages are its opening, and go even if they are empty.
+        let is_opening = index == 0 && size <= SMALL_GROUP;
+        let own = [outgoing(rank), incoming(rank)].map(|part| nth(wire, part));
+
+        // A few ranks at a time, so that no rank has all the others' pieces waiting.
+        for first in (0..size).step_by(SMALL_GROUP) {
+            let distances = first.max(1)..size.min(first + SMALL_GROUP);
+            for to in distances.clone().map(ahead) {
+                let piece = nth(wire, outgoing(to));
+                if is_opening || !piece.is_empty() {
+                    wire.send(to, &input[piece])?;
+                }
+            }
+            if first == 0 {
+                let [source, target] = own.clone();
+                copy_piece(&mut output[target], &input[source], whole_len);
+            }
+            for from in distances.map(|distance| ahead(size - distance)) {
+                let piece = nth(wire, incoming(from));
+                if is_opening || !piece.is_empty() {
+                    let target = &mut output[piece];
+                    wire.take(from, target.len(), |body| copy_piece(target, body, whole_len))?;
+                }
+            }
+        }
+        if is_last {
+            break;
+        }
     }
     Ok(())
-}
-
-/// A node's parent and children in a balanced binary tree whose nodes are numbered in pre-order.
-fn family(size: usize, node: usize) -> (Option<usize>, impl Iterator<Item = usize>) {
-    let mut parent = None;
-    let mut subtree = 0..size;
-    loop {
-        let middle = subtree.start + 1 + subtree.len() / 2;
-        let halves = [subtree.start + 1..middle, middle..subtree.end];
-        if subtree.start == node {
-            return (
-                parent,
-                halves.into_iter().filter(|half| !half.is_empty()).map(|half| half.start),
-            );
-        }
-        parent = Some(subtree.start);
-        subtree = halves[usize::from(node >= middle)].clone();
-    }
 }

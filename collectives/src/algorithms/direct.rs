@@ -2,23 +2,34 @@
 //! they are reproducible, and halves are rounded only once. Each starts with a message to and from
 //! every rank.
 
-use std::ops::Range;
-
+use rondel_collective_call::Arithmetic;
+use rondel_simd::Reducer;
 use rondel_status::Result;
 use smallvec::SmallVec;
 
-use super::lines::LINE;
-use super::{Wire, open_if_large, others, piece, pieces};
-use rondel_collective_call::Arithmetic;
+use super::pieces::{LINE, Parts, pieces};
+use super::wire::{Wire, others};
 
 /// The limit on one message from each rank, all of which are held at once.
 const HELD_BYTES: usize = 1 << 20;
-/// The slots that an exchange cycles through in shared memory fit in the second cache
+/// In shared memory, the pieces that ranks exchange stay in the second cache beside their values
 /// (`rondel bench all-reduce`).
 const CACHED_PIECE_BYTES: usize = 64 << 10;
 
-fn piece_len(wire: &impl Wire) -> usize {
-    wire.topology().max_message().min((HELD_BYTES / wire.size()).next_multiple_of(LINE))
+/// The length of the pieces of a part of `len` bytes.
+#[inline]
+fn piece_len(wire: &impl Wire, len: usize) -> usize {
+    let topology = wire.topology();
+    let piece_len = topology.piece_len(len);
+    match topology.hosts() {
+        _ if piece_len * wire.size() <= CACHED_PIECE_BYTES => piece_len,
+        1 => piece_len.min(CACHED_PIECE_BYTES).min(held_piece_len(wire)),
+        _ => piece_len.min(held_piece_len(wire)),
+    }
+}
+
+fn held_piece_len(wire: &impl Wire) -> usize {
+    (HELD_BYTES / wire.size()).next_multiple_of(LINE)
 }
 
 /// Receives a message from every other rank, and passes them to `fold` in rank order.
@@ -46,10 +57,7 @@ fn with_all(wire: &mut impl Wire, len: usize, fold: impl FnOnce(&[&[u8]])) -> Re
 pub fn exchange(wire: &mut impl Wire, arithmetic: Arithmetic, values: &mut [u8]) -> Result<()> {
     let rank = wire.rank();
     let reducer = arithmetic.complete();
-    let longest = wire.topology().max_message();
-    let one_host = wire.topology().host_sizes().len() == 1;
-    let mut ahead =
-        pieces(values.len(), if one_host { longest.min(CACHED_PIECE_BYTES) } else { longest });
+    let mut ahead = pieces(values.len(), piece_len(wire, values.len()));
     for (index, range) in ahead.clone().enumerate() {
         for range in ahead.by_ref().take(if index == 0 { 2 } else { 1 }) {
             others(wire).try_for_each(|peer| wire.send(peer, &values[range.clone()]))?;
@@ -61,33 +69,12 @@ pub fn exchange(wire: &mut impl Wire, arithmetic: Arithmetic, values: &mut [u8])
     Ok(())
 }
 
-/// Cuts `len` bytes into segments, and each segment into a part for every rank, of at most
-/// `piece_len` bytes.
-#[derive(Clone, Copy)]
-pub struct Parts {
-    len: usize,
-    size: usize,
-    part_len: usize,
-    pub segments: usize,
-}
-
-impl Parts {
-    pub fn new(len: usize, size: usize, piece_len: usize) -> Self {
-        let segments = len.div_ceil(size * piece_len).max(1);
-        Self { len, size, segments, part_len: len.div_ceil(size * segments).next_multiple_of(LINE) }
-    }
-
-    pub fn of(self, rank: usize, segment: usize) -> Range<usize> {
-        piece(0..self.len, self.part_len, segment * self.size + rank)
-    }
-}
-
 /// Each rank folds its own part of each segment, and sends the result to all. The three stages of
 /// successive segments overlap, so data goes out and comes back while it is in the cache.
 pub fn all_reduce(wire: &mut impl Wire, arithmetic: Arithmetic, values: &mut [u8]) -> Result<()> {
     let rank = wire.rank();
     let reducer = arithmetic.complete();
-    let parts = Parts::new(values.len(), wire.size(), piece_len(wire));
+    let parts = Parts::new(values.len(), wire.size(), piece_len(wire, usize::MAX));
     for stage in 0..parts.segments + 2 {
         let behind =
             |lag: usize| stage.checked_sub(lag).filter(|&segment| segment < parts.segments);
@@ -108,22 +95,67 @@ pub fn all_reduce(wire: &mut impl Wire, arithmetic: Arithmetic, values: &mut [u8
     Ok(())
 }
 
+/// The root folds every piece. The others' values stay as they are.
+pub fn reduce(
+    wire: &mut impl Wire,
+    arithmetic: Arithmetic,
+    values: &mut [u8],
+    root: usize,
+) -> Result<()> {
+    let rank = wire.rank();
+    let reducer = arithmetic.complete();
+    for range in pieces(values.len(), piece_len(wire, values.len())) {
+        let is_first = range.start == 0;
+        let piece = &mut values[range];
+        if is_first {
+            for peer in others(wire) {
+                wire.send(peer, if peer == root { piece } else { &[] })?;
+            }
+        }
+        if rank == root {
+            with_all(wire, piece.len(), |theirs| reducer.fold_in_place(piece, rank, theirs))?;
+        } else if is_first {
+            with_all(wire, 0, |_| ())?;
+        } else {
+            wire.send(root, piece)?;
+        }
+    }
+    Ok(())
+}
+
+/// Every rank sends each other its part, one piece ahead of the piece that it folds.
 pub fn reduce_scatter(
     wire: &mut impl Wire,
     arithmetic: Arithmetic,
     all: &[u8],
     mine: &mut [u8],
 ) -> Result<()> {
-    open_if_large(wire)?;
     let rank = wire.rank();
     let reducer = arithmetic.complete();
     let len = mine.len();
-    for range in pieces(len, piece_len(wire)) {
-        let part = |rank: usize| &all[rank * len..][range.clone()];
-        others(wire).try_for_each(|peer| wire.send(peer, part(peer)))?;
-        let target = &mut mine[range.clone()];
-        target.copy_from_slice(part(rank));
-        with_all(wire, target.len(), |theirs| reducer.fold_in_place(target, rank, theirs))?;
+    let mut ahead = pieces(len, piece_len(wire, len));
+    for (index, range) in ahead.clone().enumerate() {
+        for range in ahead.by_ref().take(if index == 0 { 2 } else { 1 }) {
+            others(wire).try_for_each(|peer| wire.send(peer, &all[peer * len..][range.clone()]))?;
+        }
+        let own = &all[rank * len..][range.clone()];
+        with_all(wire, own.len(), |theirs| {
+            fold_apart(reducer, &mut mine[range], own, rank, theirs)
+        })?;
     }
     Ok(())
+}
+
+/// Folds into `result`, with `own` as the operand at index `rank` among `theirs`.
+#[inline]
+pub fn fold_apart(reducer: Reducer, result: &mut [u8], own: &[u8], rank: usize, theirs: &[&[u8]]) {
+    match theirs {
+        // A merge commutes to the bit.
+        [only] => reducer.fold(result, &[own, only]),
+        _ => {
+            let mut operands = SmallVec::<[_; 8]>::from_slice(theirs);
+            operands.insert(rank, own);
+            reducer.fold(result, &operands);
+        }
+    }
 }

@@ -1,129 +1,85 @@
-//! All-reduce in a logarithmic number of steps, for large groups.
+//! Small calls in large groups, in a logarithmic number of steps.
 //!
-//! Ranks pair up at distances 1, 2, 4 and so on. In *doubling*, each pair merges all its values. In
-//! *halving*, each of the two takes over half of what the pair has left, and the results come back
-//! the same way. Ranks beyond the largest power of two hand their values to a partner first, and
-//! get the result last. A merge commutes to the bit, so both ranks of a pair compute the same.
+//! The ranks are split into two halves, those again, and so on: between hosts while a half has
+//! several, and then within its host. From the smallest halves up, each rank merges its value with
+//! that of a rank in the other half. So among *h* hosts, a call crosses the network ⌈log₂ *h*⌉ times,
+//! whatever their sizes and the order of their ranks. A merge commutes to the bit, so all ranks
+//! compute the same.
 
 use std::ops::Range;
 
+use rondel_collective_call::Arithmetic;
 use rondel_simd::{ElementType, Merge, Reducer};
 use rondel_status::Result;
+use rondel_transport::Topology;
+use smallvec::SmallVec;
 
-use super::lines::LINE;
-use super::{Area, SEGMENT_BYTES, Wire, piece, pieces};
-use rondel_collective_call::Arithmetic;
+use super::partial::{Partial, Scratch};
+use super::pieces::pieces;
+use super::wire::Wire;
 
-/// What a rank does with one peer. With no range it sends or receives nothing; with an empty one,
-/// an empty message.
-#[derive(Clone)]
-struct Step {
-    peer: usize,
-    send: Option<Range<usize>>,
-    recv: Option<Range<usize>>,
-    /// Whether what comes is merged in, or else copied.
-    merge: bool,
+/// Two halves, as positions in [`Topology::ranks_by_host`].
+struct Split {
+    own: Range<usize>,
+    other: Range<usize>,
 }
 
-impl Step {
-    /// The step that brings the results back.
-    fn reversed(self) -> Self {
-        Self { send: self.recv, recv: self.send, merge: false, ..self }
-    }
-}
-
-fn steps(size: usize, rank: usize, len: usize, halving: bool) -> Vec<Step> {
-    let power = 1 << size.ilog2();
-    if rank >= power {
-        let hand_over = Step { peer: rank - power, send: Some(0..len), recv: None, merge: true };
-        return vec![hand_over.clone(), hand_over.reversed()];
-    }
-    let take_over = (rank + power < size).then_some(Step {
-        peer: rank + power,
-        send: None,
-        recv: Some(0..len),
-        merge: true,
-    });
-    let mut kept = 0..len;
-    let pairings: Vec<_> = (0..size.ilog2())
-        .map(|bit| {
-            let peer = rank ^ 1 << bit;
-            let mut given = kept.clone();
-            if halving {
-                let middle = kept.end.min(kept.start + (kept.len() / 2).next_multiple_of(LINE));
-                let low = kept.start..middle;
-                let high = middle..kept.end;
-                (kept, given) = if rank < peer { (low, high) } else { (high, low) };
-            }
-            Step { peer, send: Some(given), recv: Some(kept.clone()), merge: true }
-        })
-        .collect();
-    let returns = pairings
-        .clone()
-        .into_iter()
-        .rev()
-        .filter(|_| halving)
-        .chain(take_over.clone())
-        .map(Step::reversed);
-    take_over.into_iter().chain(pairings).chain(returns).collect()
-}
-
-fn run(wire: &mut impl Wire, reducer: Reducer, values: &mut [u8], halving: bool) -> Result<()> {
-    let piece_len = wire.topology().max_message();
-    for Step { peer, send, recv, merge } in steps(wire.size(), wire.rank(), values.len(), halving) {
-        let count = |range: &Option<Range<usize>>| {
-            range.as_ref().map_or(0, |range| pieces(range.len(), piece_len).len())
+/// The splits that a position takes part in, the largest first.
+fn splits(topology: &Topology, position: usize) -> SmallVec<[Split; 12]> {
+    let mut splits = SmallVec::new();
+    let mut hosts = 0..topology.hosts();
+    let mut span = 0..topology.size();
+    while span.len() > 1 {
+        let middle_host = hosts.start + hosts.len().div_ceil(2);
+        let middle = match hosts.len() {
+            1 => span.start + span.len().div_ceil(2),
+            _ => topology.host_start(middle_host),
         };
-        for index in 0..count(&send).max(count(&recv)) {
-            let nth = |range: &Option<Range<usize>>| {
-                range
-                    .clone()
-                    .filter(|_| index < count(range))
-                    .map(|range| piece(range, piece_len, index))
-            };
-            if let Some(range) = nth(&send) {
-                wire.send(peer, &values[range])?;
+        let low = span.start..middle;
+        let high = middle..span.end;
+        let is_low = position < middle;
+        if hosts.len() > 1 {
+            hosts = if is_low { hosts.start..middle_host } else { middle_host..hosts.end };
+        }
+        let (own, other) = if is_low { (low, high) } else { (high, low) };
+        span = own.clone();
+        splits.push(Split { own, other });
+    }
+    splits
+}
+
+fn merge_all(wire: &mut impl Wire, merger: Reducer, values: &mut [u8]) -> Result<()> {
+    let position = wire.topology().position(wire.rank());
+    let piece_len = wire.topology().max_message();
+    for Split { own, other } in splits(wire.topology(), position).into_iter().rev() {
+        // If the halves are unequal, a rank of the smaller one serves several of the larger.
+        let index = position - own.start;
+        let source = wire.topology().ranks_by_host()[other.start + index % other.len()];
+        for piece in pieces(values.len(), piece_len) {
+            let piece = &mut values[piece];
+            for target in other.clone().skip(index).step_by(own.len()) {
+                wire.send(wire.topology().ranks_by_host()[target], piece)?;
             }
-            match nth(&recv) {
-                Some(range) if merge => wire
-                    .take(peer, range.len(), |theirs| reducer.merge(&mut values[range], theirs))?,
-                Some(range) => wire.copy(peer, &mut values[range])?,
-                None => {}
-            }
+            wire.take(source, piece.len(), |theirs| merger.merge(piece, theirs))?;
         }
     }
     Ok(())
-}
-
-pub fn barrier(wire: &mut impl Wire) -> Result<()> {
-    overlay(wire, &mut [])
 }
 
 /// Joins buffers in which each byte is non-zero on at most one rank.
 pub fn overlay(wire: &mut impl Wire, bytes: &mut [u8]) -> Result<()> {
-    run(wire, Reducer::new(ElementType::U8, Merge::Max), bytes, false)
+    merge_all(wire, Reducer::new(ElementType::U8, Merge::Max), bytes)
 }
 
-pub fn all_reduce(
+/// Reduces all ranks' `values`, and returns the `wanted` bytes of the result.
+pub fn reduce<'a>(
     wire: &mut impl Wire,
-    wide: &mut Area,
+    scratch: &'a mut Scratch,
     arithmetic: Arithmetic,
-    values: &mut [u8],
-    halving: bool,
-) -> Result<()> {
-    let element = arithmetic.element();
-    for range in pieces(values.len(), SEGMENT_BYTES) {
-        let segment = &mut values[range];
-        if element.is_half() && !segment.is_empty() {
-            let wide = wide.bytes(2 * segment.len());
-            element.widen(segment, wide);
-            run(wire, arithmetic.merge.with_element(ElementType::F32), wide, halving)?;
-            arithmetic.complete().with_element(ElementType::F32).finalize(wide);
-            element.narrow(wide, segment);
-        } else {
-            run(wire, arithmetic.merge, segment, halving)?;
-            arithmetic.complete().finalize(segment);
-        }
-    }
-    Ok(())
+    values: &[u8],
+    wanted: Range<usize>,
+) -> Result<&'a [u8]> {
+    let mut partial = Partial::of(values, arithmetic, scratch);
+    merge_all(wire, partial.merger(), partial.bytes())?;
+    Ok(partial.finish(wanted))
 }

@@ -4,17 +4,17 @@
 //! after another. A prefetch for writing takes many at once
 //! (`rondel bench all-reduce --group-buffers`, and `--transport thread`).
 
-use rondel_simd::vectorize;
+use super::pieces::LINE;
 
-/// The size of a cache line, and a multiple of every element's.
-pub const LINE: usize = 64;
 /// How far ahead of the stores their lines are claimed.
 pub const AHEAD: usize = 1 << 10;
 
 /// Starts to take the lines of `bytes` into this core's cache, for writing.
 #[inline(always)]
 pub fn claim(bytes: &[u8]) {
-    bytes.iter().step_by(LINE).for_each(claim_line);
+    for byte in bytes.iter().step_by(LINE) {
+        claim_line(byte);
+    }
 }
 
 #[inline(always)]
@@ -26,23 +26,4 @@ fn claim_line(byte: &u8) {
         },
         _ => _ = byte,
     }
-}
-
-/// Copies to a `target` that another core has just read.
-pub fn copy(target: &mut [u8], source: &[u8]) {
-    assert_eq!(target.len(), source.len());
-    let (lines, rest) = target.as_chunks_mut::<LINE>();
-    let (source_lines, source_rest) = source.as_chunks::<LINE>();
-    vectorize(
-        #[inline(always)]
-        || {
-            for (index, line) in source_lines.iter().enumerate() {
-                if let Some([ahead, ..]) = lines.get(index + AHEAD / LINE) {
-                    claim_line(ahead);
-                }
-                lines[index] = *line;
-            }
-        },
-    );
-    rest.copy_from_slice(source_rest);
 }

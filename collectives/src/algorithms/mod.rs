@@ -1,17 +1,9 @@
-//! The algorithms, and the choice among them.
+//! Each call on bytes, by the algorithm that is [chosen](choice) for it.
 //!
-//! **Opening.** Ranks whose calls differ must still meet, so every call starts in a pattern that
-//! depends on the group's size alone. In a *small* group, each rank sends a message to every other
-//! before it receives one from every other. In a larger one, ranks pair up as in recursive
-//! doubling. Each message carries its call's signature, so after the opening a rank knows that all
-//! calls match. Algorithms that start in this pattern anyway pay nothing for it.
-//!
-//! **Depth.** An algorithm has at most [`Mesh::DEPTH`] messages unreceived on a link, or sends only
-//! along a path without cycles. `simulation.rs` checks that.
-//!
-//! The thresholds come from `rondel bench all-reduce`, except those for more than eight ranks,
-//! which balance a message's latency against the bytes that it saves.
+//! An algorithm has at most [`Mesh::DEPTH`](rondel_transport::Mesh::DEPTH) messages unreceived on a
+//! link, or sends only along a path without cycles. `simulation.rs` checks that.
 
+mod choice;
 mod copies;
 mod direct;
 mod doubling;
@@ -19,232 +11,255 @@ mod doubling;
 mod in_place;
 #[allow(unsafe_code)]
 mod lines;
+mod opening;
+mod partial;
+mod pieces;
+mod relay;
 mod ring;
+mod wire;
 
 use std::ops::Range;
 
-use bytemuck::cast_slice_mut;
+use rondel_collective_call::{Algorithm, Arithmetic, Kind};
 use rondel_status::Result;
-use rondel_transport::{Mesh, Topology};
 
-pub use self::copies::{all_gather, broadcast, deal};
-pub use self::direct::reduce_scatter;
-use crate::Algorithm;
-use rondel_collective_call::Arithmetic;
+pub use self::choice::{Method, choose};
+pub use self::copies::deal;
+pub use self::opening::barrier;
+use self::opening::{SMALL_GROUP, open_if_large};
+pub use self::partial::Scratch;
+pub use self::wire::Wire;
 
-/// The size of the largest small group.
-const SMALL_GROUP: usize = 8;
-/// Up to this many bytes sent by each rank, one exchange of whole buffers beats two of parts.
-const EXCHANGE_BYTES: usize = 64 << 10;
-/// Up to this size, doubling beats halving.
-const DOUBLING_BYTES: usize = 8 << 10;
-/// From this many bytes for each rank, the ring's or the direct algorithm's many messages are worth
-/// it.
-const BANDWIDTH_BYTES_PER_RANK: usize = 64 << 10;
-/// What is widened or copied at a time.
-const SEGMENT_BYTES: usize = 1 << 20;
-
-/// What an algorithm needs of a [`Mesh`], whose methods these are. The simulation records them
-/// instead.
-pub trait Wire {
-    fn rank(&self) -> usize;
-    fn size(&self) -> usize;
-    fn topology(&self) -> &Topology;
-    fn send(&mut self, to: usize, body: &[u8]) -> Result<()>;
-    fn recv(&mut self, from: usize, len: usize) -> Result<()>;
-    fn body(&self, from: usize) -> &[u8];
-    fn release(&mut self, from: usize);
-
-    /// All-reduces on the peers' own buffers, if that pays and all can be read. Otherwise a message
-    /// from each must be received next.
-    fn all_reduce_in_place(&mut self, _arithmetic: Arithmetic, _values: &mut [u8]) -> Result<bool> {
-        Ok(false)
-    }
-
-    /// Receives a message, and passes its body to `read`.
-    #[inline]
-    fn take(&mut self, from: usize, len: usize, read: impl FnOnce(&[u8])) -> Result<()> {
-        self.recv(from, len)?;
-        read(self.body(from));
-        self.release(from);
-        Ok(())
-    }
-
-    #[inline]
-    fn copy(&mut self, from: usize, target: &mut [u8]) -> Result<()> {
-        self.take(from, target.len(), |body| target.copy_from_slice(body))
-    }
-}
-
-impl Wire for Mesh {
-    #[inline]
-    fn rank(&self) -> usize {
-        self.rank()
-    }
-
-    #[inline]
-    fn size(&self) -> usize {
-        self.size()
-    }
-
-    #[inline]
-    fn topology(&self) -> &Topology {
-        self.topology()
-    }
-
-    #[inline]
-    fn send(&mut self, to: usize, body: &[u8]) -> Result<()> {
-        self.send(to, body)
-    }
-
-    #[inline]
-    fn recv(&mut self, from: usize, len: usize) -> Result<()> {
-        self.recv(from, len)
-    }
-
-    #[inline]
-    fn body(&self, from: usize) -> &[u8] {
-        self.body(from)
-    }
-
-    #[inline]
-    fn release(&mut self, from: usize) {
-        self.release(from);
-    }
-
-    #[inline]
-    fn all_reduce_in_place(&mut self, arithmetic: Arithmetic, values: &mut [u8]) -> Result<bool> {
-        Ok(in_place::pays(self, values.len()) && in_place::all_reduce(self, arithmetic, values)?)
-    }
-}
-
-/// Reusable memory, aligned for every element type.
-#[derive(Default)]
-pub struct Area(Vec<u64>);
-
-impl Area {
-    fn bytes(&mut self, len: usize) -> &mut [u8] {
-        self.0.resize(self.0.len().max(len.div_ceil(8)), 0);
-        &mut cast_slice_mut(&mut self.0)[..len]
-    }
-}
-
-#[derive(Default)]
-pub struct Scratch {
-    /// Halves as `f32`.
-    pub wide: Area,
-    /// The values of a rank that must keep its own.
-    copy: Area,
-}
-
-/// The other ranks, starting after this one, so that not all turn to the same one first.
-#[inline]
-fn others<W: Wire>(wire: &W) -> impl DoubleEndedIterator<Item = usize> + Clone + use<W> {
-    (wire.rank() + 1..wire.size()).chain(0..wire.rank())
-}
-
-/// Piece `index` of `range`; empty past its end.
-#[inline]
-fn piece(range: Range<usize>, piece_len: usize, index: usize) -> Range<usize> {
-    let at = |index: usize| range.end.min(range.start + index * piece_len);
-    at(index)..at(index + 1)
-}
-
-/// The pieces of `len` bytes. There is one even if that is zero, since ranks must meet all the
-/// same.
-#[inline]
-fn pieces(len: usize, piece_len: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-    (0..len.div_ceil(piece_len).max(1)).map(move |index| piece(0..len, piece_len, index))
-}
-
-/// The opening, with nothing else.
-pub fn barrier(wire: &mut impl Wire) -> Result<()> {
-    if wire.size() > SMALL_GROUP {
-        return doubling::barrier(wire);
-    }
-    others(wire).try_for_each(|peer| wire.send(peer, &[]))?;
-    others(wire).rev().try_for_each(|peer| wire.copy(peer, &mut []))
-}
-
-/// The opening, for an algorithm that starts with a message to and from every rank.
-fn open_if_large(wire: &mut impl Wire) -> Result<()> {
-    if wire.size() > SMALL_GROUP { barrier(wire) } else { Ok(()) }
-}
-
-/// An algorithm for all-reduce.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Method {
-    Exchange,
-    Direct,
-    Doubling,
-    Halving,
-    Ring,
+/// How a call computes.
+#[derive(Clone, Copy)]
+pub struct Reduction {
+    pub arithmetic: Arithmetic,
+    pub algorithm: Algorithm,
 }
 
 #[inline]
-pub fn choose(topology: &Topology, algorithm: Algorithm, bytes: usize) -> Method {
-    let size = topology.ranks_by_host().len();
-    let hosts = topology.host_sizes().len();
-    let small = size <= SMALL_GROUP;
-    let large = bytes / size >= BANDWIDTH_BYTES_PER_RANK;
-    match algorithm {
-        Algorithm::Ring => Method::Ring,
-        // Between two ranks, an exchange moves no more than any other algorithm.
-        _ if size <= 2 || small && bytes.saturating_mul(size - 1) <= EXCHANGE_BYTES => {
-            Method::Exchange
-        }
-        Algorithm::Reproducible => Method::Direct,
-        // The ring crosses each host's network link once, however many ranks share it.
-        _ if large && hosts > 1 && (hosts < size || !small) => Method::Ring,
-        _ if small || large => Method::Direct,
-        _ if bytes <= DOUBLING_BYTES => Method::Doubling,
-        _ => Method::Halving,
-    }
-}
-
 pub fn all_reduce(
     wire: &mut impl Wire,
-    wide: &mut Area,
-    algorithm: Algorithm,
-    arithmetic: Arithmetic,
+    scratch: &mut Scratch,
+    Reduction { arithmetic, algorithm }: Reduction,
     values: &mut [u8],
 ) -> Result<()> {
     if wire.size() == 1 {
         return Ok(());
     }
-    match choose(wire.topology(), algorithm, values.len()) {
+    match choose(wire.topology(), Kind::AllReduce, algorithm, values.len()) {
         Method::Ring => {
-            barrier(wire).and_then(|()| ring::all_reduce(wire, wide, arithmetic, values))
+            barrier(wire)?;
+            ring::all_reduce(wire, &mut scratch.partial, arithmetic, values)
         }
-        Method::Doubling => doubling::all_reduce(wire, wide, arithmetic, values, false),
-        Method::Halving => doubling::all_reduce(wire, wide, arithmetic, values, true),
+        Method::Doubling => {
+            let result = doubling::reduce(wire, scratch, arithmetic, values, 0..values.len())?;
+            values.copy_from_slice(result);
+            Ok(())
+        }
+        Method::Relay(route) => relay::all_reduce(wire, route, (arithmetic, scratch), values),
         method => {
             open_if_large(wire)?;
-            match method {
-                _ if wire.all_reduce_in_place(arithmetic, values)? => Ok(()),
-                Method::Exchange => direct::exchange(wire, arithmetic, values),
-                _ => direct::all_reduce(wire, arithmetic, values),
+            if in_place::all_reduce(wire, arithmetic, values)? {
+                Ok(())
+            } else if method == Method::Exchange {
+                direct::exchange(wire, arithmetic, values)
+            } else {
+                direct::all_reduce(wire, arithmetic, values)
             }
         }
     }
 }
 
-/// An all-reduce, segment by segment, in which all ranks but the root work on a copy.
 pub fn reduce(
     wire: &mut impl Wire,
     scratch: &mut Scratch,
-    algorithm: Algorithm,
-    arithmetic: Arithmetic,
+    Reduction { arithmetic, algorithm }: Reduction,
     values: &mut [u8],
     root: usize,
 ) -> Result<()> {
-    pieces(values.len(), SEGMENT_BYTES).try_for_each(|range| {
-        let mut segment = &mut values[range];
-        if wire.rank() != root {
-            let copy = scratch.copy.bytes(segment.len());
-            copy.copy_from_slice(segment);
-            segment = copy;
+    if wire.size() == 1 {
+        return Ok(());
+    }
+    match choose(wire.topology(), Kind::Reduce, algorithm, values.len()) {
+        Method::Doubling => {
+            let wanted = 0..if wire.rank() == root { values.len() } else { 0 };
+            let result = doubling::reduce(wire, scratch, arithmetic, values, wanted.clone())?;
+            values[wanted].copy_from_slice(result);
+            Ok(())
         }
-        all_reduce(wire, &mut scratch.wide, algorithm, arithmetic, segment)
-    })
+        Method::Relay(route) => relay::reduce(wire, route, (arithmetic, scratch), values, root),
+        _ => {
+            open_if_large(wire)?;
+            if in_place::reduce(wire, arithmetic, values, root)? {
+                return Ok(());
+            }
+            direct::reduce(wire, arithmetic, values, root)
+        }
+    }
+}
+
+pub fn reduce_scatter(
+    wire: &mut impl Wire,
+    scratch: &mut Scratch,
+    Reduction { arithmetic, algorithm }: Reduction,
+    all: &[u8],
+    mine: &mut [u8],
+) -> Result<()> {
+    match choose(wire.topology(), Kind::ReduceScatter, algorithm, all.len()) {
+        Method::Doubling => {
+            let wanted = part(wire.rank(), mine.len());
+            mine.copy_from_slice(doubling::reduce(wire, scratch, arithmetic, all, wanted)?);
+            Ok(())
+        }
+        Method::Relay(route) => {
+            relay::reduce_scatter(wire, route, (arithmetic, scratch), all, mine)
+        }
+        _ => {
+            open_if_large(wire)?;
+            if in_place::reduce_scatter(wire, arithmetic, all, mine)? {
+                return Ok(());
+            }
+            direct::reduce_scatter(wire, arithmetic, all, mine)
+        }
+    }
+}
+
+pub fn broadcast(wire: &mut impl Wire, values: &mut [u8], root: usize) -> Result<()> {
+    let len = values.len();
+    let is_root = wire.rank() == root;
+    match choose(wire.topology(), Kind::Broadcast, Algorithm::Auto, len) {
+        Method::Doubling => {
+            if !is_root {
+                values.fill(0);
+            }
+            doubling::overlay(wire, values)
+        }
+        Method::Relay(route) => relay::broadcast(wire, route, values, root),
+        _ => {
+            let (input, output) = if is_root { (&*values, &mut [][..]) } else { (&[][..], values) };
+            let outgoing = |to| 0..if is_root && to != root { len } else { 0 };
+            let incoming = |from| 0..if !is_root && from == root { len } else { 0 };
+            deal_evenly(wire, (len, 0), input, outgoing, output, incoming)
+        }
+    }
+}
+
+/// `start` gives where each rank's part of `all` starts, and for the group's size where the last
+/// one ends.
+pub fn all_gather(
+    wire: &mut impl Wire,
+    mine: &[u8],
+    all: &mut [u8],
+    start: impl Fn(usize) -> usize,
+) -> Result<()> {
+    let part = |rank: usize| start(rank)..start(rank + 1);
+    match choose(wire.topology(), Kind::AllGather, Algorithm::Auto, all.len()) {
+        Method::Doubling => {
+            all.fill(0);
+            all[part(wire.rank())].copy_from_slice(mine);
+            doubling::overlay(wire, all)
+        }
+        Method::Relay(route) => {
+            all[part(wire.rank())].copy_from_slice(mine);
+            relay::all_gather(wire, route, all, &part)
+        }
+        _ => {
+            let mean_len = all.len() / wire.size();
+            deal_evenly(wire, (mean_len, 0), mine, |_| 0..mine.len(), all, part)
+        }
+    }
+}
+
+pub fn all_to_all(wire: &mut impl Wire, input: &[u8], output: &mut [u8]) -> Result<()> {
+    let len = input.len() / wire.size();
+    let part = |rank| part(rank, len);
+    match choose(wire.topology(), Kind::AllToAll, Algorithm::Auto, input.len()) {
+        Method::Exchange => copies::exchange(wire, input, output, part),
+        _ => deal_evenly(wire, (len, wire.rank() * len), input, part, output, part),
+    }
+}
+
+/// Only the root's `all` is used.
+pub fn gather(
+    wire: &mut impl Wire,
+    scratch: &mut Scratch,
+    mine: &[u8],
+    all: &mut [u8],
+    root: usize,
+) -> Result<()> {
+    let len = mine.len();
+    let total = len.saturating_mul(wire.size());
+    let is_root = wire.rank() == root;
+    if choose(wire.topology(), Kind::Gather, Algorithm::Auto, total) != Method::Doubling {
+        let outgoing = |to| 0..if to == root { len } else { 0 };
+        let incoming = |from| if is_root { part(from, len) } else { 0..0 };
+        return deal_evenly(wire, (len, 0), mine, outgoing, all, incoming);
+    }
+    let joined = overlay(wire, scratch, total, wire.rank() * len, mine)?;
+    if is_root {
+        all.copy_from_slice(joined);
+    }
+    Ok(())
+}
+
+/// Only the root's `all` is used.
+pub fn scatter(
+    wire: &mut impl Wire,
+    scratch: &mut Scratch,
+    all: &[u8],
+    mine: &mut [u8],
+    root: usize,
+) -> Result<()> {
+    let rank = wire.rank();
+    let len = mine.len();
+    let total = len.saturating_mul(wire.size());
+    let all = if rank == root { all } else { &[] };
+    if choose(wire.topology(), Kind::Scatter, Algorithm::Auto, total) != Method::Doubling {
+        let outgoing = |to| if rank == root { part(to, len) } else { 0..0 };
+        let incoming = |from| 0..if from == root { len } else { 0 };
+        return deal_evenly(wire, (len, rank * len), all, outgoing, mine, incoming);
+    }
+    mine.copy_from_slice(&overlay(wire, scratch, total, 0, all)?[part(rank, len)]);
+    Ok(())
+}
+
+#[inline]
+fn part(rank: usize, len: usize) -> Range<usize> {
+    rank * len..(rank + 1) * len
+}
+
+/// [`deal`], where this rank's parts are all at `offset` in their senders' inputs, so that it can read
+/// them there. All ranks give the same `part_len`.
+#[inline]
+fn deal_evenly(
+    wire: &mut impl Wire,
+    (part_len, offset): (usize, usize),
+    input: &[u8],
+    outgoing: impl Fn(usize) -> Range<usize>,
+    output: &mut [u8],
+    incoming: impl Fn(usize) -> Range<usize>,
+) -> Result<()> {
+    open_if_large(wire)?;
+    // A rank that does not lend must say so by a message, which a larger group skips for empty parts.
+    let all_speak = wire.size() <= SMALL_GROUP;
+    if all_speak && in_place::collect(wire, (part_len, offset), input, output, &incoming)? {
+        return Ok(());
+    }
+    copies::deal_opened(wire, input, outgoing, output, incoming)
+}
+
+/// A buffer of `len` bytes that holds every rank's `mine`, each at its own `offset`.
+fn overlay<'a>(
+    wire: &mut impl Wire,
+    scratch: &'a mut Scratch,
+    len: usize,
+    offset: usize,
+    mine: &[u8],
+) -> Result<&'a [u8]> {
+    let all = scratch.partial.bytes(len);
+    all.fill(0);
+    all[offset..][..mine.len()].copy_from_slice(mine);
+    doubling::overlay(wire, all)?;
+    Ok(all)
 }

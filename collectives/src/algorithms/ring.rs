@@ -11,7 +11,8 @@ use rondel_ring::{Action, Cut, Machine, Pass, Rings, Schedule, Transfer};
 use rondel_simd::ElementType;
 use rondel_status::Result;
 
-use super::{Area, Wire};
+use super::partial::Area;
+use super::wire::Wire;
 use rondel_collective_call::Arithmetic;
 
 pub fn all_reduce(
@@ -23,8 +24,7 @@ pub fn all_reduce(
     let topology = wire.topology();
     let element = arithmetic.element();
     let order = topology.ranks_by_host();
-    let position =
-        order.iter().position(|&rank| rank == wire.rank()).expect("every rank has a host");
+    let position = topology.position(wire.rank());
     let previous = order[(position + order.len() - 1) % order.len()];
     let next = order[(position + 1) % order.len()];
     let field_bytes = topology.max_message() / if element.is_half() { 2 } else { 1 };

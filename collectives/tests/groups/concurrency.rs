@@ -98,6 +98,39 @@ fn messages_pass_in_order_beside_collectives() {
 }
 
 #[test]
+fn every_rank_can_send_and_receive_at_once() {
+    everywhere(&[1, 2, 3], |mut group| {
+        let rank = group.rank();
+        let next = (rank + 1) % group.size();
+        let previous = (rank + group.size() - 1) % group.size();
+        // The short ones use up the credit many times over.
+        for len in [0, 1, 1023, 1025, 70_001, 600_000].into_iter().chain([900; 400]) {
+            let mut received = vec![0; len];
+            group
+                .send_recv(&vec![(rank + len) as u32; len], next, &mut received, previous)
+                .unwrap();
+            assert!(received == vec![(previous + len) as u32; len], "{len}");
+        }
+    });
+}
+
+#[test]
+fn small_messages_are_buffered_for_a_rank_that_makes_no_call() {
+    let all_are_sent = std::sync::Barrier::new(2);
+    everywhere(&[2], |mut group| {
+        if group.rank() == 0 {
+            (0..100u32).try_for_each(|index| group.send(&[index; 1000], 1)).unwrap();
+        }
+        all_are_sent.wait();
+        for index in (0..100).filter(|_| group.rank() == 1).collect::<Vec<u32>>() {
+            let mut received = [0; 1000];
+            group.recv(&mut received, 0).unwrap();
+            assert_eq!(received, [index; 1000]);
+        }
+    });
+}
+
+#[test]
 fn a_message_of_another_type_or_none_at_all_fails_the_group() {
     everywhere(&[2], |mut group| {
         let mut other = group.subgroup(&[0, 1]).unwrap();

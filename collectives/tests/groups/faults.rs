@@ -53,6 +53,35 @@ fn kill_mid_call(victim: usize, shared: bool, algorithm: Algorithm) -> Duration 
 }
 
 #[test]
+fn what_was_sent_arrives_although_its_sender_is_killed_at_once() {
+    in_processes(BOTH, &[2, 7], || {
+        let mut group = Group::from_env().unwrap();
+        // In a group of seven, these two have no control link at first.
+        let receiver = group.size() / 2;
+        let large = Vec::from_iter(0..2_000_000u32);
+        if group.rank() == 0 {
+            group.send(&large, receiver).unwrap();
+            (0..20u32).try_for_each(|index| group.send(&[index; 1000], receiver)).unwrap();
+            die();
+        }
+        if group.rank() == receiver {
+            // The sender dies with this unread.
+            _ = group.send(&[0u8], 0);
+            let mut received = vec![0; large.len()];
+            group.recv(&mut received, 0).unwrap();
+            assert!(received == large);
+            await_failure(&group);
+            for index in 0..20u32 {
+                group.recv(&mut received[..1000], 0).unwrap();
+                assert_eq!(received[..1000], [index; 1000]);
+            }
+            expect_error(group.recv(&mut [0u8], 0), Code::Unavailable, &["rank 0 is gone"]);
+        }
+        await_failure(&group);
+    });
+}
+
+#[test]
 fn a_killed_rank_is_named() {
     in_processes(BOTH, &[3, 10], || _ = kill_mid_call(2, false, Algorithm::Auto));
 }

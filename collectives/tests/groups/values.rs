@@ -93,6 +93,39 @@ fn check_the_rest(group: &mut Group, len: usize) {
     group.barrier().unwrap();
 }
 
+/// The calls other than all-reduce, on inputs that peers can read in place.
+fn check_lent_inputs(group: &mut Group, len: usize) {
+    let rank = group.rank();
+    let size = group.size();
+    let root = len % size;
+    let part = |from: usize| input(from, size * len)[rank * len..][..len].to_vec();
+    let firsts = Vec::from_iter((0..size).flat_map(|from| input(from, len)));
+    let mut shared = group.alloc::<i32>(size * len + 3).unwrap();
+    let mut private = vec![0; size * len];
+    // All ranks lend, then all but the root, and then only the root.
+    for lends in [true, rank != root, rank == root] {
+        let whole = if lends { &mut shared[3..] } else { &mut private[..] };
+        whole.copy_from_slice(&input(rank, size * len));
+        let mut mine = vec![-1; len];
+        let mut all = vec![-1; size * len];
+
+        group.all_gather(&whole[..len], &mut all).unwrap();
+        assert!(all == firsts);
+        group.all_to_all(whole, &mut all).unwrap();
+        assert!(all == Vec::from_iter((0..size).flat_map(part)));
+        group.gather(&whole[..len], &mut all, root).unwrap();
+        assert!(rank != root || all == firsts);
+        group.scatter(whole, &mut mine, root).unwrap();
+        assert!(mine == part(root));
+        group.reduce_scatter(whole, &mut mine, ReduceOp::Sum).unwrap();
+        assert!(mine == total(size, size * len)[rank * len..][..len]);
+        group.reduce(&mut whole[..len], ReduceOp::Sum, root).unwrap();
+        assert!(whole[..len] == if rank == root { total(size, len) } else { input(rank, len) });
+        group.broadcast(&mut whole[..len], root).unwrap();
+        assert!(whole[..len] == total(size, len));
+    }
+}
+
 #[test]
 fn reductions_at_every_length() {
     everywhere(&[1, 2, 3, 9], |mut group| {
@@ -107,8 +140,16 @@ fn reductions_at_every_length() {
 #[test]
 fn buffers_that_are_lent() {
     for links in [Links::Threads, Links::Shm] {
-        on_threads(links, 3, |mut group| check_reductions(&mut group, 70_001));
+        on_threads(links, 3, |mut group| {
+            check_reductions(&mut group, 70_001);
+            check_lent_inputs(&mut group, 70_001);
+        });
     }
+}
+
+#[test]
+fn any_ranks_may_lend() {
+    everywhere(&[1, 2, 9], |mut group| check_lent_inputs(&mut group, 17_001));
 }
 
 #[test]
@@ -160,6 +201,15 @@ fn halves_accumulate_in_f32() {
                     == bytemuck::cast_slice::<_, u16>(&expected),
                 "{len} by {algorithm:?}"
             );
+
+            let mut values =
+                [bf16::from_f32(if group.rank() == 0 { 256.0 } else { 1.0 })].repeat(len);
+            let part = len / group.size();
+            let mut mine = vec![bf16::ZERO; part];
+            group.reduce_scatter(&values[..part * group.size()], &mut mine, ReduceOp::Sum).unwrap();
+            group.reduce(&mut values, ReduceOp::Sum, 1).unwrap();
+            assert!(mine == expected[..part], "{len} scattered by {algorithm:?}");
+            assert!(group.rank() != 1 || values == expected, "{len} reduced by {algorithm:?}");
         }
     });
 }

@@ -19,7 +19,7 @@ use crate::link::{Link, Pipe, Stream};
 use crate::sys::{self, Watch};
 
 pub const MAGIC: u64 = u64::from_le_bytes(*b"\0rondel\0");
-pub const VERSION: u64 = 2;
+pub const VERSION: u64 = 3;
 
 // The sizes of the messages, in bytes.
 pub const CHALLENGE: usize = 4 * 8;

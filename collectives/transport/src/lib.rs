@@ -15,13 +15,14 @@
 //!
 //! A *link* carries messages between two ranks, in order and without blocking: through shared
 //! memory between threads and between the processes of one host, and through TCP otherwise. Links
-//! are made on first use, in two planes.
+//! are made on first use, and are of three kinds.
 //!
-//! - A [`Mesh`] is one group's *data links*. The calling thread polls them itself, which is what
-//!   makes collectives fast.
-//! - *Control links* belong to the process's rank and are served by one background thread, so they
-//!   work while the caller computes. They carry aborts and heartbeats, notice deaths, answer where
-//!   a rank is, and move a [`Mailbox`]'s transfers and lanes.
+//! - A [`Mesh`] is one group's *data links*, for calls that all ranks make in the same order. The
+//!   calling thread polls them itself.
+//! - A [`Mailbox`] is one group's *message links*, for transfers between two ranks in any order. A
+//!   thread that waits for one polls them likewise, and otherwise a background thread does.
+//! - *Control links* belong to the process's rank, and have a background thread of their own. They
+//!   carry no data: only aborts, heartbeats, departures, and where a rank is.
 
 #[cfg(not(unix))]
 compile_error!("rondel-transport needs a Unix-like system");
@@ -34,6 +35,7 @@ mod limits;
 mod link;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
+mod mailbox;
 #[allow(unsafe_code)]
 mod memory;
 mod mesh;
@@ -47,7 +49,9 @@ mod topology;
 pub use fault::Fault;
 pub use handshake::Interrupt;
 pub use join::{Join, Transport};
+pub use link::copy::copy_piece;
+pub use mailbox::{Address, Collector, Envelope, Lane, Mailbox, Patience, Sink, Source};
 pub use memory::SharedBuffer;
-pub use mesh::{Loan, Mesh, Signature};
-pub use node::{Alarm, Lane, Mailbox, RecvId};
+pub use mesh::{Loan, Mesh, ReadOnlyLoan, Signature};
+pub use node::Alarm;
 pub use topology::Topology;

@@ -1,4 +1,4 @@
-//! Limits and defaults that joins, meshes and the background thread share.
+//! Limits and defaults that joins, meshes and mailboxes share.
 
 use std::time::Duration;
 
@@ -15,6 +15,13 @@ pub const DEFAULT_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A shorter limit is raised to this, so that heartbeats never keep a core busy.
 pub const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// Polls before a wait first yields its core: a few microseconds, which covers a peer that is running.
+pub const POLLS_BEFORE_YIELDING: usize = 200;
+
+/// How long a wait yields before it sleeps. Waking a sleeper can take a tenth of this on a virtual
+/// machine.
+pub const YIELDING: Duration = Duration::from_millis(1);
 
 pub fn check_job_size(size: usize) -> Result<()> {
     ensure!(

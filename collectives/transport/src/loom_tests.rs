@@ -6,6 +6,7 @@ use rondel_sync::atomic::{AtomicU64, Ordering};
 use rondel_sync::cell::UnsafeCell;
 use rondel_sync::{model, thread};
 
+use crate::link::buffers::{BUFFERS, Extent};
 use crate::link::flags::{Flags, Word, Words};
 use crate::link::{DEPTH, Want};
 
@@ -14,6 +15,9 @@ struct Memory {
     words: [[AtomicU64; DEPTH + 3]; 2],
     /// loom reports any two accesses to a cell that the protocol does not order.
     slots: [[UnsafeCell<()>; DEPTH]; 2],
+    buffers: [UnsafeCell<()>; BUFFERS],
+    /// The buffer that each slot names.
+    named: [[std::cell::Cell<usize>; DEPTH]; 2],
     lent: AtomicU64,
 }
 
@@ -51,20 +55,25 @@ impl Words for Shared {
 
 fn ends() -> [Flags<Shared>; 2] {
     let shared = Shared::default();
-    [0, 1].map(|side| Flags::new(shared.clone(), side))
+    [0, 1].map(|side| Flags::new(shared.clone(), side, 1))
 }
 
 /// `None` if there was no room; otherwise whether the peer is woken.
 fn send(end: &mut Flags<Shared>) -> Option<bool> {
     let slot = end.vacant_slot()?;
     end.words.0.slots[end.side][slot].with_mut(|_| ());
+    let (Extent { buffer, .. }, _) = end.buffers.take(1).expect("a vacant slot has a buffer");
+    end.words.0.buffers[buffer].with_mut(|_| ());
+    end.words.0.named[end.side][slot].set(buffer);
     Some(end.publish(0))
 }
 
 fn recv(end: &mut Flags<Shared>) -> Option<bool> {
     let (slot, _) = end.arrived()?;
     end.words.0.slots[end.peer()][slot].with(|_| ());
-    Some(end.consume())
+    let buffer = end.words.0.named[end.peer()][slot].get();
+    end.words.0.buffers[buffer].with(|_| ());
+    Some(end.consume(Some(Extent { buffer, offset: 0, len: 1 })))
 }
 
 #[test]
@@ -100,6 +109,25 @@ fn an_acknowledgement_in_a_reply_frees_the_slot() {
             assert!(send(&mut a).is_some());
         }
         replier.join().unwrap();
+    });
+}
+
+#[test]
+fn a_buffer_changes_sides_only_after_its_last_use() {
+    model(|| {
+        let [mut a, mut b] = ends();
+        for end in [&mut a, &mut b] {
+            while send(end).is_some() {}
+        }
+        let turns = |mut end: Flags<Shared>| {
+            for _ in 0..2 {
+                recv(&mut end).unwrap();
+                send(&mut end);
+            }
+        };
+        let other = thread::spawn(move || turns(b));
+        turns(a);
+        other.join().unwrap();
     });
 }
 

@@ -29,16 +29,10 @@ pub(crate) type Location = [u64; 4];
 pub(crate) struct Registry(Mutex<BTreeMap<usize, (usize, Location)>>);
 
 impl Registry {
-    pub fn locate(&self, bytes: &[u8]) -> Option<Location> {
-        let address = bytes.as_ptr().addr();
+    pub fn locate(&self, address: usize, len: usize) -> Option<Location> {
         let buffers = self.0.lock();
-        let (start, &(len, [process, fd, inode, _])) = buffers.range(..=address).next_back()?;
-        (address - start + bytes.len() <= len).then_some([
-            process,
-            fd,
-            inode,
-            (address - start) as u64,
-        ])
+        let (start, &(room, [process, fd, inode, _])) = buffers.range(..=address).next_back()?;
+        (address - start + len <= room).then_some([process, fd, inode, (address - start) as u64])
     }
 }
 

@@ -1,9 +1,10 @@
 //! Where the ranks of a job are, and what follows from that for a group.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use socket2::SockAddr;
+
+use crate::link::Pipe;
 
 /// The memory for the messages that one rank has in flight on all its links, a slot deep.
 const MESSAGE_BUDGET: usize = 512 << 10;
@@ -30,13 +31,9 @@ pub(crate) struct Member {
 }
 
 /// The size of a message among ranks on these hosts.
-pub(crate) fn max_message(hosts: impl Iterator<Item = usize>) -> usize {
-    let mut counts = HashMap::<usize, usize>::new();
-    for host in hosts {
-        *counts.entry(host).or_default() += 1;
-    }
-    let size = counts.values().sum::<usize>();
-    let fullest = counts.values().copied().max().unwrap_or(1);
+fn max_message(host_sizes: &[usize]) -> usize {
+    let size = host_sizes.iter().sum::<usize>();
+    let fullest = host_sizes.iter().copied().max().unwrap_or(1);
     let links = fullest.max(size.min(BUSY_STREAMS + 1)).max(2) - 1;
     1 << (MESSAGE_BUDGET / links).clamp(SMALLEST_MESSAGE, LARGEST_MESSAGE).ilog2()
 }
@@ -46,7 +43,11 @@ pub(crate) fn max_message(hosts: impl Iterator<Item = usize>) -> usize {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
     by_host: Vec<usize>,
+    /// The inverse of that.
+    positions: Vec<usize>,
     host_sizes: Vec<usize>,
+    /// The position of each host's first rank, and then the group's size.
+    host_starts: Vec<usize>,
     max_message: usize,
 }
 
@@ -56,8 +57,29 @@ impl Topology {
         let hosts: Vec<_> = hosts.into_iter().collect();
         let mut by_host: Vec<_> = (0..hosts.len()).collect();
         by_host.sort_by_key(|&rank| hosts[rank]);
-        let host_sizes = by_host.chunk_by(|&a, &b| hosts[a] == hosts[b]).map(<[_]>::len).collect();
-        Self { by_host, host_sizes, max_message: max_message(hosts.into_iter()) }
+        let mut positions = vec![0; hosts.len()];
+        for (position, &rank) in by_host.iter().enumerate() {
+            positions[rank] = position;
+        }
+        let host_sizes: Vec<_> =
+            by_host.chunk_by(|&a, &b| hosts[a] == hosts[b]).map(<[_]>::len).collect();
+        let mut host_starts = vec![0];
+        for (host, size) in host_sizes.iter().enumerate() {
+            host_starts.push(host_starts[host] + size);
+        }
+        Self { max_message: max_message(&host_sizes), by_host, positions, host_sizes, host_starts }
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.by_host.len()
+    }
+
+    /// The number of hosts.
+    #[inline]
+    pub fn hosts(&self) -> usize {
+        self.host_sizes.len()
     }
 
     /// All ranks, with each host's adjacent.
@@ -70,6 +92,28 @@ impl Topology {
     #[inline]
     pub fn host_sizes(&self) -> &[usize] {
         &self.host_sizes
+    }
+
+    /// Where a rank is in [`ranks_by_host`](Self::ranks_by_host).
+    #[inline]
+    pub fn position(&self, rank: usize) -> usize {
+        self.positions[rank]
+    }
+
+    /// The position of a host's first rank. For the number of hosts, it is the number of ranks.
+    #[inline]
+    pub fn host_start(&self, host: usize) -> usize {
+        self.host_starts[host]
+    }
+
+    /// The best length for the messages into which `len` bytes are cut: a multiple of a cache line.
+    #[inline]
+    pub fn piece_len(&self, len: usize) -> usize {
+        if self.hosts() == 1 {
+            Pipe::piece_len(len).min(self.max_message)
+        } else {
+            self.max_message
+        }
     }
 
     /// The limit on a message's body, in bytes: a power of two.

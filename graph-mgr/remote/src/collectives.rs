@@ -1,12 +1,13 @@
 //! Collectives whose members are in several processes.
 //!
 //! Each process sends the others its signature, which they compare with their own. A small
-//! collective's inputs travel in the same message, so it takes one exchange.
+//! collective's inputs travel in the same message, so it takes one exchange. A large one then becomes a
+//! [call of the job's group](crate::sequencer).
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-use rondel_collective_executor::{Cluster, Key, Meeting, Peer, Route, Signature};
+use foldhash::{HashMap, HashSet};
+use rondel_collective_executor::{Cluster, Key, Meeting, Peer, ProcessCall, Route, Signature};
 use rondel_collectives::Fault;
 use rondel_device::{Device, Done};
 use rondel_rendezvous::GLOBAL_STEP;
@@ -145,10 +146,20 @@ impl Cluster for Collectives {
 
     fn agree(&self, meeting: &Meeting, done: Done<Option<usize>>) {
         let key = meeting.request().key();
-        let ours = meeting.source().map(|rank| Tensor::scalar(rank as u64));
+        let algorithm = meeting.algorithm() as u64;
+        let ours = [algorithm].into_iter().chain(meeting.source().map(|rank| rank as u64));
+        let ours = Tensor::from(Vec::from_iter(ours));
         let source = move |said: Said| {
-            let senders = said.iter().flat_map(|(_, source)| source).map(Tensor::item::<u64>);
-            match senders.collect::<Result<Vec<_>>>()?[..] {
+            let mut senders = Vec::<u64>::new();
+            for (process, tensors) in &said {
+                match tensors.first().map(Tensor::as_slice::<u64>) {
+                    Some(Ok([theirs, source @ ..])) if *theirs == algorithm => {
+                        senders.extend(source)
+                    }
+                    _ => bail!(InvalidArgument, "{key}: rank {process} has another algorithm"),
+                }
+            }
+            match senders[..] {
                 [] => Ok(None),
                 [sender] => Ok(Some(sender as usize)),
                 ref many => {
@@ -159,7 +170,7 @@ impl Cluster for Collectives {
                 }
             }
         };
-        self.exchange(meeting, Vec::from_iter(ours), move |said| done(said.and_then(source)));
+        self.exchange(meeting, vec![ours], move |said| done(said.and_then(source)));
     }
 
     fn can_share(&self) -> bool {
@@ -194,6 +205,16 @@ impl Cluster for Collectives {
             processes.iter().map(next).collect()
         };
         self.exchange(meeting, ours, |said| done(said.and_then(in_rank_order)));
+    }
+
+    /// Every process of the job must take part in a call of its group.
+    fn can_call(&self, members: &[Peer]) -> bool {
+        let processes = HashSet::from_iter(members.iter().map(|member| member.process));
+        processes.len() == self.steps.hub.mailbox.size()
+    }
+
+    fn call(&self, key: Key, call: ProcessCall, done: Done<Tensor>) {
+        self.steps.hub.call(key, call, done);
     }
 
     fn send(&self, route: &Route, tensor: Tensor, done: Done<()>) {

@@ -5,21 +5,23 @@
 //! passes it on. So all processes learn of events in one order, and only rank 0 has to decide what
 //! another's departure means.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rondel_collective_executor::Key as CollectiveKey;
+use rondel_collectives::transport::Address;
 use rondel_collectives::{Group, Lane, Mailbox};
 use rondel_device::Done;
 use rondel_rendezvous::{Exchange, Message, StepState, StepTable};
 use rondel_status::{Code, Result, Status, status};
 use rondel_sync::{Deadline, Mutex, oneshot};
-use rondel_tensor::{HostAllocator, Tensor};
+use rondel_tensor::{Allocator, HostAllocator, Tensor};
 
 use crate::deadlock::Counts;
 use crate::groups::Groups;
-use crate::parts::{Address, Part};
+use crate::parts::{self, Part};
 use crate::state::{JobStep, Signals, signal_key};
+use crate::transfer::{FrameSink, FrameSource, Listener};
 use crate::wire::Frame;
 
 /// Stands for a step in the signals of a job's end, which its failure must not abort.
@@ -31,9 +33,6 @@ pub const SPIN: Duration = Duration::from_micros(1000);
 
 /// How often a process that waits at a barrier looks for a deadlock.
 const LOOK_EVERY: Duration = Duration::from_millis(50);
-
-/// The longest that a process which is leaving waits for its last control messages to go out.
-const LINGER: Duration = Duration::from_secs(1);
 
 /// The [barriers](Hub::barrier) that rank 0 is releasing, and a failure of the job that came
 /// meanwhile.
@@ -53,9 +52,9 @@ pub struct Hub {
     /// Likewise, counted once they have been acted on.
     pub received: Counts,
     /// For the tensors that arrive.
-    allocator: HostAllocator,
+    allocator: Arc<HostAllocator>,
     releases: Mutex<Releases>,
-    _group: Mutex<Group>,
+    pub group: Mutex<Group>,
 }
 
 impl Hub {
@@ -68,9 +67,9 @@ impl Hub {
             table: StepTable::default(),
             groups: Groups::default(),
             farewells: Signals::new(),
-            allocator: HostAllocator::default(),
+            allocator: Arc::default(),
             releases: Mutex::default(),
-            _group: Mutex::new(group),
+            group: Mutex::new(group),
         });
         for peer in hub.others() {
             hub.listen(peer, Lane::Bulk);
@@ -94,24 +93,23 @@ impl Hub {
         (0..self.mailbox.size()).filter(move |&other| other != rank)
     }
 
-    /// Sends on the bulk lane. A failure to deliver needs no report: the peer has gone, and rank 0
-    /// fails the job.
+    /// Sends on the bulk lane.
     pub fn send(&self, to: usize, frame: &Frame) -> Result<()> {
-        self.post(to, Lane::Bulk, frame, frame.encode()?);
-        Ok(())
+        self.post(to, Lane::Bulk, frame)
     }
 
     /// Sends on the urgent lane, which joins rank 0 to each other rank.
     pub fn tell(&self, to: usize, frame: &Frame) {
-        let bytes = frame.encode().expect("control holds only numbers and text");
-        self.post(to, Lane::Urgent, frame, bytes);
+        self.post(to, Lane::Urgent, frame).expect("control holds only numbers and text");
     }
 
-    fn post(&self, to: usize, lane: Lane, frame: &Frame, bytes: Vec<u8>) {
+    fn post(&self, to: usize, lane: Lane, frame: &Frame) -> Result<()> {
+        let source = FrameSource::new(frame)?;
         if frame.may_wake_a_node() {
             self.sent.add(to, lane);
         }
-        _ = self.mailbox.post(to, lane, bytes);
+        self.mailbox.send_from(to, Address::Lane(lane), source);
+        Ok(())
     }
 
     /// Tells rank 0, or from there everyone.
@@ -136,11 +134,14 @@ impl Hub {
 
     /// Fails a collective here. Within a step that is enough, since its kernel then fails the step.
     pub fn abort_collective(&self, key: CollectiveKey, cause: &Status, announce: bool) {
-        self.table.find_unless_ended(key.step).parts.abort(key, cause, || {
+        let state = self.table.find_unless_ended(key.step);
+        state.parts.abort(key, cause, || {
             if announce {
                 self.announce(&Frame::AbortCollective(key, cause.clone()));
             }
         });
+        state.calls.abort(key, cause, || ());
+        state.outputs.abort(key, cause, || ());
     }
 
     /// Fails the job in every process.
@@ -248,47 +249,50 @@ impl Hub {
     }
 
     /// Calls `done` with a part of a collective.
-    pub fn recv_part(&self, key: CollectiveKey, address: Address, done: Done<Part>) {
+    pub fn recv_part(&self, key: CollectiveKey, address: parts::Address, done: Done<Part>) {
         self.table.find_unless_ended(key.step).parts.receive(key, address, done);
     }
 
     fn listen(self: &Arc<Self>, from: usize, lane: Lane) {
-        let hub = Arc::downgrade(self);
-        self.mailbox.listen(from, lane, move |bytes| {
-            if let Some(hub) = hub.upgrade() {
-                hub.receive(from, lane, bytes);
-            }
-        });
+        let listener = LaneListener {
+            hub: Arc::downgrade(self),
+            allocator: self.allocator.clone(),
+            from,
+            lane,
+        };
+        self.mailbox.recv_into(from, Address::Lane(lane), FrameSink::new(listener));
     }
 
-    fn receive(&self, from: usize, lane: Lane, bytes: Result<Vec<u8>>) {
-        match bytes.map(|bytes| Frame::decode(&bytes, self.allocator.for_this_thread())) {
-            Ok(Ok(frame)) => {
+    fn receive(self: &Arc<Self>, from: usize, lane: Lane, frame: Result<Frame>) {
+        match frame {
+            Ok(frame) => {
                 let counts = frame.may_wake_a_node();
                 self.deliver(from, frame);
                 if counts {
                     self.received.add(from, lane);
                 }
             }
-            Ok(Err(error)) => {
-                self.fail(&error.context(format_args!("receiving from rank {from}")), true);
+            Err(error) => {
+                self.fail(&error.context(format_args!("receiving from rank {from}")), true)
             }
-            Err(cause) if lane == Lane::Urgent => {
-                self.fail(&cause, false);
-                if from == 0 {
-                    // It queues behind rank 0's farewell, if there was one.
-                    _ = self
-                        .farewells
-                        .send(&signal_key(0, "end"), Message { value: Vec::new(), is_dead: true });
-                }
-            }
-            // Rank 0 reports a departure. Any other cause is this process's own.
-            Err(cause) if cause.code() == Code::Unavailable => {}
-            Err(cause) => self.fail(&cause, true),
         }
     }
 
-    fn deliver(&self, from: usize, frame: Frame) {
+    fn end_lane(&self, from: usize, lane: Lane, cause: &Status) {
+        if lane == Lane::Urgent {
+            self.fail(cause, false);
+            if from == 0 {
+                // It queues behind rank 0's farewell, if there was one.
+                let dead = Message { value: Vec::new(), is_dead: true };
+                _ = self.farewells.send(&signal_key(0, "end"), dead);
+            }
+        } else if cause.code() != Code::Unavailable {
+            // Rank 0 reports a departure. Any other cause is this process's own.
+            self.fail(cause, true);
+        }
+    }
+
+    fn deliver(self: &Arc<Self>, from: usize, frame: Frame) {
         // A rendezvous refuses a message only after an abort, which its receiver gets instead.
         let state = |step| self.table.find_unless_ended(step);
         match frame {
@@ -305,6 +309,8 @@ impl Hub {
                 self.abort_collective(key, &cause, self.is_first());
             }
             Frame::Join(group, size, device) => self.join(group, size, device),
+            Frame::Turn(key) if from == 0 => self.queue_turn(&mut self.group.lock(), key),
+            Frame::Turn(_) => self.fail(&status!(DataLoss, "rank {from} announced a turn"), true),
             Frame::Fail(cause) => self.fail(&cause, false),
             Frame::Passive(step, report) => _ = state(step).reports.note(from, &report),
         }
@@ -320,9 +326,33 @@ impl Hub {
     }
 }
 
+struct LaneListener {
+    hub: Weak<Hub>,
+    allocator: Arc<HostAllocator>,
+    from: usize,
+    lane: Lane,
+}
+
+impl Listener for LaneListener {
+    fn allocator(&self) -> &Arc<dyn Allocator> {
+        self.allocator.for_this_thread()
+    }
+
+    fn receive(&mut self, frame: Result<Frame>) {
+        if let Some(hub) = self.hub.upgrade() {
+            hub.receive(self.from, self.lane, frame);
+        }
+    }
+
+    fn end(self, cause: Status) {
+        if let Some(hub) = self.hub.upgrade() {
+            hub.end_lane(self.from, self.lane, &cause);
+        }
+    }
+}
+
 impl Drop for Hub {
     fn drop(&mut self) {
-        self.mailbox.spin_until(LINGER, &mut || self.mailbox.is_flushed());
         self.groups.fail(&status!(Cancelled, "the job was dropped"));
     }
 }

@@ -41,10 +41,12 @@ mod job;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
 mod parts;
+mod sequencer;
 mod state;
 mod steps;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
+mod transfer;
 mod wire;
 
 pub use job::Job;

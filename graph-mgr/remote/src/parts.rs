@@ -20,28 +20,38 @@ pub struct Part {
 /// A part's sender, and its name. Those with equal addresses are matched in order.
 pub type Address = (usize, String);
 
-#[derive(Default)]
-pub struct Parts(Mutex<State>);
+/// Values of type `T` and their receivers, by collective and by an address of type `A`.
+pub struct Parts<A, T>(Mutex<State<A, T>>);
 
-#[derive(Default)]
-struct State {
+impl<A, T> Default for Parts<A, T> {
+    fn default() -> Self {
+        Self(Mutex::new(State { collectives: HashMap::default(), failure: None }))
+    }
+}
+
+struct State<A, T> {
     /// Each is here while it holds a part, a receiver or a failure.
-    collectives: HashMap<Key, Collective>,
+    collectives: HashMap<Key, Collective<A, T>>,
     failure: Option<Status>,
 }
 
-#[derive(Default)]
-struct Collective {
-    halves: Vec<(Address, Half)>,
+struct Collective<A, T> {
+    halves: Vec<(A, Half<T>)>,
     failure: Option<Status>,
 }
 
-enum Half {
-    Arrived(Part),
-    Awaited(Done<Part>),
+impl<A, T> Default for Collective<A, T> {
+    fn default() -> Self {
+        Self { halves: Vec::new(), failure: None }
+    }
 }
 
-impl Half {
+enum Half<T> {
+    Arrived(T),
+    Awaited(Done<T>),
+}
+
+impl<T> Half<T> {
     fn fail(self, cause: &Status) {
         if let Self::Awaited(done) = self {
             done(Err(cause.clone()));
@@ -49,16 +59,16 @@ impl Half {
     }
 }
 
-impl Parts {
-    pub fn deliver(&self, key: Key, address: Address, part: Part) {
+impl<A: PartialEq, T> Parts<A, T> {
+    pub fn deliver(&self, key: Key, address: A, part: T) {
         self.meet(key, address, Half::Arrived(part));
     }
 
-    pub fn receive(&self, key: Key, address: Address, done: Done<Part>) {
+    pub fn receive(&self, key: Key, address: A, done: Done<T>) {
         self.meet(key, address, Half::Awaited(done));
     }
 
-    fn meet(&self, key: Key, address: Address, half: Half) {
+    fn meet(&self, key: Key, address: A, half: Half<T>) {
         let mut state = self.0.lock();
         let State { collectives, failure } = &mut *state;
         let Collective { halves, failure: own } = collectives.entry(key).or_default();
@@ -66,8 +76,9 @@ impl Parts {
             drop(state);
             return half.fail(&cause);
         }
-        let is_other =
-            |(at, other): &(_, Half)| *at == address && discriminant(other) != discriminant(&half);
+        let is_other = |(at, other): &(A, Half<T>)| {
+            *at == address && discriminant(other) != discriminant(&half)
+        };
         let Some(index) = halves.iter().position(is_other) else {
             return halves.push((address, half));
         };

@@ -3,16 +3,18 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use rondel_collective_executor::Key as CollectiveKey;
-use rondel_collectives::{Fault, Group};
+use rondel_collectives::transport::{Sink, Source};
+use rondel_collectives::{Fault, Group, Lane};
 use rondel_device::{Client, DeviceAssignment, GlobalDeviceId};
 use rondel_graph_mgr::{GraphBuilder, Session, StepOptions};
 use rondel_rendezvous::{FrameIter, Key, Message};
-use rondel_status::{Code, Result, status};
+use rondel_status::{Code, Result, Status, status};
 use rondel_sync::{CancelToken, Deadline, Mutex};
 use rondel_tensor::{DType, HostAllocator, Tensor};
 
 use crate::Job;
 use crate::parts::Part;
+use crate::transfer::{FrameSink, FrameSource, Listener};
 use crate::wire::Frame;
 
 fn ranks<T: Send>(size: usize, process: impl Fn(Job) -> T + Sync) -> Vec<T> {
@@ -240,6 +242,7 @@ fn frames() -> impl Strategy<Value = Frame> {
             tensors
         )),
         (any::<i64>(), cause.clone()).prop_map(|(step, cause)| Frame::AbortStep(step, cause)),
+        key.clone().prop_map(Frame::Turn),
         (key, cause.clone()).prop_map(|(key, cause)| Frame::AbortCollective(key, cause)),
         any::<(i64, u64)>().prop_map(|(group, size)| Frame::Join(group, size, "/cpu:0".into())),
         cause.prop_map(Frame::Fail),
@@ -272,7 +275,7 @@ fn damage(mut bytes: Vec<u8>, at: Index, byte: u8) -> Vec<u8> {
 fn a_damaged_frame_fails_its_job_and_names_the_sender() {
     let outcomes = ranks(2, |job| {
         if job.rank() == 1 {
-            job.hub.mailbox.post(0, rondel_collectives::Lane::Bulk, vec![9; 12]).unwrap();
+            job.hub.mailbox.post(0, Lane::Bulk, vec![9; 12]).unwrap();
         }
         let outcome = job.agree(&[]).and_then(|()| job.agree(&[]));
         job.finish(outcome, |_| {}).unwrap_err()
@@ -285,11 +288,27 @@ fn a_damaged_frame_fails_its_job_and_names_the_sender() {
     }
 }
 
+struct Recorder(HostAllocator, std::sync::mpsc::Sender<Result<Frame>>);
+
+impl Listener for Recorder {
+    fn allocator(&self) -> &std::sync::Arc<dyn rondel_tensor::Allocator> {
+        self.0.for_this_thread()
+    }
+
+    fn receive(&mut self, frame: Result<Frame>) {
+        self.1.send(frame).unwrap();
+    }
+
+    fn end(self, cause: Status) {
+        self.1.send(Err(cause)).unwrap();
+    }
+}
+
 proptest! {
     #[test]
     fn frames_survive_the_wire_and_damage_is_an_error_or_another_frame(frame in frames(), at: Index, byte: u8) {
         let bytes = frame.encode().unwrap();
-        let decode = |bytes: &[u8]| Frame::decode(bytes, HostAllocator::default().for_this_thread());
+        let decode = |bytes: &[u8]| Frame::decode(bytes, 0, HostAllocator::default().for_this_thread());
         prop_assert_eq!(decode(&bytes), Ok(frame));
         prop_assert!(decode(&bytes[..at.index(bytes.len())]).is_err());
         let bytes = damage(bytes, at, byte);
@@ -297,10 +316,32 @@ proptest! {
     }
 
     #[test]
+    fn large_tensors_follow_their_header_in_pieces_of_any_length(
+        lens in proptest::collection::vec(prop_oneof![0..10usize, 500..530usize, 0..5000usize], 0..5),
+        piece_len in 1..3000usize,
+    ) {
+        let numbers = lens.iter().map(|&len| Tensor::from(Vec::from_iter(0..len as i32)));
+        let booleans = Tensor::from(vec![true; 3000]);
+        let frame = Frame::Signal(1, "all".into(), numbers.chain([booleans]).rev().collect());
+        let source = FrameSource::new(&frame).unwrap();
+        let (received, frames) = std::sync::mpsc::channel();
+        let mut sink = FrameSink::new(Recorder(HostAllocator::default(), received));
+        sink.begin(source.envelope()).unwrap();
+        let mut sent = 0;
+        while let Some(piece) = source.bytes_from(sent).chunks(piece_len).next() {
+            sink.write(piece).unwrap();
+            sent += piece.len();
+        }
+        prop_assert_eq!(sent, source.envelope().len);
+        prop_assert!(sink.finish(Ok(())).is_some());
+        prop_assert_eq!(frames.try_recv(), Ok(Ok(frame)));
+    }
+
+    #[test]
     fn whatever_frames_arrive_a_job_ends_with_a_result_or_their_error(frames in proptest::collection::vec((frames(), any::<(Index, u8)>()), 1..4)) {
         let outcomes = ranks(2, |job| {
             for (frame, (at, byte)) in frames.iter().filter(|_| job.rank() == 1) {
-                job.hub.mailbox.send(0, b"data", damage(frame.encode().unwrap(), *at, *byte), drop);
+                _ = job.hub.mailbox.post(0, Lane::Bulk, damage(frame.encode().unwrap(), *at, *byte));
             }
             // It comes behind those frames, on their lane.
             let outcome = job.gather(&[job.rank().to_string()]).map(|all| assert_eq!(all, [["0"], ["1"]]));

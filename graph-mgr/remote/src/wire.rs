@@ -17,9 +17,11 @@ use crate::parts::Part;
 /// More than lists and optionals can nest, and few enough for the stack.
 const MAX_DEPTH: usize = 128;
 
-/// Room for names and shapes, beside the tensors' elements, so that a message is usually allocated
-/// once.
+/// Room for names, shapes and small tensors, so that a header is usually allocated once.
 const ROOM: usize = 512;
+
+/// From this size, a tensor's elements are not copied into the header.
+const ATTACHED_BYTES: usize = 2 << 10;
 
 /// The first word of each kind of frame.
 mod tag {
@@ -31,6 +33,7 @@ mod tag {
     pub const JOIN: u64 = 5;
     pub const FAIL: u64 = 6;
     pub const PASSIVE: u64 = 7;
+    pub const TURN: u64 = 8;
 }
 
 /// One message.
@@ -52,6 +55,8 @@ pub enum Frame {
     Fail(Status),
     /// The sender has nothing to run in a step.
     Passive(i64, Report),
+    /// This collective is the next call of the job's group.
+    Turn(CollectiveKey),
 }
 
 impl Frame {
@@ -60,13 +65,25 @@ impl Frame {
         matches!(self, Self::Tensor(..) | Self::Part(..) | Self::Join(..))
     }
 
+    pub fn tensors(&self) -> &[Tensor] {
+        match self {
+            Self::Tensor(_, _, message) => std::slice::from_ref(&message.value),
+            Self::Part(_, _, Part { tensors, .. }) | Self::Signal(_, _, tensors) => tensors,
+            _ => &[],
+        }
+    }
+
+    pub fn tensors_mut(&mut self) -> &mut [Tensor] {
+        match self {
+            Self::Tensor(_, _, message) => std::slice::from_mut(&mut message.value),
+            Self::Part(_, _, Part { tensors, .. }) | Self::Signal(_, _, tensors) => tensors,
+            _ => &mut [],
+        }
+    }
+
+    /// The header: all but the elements of the tensors that [are attached](is_attached).
     pub fn encode(&self) -> Result<Vec<u8>> {
-        let payload = match self {
-            Self::Tensor(_, _, message) => message.value.byte_len(),
-            Self::Part(_, _, Part { tensors, .. }) => tensors.iter().map(Tensor::byte_len).sum(),
-            _ => 0,
-        };
-        let mut out = Writer(Vec::with_capacity(payload + ROOM));
+        let mut out = Writer(Vec::with_capacity(ROOM));
         match self {
             Self::Tensor(step, key, Message { value, is_dead }) => {
                 let FrameIter { frame, iteration } = key.frame();
@@ -104,6 +121,7 @@ impl Frame {
             Self::Join(group, size, device) => {
                 out.words([tag::JOIN, *group as u64, *size]).bytes(device);
             }
+            Self::Turn(key) => _ = out.words([tag::TURN]).collective(key),
             Self::Fail(cause) => out.words([tag::FAIL]).status(cause),
             Self::Passive(step, Report { received, sent, waits }) => {
                 out.words([tag::PASSIVE, *step as u64]);
@@ -119,8 +137,14 @@ impl Frame {
         Ok(out.0)
     }
 
-    pub fn decode(bytes: &[u8], allocator: &Arc<dyn Allocator>) -> Result<Self> {
-        let mut input = Reader(bytes, allocator);
+    /// The frame with this header. Its attached tensors take `attached_len` bytes in all, which the
+    /// caller must then write.
+    pub fn decode(
+        header: &[u8],
+        attached_len: usize,
+        allocator: &Arc<dyn Allocator>,
+    ) -> Result<Self> {
+        let mut input = Reader { bytes: header, attached_len, allocator };
         let frame = match input.word()? {
             tag::TENSOR => {
                 let [step, incarnation, frame, iteration, is_dead] = input.words()?;
@@ -142,6 +166,7 @@ impl Frame {
             tag::ABORT_STEP => Self::AbortStep(input.word()? as i64, input.status()?),
             tag::ABORT_COLLECTIVE => Self::AbortCollective(input.collective()?, input.status()?),
             tag::JOIN => Self::Join(input.word()? as i64, input.word()?, input.text()?.into()),
+            tag::TURN => Self::Turn(input.collective()?),
             tag::FAIL => Self::Fail(input.status()?),
             tag::PASSIVE => {
                 let step = input.word()? as i64;
@@ -152,8 +177,18 @@ impl Frame {
             }
             _ => return Err(damaged()),
         };
-        if input.0.is_empty() { Ok(frame) } else { Err(damaged()) }
+        if input.bytes.is_empty() && input.attached_len == 0 { Ok(frame) } else { Err(damaged()) }
     }
+}
+
+/// Whether the elements of one of a frame's [tensors](Frame::tensors) follow its header.
+pub fn is_attached(tensor: &Tensor) -> bool {
+    can_attach(tensor.dtype()) && tensor.byte_len() >= ATTACHED_BYTES
+}
+
+/// Whether any bytes are valid elements.
+fn can_attach(dtype: DType) -> bool {
+    !matches!(dtype, DType::Bool | DType::String | DType::Variant | DType::Resource)
 }
 
 fn damaged() -> Status {
@@ -209,8 +244,20 @@ impl Writer {
     }
 
     fn tensor(&mut self, tensor: &Tensor) -> Result<()> {
+        if !is_attached(tensor) {
+            return self.whole(tensor);
+        }
+        self.type_and_shape(tensor).words([tensor.byte_len() as u64]);
+        Ok(())
+    }
+
+    fn type_and_shape(&mut self, tensor: &Tensor) -> &mut Self {
         self.words([tensor.dtype().number() as u64, tensor.rank() as u64]);
-        self.words(tensor.dims().iter().map(|&size| size as u64));
+        self.words(tensor.dims().iter().map(|&size| size as u64))
+    }
+
+    fn whole(&mut self, tensor: &Tensor) -> Result<()> {
+        self.type_and_shape(tensor);
         match tensor.dtype() {
             DType::String => {
                 self.words([tensor.len() as u64]);
@@ -218,7 +265,13 @@ impl Writer {
                     self.bytes(string);
                 }
             }
-            DType::Variant => self.tensors(&rondel_ops::variant_parts(tensor)?)?,
+            DType::Variant => {
+                let parts = rondel_ops::variant_parts(tensor)?;
+                self.words([parts.len() as u64]);
+                for part in parts.iter() {
+                    self.whole(part)?;
+                }
+            }
             DType::Resource => bail!(Unimplemented, "a resource cannot leave its process"),
             _ => self.bytes(tensor.as_bytes()?),
         }
@@ -226,12 +279,17 @@ impl Writer {
     }
 }
 
-struct Reader<'a>(&'a [u8], &'a Arc<dyn Allocator>);
+struct Reader<'a> {
+    bytes: &'a [u8],
+    /// The bytes after the header that no tensor has accounted for yet.
+    attached_len: usize,
+    allocator: &'a Arc<dyn Allocator>,
+}
 
 impl<'a> Reader<'a> {
     fn word(&mut self) -> Result<u64> {
-        let (word, rest) = self.0.split_first_chunk().ok_or_else(damaged)?;
-        self.0 = rest;
+        let (word, rest) = self.bytes.split_first_chunk().ok_or_else(damaged)?;
+        self.bytes = rest;
         Ok(u64::from_le_bytes(*word))
     }
 
@@ -249,7 +307,7 @@ impl<'a> Reader<'a> {
 
     fn bytes(&mut self) -> Result<&'a [u8]> {
         let len = self.size()?;
-        self.0.split_off(..len).ok_or_else(damaged)
+        self.bytes.split_off(..len).ok_or_else(damaged)
     }
 
     fn text(&mut self) -> Result<&'a str> {
@@ -322,7 +380,26 @@ impl<'a> Reader<'a> {
             DType::Variant => rondel_ops::variant_from_parts(
                 &self.list::<_, Vec<_>>(|input| input.nested(depth + 1))?,
             ),
-            _ => Tensor::from_bytes_in(self.1, dtype, shape, self.bytes()?),
+            _ => match self.size()? {
+                len @ ATTACHED_BYTES.. if depth == 0 && can_attach(dtype) => {
+                    self.attached(dtype, shape, len)
+                }
+                len => {
+                    let bytes = self.bytes.split_off(..len).ok_or_else(damaged)?;
+                    Tensor::from_bytes_in(self.allocator, dtype, shape, bytes)
+                }
+            },
         }
+    }
+
+    fn attached(&mut self, dtype: DType, shape: Shape, len: usize) -> Result<Tensor> {
+        self.attached_len = self.attached_len.checked_sub(len).ok_or_else(damaged)?;
+        let shape_len = dtype
+            .size()
+            .and_then(|size| shape.iter().try_fold(size, |len, &dim| len.checked_mul(dim)));
+        if shape_len != Some(len) {
+            return Err(damaged());
+        }
+        Tensor::allocate(self.allocator, dtype, shape)
     }
 }

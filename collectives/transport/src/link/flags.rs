@@ -1,9 +1,9 @@
 //! The protocol on the words that the two ends of a pipe share.
 //!
-//! **Messages.** Each side writes into its own [`DEPTH`] slots in turn. A slot's *flag* is the
-//! first word of its first cache line, so a tiny message arrives with the flag. It holds the
-//! message's number, its length, and how many messages the writer has consumed, so that two sides
-//! that take turns never read each other's `Consumed` word.
+//! **Messages.** Each side writes into its own [`DEPTH`] slots in turn. A slot is one cache line, whose
+//! first word is its *flag*, so a tiny message arrives with the flag. That holds the message's number
+//! and the writer's [`Receipt`], so that two sides that take turns never read each other's `Consumed`
+//! word. A longer message is in one of the [buffers](super::buffers), which the slot names.
 //!
 //! **Sleep.** A sleeper sets its `Asleep` word, fences, and looks again. A side that publishes or
 //! consumes fences and then reads that word. So one of the two sees the other, and no wake-up is
@@ -18,6 +18,7 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
 use rondel_sync::atomic::fence;
 
+use super::buffers::{BUFFERS, Buffers, Extent};
 use super::{DEPTH, Want};
 
 /// A word that belongs to one side.
@@ -42,19 +43,70 @@ const WANTS_ROOM: u64 = 2;
 const OPEN: u64 = 1;
 const PINNED: u64 = 2;
 
-/// One side's view. The counters wrap around, which is sound since `DEPTH` divides their range.
+/// What a side has consumed.
+#[derive(Clone, Copy, Default)]
+struct Receipt {
+    /// How many messages. It wraps around, which is sound since `DEPTH` divides its range.
+    count: u16,
+    /// Four bits for each of the peer's slots: one more than the buffer that was given for the last
+    /// message in it, or zero if that had none.
+    repaid: u16,
+}
+
+const _: () = assert!(4 * DEPTH <= 16 && BUFFERS < 16);
+
+impl Receipt {
+    #[inline]
+    fn from_bits(bits: u64) -> Self {
+        Self { count: bits as u16, repaid: (bits >> 16) as u16 }
+    }
+
+    #[inline]
+    fn to_bits(self) -> u64 {
+        u64::from(self.repaid) << 16 | u64::from(self.count)
+    }
+
+    #[inline]
+    fn add(&mut self, buffer: Option<usize>) {
+        let shift = 4 * slot(self.count);
+        let nibble = buffer.map_or(0, |buffer| buffer as u16 + 1);
+        self.repaid = self.repaid & !(0xf << shift) | nibble << shift;
+        self.count = self.count.wrapping_add(1);
+    }
+
+    /// The buffer that was given for one of the last [`DEPTH`] messages.
+    #[inline]
+    fn buffer_for(self, message: u16) -> Option<usize> {
+        let nibble = usize::from(self.repaid >> (4 * slot(message)) & 0xf);
+        nibble.checked_sub(1).filter(|&buffer| buffer < BUFFERS)
+    }
+}
+
+#[inline]
+fn slot(message: u16) -> usize {
+    usize::from(message) % DEPTH
+}
+
+/// The parts of a flag, above the receipt.
+const NUMBER_SHIFT: u32 = 32;
+const TAG_SHIFT: u32 = 48;
+
+/// One side's view.
 pub struct Flags<W> {
     pub words: W,
     pub side: usize,
+    pub buffers: Buffers,
     sent: u16,
     /// How many of the messages sent are known to be consumed.
     acknowledged: u16,
-    consumed: u16,
+    consumed: Receipt,
 }
 
 impl<W: Words> Flags<W> {
-    pub fn new(words: W, side: usize) -> Self {
-        Self { words, side, sent: 0, acknowledged: 0, consumed: 0 }
+    /// `capacity` is the size of a buffer.
+    pub fn new(words: W, side: usize, capacity: usize) -> Self {
+        let buffers = Buffers::new(side, capacity);
+        Self { words, side, buffers, sent: 0, acknowledged: 0, consumed: Receipt::default() }
     }
 
     pub fn peer(&self) -> usize {
@@ -65,47 +117,61 @@ impl<W: Words> Flags<W> {
     #[inline]
     pub fn vacant_slot(&mut self) -> Option<usize> {
         if self.unacknowledged(self.acknowledged) >= DEPTH {
-            // Acquire: the peer's reads of the slot come before our writes.
-            self.acknowledged = self.words.load(self.peer(), Word::Consumed, Acquire) as u16;
+            // Acquire: the peer's reads of the slot and the buffer come before our writes.
+            let receipt = self.words.load(self.peer(), Word::Consumed, Acquire);
+            self.acknowledge(Receipt::from_bits(receipt));
         }
-        (self.unacknowledged(self.acknowledged) < DEPTH).then_some(usize::from(self.sent) % DEPTH)
+        (self.unacknowledged(self.acknowledged) < DEPTH).then_some(slot(self.sent))
     }
 
+    #[inline]
     fn unacknowledged(&self, acknowledged: u16) -> usize {
         self.sent.wrapping_sub(acknowledged).into()
     }
 
-    /// Publishes the vacant slot. Returns whether the peer must be woken.
+    /// A receipt in a flag may be older than one that has been seen.
     #[inline]
-    pub fn publish(&mut self, len: u32) -> bool {
-        let slot = usize::from(self.sent) % DEPTH;
+    fn acknowledge(&mut self, receipt: Receipt) {
+        while self.unacknowledged(receipt.count) < self.unacknowledged(self.acknowledged) {
+            if let Some(buffer) = receipt.buffer_for(self.acknowledged) {
+                self.buffers.put(buffer);
+            }
+            self.acknowledged = self.acknowledged.wrapping_add(1);
+        }
+    }
+
+    /// Publishes the vacant slot, with a tag of the caller's. Returns whether the peer must be woken.
+    #[inline]
+    pub fn publish(&mut self, tag: u8) -> bool {
+        let slot = slot(self.sent);
         self.sent = self.sent.wrapping_add(1);
-        let flag = u64::from(len) << 32 | u64::from(self.consumed) << 16 | u64::from(self.sent);
+        let flag = u64::from(tag) << TAG_SHIFT
+            | u64::from(self.sent) << NUMBER_SHIFT
+            | self.consumed.to_bits();
         self.words.store(self.side, Word::Flag(slot), flag, Release);
         self.rouse(WANTS_MESSAGE)
     }
 
-    /// The peer's slot and length of the next message, if it has come.
+    /// The peer's slot and the tag of the next message, if it has come.
     #[inline]
-    pub fn arrived(&mut self) -> Option<(usize, usize)> {
-        let slot = usize::from(self.consumed) % DEPTH;
-        // Acquire: orders the slot's contents, and the reads that the acknowledgement speaks of.
+    pub fn arrived(&mut self) -> Option<(usize, u8)> {
+        let slot = slot(self.consumed.count);
+        // Acquire: orders the message's contents, and the reads that the receipt speaks of.
         let flag = self.words.load(self.peer(), Word::Flag(slot), Acquire);
-        if flag as u16 != self.consumed.wrapping_add(1) {
+        if (flag >> NUMBER_SHIFT) as u16 != self.consumed.count.wrapping_add(1) {
             return None;
         }
-        let acknowledged = (flag >> 16) as u16;
-        if self.unacknowledged(acknowledged) < self.unacknowledged(self.acknowledged) {
-            self.acknowledged = acknowledged;
-        }
-        Some((slot, (flag >> 32) as usize))
+        self.acknowledge(Receipt::from_bits(flag));
+        Some((slot, (flag >> TAG_SHIFT) as u8))
     }
 
-    /// Frees the slot of the message that arrived. Returns whether the peer must be woken.
+    /// Frees the slot of the message that arrived, and swaps its buffer if it has one. Returns whether
+    /// the peer must be woken.
     #[inline]
-    pub fn consume(&mut self) -> bool {
-        self.consumed = self.consumed.wrapping_add(1);
-        self.words.store(self.side, Word::Consumed, self.consumed.into(), Release);
+    pub fn consume(&mut self, body: Option<Extent>) -> bool {
+        let repaid = body.map(|body| self.buffers.swap(body));
+        self.consumed.add(repaid);
+        self.words.store(self.side, Word::Consumed, self.consumed.to_bits(), Release);
         self.rouse(WANTS_ROOM)
     }
 

@@ -1,8 +1,12 @@
 //! The one interface that every transport implements.
 
+pub mod buffers;
+#[allow(unsafe_code)]
+pub mod copy;
 pub mod flags;
 #[allow(unsafe_code)]
 mod pipe;
+mod stores;
 mod stream;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
@@ -10,6 +14,7 @@ mod tests;
 use std::sync::Arc;
 
 pub use pipe::Pipe;
+pub use stores::Stores;
 pub use stream::Stream;
 
 use crate::sys::{Waker, Watch};
@@ -38,6 +43,11 @@ pub struct Want {
 pub trait Link: Send {
     /// The limit on a message's body.
     fn max_message(&self) -> usize;
+
+    /// The best length for the messages into which `len` bytes are cut.
+    fn piece_len(&self, _len: usize) -> usize {
+        self.max_message()
+    }
 
     /// Returns whether the message went out. If it did not, the next call must pass the same
     /// message.

@@ -1,9 +1,9 @@
 //! A link in memory that two threads or two processes share. [`flags`](super::flags) has the
 //! protocol.
 //!
-//! Each side owns half of the memory: its control words, each on a pair of cache lines, then its
-//! slots. A slot starts with the flag and the head. A body that fits in the rest of that line goes
-//! there; a longer one starts on the next.
+//! The memory starts with each side's control words and slots, each on a pair of cache lines, and then
+//! has the [buffers](super::buffers). A slot holds the flag, the head, and either the body or where
+//! that is.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -14,16 +14,29 @@ use memmap2::{MmapOptions, MmapRaw};
 use rondel_sync::Mutex;
 use socket2::Socket;
 
+use super::buffers::{BUFFERS, Extent, SPACING, Temperature};
+use super::copy::{copy, copy_and_prefetch};
 use super::flags::{Flags, Word, Words};
+use super::stores::Stores;
 use super::{Closed, DEPTH, Head, Link, Want};
 use crate::sys::{self, Waker, Watch};
 
-const LINE: usize = 64;
-/// Processors fetch lines in pairs.
-const SPACING: usize = 2 * LINE;
-const CONTROL_BYTES: usize = 3 * SPACING;
+/// A side's control words and slots.
+const SIDE_BYTES: usize = (3 + DEPTH) * SPACING;
+/// The buffers start on a page.
+const BUFFERS_AT: usize = (2 * SIDE_BYTES).next_multiple_of(4 << 10);
 const HEAD_AT: usize = size_of::<u64>();
 const INLINE_AT: usize = HEAD_AT + size_of::<Head>();
+/// The rest of a slot's first line.
+const INLINE_BYTES: usize = 64 - INLINE_AT;
+/// The tag of a message whose body is in a buffer. That of any other is its length.
+const BUFFERED: u8 = u8::MAX;
+
+/// Shorter pieces cost more in flags than they gain by overlapping.
+const MIN_PIECE: usize = 16 << 10;
+const MAX_PIECE: usize = 128 << 10;
+/// From this size, a send fetches the message that has come meanwhile.
+const PREFETCHING_BYTES: usize = 4 << 10;
 
 /// A mapping of at least `Memory::len(max_message)` bytes.
 #[derive(Clone)]
@@ -34,22 +47,33 @@ pub struct Memory {
 
 impl Memory {
     fn stride(max_message: usize) -> usize {
-        max_message.next_multiple_of(SPACING) + SPACING
+        max_message.next_multiple_of(SPACING)
     }
 
     fn len(max_message: usize) -> usize {
-        2 * (CONTROL_BYTES + DEPTH * Self::stride(max_message))
+        BUFFERS_AT + BUFFERS * Self::stride(max_message)
     }
 
     #[inline]
     fn at(&self, side: usize, word: Word) -> *mut u8 {
-        let offset = match word {
+        let index = match word {
             Word::Consumed => 0,
-            Word::Asleep => SPACING,
-            Word::Loan => 2 * SPACING,
-            Word::Flag(slot) => CONTROL_BYTES + slot % DEPTH * Self::stride(self.max_message),
+            Word::Asleep => 1,
+            Word::Loan => 2,
+            Word::Flag(slot) => 3 + slot % DEPTH,
         };
-        self.map.as_mut_ptr().wrapping_add(side % 2 * Self::len(self.max_message) / 2 + offset)
+        self.map.as_mut_ptr().wrapping_add(side % 2 * SIDE_BYTES + index * SPACING)
+    }
+
+    /// The bytes of an extent, if it is aligned and inside a buffer.
+    #[inline]
+    fn body(&self, Extent { buffer, offset, len }: Extent) -> Option<*mut [u8]> {
+        let is_valid = buffer < BUFFERS
+            && offset.is_multiple_of(SPACING)
+            && len <= self.max_message.checked_sub(offset)?;
+        let start =
+            is_valid.then(|| BUFFERS_AT + buffer * Self::stride(self.max_message) + offset)?;
+        Some(std::ptr::slice_from_raw_parts_mut(self.map.as_mut_ptr().wrapping_add(start), len))
     }
 
     #[inline]
@@ -82,8 +106,13 @@ impl Words for Memory {
     }
 }
 
-fn body_at(len: usize) -> usize {
-    if len <= LINE - INLINE_AT { INLINE_AT } else { LINE }
+/// A message that has arrived. The peer does not write to it before it is released.
+#[derive(Clone, Copy)]
+struct Arrival {
+    slot: usize,
+    /// Where its body is, unless that is in the slot. It has been checked.
+    extent: Option<Extent>,
+    len: usize,
 }
 
 /// How a sleeping side is woken, and learns that the other has gone.
@@ -105,8 +134,8 @@ struct ThreadNotifier {
 pub struct Pipe {
     flags: Flags<Memory>,
     notifier: Notifier,
-    /// The slot and the checked length of the message that has arrived.
-    waiting: Option<(usize, usize)>,
+    stores: Stores,
+    waiting: Option<Arrival>,
     closed: bool,
 }
 
@@ -114,8 +143,9 @@ impl Pipe {
     fn new(map: Arc<MmapRaw>, max_message: usize, side: usize, notifier: Notifier) -> Self {
         assert!(map.len() >= Memory::len(max_message));
         Self {
-            flags: Flags::new(Memory { map, max_message }, side),
+            flags: Flags::new(Memory { map, max_message }, side, max_message),
             notifier,
+            stores: Stores::default(),
             waiting: None,
             closed: false,
         }
@@ -149,8 +179,34 @@ impl Pipe {
         Some(Self::new(Arc::new(map), max_message, side, Notifier::Process(socket.clone())))
     }
 
+    /// The best length for the messages into which `len` bytes are cut. The peer copies one out while
+    /// this side copies the next in, and a pipe's worth of them stays in the second cache.
+    #[inline]
+    pub fn piece_len(len: usize) -> usize {
+        (len / 2).next_multiple_of(SPACING).clamp(MIN_PIECE, MAX_PIECE)
+    }
+
     pub fn flags(&self) -> &Flags<Memory> {
         &self.flags
+    }
+
+    /// Copies a body into a buffer.
+    fn write_buffer(&mut self, body: &[u8]) -> Result<Extent, Closed> {
+        let is_large = body.len() >= PREFETCHING_BYTES;
+        let has_reply = is_large && self.waiting.is_none() && self.try_recv(0) == Ok(true);
+        let (extent, temperature) = self.flags.buffers.take(body.len()).ok_or(Closed)?;
+        let target = self.flags.words.body(extent).ok_or(Closed)?;
+        // SAFETY: it is inside the mapping, and the buffer is this side's until it is published.
+        let target = unsafe { &mut *target };
+        match temperature {
+            Temperature::Warm if has_reply => copy_and_prefetch(target, body, self.message().1),
+            Temperature::Warm => copy(target, body),
+            Temperature::Cold => self.stores.overwrite(target, body),
+        }
+        if has_reply {
+            self.waiting = None;
+        }
+        Ok(extent)
     }
 
     #[cold]
@@ -178,19 +234,30 @@ impl Link for Pipe {
         self.flags.words.max_message
     }
 
+    #[inline]
+    fn piece_len(&self, len: usize) -> usize {
+        Self::piece_len(len).min(self.max_message())
+    }
+
     fn try_send(&mut self, head: &Head, body: &[u8]) -> Result<bool, Closed> {
         assert!(body.len() <= self.flags.words.max_message);
         let Some(slot) = self.flags.vacant_slot() else {
             return if self.is_closed() { Err(Closed) } else { Ok(false) };
         };
+        let extent = if body.len() > INLINE_BYTES { Some(self.write_buffer(body)?) } else { None };
+        let place =
+            extent.map(|Extent { buffer, offset, len }| [buffer, offset, len].map(|n| n as u32));
+        let (tag, inline) = match &place {
+            Some(place) => (BUFFERED, bytemuck::bytes_of(place)),
+            None => (body.len() as u8, body),
+        };
         let start = self.flags.words.at(self.flags.side, Word::Flag(slot));
-        // SAFETY: the head and a body of at most `max_message` bytes fit in the slot, and the peer
-        // does not read a vacant slot. The head goes last because the peer polls its line.
+        // SAFETY: the head and `INLINE_BYTES` fit in the slot, and the peer does not read a vacant one.
         unsafe {
-            start.add(body_at(body.len())).copy_from_nonoverlapping(body.as_ptr(), body.len());
+            start.add(INLINE_AT).copy_from_nonoverlapping(inline.as_ptr(), inline.len());
             start.add(HEAD_AT).cast::<Head>().write(*head);
         }
-        if self.flags.publish(body.len() as u32) {
+        if self.flags.publish(tag) {
             self.wake_peer();
         }
         Ok(true)
@@ -198,32 +265,39 @@ impl Link for Pipe {
 
     fn try_recv(&mut self, _: usize) -> Result<bool, Closed> {
         let closed = self.is_closed();
-        match self.flags.arrived() {
-            Some((_, len)) if len > self.flags.words.max_message => Err(Closed),
-            None if closed => Err(Closed),
-            arrived => {
-                self.waiting = arrived;
-                Ok(arrived.is_some())
-            }
-        }
+        let Some((slot, tag)) = self.flags.arrived() else {
+            return if closed { Err(Closed) } else { Ok(false) };
+        };
+        self.waiting = Some(if usize::from(tag) <= INLINE_BYTES {
+            Arrival { slot, extent: None, len: tag.into() }
+        } else {
+            let start = self.flags.words.at(self.flags.peer(), Word::Flag(slot));
+            // SAFETY: the words are aligned and inside the slot, which has been published.
+            let place = unsafe { start.add(INLINE_AT).cast::<[u32; 3]>().read() };
+            let [buffer, offset, len] = place.map(|n| n as usize);
+            let extent = Extent { buffer, offset, len };
+            self.flags.words.body(extent).ok_or(Closed)?;
+            Arrival { slot, extent: Some(extent), len }
+        });
+        Ok(true)
     }
 
+    #[inline]
     fn message(&self) -> (Head, &[u8]) {
-        let (slot, len) = self.waiting.expect("a message is waiting");
+        let Arrival { slot, extent, len } = self.waiting.expect("a message is waiting");
         let start = self.flags.words.at(self.flags.peer(), Word::Flag(slot));
-        // SAFETY: `len` was checked against the slot's size. The peer does not write to the slot
-        // before `release`, which needs `&mut self` and so outlives this borrow.
-        unsafe {
-            (
-                start.add(HEAD_AT).cast::<Head>().read(),
-                std::slice::from_raw_parts(start.add(body_at(len)), len),
-            )
-        }
+        let body = match extent {
+            Some(extent) => self.flags.words.body(extent).expect("it was checked"),
+            None => std::ptr::slice_from_raw_parts_mut(start.wrapping_add(INLINE_AT), len),
+        };
+        // SAFETY: both are inside the mapping. The peer does not write to them before `release`, which
+        // needs `&mut self` and so outlives this borrow.
+        unsafe { (start.add(HEAD_AT).cast::<Head>().read(), &*body) }
     }
 
     fn release(&mut self) {
-        self.waiting.take().expect("a message is waiting");
-        if self.flags.consume() {
+        let arrival = self.waiting.take().expect("a message is waiting");
+        if self.flags.consume(arrival.extent) {
             self.wake_peer();
         }
     }

@@ -1,5 +1,6 @@
 //! One suite for every kind of link.
 
+use std::collections::VecDeque;
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
@@ -144,13 +145,13 @@ proptest! {
                 scope.spawn(move || {
                     let waker = Waker::new().unwrap();
                     for (index, &len) in lens.iter().enumerate() {
-send(&mut *sender, &waker, index, len);
-}
+                        send(&mut *sender, &waker, index, len);
+                    }
                 });
                 let waker = Waker::new().unwrap();
                 for (index, &len) in lens.iter().enumerate() {
-expect(&mut *receiver, &waker, index, len);
-}
+                    expect(&mut *receiver, &waker, index, len);
+                }
                 assert_eq!(block(&mut *receiver, MESSAGE, &waker, |link| link.try_recv(0)), Err(Closed));
             });
         }
@@ -195,16 +196,42 @@ proptest! {
     }
 
     #[test]
-    fn no_flag_takes_a_pipe_outside_its_slots(words in vec((edgy_word(), 0..8u64, 0..8u64, edgy_word()), 1..8)) {
-        let [peer, mut link] = Pipe::pair(100).unwrap();
-        for (slot, (len, acknowledged, number, consumed)) in words.into_iter().enumerate() {
+    fn no_flag_takes_a_pipe_outside_its_buffers(
+        slots in vec(([0..10u32, 0..3u32, 0..200u32], any::<Option<[u32; 3]>>(), any::<u8>(), edgy_word()), 1..=DEPTH),
+    ) {
+        let [mut peer, mut link] = Pipe::pair(300).unwrap();
+        for (slot, ([buffer, line, len], wild, tag, receipt)) in slots.into_iter().enumerate() {
+            // A short body lies where the place of a long one would.
+            let place = wild.unwrap_or([buffer, 128 * line, len]);
+            prop_assert_eq!(peer.try_send(&[0; 3], bytemuck::bytes_of(&place)), Ok(true));
             let store = |word, value| peer.flags().words.store(0, word, value, std::sync::atomic::Ordering::Release);
-            store(Word::Flag(slot), len << 32 | acknowledged << 16 | if number < 6 { slot as u64 + 1 } else { number });
-            store(Word::Consumed, consumed);
-            prop_assert!(link.try_send(&[0; 3], &[1; 100]).is_ok());
+            store(Word::Flag(slot), u64::from(tag) << 48 | (slot as u64 + 1) << 32 | u64::from(receipt as u32));
+            store(Word::Consumed, receipt);
+            _ = link.try_send(&[0; 3], &[1; 300]);
             if link.try_recv(0) == Ok(true) {
-                prop_assert!(link.message().1.len() <= 100 && link.message().1.iter().all(|&byte| byte == 0));
+                let is_buffered = tag > 32;
+                let body = link.message().1;
+                prop_assert!(body.len() <= 300 && (!is_buffered || body.iter().all(|&byte| byte <= 1)));
                 link.release();
+            }
+        }
+    }
+
+    #[test]
+    fn a_pipe_keeps_its_depth_and_its_bytes_as_buffers_change_sides(
+        turns in vec((0..2usize, prop::option::of(prop_oneof![0..70usize, 0..=20_000usize])), 0..120),
+    ) {
+        let mut ends = Pipe::pair(20_000).unwrap();
+        let mut in_flight = [VecDeque::new(), VecDeque::new()];
+        for (index, (side, sent_len)) in turns.into_iter().enumerate() {
+            let end = &mut ends[side];
+            if let Some(len) = sent_len {
+                let has_room = in_flight[side].len() < DEPTH;
+                prop_assert_eq!(end.try_send(&[0; 3], &body(index, len)), Ok(has_room));
+                in_flight[side].extend(has_room.then_some((index, len)));
+            } else if let Some((index, len)) = in_flight[1 - side].pop_front() {
+                prop_assert!(end.try_recv(0) == Ok(true) && end.message().1 == body(index, len));
+                end.release();
             }
         }
     }

@@ -26,7 +26,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use rondel_status::{Result, status};
 use smallvec::SmallVec;
 
-use super::{Mesh, OFFER};
+use super::{Mesh, OFFER, READ_ONLY_OFFER};
 use crate::link::{Pipe, Want};
 use crate::memory::Location;
 use crate::sys;
@@ -66,24 +66,40 @@ impl Mappings {
     }
 }
 
-/// A rank's buffer, and what keeps it mapped.
-type Lent = (*mut u8, Option<Arc<MmapRaw>>);
+/// A rank's buffer.
+#[derive(Clone)]
+struct Lent {
+    start: *mut u8,
+    len: usize,
+    /// Keeps that of another process mapped.
+    _map: Option<Arc<MmapRaw>>,
+}
 
-/// Every rank's buffer for one call, all of one length: this rank's to write, and the others' to
-/// read, or among threads to write too.
+impl Lent {
+    fn part(&self, range: Range<usize>) -> Option<*mut [u8]> {
+        let start = self.start.wrapping_add(range.start);
+        let is_inside = range.start <= range.end && range.end <= self.len;
+        is_inside.then(|| std::ptr::slice_from_raw_parts_mut(start, range.len()))
+    }
+}
+
+/// Every rank's buffer for one call: this rank's to write, and the others' to read, or among threads
+/// to write too.
 pub struct Loan<'a> {
     mesh: &'a mut Mesh,
-    len: usize,
     buffers: SmallVec<[Lent; 8]>,
     /// Whether it ended in good order. Otherwise the group fails, so that a late reader cannot meet
     /// a later loan.
     settled: bool,
 }
 
+/// Every rank's buffer for one call, which nobody writes.
+#[derive(Debug)]
+pub struct ReadOnlyLoan<'a>(&'a Loan<'a>);
+
 impl Mesh {
     /// Runs `work` if every rank can read every other's `buffer` in place; all ranks agree on
-    /// whether they can. The buffers must be equally long, and `work` must learn that no peer uses
-    /// them any more before it succeeds.
+    /// whether they can. It returns once all are done.
     ///
     /// If they cannot, the caller must next send a message to every rank and receive one from each.
     /// A rank with nothing to lend says so by those messages alone, so trying costs it nothing.
@@ -92,56 +108,60 @@ impl Mesh {
         buffer: &mut [u8],
         work: impl FnOnce(&mut Loan<'_>) -> Result<()>,
     ) -> Result<bool> {
+        self.lend_as(OFFER, buffer, work)
+    }
+
+    /// Like [`lend`](Self::lend), for buffers that are only read. An empty one can always be lent.
+    pub fn lend_read_only(
+        &mut self,
+        buffer: &[u8],
+        work: impl FnOnce(&ReadOnlyLoan<'_>) -> Result<()>,
+    ) -> Result<bool> {
+        let buffer = std::ptr::from_ref(buffer).cast_mut();
+        self.lend_as(READ_ONLY_OFFER, buffer, |loan| work(&ReadOnlyLoan(loan)))
+    }
+
+    /// A loan comes about only if all ranks give the same `tag`.
+    fn lend_as(
+        &mut self,
+        tag: u64,
+        buffer: *mut [u8],
+        work: impl FnOnce(&mut Loan<'_>) -> Result<()>,
+    ) -> Result<bool> {
         self.check()?;
-        let rank = self.rank();
-        let size = self.size();
-        let len = buffer.len();
-        let threads = self.is_threads();
-        let peers = || (rank + 1..size).chain(0..rank);
-        let located = (!threads).then(|| self.mailbox.node.buffers.locate(buffer)).flatten();
-        let start = buffer.as_mut_ptr();
-        let address = [start.expose_provenance() as u64, 0, 0, 0];
-        let Some([a, b, c, d]) = located.or(threads.then_some(address)) else { return Ok(false) };
+        let own = Lent { start: buffer.cast(), len: buffer.len(), _map: None };
+        let location = if self.is_threads() || own.len == 0 {
+            Some([own.start.expose_provenance() as u64, 0, 0, 0])
+        } else {
+            self.mailbox.node.buffers.locate(own.start.addr(), own.len)
+        };
+        let Some([a, b, c, d]) = location else { return Ok(false) };
+        let offer = [a, b, c, d, own.len as u64];
 
         // From here on, dropping the loan takes the buffer back.
-        let mut loan = Loan {
-            mesh: self,
-            len,
-            buffers: SmallVec::from_elem((start, None), size),
-            settled: false,
-        };
-        for peer in peers() {
-            loan.mesh.wait(peer, Want::default(), |_| Ok(true))?;
-            if let Some(pipe) = loan.pipe(peer) {
-                pipe.flags().lend();
-            }
-            loan.mesh.send_tagged(peer, OFFER, bytemuck::bytes_of(&[a, b, c, d, len as u64]))?;
-        }
-        let mut readable = true;
-        for peer in peers() {
-            if loan.mesh.peek(peer, size_of::<Offer>())?.0 != OFFER {
-                loan.settled = true;
-                return Ok(false);
-            }
-            let offer = bytemuck::try_pod_read_unaligned(loan.mesh.body(peer));
-            loan.mesh.release(peer);
-            readable = readable && offer.ok().and_then(|offer| loan.attach(peer, offer)).is_some();
-        }
-        // A process may be denied a mapping that the others get.
-        if !threads {
-            let vote = [readable.into()];
-            peers().try_for_each(|peer| loan.mesh.send(peer, &vote))?;
-            for peer in peers() {
-                loan.mesh.recv(peer, 1)?;
-                readable &= loan.mesh.body(peer) == [1];
-                loan.mesh.release(peer);
-            }
-        }
-        if readable {
+        let buffers = SmallVec::from_elem(own, self.size());
+        let mut loan = Loan { mesh: self, buffers, settled: false };
+        let is_agreed = loan.negotiate(tag, offer)?;
+        if is_agreed {
             work(&mut loan)?;
+            loan.peers().try_for_each(|peer| loan.signal(peer))?;
+            loan.peers().try_for_each(|peer| loan.wait(peer))?;
         }
         loan.settled = true;
-        Ok(readable)
+        Ok(is_agreed)
+    }
+}
+
+impl ReadOnlyLoan<'_> {
+    /// Calls `read` with `range` of each of the `peers`' buffers, as [`Loan::access`] does.
+    pub fn read(
+        &self,
+        range: Range<usize>,
+        peers: &[usize],
+        read: impl FnOnce(&[&[u8]]),
+    ) -> Result<()> {
+        // SAFETY: every rank has lent through a shared reference, so none writes during the loan.
+        unsafe { self.0.read(range, peers, read) }
     }
 }
 
@@ -150,16 +170,54 @@ impl Loan<'_> {
         self.mesh.links[peer].as_ref()?.as_pipe()
     }
 
+    fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.mesh.rank() + 1..self.mesh.size()).chain(0..self.mesh.rank())
+    }
+
+    /// Returns whether every rank can reach every other's buffer.
+    fn negotiate(&mut self, tag: u64, offer: Offer) -> Result<bool> {
+        for peer in self.peers() {
+            self.mesh.wait(peer, Want::default(), |_| Ok(true))?;
+            if let Some(pipe) = self.pipe(peer) {
+                pipe.flags().lend();
+            }
+            self.mesh.send_tagged(peer, tag, bytemuck::bytes_of(&offer))?;
+        }
+        let mut readable = true;
+        for peer in self.peers() {
+            if self.mesh.peek(peer, size_of::<Offer>())?.0 != tag {
+                return Ok(false);
+            }
+            let offer = bytemuck::try_pod_read_unaligned(self.mesh.body(peer));
+            self.mesh.release(peer);
+            readable = readable && offer.ok().and_then(|offer| self.attach(peer, offer)).is_some();
+        }
+        // A process may be denied a mapping that the others get.
+        if !self.mesh.is_threads() {
+            let vote = [readable.into()];
+            self.peers().try_for_each(|peer| self.mesh.send(peer, &vote))?;
+            for peer in self.peers() {
+                self.mesh.recv(peer, 1)?;
+                readable &= self.mesh.body(peer) == [1];
+                self.mesh.release(peer);
+            }
+        }
+        Ok(readable)
+    }
+
     fn attach(&mut self, peer: usize, [location @ .., len]: Offer) -> Option<()> {
-        self.pipe(peer).filter(|_| len == self.len as u64)?;
+        self.pipe(peer)?;
+        let len = usize::try_from(len).ok()?;
         self.buffers[peer] = if self.mesh.is_threads() {
-            (std::ptr::with_exposed_provenance_mut(location[0] as usize), None)
+            let start = std::ptr::with_exposed_provenance_mut(location[0] as usize);
+            Lent { start, len, _map: None }
+        } else if len == 0 {
+            Lent { start: std::ptr::dangling_mut(), len, _map: None }
         } else {
             let map = self.mesh.mappings.get(location)?;
-            let offset = usize::try_from(location[3])
-                .ok()
-                .filter(|&offset| offset <= map.len() && self.len <= map.len() - offset)?;
-            (map.as_mut_ptr().wrapping_add(offset), Some(map))
+            let offset = usize::try_from(location[3]).ok()?;
+            offset.checked_add(len).filter(|&end| end <= map.len())?;
+            Lent { start: map.as_mut_ptr().wrapping_add(offset), len, _map: Some(map) }
         };
         Some(())
     }
@@ -187,18 +245,37 @@ impl Loan<'_> {
         peers: &[usize],
         access: impl FnOnce(&mut [u8], &[&[u8]]),
     ) -> Result<()> {
-        let rank = self.mesh.rank();
-        let len = range.len();
-        self.visit(range, peers, |at| {
+        let own = self.own(range.clone());
+        // SAFETY: `lend` borrows this rank's buffer exclusively, and the caller rules out the rest.
+        unsafe { self.read(range, peers, |theirs| access(&mut *own, theirs)) }
+    }
+
+    /// Overwrites `range` of this rank's buffer, which peers have read, with that of one peer's.
+    ///
+    /// # Safety
+    /// As for [`access`](Self::access).
+    pub unsafe fn copy_from(&mut self, peer: usize, range: Range<usize>) -> Result<()> {
+        let mut stores = std::mem::take(&mut self.mesh.stores);
+        // SAFETY: the caller's promise is the same.
+        let outcome = unsafe {
+            self.access(range, &[peer], |mine, theirs| stores.overwrite(mine, theirs[0]))
+        };
+        self.mesh.stores = stores;
+        outcome
+    }
+
+    /// # Safety
+    /// Meanwhile, none of the `peers` may write this range in its own buffer.
+    unsafe fn read(
+        &self,
+        range: Range<usize>,
+        peers: &[usize],
+        read: impl FnOnce(&[&[u8]]),
+    ) -> Result<()> {
+        self.visit(range, peers, |parts| {
             // SAFETY: the caller rules out writes during the loan. For a process that has left the
             // call, see the race at the top of this file.
-            let theirs: SmallVec<[&[u8]; 8]> = peers
-                .iter()
-                .map(|&peer| unsafe { std::slice::from_raw_parts(at(peer), len) })
-                .collect();
-            // SAFETY: `lend` borrows this buffer exclusively, and the caller rules out peers'
-            // reads.
-            access(unsafe { std::slice::from_raw_parts_mut(at(rank), len) }, &theirs);
+            read(&parts.iter().map(|&part| unsafe { &*part }).collect::<SmallVec<[_; 8]>>());
         })
     }
 
@@ -217,36 +294,42 @@ impl Loan<'_> {
         update: impl FnOnce(&mut [u8], &mut [&mut [u8]]),
     ) -> Result<()> {
         assert!(self.mesh.is_threads(), "a process only reads its peers");
-        let rank = self.mesh.rank();
-        let len = range.len();
-        self.visit(range, peers, |at| {
+        let own = self.own(range.clone());
+        self.visit(range, peers, |parts| {
             // SAFETY: each owner's `lend` borrows its buffer exclusively, and the caller rules out
             // all other access.
-            let part = |rank: usize| unsafe { std::slice::from_raw_parts_mut(at(rank), len) };
-            update(
-                part(rank),
-                &mut peers.iter().map(|&peer| part(peer)).collect::<SmallVec<[_; 8]>>(),
-            );
+            let borrow = |&part: &*mut [u8]| unsafe { &mut *part };
+            update(borrow(&own), &mut parts.iter().map(borrow).collect::<SmallVec<[_; 8]>>());
         })
     }
 
-    /// Tells `work` where the range starts in a rank's buffer. The range is inside this rank's and
-    /// each of the `peers`', and stays there meanwhile: a thread's buffer is pinned, and a
-    /// process's is mapped by us.
+    fn own(&self, range: Range<usize>) -> *mut [u8] {
+        self.buffers[self.mesh.rank()].part(range).expect("the range is inside the buffer")
+    }
+
+    /// Gives `work` the range in each of the `peers`' buffers. It stays there meanwhile: a thread's
+    /// buffer is pinned, and a process's is mapped by us.
     fn visit(
         &self,
         range: Range<usize>,
         peers: &[usize],
-        work: impl FnOnce(&dyn Fn(usize) -> *mut u8),
+        work: impl FnOnce(&[*mut [u8]]),
     ) -> Result<()> {
-        assert!(
-            range.start <= range.end && range.end <= self.len && !peers.contains(&self.mesh.rank())
-        );
+        assert!(!peers.contains(&self.mesh.rank()));
+        let mut parts = SmallVec::<[_; 8]>::new();
+        for &peer in peers {
+            let too_short = || status!(DataLoss, "{} lent too few bytes", self.mesh.name(peer));
+            parts.push(
+                self.buffers[peer]
+                    .part(range.clone())
+                    .ok_or_else(|| self.mesh.fail(too_short()))?,
+            );
+        }
         let pins = Pins { loan: self, peers: if self.mesh.is_threads() { peers } else { &[] } };
         let flags = |peer| self.pipe(peer).expect("every lender has a pipe").flags();
         let mut absent = pins.peers.iter().find(|&&peer| !flags(peer).pin());
         if absent.is_none() {
-            work(&|rank| self.buffers[rank].0.wrapping_add(range.start));
+            work(&parts);
             absent = peers.iter().find(|&&peer| !flags(peer).still_lent());
         }
         drop(pins);
@@ -284,6 +367,6 @@ impl Drop for Loan<'_> {
 
 impl fmt::Debug for Loan<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Loan").field("len", &self.len).finish_non_exhaustive()
+        f.debug_struct("Loan").finish_non_exhaustive()
     }
 }

@@ -3,8 +3,6 @@
 #[allow(unsafe_code)]
 mod loan;
 mod pace;
-#[cfg(all(test, not(rondel_loom)))]
-mod tests;
 mod wait;
 
 use std::collections::HashMap;
@@ -13,26 +11,26 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytemuck::Pod;
 use rondel_status::{Result, Status, bail, ensure, status};
 use rondel_sync::{CancelToken, Deadline};
 
-pub use self::loan::Loan;
+pub use self::loan::{Loan, ReadOnlyLoan};
 use crate::fault::Fault;
 use crate::handshake::{Interrupt, encode};
 use crate::limits::{DEFAULT_TIMEOUT, check_job_size};
-use crate::link::{Link, Want};
-use crate::memory::SharedBuffer;
-use crate::node::{CONTROL, Mailbox, Membership, Node};
+use crate::link::{Link, Stores, Want};
+use crate::mailbox::Mailbox;
+use crate::node::{DIRECTION_BITS, Membership, Node};
 use crate::sys::{self, Waker};
 use crate::topology::Topology;
 
 /// The id of the group of all ranks.
-const WORLD: u64 = CONTROL + 1;
+const WORLD: u64 = DIRECTION_BITS + 1;
 
 /// The low byte of a head's last word. The rest is the core that the sender is on.
 const PLAIN: u64 = 0;
 const OFFER: u64 = 1;
+const READ_ONLY_OFFER: u64 = 2;
 
 /// What a call is. Every message carries its call's words, and the receiver compares them with its
 /// own.
@@ -64,6 +62,8 @@ pub struct Mesh {
     interrupt: Option<Interrupt>,
     pace: pace::Pace,
     mappings: loan::Mappings,
+    /// For this rank's own buffer, where peers have read it.
+    stores: Stores,
     /// How often each list of members has formed a subgroup.
     subgroups: HashMap<u64, u64>,
     node: Arc<Node>,
@@ -114,12 +114,12 @@ impl Mesh {
             calls_completed: AtomicU64::new(0),
             calls_spared: AtomicU64::new(0),
             waiting_on: AtomicUsize::new(usize::MAX),
+            observer: OnceLock::new(),
         });
-        shared.register(&group);
         let mut mesh = Self {
             links: (0..size).map(|_| None).collect(),
             pace: pace::Pace::new(&shared, &group.members),
-            mailbox: Mailbox { node: shared, group },
+            mailbox: Mailbox::new(shared, group, topology.max_message()),
             topology,
             signature: Signature { words: [0; 2], describe: |_| "the forming of the group".into() },
             deadline: None,
@@ -127,6 +127,7 @@ impl Mesh {
             timeout,
             interrupt,
             mappings: loan::Mappings::default(),
+            stores: Stores::default(),
             subgroups: HashMap::new(),
             node,
         };
@@ -161,7 +162,8 @@ impl Mesh {
         let list =
             sys::digest(&encode(&members.iter().map(|&member| member as u64).collect::<Vec<_>>()));
         let count = self.subgroups.entry(list).and_modify(|count| *count += 1).or_default();
-        let id = sys::digest(&encode(&[self.mailbox.group.id, list, *count])).max(WORLD + 1);
+        let id = sys::digest(&encode(&[self.mailbox.group.id, list, *count]));
+        let id = (id & !DIRECTION_BITS).max(2 * WORLD);
         let members = members.iter().map(|&member| self.mailbox.group.members[member]).collect();
         Self::new(self.node.clone(), id, rank, members, self.timeout, self.interrupt.clone())
     }
@@ -190,7 +192,7 @@ impl Mesh {
         self.mailbox.node.is_threads()
     }
 
-    /// The group's keyed transfers.
+    /// The group's transfers between two ranks.
     pub fn mailbox(&self) -> &Mailbox {
         &self.mailbox
     }
@@ -332,25 +334,9 @@ impl Mesh {
     }
 }
 
-impl Mailbox {
-    /// Allocates a zeroed buffer that the ranks on this host can read in place. Only this rank
-    /// takes part.
-    pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        let memory_domain = self.node.members[self.node.rank].memory_domain;
-        let has_neighbour =
-            self.node.members.iter().filter(|member| member.memory_domain == memory_domain).count()
-                > 1;
-        SharedBuffer::new(
-            len,
-            (has_neighbour && !self.node.is_threads()).then_some(&self.node.buffers),
-        )
-    }
-}
-
 impl Drop for Mesh {
     fn drop(&mut self) {
-        // Peers hear why before they see the links close.
-        self.mailbox.node.retire(&self.mailbox.group);
+        self.mailbox.close();
         self.links.clear();
     }
 }

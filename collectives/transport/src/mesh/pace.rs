@@ -2,14 +2,9 @@
 
 use std::time::Duration;
 
+use crate::limits::POLLS_BEFORE_YIELDING;
 use crate::node::Shared;
 
-/// Polls before the first yield: a few microseconds, which covers a peer that is running
-/// (`rondel bench all-reduce`).
-const SPINS: usize = 200;
-/// How long a wait yields before it sleeps. Waking a sleeper can take a tenth of this on a virtual
-/// machine.
-pub const YIELDING: Duration = Duration::from_millis(1);
 /// A yield that takes this long gave the core to unrelated work for a whole time slice. A sleeper
 /// is served sooner.
 const LOST_SLICE: Duration = Duration::from_millis(2);
@@ -63,7 +58,7 @@ impl Pace {
     /// Spinning only delays a peer that needs this core.
     #[inline]
     pub fn spins(&self, peer: usize) -> usize {
-        if self.oversubscribed || self.shares_core(peer) { 1 } else { SPINS }
+        if self.oversubscribed || self.shares_core(peer) { 1 } else { POLLS_BEFORE_YIELDING }
     }
 
     pub fn should_yield(&mut self, peer: usize) -> bool {

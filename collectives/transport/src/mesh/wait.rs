@@ -8,9 +8,9 @@ use rondel_status::{Result, Status, status};
 use rondel_sync::Deadline;
 
 use super::Mesh;
-use super::pace::YIELDING;
 use crate::fault::Fault;
 use crate::handshake::{CHECK_INTERVAL, Failure, WaitLimit};
+use crate::limits::YIELDING;
 use crate::link::{Closed, Link, Want};
 use crate::node::{Departure, Shared, Whereabouts};
 use crate::sys;

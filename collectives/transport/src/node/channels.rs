@@ -1,16 +1,22 @@
 //! Making links.
 //!
-//! A *channel* names a link among those between two ranks: [`CONTROL`], or a group's id. Either end
-//! dials when it first needs the link. If both do at once, the lower rank's call stands.
+//! A *channel* names a link among those between two ranks: their control link, a group's data link,
+//! or one of its message links. Either end dials when it first needs the link. If both do at once, the
+//! lower rank's call stands.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use rondel_status::status;
+use rondel_status::{Result, ensure, status};
 
-use super::protocol::CONTROL;
-use super::state::{Channel, Network, Shared, State};
+use super::protocol::{CONTROL, CONTROL_MESSAGE, Direction, group_of, message_channel};
+use super::state::{Channel, Departure, Membership, Network, News, Shared, State};
 use crate::handshake::{self, CHECK_INTERVAL, Failure, Hello, Verdict, WaitLimit};
 use crate::link::{Link, Pipe};
+
+/// A peer that cannot be dialled in the background for this long is lost.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Shared {
     /// Returns a group's data link to `peer`, making it if need be.
@@ -35,7 +41,81 @@ impl Shared {
 
     /// Makes sure that the control link to `peer` exists.
     pub fn control_link(&self, peer: usize, limit: WaitLimit<'_>) -> Result<(), Failure> {
-        self.connect(CONTROL, peer, self.control_message, limit)
+        self.connect(CONTROL, peer, CONTROL_MESSAGE, limit)
+    }
+
+    /// Makes the link on which this rank sends messages to a member. The control link comes first,
+    /// so that each will hear when the other goes.
+    pub fn message_link(
+        &self,
+        group: &Membership,
+        member: usize,
+        max_message: usize,
+    ) -> Result<(), Failure> {
+        let peer = group.members[member];
+        let limit = WaitLimit { deadline: DIAL_TIMEOUT.into(), check: &|| group.failure.check() };
+        self.control_link(peer, limit)?;
+        let is_local = self.members[peer].memory_domain == self.members[self.rank].memory_domain;
+        let direction = if is_local { Direction::Both } else { Direction::Outbound };
+        self.connect(
+            message_channel(group.id, self.rank, peer, direction),
+            peer,
+            max_message,
+            limit,
+        )
+    }
+
+    /// The message links to members that either end has made since the last call.
+    pub fn take_message_links(&self, group: &Membership) -> Vec<(usize, Direction, Box<dyn Link>)> {
+        let mut links = Vec::new();
+        for (&(id, peer), channel) in &mut self.state.lock().channels {
+            let mut directions =
+                [Direction::Inbound, Direction::Outbound, Direction::Both].into_iter();
+            if matches!(channel, Channel::Parked(_))
+                && let Some(direction) =
+                    directions.find(|&it| id == message_channel(group.id, self.rank, peer, it))
+                && let Some(member) = group.members.iter().position(|&member| member == peer)
+                && let Channel::Parked(link) = std::mem::replace(channel, Channel::Taken)
+            {
+                links.push((member, direction, link));
+            }
+        }
+        links
+    }
+
+    /// Runs `dial` on a short-lived thread. Meanwhile, the silence of `peer` counts against it.
+    pub fn spawn_dialler(
+        self: &Arc<Self>,
+        peer: usize,
+        dial: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        let mut state = self.state.lock();
+        self.reach(&mut state, peer);
+        spawn(&mut state, dial)
+    }
+
+    /// Starts to make the control link to a peer in the background, unless it exists.
+    pub(super) fn reach(self: &Arc<Self>, state: &mut State, rank: usize) {
+        let peer = state.peer(rank);
+        if peer.link.is_some() || peer.departure.is_some() || peer.dialling {
+            return;
+        }
+        peer.dialling = true;
+        let shared = self.clone();
+        let dial = move || {
+            let check = || {
+                ensure!(!shared.stopping.load(Ordering::Relaxed), Cancelled, "stopping");
+                Ok(())
+            };
+            let limit = WaitLimit { deadline: DIAL_TIMEOUT.into(), check: &check };
+            if shared.control_link(rank, limit).is_err() {
+                // It may have left in good order. If it died, its neighbours fail its groups.
+                shared.depart(&mut shared.state.lock(), rank, Departure::Lost);
+            }
+        };
+        if spawn(state, dial).is_err() {
+            self.depart(state, rank, Departure::Lost);
+        }
     }
 
     fn connect(
@@ -132,7 +212,7 @@ impl Shared {
         welcome: impl FnOnce() -> Box<dyn Link>,
     ) -> Result<(), Verdict> {
         let mut state = self.state.lock();
-        if self.stopping.load(Ordering::Relaxed) || state.retired.contains(&channel) {
+        if self.stopping.load(Ordering::Relaxed) || state.retired.contains(&group_of(channel)) {
             return Err(Verdict::Retired);
         }
         match state.channels.get(&(channel, peer)) {
@@ -147,12 +227,23 @@ impl Shared {
     fn park(&self, state: &mut State, channel: u64, peer: usize, link: Box<dyn Link>) {
         if channel == CONTROL {
             state.channels.insert((channel, peer), Channel::Taken);
-            self.peer(state, peer).link = Some(link);
-            self.peer(state, peer).silent_ticks = 0;
+            state.peer(peer).link = Some(link);
+            state.peer(peer).silent_ticks = 0;
             self.waker.wake();
         } else {
             state.channels.insert((channel, peer), Channel::Parked(link));
+            if let Some(group) = state.groups.get(&group_of(channel))
+                && channel != group.id
+            {
+                group.notify(News::Link);
+            }
         }
         self.dialled.notify_all();
     }
+}
+
+fn spawn(state: &mut State, dial: impl FnOnce() + Send + 'static) -> Result<()> {
+    state.diallers.retain(|thread| !thread.is_finished());
+    state.diallers.push(std::thread::Builder::new().name("rondel-dial".into()).spawn(dial)?);
+    Ok(())
 }

@@ -17,7 +17,6 @@ use std::time::Duration;
 
 use rondel_sync::{Pending, WaitError};
 
-use super::callbacks::Deferred;
 use super::protocol::kind;
 use super::state::{Departure, Shared, State};
 
@@ -28,23 +27,22 @@ impl Shared {
     pub(super) fn send_heartbeats(self: &Arc<Self>, timeout: Duration, mut stop: Pending<()>) {
         let interval = timeout / TICKS_PER_TIMEOUT;
         while stop.wait(interval.into()) == Err(WaitError::TimedOut) {
-            self.update(|state, deferred| {
-                self.link_awaited_peers(state, deferred);
-                for rank in self.tick(state, deferred) {
-                    let departure = Departure::Silent(timeout);
-                    // The abort goes out first, so that a peer that resumes learns why it failed.
-                    self.fail_groups_of(state, rank, departure, deferred);
-                    self.depart(state, rank, departure, deferred);
-                    // The socket closes once the service thread stops polling it.
-                    self.waker.wake();
-                }
-            });
+            let state = &mut *self.state.lock();
+            self.link_awaited_peers(state);
+            for rank in self.tick(state) {
+                let departure = Departure::Silent(timeout);
+                // The abort goes out first, so that a peer that resumes learns why it failed.
+                self.fail_groups_of(state, rank, departure);
+                self.depart(state, rank, departure);
+                // The socket closes once the service thread stops polling it.
+                self.waker.wake();
+            }
         }
     }
 
     /// The path to a peer on another host can be cut while all that peer's control links work. So a
     /// call that sleeps on such a peer gets a control link along the same path.
-    fn link_awaited_peers(self: &Arc<Self>, state: &mut State, deferred: &mut Deferred) {
+    fn link_awaited_peers(self: &Arc<Self>, state: &mut State) {
         let domain = self.members[self.rank].memory_domain;
         let awaited: Vec<usize> = state
             .groups
@@ -53,12 +51,12 @@ impl Shared {
             .filter(|&rank| self.members[rank].memory_domain != domain)
             .collect();
         for rank in awaited {
-            self.reach(state, rank, deferred);
+            self.reach(state, rank);
         }
     }
 
     /// Sends the heartbeats, and returns the peers that are now silent.
-    fn tick(&self, state: &mut State, deferred: &mut Deferred) -> Vec<usize> {
+    fn tick(&self, state: &mut State) -> Vec<usize> {
         let mut silent = Vec::new();
         for (&rank, peer) in &mut state.peers {
             if peer.departure.is_some() || peer.link.is_none() && !peer.dialling {
@@ -71,10 +69,9 @@ impl Shared {
                     peer.silent_ticks = 0;
                     self.waker.wake();
                 }
-                if !peer.exchange.has_notices() {
-                    peer.exchange.post([kind::HEARTBEAT, 0, 0], &[]);
+                if peer.notices.is_empty() {
+                    self.tell(peer, [kind::HEARTBEAT, 0, 0], &[]);
                 }
-                self.flush(rank, peer, deferred);
             }
             if peer.silent_ticks > TICKS_PER_TIMEOUT {
                 silent.push(rank);

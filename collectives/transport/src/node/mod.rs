@@ -1,17 +1,11 @@
 //! One rank's standing in a job: its control links, and the threads that serve them. Its groups
 //! share it.
 
-mod callbacks;
+mod alarm;
 mod channels;
 mod control;
-mod exchange;
 mod heartbeat;
-mod lanes;
-#[cfg(all(test, rondel_loom))]
-mod loom_tests;
-mod mailbox;
 mod protocol;
-mod reserve;
 mod service;
 mod state;
 #[cfg(all(test, not(rondel_loom)))]
@@ -25,14 +19,13 @@ use std::time::Duration;
 use rondel_status::Result;
 use rondel_sync::{Condvar, Mutex, Promise, oneshot};
 
-pub use self::lanes::Lane;
-pub use self::mailbox::{Alarm, Mailbox, RecvId};
-pub use self::protocol::CONTROL;
+pub use self::alarm::Alarm;
+pub use self::protocol::{DIRECTION_BITS, Direction};
 use self::state::Network;
-pub use self::state::{Departure, Membership, Shared, Whereabouts};
+pub use self::state::{Departure, Membership, News, Observer, Shared, Whereabouts};
 use crate::acceptor::Acceptor;
 use crate::sys::Waker;
-use crate::topology::{self, Member};
+use crate::topology::Member;
 
 /// Owns the rank's threads. The last group's drop says goodbye to the peers and ends them.
 pub struct Node {
@@ -82,10 +75,8 @@ impl Node {
         network: Network,
         acceptor: Option<Acceptor>,
     ) -> Result<Self> {
-        let data_message = topology::max_message(members.iter().map(|member| member.memory_domain));
         let shared = Arc::new(Shared {
             rank,
-            control_message: (data_message / 4).max(4096),
             members,
             buffers: Arc::default(),
             network,
@@ -93,8 +84,6 @@ impl Node {
             dialled: Condvar::new(),
             waker: Waker::new()?,
             stopping: AtomicBool::new(false),
-            polled: AtomicBool::new(false),
-            relieved: AtomicBool::new(false),
         });
         // A lone rank needs the thread only once it sets an alarm.
         if shared.members.len() > 1 {
@@ -109,7 +98,7 @@ impl Drop for Node {
         // This thread ends first, since it may start diallers.
         if let Some((thread, running)) = self.heartbeats.take() {
             drop(running);
-            join(thread);
+            join_unless_current(thread);
         }
 
         self.shared.stopping.store(true, Ordering::Relaxed);
@@ -119,13 +108,13 @@ impl Drop for Node {
         let service = state.service.take();
         drop(state);
         for thread in diallers.into_iter().chain(service) {
-            join(thread);
+            join_unless_current(thread);
         }
     }
 }
 
-/// A callback may drop the last group on one of the node's own threads, which then ends by itself.
-fn join(thread: JoinHandle<()>) {
+/// A callback may drop a group on the very thread that serves it, which then ends by itself.
+pub fn join_unless_current(thread: JoinHandle<()>) {
     if thread.thread().id() != thread::current().id() {
         _ = thread.join();
     }

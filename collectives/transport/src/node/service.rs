@@ -1,4 +1,4 @@
-//! The thread that accepts links and serves the control links.
+//! The thread that accepts links and serves the control links. It runs no caller's code.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,8 +7,7 @@ use std::time::Duration;
 use rondel_status::Result;
 use rondel_sync::Deadline;
 
-use super::callbacks::Deferred;
-use super::protocol::{CONTROL, kind};
+use super::protocol::{CONTROL, CONTROL_MESSAGE, kind};
 use super::state::{Departure, Peer, Shared, State};
 use crate::acceptor::Acceptor;
 use crate::handshake::Verdict;
@@ -18,9 +17,16 @@ use crate::sys::{self, Watch};
 /// The longest that a goodbye waits for a peer that does not read.
 const LINGER: Duration = Duration::from_millis(100);
 
-/// How long the links are left to a caller that polls them. Meanwhile no message costs its sender a
-/// wake-up.
-const RELIEF: Duration = Duration::from_millis(2);
+/// What a look at the control links leaves to wait for.
+#[derive(Default)]
+struct Round {
+    /// The peers whose links are watched, in the order of `watches`.
+    ranks: Vec<usize>,
+    /// Those links' sockets, and then any others.
+    watches: Vec<Watch>,
+    /// Whether there may be more to do at once.
+    is_busy: bool,
+}
 
 impl Shared {
     pub(super) fn spawn_service(
@@ -36,40 +42,8 @@ impl Shared {
         Ok(())
     }
 
-    /// Moves a bounded amount on every control link, on a caller's thread.
-    pub(super) fn poll_links(&self) {
-        self.update(|state, deferred| {
-            self.polled.store(true, Relaxed);
-            if !self.relieved.swap(true, Relaxed) {
-                self.waker.wake();
-            }
-            let mut next = 0;
-            while let Some((&rank, peer)) = state.peers.range_mut(next..).next() {
-                next = rank + 1;
-                let Some(mut link) = peer.link.take() else { continue };
-                let received = self.receive(state, rank, &mut *link, deferred);
-                let peer = self.peer(state, rank);
-                if peer.departure.is_none() {
-                    peer.link = Some(link);
-                    match received {
-                        Ok(_) => self.flush(rank, peer, deferred),
-                        Err(Closed) => self.depart(state, rank, Departure::Lost, deferred),
-                    }
-                }
-            }
-        });
-    }
-
-    /// Hands the links back to the service thread at once.
-    pub(super) fn stop_polling(&self) {
-        let _state = self.state.lock();
-        self.polled.store(false, Relaxed);
-        self.waker.wake();
-    }
-
     fn serve(&self, mut acceptor: Option<Acceptor>) {
-        let mut watches = Vec::new();
-        let mut watched = Vec::new();
+        let mut round = Round::default();
         let mut leaving: Option<Deadline> = None;
         loop {
             self.waker.reset();
@@ -77,69 +51,40 @@ impl Shared {
                 leaving = Some(LINGER.into());
                 acceptor = None;
                 for peer in self.state.lock().peers.values_mut() {
-                    peer.exchange.post([kind::GOODBYE, 0, 0], &[]);
+                    self.tell(peer, [kind::GOODBYE, 0, 0], &[]);
                 }
             }
             if let Some(acceptor) = &mut acceptor
-                && (watches.iter().skip(watched.len()).any(|watch: &Watch| watch.signalled)
+                && (round.watches[round.ranks.len()..].iter().any(|watch| watch.signalled)
                     || acceptor.next_check().has_passed()
                     || acceptor.accept_error().is_some())
             {
                 self.answer(acceptor);
             }
-            let signalled: Vec<_> = watched
-                .drain(..)
-                .zip(watches.drain(..))
-                .filter(|(_, watch)| watch.signalled)
-                .collect();
-            let mut wake_at = self.update(|state, deferred| {
-                let mut busy = false;
-                let relieved = self.polled.swap(false, Relaxed) && leaving.is_none();
-                self.relieved.store(relieved, Relaxed);
-                let linked: Vec<_> = state
-                    .peers
-                    .iter()
-                    .filter(|(_, peer)| peer.link.is_some())
-                    .map(|(&rank, _)| rank)
-                    .collect();
-                for rank in linked {
-                    let signalled = signalled.iter().any(|&(watched, _)| watched == rank);
-                    let watch = self.tend(state, rank, signalled, &mut busy, deferred);
-                    watched.extend(watch.as_ref().map(|_| rank));
-                    watches.extend(watch);
-                }
-                let due = self.expire(state, deferred);
-                match (relieved, busy) {
-                    (true, _) => due.min(RELIEF.into()),
-                    (false, true) => Duration::ZERO.into(),
-                    (false, false) => due,
-                }
-            });
-            drop(signalled);
+
+            let mut state = self.state.lock();
+            round = self.tend_links(&mut state, &round);
+            let mut wake_at = self.ring_alarms(&mut state).min(self.expire(&mut state));
             if let Some(deadline) = leaving {
-                // Closing a socket with unread data may lose what we wrote, so there the peer
-                // closes first.
-                let mut state = self.state.lock();
-                let unsettled = |peer: &Peer| {
-                    peer.link
-                        .as_ref()
-                        .is_some_and(|link| peer.exchange.has_output() || link.as_pipe().is_none())
-                };
-                if deadline.has_passed() || !state.peers.values().any(unsettled) {
-                    let peers = std::mem::take(&mut state.peers);
+                if deadline.has_passed() || state.peers.values().all(may_close) {
+                    state.peers.clear();
                     state.channels.clear();
-                    drop(state);
-                    return drop(peers);
+                    return;
                 }
                 wake_at = wake_at.min(deadline);
             }
+            drop(state);
+
             if let Some(acceptor) = &acceptor {
-                watches.extend(acceptor.watches());
+                round.watches.extend(acceptor.watches());
                 wake_at = wake_at.min(acceptor.next_check());
             }
-            watches.push(self.waker.watch());
-            sys::poll(&mut watches, wake_at);
-            watches.pop();
+            round.watches.push(self.waker.watch());
+            sys::poll(
+                &mut round.watches,
+                if round.is_busy { Duration::ZERO.into() } else { wake_at },
+            );
+            round.watches.pop();
         }
     }
 
@@ -147,7 +92,7 @@ impl Shared {
         for request in acceptor.accept() {
             let channel = request.hello.channel;
             let peer = request.hello.from as usize;
-            if channel == CONTROL && request.hello.max_message != self.control_message as u64 {
+            if channel == CONTROL && request.hello.max_message != CONTROL_MESSAGE as u64 {
                 request.answer(&acceptor.credentials, Verdict::OtherJob);
             } else if let Err(verdict) =
                 self.admit(channel, peer, || request.link(&acceptor.credentials))
@@ -157,82 +102,55 @@ impl Shared {
         }
     }
 
-    /// Moves a bounded amount on one link, and leaves it armed. Sets `busy` if there may be more to
-    /// do.
-    fn tend(
-        &self,
-        state: &mut State,
-        rank: usize,
-        signalled: bool,
-        busy: &mut bool,
-        deferred: &mut Deferred,
-    ) -> Option<Watch> {
-        let peer = self.peer(state, rank);
-        let mut link = peer.link.take()?;
-        link.disarm(signalled);
-        let mut watch =
-            link.arm(Want { message: true, room: peer.exchange.has_output() }, &self.waker);
-        if self.relieved.load(Relaxed) {
-            // A pipe's socket is then silent, unless the peer dies.
-            link.disarm(false);
-            watch = watch.filter(|_| link.as_pipe().is_some());
-        }
-        let received = self.receive(state, rank, &mut *link, deferred);
-        let peer = self.peer(state, rank);
-        if peer.departure.is_some() {
-            *busy = true;
-            return None;
-        }
-        // A failed write shows as the end of the input.
-        let sent = peer
-            .exchange
-            .flush(&mut |head, body| link.try_send(head, body), deferred)
-            .unwrap_or(false);
-        // A blocked write reads ahead, which a poll would not show.
-        *busy |= sent
-            || received != Ok(false)
-            || peer.exchange.has_output() && link.try_recv(0) != Ok(false);
-        peer.link = Some(link);
-        if received.is_err() {
-            self.depart(state, rank, Departure::Lost, deferred);
-        }
-        watch.filter(|_| received.is_ok())
-    }
+    /// Moves a bounded amount on every control link, and leaves them armed.
+    fn tend_links(&self, state: &mut State, last: &Round) -> Round {
+        let mut round = Round::default();
+        for rank in Vec::from_iter(state.peers.keys().copied()) {
+            let peer = state.peer(rank);
+            let Some(mut link) = peer.link.take() else { continue };
+            link.disarm(last.ranks.binary_search(&rank).is_ok_and(|at| last.watches[at].signalled));
+            let want = Want { message: true, room: !peer.notices.is_empty() };
+            let watch = link.arm(want, &self.waker);
+            let received = self.receive(state, rank, &mut *link);
 
-    /// Does the service thread's work on one link, from a thread that would otherwise wait for it
-    /// to wake.
-    pub(super) fn assist(&self, rank: usize) {
-        self.update(|state, deferred| {
-            let Some(mut link) = state.peers.get_mut(&rank).and_then(|peer| peer.link.take())
-            else {
-                return;
-            };
-            let received = self.receive(state, rank, &mut *link, deferred);
-            let peer = self.peer(state, rank);
-            // That thread deals with the end of a link, and with messages that were read ahead.
-            if peer.departure.is_some() || link.try_recv(0) != Ok(false) || received.is_err() {
-                self.waker.wake();
+            let peer = state.peer(rank);
+            round.is_busy |= received != Ok(false);
+            if peer.departure.is_some() {
+                continue;
             }
-            peer.link = peer.departure.is_none().then_some(link);
-            self.flush(rank, peer, deferred);
-        });
+            peer.link = Some(link);
+            if received.is_err() {
+                self.depart(state, rank, Departure::Lost);
+                continue;
+            }
+            round.is_busy |= peer.flush();
+            // A blocked write reads ahead, which a poll would not show.
+            if let Some(link) = peer.link.as_mut().filter(|_| !peer.notices.is_empty()) {
+                round.is_busy |= link.try_recv(0) != Ok(false);
+            }
+            if let Some(watch) = watch {
+                round.ranks.push(rank);
+                round.watches.push(watch);
+            }
+        }
+        round
     }
 
-    fn receive(
-        &self,
-        state: &mut State,
-        rank: usize,
-        link: &mut dyn Link,
-        deferred: &mut Deferred,
-    ) -> Result<bool, Closed> {
+    /// Returns whether any notice came.
+    fn receive(&self, state: &mut State, rank: usize, link: &mut dyn Link) -> Result<bool, Closed> {
         for count in 0..2 * DEPTH {
-            if self.peer(state, rank).departure.is_some() || !link.try_recv(1024)? {
+            if state.peer(rank).departure.is_some() || !link.try_recv(1024)? {
                 return Ok(count > 0);
             }
             let (head, body) = link.message();
-            self.handle(state, rank, head, body, deferred)?;
+            self.handle(state, rank, head, body)?;
             link.release();
         }
         Ok(true)
     }
+}
+
+/// Closing a socket with unread data may lose what we wrote, so there the peer closes first.
+fn may_close(peer: &Peer) -> bool {
+    peer.link.as_ref().is_none_or(|link| peer.notices.is_empty() && link.as_pipe().is_some())
 }

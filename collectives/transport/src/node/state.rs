@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 use rondel_status::{Status, status};
 use rondel_sync::{CancelToken, Condvar, Deadline, Mutex, Promise};
 
-use super::callbacks::Deferred;
-use super::exchange::Exchange;
+use super::protocol::Notice;
 use crate::fault::Fault;
 use crate::handshake::Credentials;
 use crate::link::Link;
@@ -39,9 +38,30 @@ pub struct Membership {
     pub calls_spared: AtomicU64,
     /// The member that the current call sleeps on, or `usize::MAX`.
     pub waiting_on: AtomicUsize,
+    pub observer: OnceLock<Weak<dyn Observer>>,
+}
+
+/// What a group's mailbox must hear of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum News {
+    /// A message link to a member has been made.
+    Link,
+    /// A member may have gone, or the group has failed.
+    Departure,
+}
+
+pub trait Observer: Send + Sync {
+    /// It is called under the node's lock, and so may only take note.
+    fn notify(&self, news: News);
 }
 
 impl Membership {
+    pub(super) fn notify(&self, news: News) {
+        if let Some(observer) = self.observer.get().and_then(Weak::upgrade) {
+            observer.notify(news);
+        }
+    }
+
     /// How errors name a member.
     pub fn name(&self, rank: usize) -> String {
         match self.members[rank] {
@@ -100,6 +120,12 @@ pub struct State {
     pub next_id: u64,
 }
 
+impl State {
+    pub fn peer(&mut self, rank: usize) -> &mut Peer {
+        self.peers.entry(rank).or_default()
+    }
+}
+
 pub fn remember<T>(queue: &mut VecDeque<T>, newest: T) {
     queue.truncate(REMEMBERED - 1);
     queue.push_front(newest);
@@ -109,8 +135,6 @@ pub struct Shared {
     pub rank: usize,
     pub members: Arc<[Member]>,
     pub buffers: Arc<Registry>,
-    /// The largest message on a control link.
-    pub(super) control_message: usize,
     pub(super) network: Network,
     pub(super) state: Mutex<State>,
     /// Notified when a channel stops dialling.
@@ -118,11 +142,6 @@ pub struct Shared {
     /// Ends the service thread's sleep.
     pub(super) waker: Arc<Waker>,
     pub(super) stopping: AtomicBool,
-    /// Whether a caller has polled the control links since the service thread last looked.
-    pub(super) polled: AtomicBool,
-    /// Whether the service thread leaves those links to callers, and so will look again soon
-    /// without being woken. Both flags change under the lock.
-    pub(super) relieved: AtomicBool,
 }
 
 /// How a peer went.
@@ -142,10 +161,12 @@ pub struct Whereabouts {
     pub waiting_on: u64,
 }
 
+#[derive(Default)]
 pub struct Peer {
     pub link: Option<Box<dyn Link>>,
     pub departure: Option<Departure>,
-    pub exchange: Exchange,
+    /// Those that the link has not taken yet.
+    pub notices: VecDeque<Notice>,
     /// The groups of ours that it has left.
     pub left: HashSet<u64>,
     pub queries: HashMap<u64, Promise<Whereabouts>>,
@@ -159,6 +180,19 @@ impl Peer {
     pub fn departure_from(&self, group: u64) -> Option<Departure> {
         self.left.contains(&group).then_some(Departure::Left).or(self.departure)
     }
+
+    /// Writes the notices that fit. Returns whether any did. A failed write shows later, as the end
+    /// of the link's input.
+    pub fn flush(&mut self) -> bool {
+        let Some(link) = &mut self.link else { return false };
+        let before = self.notices.len();
+        while self
+            .notices
+            .pop_front_if(|(head, body)| link.try_send(head, body) == Ok(true))
+            .is_some()
+        {}
+        self.notices.len() < before
+    }
 }
 
 impl Shared {
@@ -167,23 +201,9 @@ impl Shared {
         matches!(self.network, Network::Threads(_))
     }
 
-    /// Changes the state, then runs the callbacks that became due, outside the lock.
-    pub(super) fn update<R>(&self, change: impl FnOnce(&mut State, &mut Deferred) -> R) -> R {
-        let mut deferred = Deferred::default();
-        let result = change(&mut self.state.lock(), &mut deferred);
-        deferred.run();
-        result
-    }
-
-    pub(super) fn peer<'a>(&self, state: &'a mut State, rank: usize) -> &'a mut Peer {
-        state.peers.entry(rank).or_insert_with(|| Peer {
-            link: None,
-            departure: None,
-            exchange: Exchange::new(self.control_message, self.members.len()),
-            left: HashSet::new(),
-            queries: HashMap::new(),
-            dialling: false,
-            silent_ticks: 0,
-        })
+    /// Whether this rank's host has more ranks than cores.
+    #[inline]
+    pub fn is_oversubscribed(&self) -> bool {
+        self.members[self.rank].oversubscribed
     }
 }

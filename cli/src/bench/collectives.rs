@@ -1,4 +1,4 @@
-//! `rondel bench all-reduce`: times an in-place `f32` sum.
+//! `rondel bench all-reduce` and its relatives: they time one call of a group on `f32`.
 //!
 //! Each call gets freshly written input, between two untimed barriers. A call's time is its slowest
 //! rank's, the figure is the median call, and the result is checked.
@@ -8,6 +8,7 @@ use std::time::Instant;
 use rondel_collectives::{Algorithm, Group, ReduceOp, Transport};
 use rondel_status::{Result, Status, ensure, status};
 
+use super::call::Call;
 use crate::failure::{Outcome, print};
 use crate::{launch, processes};
 
@@ -40,9 +41,12 @@ pub struct Args {
     /// auto, ring or reproducible
     #[arg(long, default_value = "auto")]
     algorithm: Algorithm,
-    /// The sizes, each a multiple of 4, with an optional KiB, MiB or GiB
+    /// The sizes of the whole buffer, each a multiple of 4, with an optional KiB, MiB or GiB
     #[arg(long, required = true, value_name = "N[,N]...", value_delimiter = ',', value_parser = parse_bytes)]
     bytes: Vec<usize>,
+    /// How often to make the call at each size [default: from 9 to 501, to move 256 MiB]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    calls: Option<u16>,
     /// Print a line of JSON for each size
     #[arg(long)]
     json: bool,
@@ -54,13 +58,15 @@ fn parse_bytes(text: &str) -> Result<usize, String> {
 }
 
 /// Runs the benchmark, as the whole job or as one of its ranks.
-pub fn main(args: &Args) -> Outcome {
+pub fn main(call: Call, args: &Args) -> Outcome {
     let join = processes::join_from_env()?;
     match args.transport {
         Some(Links::Thread) => std::thread::scope(|scope| {
             let groups = Group::threads(args.ranks.into())?;
-            let threads: Vec<_> =
-                groups.into_iter().map(|group| scope.spawn(|| measure(group, args))).collect();
+            let threads: Vec<_> = groups
+                .into_iter()
+                .map(|group| scope.spawn(|| measure(group, None, call, args)))
+                .collect();
             threads.into_iter().try_for_each(|thread| {
                 thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })
@@ -72,14 +78,21 @@ pub fn main(args: &Args) -> Outcome {
                 .collect();
             return launch::main(&launch::Args::unlabelled(args.ranks, command));
         }
-        Some(Links::Shm) => measure(Group::join(join.transport(Transport::Shm))?, args)?,
-        Some(Links::Tcp) => measure(Group::join(join.transport(Transport::Tcp))?, args)?,
-        None => measure(Group::join(join)?, args)?,
+        Some(Links::Shm) => {
+            measure(Group::join(join.transport(Transport::Shm))?, None, call, args)?
+        }
+        Some(Links::Tcp) => {
+            let is_on_one_host = std::env::var("LOCAL_WORLD_SIZE") == Ok(join.size().to_string());
+            let group = Group::join(join.transport(Transport::Tcp))?;
+            measure(group, is_on_one_host.then(Group::from_env).transpose()?, call, args)?;
+        }
+        None => measure(Group::join(join)?, None, call, args)?,
     }
     Ok(())
 }
 
-fn measure(mut group: Group, args: &Args) -> Outcome {
+/// `probe` has the same ranks in shared memory, if `group` does not.
+fn measure(mut group: Group, mut probe: Option<Group>, call: Call, args: &Args) -> Outcome {
     group.set_algorithm(args.algorithm);
     #[cfg(target_os = "linux")]
     if !args.no_bind {
@@ -87,14 +100,31 @@ fn measure(mut group: Group, args: &Args) -> Outcome {
     }
     for &bytes in &args.bytes {
         let len = bytes / size_of::<f32>();
+        let usual_calls = (BYTES_PER_SIZE / bytes.max(1)).clamp(MIN_CALLS, MAX_CALLS);
+        let calls = args.calls.map_or(usual_calls, usize::from);
+        let barrier_before = barrier_ns(probe.as_mut().unwrap_or(&mut group))?;
         let median_us = if args.group_buffers {
-            group.alloc(len).and_then(|mut values| median_us(&mut group, &mut values))
+            let buffers =
+                group.alloc(len).and_then(|it| Ok((it, group.alloc(call.output_len(len))?)));
+            buffers.and_then(|(mut input, mut output)| {
+                median_us(&mut group, call, calls, &mut input, &mut output)
+            })
         } else {
-            plain(len).and_then(|mut values| median_us(&mut group, &mut values))
+            let buffers = plain(len).and_then(|input| Ok((input, plain(call.output_len(len))?)));
+            buffers.and_then(|(mut input, mut output)| {
+                median_us(&mut group, call, calls, &mut input, &mut output)
+            })
         };
         let median_us = median_us.inspect_err(|error| group.abort(error.message()))?;
+        let barrier_ns = [barrier_before, barrier_ns(probe.as_mut().unwrap_or(&mut group))?];
         let line = if args.json {
-            serde_json::json!({ "bytes": bytes, "ranks": group.size(), "median_us": (median_us * 1e3).round() / 1e3 }).to_string()
+            let line = serde_json::json!({
+                "bytes": bytes,
+                "ranks": group.size(),
+                "median_us": (median_us * 1e3).round() / 1e3,
+                "barrier_ns": barrier_ns,
+            });
+            line.to_string()
         } else {
             format!(
                 "{bytes:>12} B {median_us:>12.3} µs {:>8.2} GB/s",
@@ -135,29 +165,41 @@ fn plain(len: usize) -> Result<Vec<f32>> {
     Ok(values)
 }
 
-fn median_us(group: &mut Group, values: &mut [f32]) -> Result<f64> {
+/// What a barrier takes in a run of them. On one host, that tells how far apart the ranks' cores are.
+fn barrier_ns(group: &mut Group) -> Result<Option<u64>> {
+    const BARRIERS: u32 = 20;
+    if group.hosts() > 1 {
+        return Ok(None);
+    }
+    let mut times = [0; 11];
+    for time in &mut times {
+        let start = Instant::now();
+        (0..BARRIERS).try_for_each(|_| group.barrier())?;
+        *time = (start.elapsed() / BARRIERS).as_nanos() as u64;
+    }
+    times.sort_unstable();
+    Ok(Some(times[times.len() / 2]))
+}
+
+fn median_us(
+    group: &mut Group,
+    call: Call,
+    calls: usize,
+    input: &mut [f32],
+    output: &mut [f32],
+) -> Result<f64> {
     let rank = group.rank();
-    let size = group.size();
-    let calls = (BYTES_PER_SIZE / size_of_val(values).max(1)).clamp(MIN_CALLS, MAX_CALLS);
     let mut times = Vec::with_capacity(calls);
-    for call in 0..calls {
-        for run in values.chunks_mut(256) {
-            for (value, number) in run.iter_mut().zip((rank + call) as i32..) {
-                *value = number as f32;
-            }
-        }
+    for round in 0..calls {
+        Call::fill(input, rank + round);
         group.barrier()?;
         let start = Instant::now();
-        group.all_reduce(values, ReduceOp::Sum)?;
+        call.make(group, input, output)?;
         times.push(start.elapsed().as_secs_f64() * 1e6);
         group.barrier()?;
     }
-    let expected = |i: usize| ((i % 256 + calls - 1) * size + size * (size - 1) / 2) as f32;
-    ensure!(
-        values.iter().enumerate().all(|(i, &value)| value == expected(i)),
-        Internal,
-        "rank {rank} got a wrong sum"
-    );
+    let is_right = call.is_right(group, calls - 1, input, output);
+    ensure!(is_right, Internal, "rank {rank} got a wrong result");
     group.all_reduce(&mut times, ReduceOp::Max)?;
     times.sort_by(f64::total_cmp);
     Ok(times[calls / 2])
