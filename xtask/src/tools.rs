@@ -2,7 +2,7 @@
 //! that is set.
 
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -54,6 +54,10 @@ impl Venv {
         std::fs::write(&script, "#!/bin/sh\nexec python -m torch.distributed.run \"$@\"\n")?;
         std::fs::set_permissions(script, std::fs::Permissions::from_mode(0o755))?;
         Ok(venv)
+    }
+
+    pub fn prefix(&self) -> &Path {
+        &self.0
     }
 
     /// The folder of its programs.

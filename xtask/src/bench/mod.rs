@@ -1,10 +1,10 @@
 //! Benchmarks. Only ratios count, so rondel and its peer take turns, and each figure is the median
 //! round's.
 
-mod all_reduce;
+mod collectives;
 mod idle;
 mod models;
-mod plot;
+mod network;
 mod runtime;
 
 use anyhow::{Context, Result};
@@ -33,8 +33,12 @@ enum Suite {
     /// The cost of steps, nodes, transfers, eager ops and outfeeds, beside TensorFlow, PyTorch and
     /// JAX.
     Runtime,
-    /// All-reduce, beside Open MPI, MPICH and Gloo.
+    /// All-reduce, beside Open MPI, MPICH, Intel MPI and Gloo.
     AllReduce,
+    /// The other collectives, and a ping-pong, beside the three MPIs.
+    Collectives,
+    /// Large calls across two network namespaces, beside the time of their link. Needs root.
+    Network,
     /// The steps of whole models, beside TensorFlow.
     Models,
 }
@@ -47,7 +51,9 @@ pub fn main(args: &Args) -> Result<()> {
     };
     suites.iter().try_for_each(|suite| match suite {
         Suite::Runtime => runtime::main(args),
-        Suite::AllReduce => all_reduce::main(args),
+        Suite::AllReduce => collectives::main(args, collectives::ALL_REDUCE),
+        Suite::Collectives => collectives::main(args, collectives::OTHER_CALLS),
+        Suite::Network => network::main(),
         Suite::Models => models::main(args),
     })
 }

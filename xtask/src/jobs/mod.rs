@@ -3,6 +3,7 @@
 
 mod launchers;
 mod namespaces;
+mod traffic;
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
@@ -11,7 +12,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use anyhow::{Context, Result, anyhow};
 
 pub use self::namespaces::Network;
-use crate::shell::{Run, cargo, target};
+use crate::shell::{Run, cargo, debug_binary, target};
 
 /// Ends a check that would otherwise wait for minutes. Every rank has ended by then.
 const TIMEOUT_SECONDS: &str = "60";
@@ -40,7 +41,9 @@ pub fn main(checks: &[Check]) -> Result<()> {
         Check::Large => ignored_tests("::large_"),
         Check::Mpi => launchers::mpi(&program),
         Check::Torchrun => launchers::torchrun(&program),
-        Check::Namespaces => namespaces::check(&program),
+        Check::Namespaces => {
+            namespaces::check(&program).and_then(|()| traffic::check(&debug_binary()?))
+        }
     })
 }
 
@@ -85,7 +88,12 @@ impl Process {
     }
 
     /// Waits for the end, and checks the status and that each part was said at least `times` times.
-    fn expect(mut self, success: bool, times: usize, parts: &[&str]) -> Result<()> {
+    fn expect(self, success: bool, times: usize, parts: &[&str]) -> Result<()> {
+        self.finish(success, times, parts).map(drop)
+    }
+
+    /// Likewise, and returns what it said.
+    fn finish(mut self, success: bool, times: usize, parts: &[&str]) -> Result<String> {
         let mut stderr = self.child.stderr.take().context("no standard error")?;
         let errors =
             std::thread::spawn(move || std::io::read_to_string(&mut stderr).unwrap_or_default());
@@ -95,7 +103,7 @@ impl Process {
         if status.success() == success
             && parts.iter().all(|part| said.matches(part).count() >= times)
         {
-            return Ok(());
+            return Ok(said);
         }
         Err(anyhow!(
             "expected {parts:?} {times} time(s), but it ended with {status} and said:\n{said}"

@@ -74,6 +74,37 @@ impl<'a> Network<'a> {
         command
     }
 
+    /// Runs the program as a job with a rank on each of `hosts`, of which the first must be host 0.
+    /// Returns what the ranks said.
+    pub fn run(&self, hosts: &[usize], arguments: &str) -> Result<String> {
+        let start = |(rank, &host): (usize, &usize)| {
+            let mut command = self.on(host);
+            command.args(arguments.split(' ')).env("MASTER_ADDR", "10.0.0.1");
+            Process::start(
+                command.env("RANK", rank.to_string()).env("WORLD_SIZE", hosts.len().to_string()),
+            )
+        };
+        let ranks = hosts.iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
+        ranks.into_iter().map(|rank| rank.finish(true, 0, &[])).collect()
+    }
+
+    /// The bytes that a host has sent and received so far.
+    pub fn traffic(&self, host: usize) -> Result<u64> {
+        let said = ip(&format!("-n {} -json -statistics link show eth0", self.namespaces[host]))?;
+        let counts = &serde_json::from_str::<serde_json::Value>(&said)?[0]["stats64"];
+        let bytes: Option<u64> = ["rx", "tx"].iter().map(|way| counts[way]["bytes"].as_u64()).sum();
+        bytes.ok_or_else(|| anyhow!("ip gave no counts: {said}"))
+    }
+
+    /// Limits what each host sends.
+    pub fn shape(&self, bits_per_second: f64) -> Result<()> {
+        let bucket = format!("tbf rate {bits_per_second}bit burst 256kb latency 20ms");
+        for name in &self.namespaces[..self.namespaces.len() - 1] {
+            ip(&format!("netns exec {name} tc qdisc add dev eth0 root {bucket}"))?;
+        }
+        Ok(())
+    }
+
     fn name(&self, host: usize, lines: &str) -> Result<()> {
         Ok(fs::write(self.folder.join(host.to_string()), lines)?)
     }

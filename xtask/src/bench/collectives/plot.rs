@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use super::all_reduce::{Figures, SIZES};
+use super::{Figures, SIZES};
 
 const LEFT: f64 = 56.0;
 const RIGHT: f64 = 540.0;
@@ -10,11 +10,15 @@ const TOP: f64 = 48.0;
 const BOTTOM: f64 = 320.0;
 
 /// Okabe and Ito's colours, which stay apart for colour-blind readers.
-const COLOURS: [&str; 5] = ["#0072b2", "#56b4e9", "#009e73", "#d55e00", "#cc79a7"];
+const COLOURS: [&str; 9] = [
+    "#0072b2", "#56b4e9", "#009e73", "#d55e00", "#e69f00", "#cc79a7", "#000000", "#f0e442",
+    "#999999",
+];
 
 /// One line for each series, on logarithmic axes. Labels are our own, and need no escaping.
-pub fn speedups(series: &[(&str, Figures)]) -> Result<String, fmt::Error> {
-    let powers = || series.iter().flat_map(|(_, ratios)| ratios).map(|ratio| ratio.log2());
+pub fn speedups(series: &[(String, Figures)]) -> Result<String, fmt::Error> {
+    let powers =
+        || series.iter().flat_map(|(_, ratios)| ratios).flatten().map(|ratio| ratio.log2());
     let low = powers().fold(0.0, f64::min).floor();
     let high = powers().fold(1.0, f64::max).ceil();
     let y = |ratio: f64| BOTTOM - (BOTTOM - TOP) * (ratio.log2() - low) / (high - low);
@@ -58,7 +62,7 @@ pub fn speedups(series: &[(&str, Figures)]) -> Result<String, fmt::Error> {
         let points: Vec<_> = SIZES
             .iter()
             .zip(ratios)
-            .map(|(&(bytes, _), &ratio)| format!("{:.1},{:.1}", x(bytes), y(ratio)))
+            .filter_map(|(&(bytes, _), &ratio)| Some(format!("{:.1},{:.1}", x(bytes), y(ratio?))))
             .collect();
         writeln!(
             svg,
