@@ -10,7 +10,7 @@ use rondel_transport::{Interrupt, Join, Mailbox, Mesh, SharedBuffer, Signature};
 
 use crate::algorithms::{self, Scratch};
 use crate::record::Record;
-use crate::request::Worker;
+use crate::worker::Worker;
 use crate::{Algorithm, CallRecord};
 use rondel_collective_call::{Call, Kind};
 
@@ -33,7 +33,8 @@ pub(crate) struct Settings {
 /// Dropping it waits for no other rank, and fails none that has made the same calls. If
 /// non-blocking calls are still in flight, it aborts the group.
 pub struct Group {
-    pub(crate) worker: Option<Worker>,
+    /// Runs the non-blocking calls, on its own view of the group.
+    pub(crate) worker: Option<Worker<Group>>,
     pub(crate) engine: Option<Box<Engine>>,
     pub(crate) handle: GroupHandle,
     pub(crate) settings: Settings,

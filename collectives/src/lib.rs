@@ -32,6 +32,8 @@ mod record;
 mod request;
 #[cfg(feature = "test-util")]
 mod simulation;
+mod start;
+mod worker;
 
 #[cfg(feature = "cuda")]
 pub use gpu::GpuGroup;

@@ -161,7 +161,12 @@ impl Group {
 
     fn timed_out(&self, call: Call, peer: usize) -> Status {
         let timeout = self.settings.timeout;
-        status!(DeadlineExceeded, "{call}: timed out after {timeout:?} waiting for rank {peer}")
+        let rank = self.rank();
+        // Every rank gets this error, so it says whose call it is about.
+        status!(
+            DeadlineExceeded,
+            "{call} on rank {rank}: timed out after {timeout:?} waiting for rank {peer}"
+        )
     }
 }
 

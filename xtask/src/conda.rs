@@ -1,12 +1,11 @@
-//! Programs from conda-forge, installed beside the other [tools].
+//! Programs from conda-forge, installed beside the other [tools](crate::tools).
 
 use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::shell::Run;
-use crate::tools;
+use crate::shell::{Run, tools_folder};
 
 pub const OPEN_MPI: &str = "openmpi=5";
 pub const MPICH: &str = "mpich";
@@ -15,7 +14,7 @@ pub const TORCH: &str = "pytorch-cpu";
 /// The prefix that holds `package`, or several with spaces between them, which is installed on
 /// first use.
 pub fn prefix(package: &str) -> Result<PathBuf> {
-    let prefix = tools::folder().join(package.replace(['=', ' '], "-"));
+    let prefix = tools_folder().join(package.replace(['=', ' '], "-"));
     let marker = prefix.join("installed");
     if !marker.exists() {
         let works = |tool: &&str| Command::new(tool).arg("--version").output().is_ok();

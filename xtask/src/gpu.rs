@@ -6,7 +6,7 @@ use std::fs;
 use anyhow::{Result, ensure};
 
 use crate::shell::{Run, cargo, command, root, target};
-use crate::tools::{self, Venv};
+use crate::tools::Venv;
 
 const MAX_BYTES: u64 = 40 << 20;
 
@@ -26,7 +26,7 @@ pub fn check_libraries() -> Result<()> {
     Venv::new("cuda", &["nvidia-cuda-nvrtc==13.*", "nvidia-nccl-cu13"])?;
     // The libraries are found as a user's would be: in the wheels of the active environment.
     let mut check = cargo(["run"].into_iter().chain(PROGRAM).chain(["--", "libraries"]));
-    check.env("VIRTUAL_ENV", tools::folder().join("cuda")).run()
+    check.env("VIRTUAL_ENV", crate::shell::tools_folder().join("cuda")).run()
 }
 
 pub fn pack() -> Result<()> {

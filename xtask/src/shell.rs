@@ -18,6 +18,11 @@ pub fn target() -> PathBuf {
     root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
+/// Where programs from elsewhere are installed.
+pub fn tools_folder() -> PathBuf {
+    std::env::var_os("RONDEL_TOOLS").map_or_else(|| target().join("tools"), PathBuf::from)
+}
+
 /// A command that runs in the workspace's folder.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);

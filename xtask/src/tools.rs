@@ -8,14 +8,10 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::conda;
-use crate::shell::{Run, command, target};
+use crate::shell::{Run, command, tools_folder};
 
 /// What the scripts that use TensorFlow need.
 pub const TENSORFLOW: &[&str] = &["tensorflow-cpu==2.22.*", "keras>=3,<4", "scikit-learn"];
-
-pub fn folder() -> PathBuf {
-    std::env::var_os("RONDEL_TOOLS").map_or_else(|| target().join("tools"), PathBuf::from)
-}
 
 /// A Python environment.
 pub struct Venv(PathBuf);
@@ -33,7 +29,7 @@ impl Venv {
     }
 
     fn create(maker: &mut Command, name: &str, packages: &[&str]) -> Result<Self> {
-        let venv = Self(folder().join(name));
+        let venv = Self(tools_folder().join(name));
         let stamp = venv.0.join("packages.txt");
         let wanted = packages.join("\n");
         if std::fs::read_to_string(&stamp).ok().as_ref() != Some(&wanted) {

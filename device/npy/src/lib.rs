@@ -27,6 +27,7 @@ mod array;
 mod chunks;
 mod destination;
 mod header;
+mod open;
 mod source;
 mod spool;
 #[cfg(test)]

@@ -31,8 +31,10 @@ mod rendezvous;
 mod run;
 mod server;
 mod service;
+mod session_calls;
 mod sessions;
 mod steps;
+mod task;
 mod tasks;
 mod tensors;
 #[cfg(all(test, not(rondel_loom)))]

@@ -16,7 +16,8 @@ use crate::identity::Identity;
 use crate::listen::{bind, own_addresses, resolve, serve};
 use crate::peers::Peers;
 use crate::service::Service;
-use crate::worker::{Common, Task, Worker};
+use crate::task::{Common, Task};
+use crate::worker::Worker;
 use crate::{ClusterSpec, Hosts};
 
 /// Long steps of several sessions should not keep a short one waiting, even on a small machine.

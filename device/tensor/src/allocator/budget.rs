@@ -7,7 +7,11 @@ use std::sync::{Arc, Weak};
 use rondel_status::{Result, status};
 use rondel_sync::Mutex;
 
-use super::host::Heap;
+/// Memory that is held but not in use.
+pub(super) trait Cache: Send + Sync {
+    /// Frees all of it.
+    fn empty(&self);
+}
 
 /// The most memory that some [`HostAllocator`](crate::HostAllocator)s may hold together, in use or
 /// cached. Their caches are emptied before a request is refused. Clones share it.
@@ -17,14 +21,14 @@ pub struct MemoryBudget(Arc<Account>);
 struct Account {
     limit: usize,
     held: AtomicUsize,
-    heaps: Mutex<Vec<Weak<Heap>>>,
+    caches: Mutex<Vec<Weak<dyn Cache>>>,
 }
 
 impl MemoryBudget {
     /// A budget of `limit` bytes.
     pub fn new(limit: usize) -> Self {
         let limit = limit.min(usize::MAX / 2);
-        Self(Arc::new(Account { limit, held: AtomicUsize::new(0), heaps: Mutex::default() }))
+        Self(Arc::new(Account { limit, held: AtomicUsize::new(0), caches: Mutex::default() }))
     }
 
     /// The limit, in bytes.
@@ -32,10 +36,10 @@ impl MemoryBudget {
         self.0.limit
     }
 
-    pub(super) fn add_heap(&self, heap: &Arc<Heap>) {
-        let mut heaps = self.0.heaps.lock();
-        heaps.retain(|heap| heap.strong_count() > 0);
-        heaps.push(Arc::downgrade(heap));
+    pub(super) fn add_cache(&self, cache: Weak<dyn Cache>) {
+        let mut caches = self.0.caches.lock();
+        caches.retain(|cache| cache.strong_count() > 0);
+        caches.push(cache);
     }
 
     /// Accounts for a new block, if the `wanted` bytes of it fit. `rounded` says its whole size.
@@ -56,9 +60,9 @@ impl MemoryBudget {
 
     /// Frees every cached block.
     pub(super) fn reclaim(&self) {
-        let heaps = Vec::from_iter(self.0.heaps.lock().iter().filter_map(Weak::upgrade));
-        for heap in heaps {
-            heap.empty_caches();
+        let caches = Vec::from_iter(self.0.caches.lock().iter().filter_map(Weak::upgrade));
+        for cache in caches {
+            cache.empty();
         }
     }
 }

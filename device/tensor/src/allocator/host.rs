@@ -11,6 +11,7 @@ use std::sync::Arc;
 use rondel_status::Result;
 use rondel_sync::{Mutex, PerThread};
 
+use super::budget::Cache;
 use super::free_lists::{FreeLists, class_of, has_a_class};
 use super::{Allocator, AllocatorStats, Block, MemoryBudget};
 
@@ -39,7 +40,7 @@ impl HostAllocator {
     pub fn within(budget: MemoryBudget) -> Self {
         let heap =
             Arc::new(Heap { budget, state: Mutex::default(), thread_caches: Mutex::default() });
-        heap.budget.add_heap(&heap);
+        heap.budget.add_cache(Arc::<Heap>::downgrade(&heap));
         Self { heap, per_thread: PerThread::default() }
     }
 
@@ -98,6 +99,12 @@ struct HeapState {
     peak_bytes: usize,
 }
 
+impl Cache for Heap {
+    fn empty(&self) {
+        self.empty_caches();
+    }
+}
+
 impl Heap {
     fn allocate(&self, bytes: usize) -> Result<Block> {
         self.try_allocate(bytes).or_else(|_| {
@@ -146,7 +153,7 @@ impl Heap {
         }
     }
 
-    pub(super) fn empty_caches(&self) {
+    fn empty_caches(&self) {
         let thread_caches = self.thread_caches.lock().clone();
         for cache in thread_caches {
             let blocks = take(&mut cache.0.lock().free);

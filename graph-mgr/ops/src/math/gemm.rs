@@ -17,27 +17,6 @@ const SMALL_OPERAND: usize = 1 << 13;
 /// Tiles start at multiples of this many columns, which fill the widest registers.
 const TILE_COLUMNS: usize = 64;
 
-/// The product of integers, by its definition.
-pub(crate) fn multiply_plainly<T: Number>(
-    output: &mut MatrixMut<T>,
-    a: Matrix<T>,
-    b: Matrix<T>,
-    accumulate: bool,
-) {
-    for i in 0..output.rows() {
-        let row = output.row(i);
-        if !accumulate {
-            row.fill(T::ZERO);
-        }
-        for step in 0..a.columns() {
-            let factor = *a.get(i, step);
-            for (j, sum) in row.iter_mut().enumerate() {
-                *sum = sum.plus(factor.times(*b.get(step, j)));
-            }
-        }
-    }
-}
-
 /// Sets `output` to `a b`, in parallel if the product is large. While they are in the cache,
 /// `finish` sees all its elements, in whole rows or in parts of one, with the index of the first.
 pub(crate) fn multiply_on<T: Number>(

@@ -5,7 +5,15 @@ use rondel_simd::Element as _;
 use rondel_status::{Result, bail};
 use rondel_tensor::{DType, Element, Tensor, bf16, f16};
 
-use super::number::wide;
+/// The type, among those few, that holds every value of a type.
+pub(crate) fn wide(dtype: DType) -> DType {
+    match dtype {
+        DType::F16 | DType::BF16 => DType::F32,
+        DType::I8 | DType::I16 | DType::U8 | DType::U16 => DType::I32,
+        DType::U32 => DType::I64,
+        _ => dtype,
+    }
+}
 
 fn each<A: Element, B: Element>(
     from: &Tensor,

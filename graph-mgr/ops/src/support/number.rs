@@ -10,7 +10,7 @@ use rondel_tensor::{DType, Element};
 
 use super::Made;
 use super::cast::cast;
-use crate::math::gemm::multiply_plainly;
+pub(crate) use super::cast::wide;
 
 /// Runs a loop with the widest vectors if it is on `f32`. Other types are not worth three copies of
 /// the code.
@@ -49,6 +49,27 @@ macro_rules! number {
 number!(rondel_gemm::multiply: f32, f64);
 number!(multiply_plainly: i32, i64, u64);
 
+/// The product of integers, by its definition.
+pub(crate) fn multiply_plainly<T: Number>(
+    output: &mut MatrixMut<T>,
+    a: Matrix<T>,
+    b: Matrix<T>,
+    accumulate: bool,
+) {
+    for i in 0..output.rows() {
+        let row = output.row(i);
+        if !accumulate {
+            row.fill(T::ZERO);
+        }
+        for step in 0..a.columns() {
+            let factor = *a.get(i, step);
+            for (j, sum) in row.iter_mut().enumerate() {
+                *sum = sum.plus(factor.times(*b.get(step, j)));
+            }
+        }
+    }
+}
+
 /// A floating-point [`Number`].
 pub(crate) trait Real:
     Number + num_traits::Float + AddAssign + SubAssign + MulAssign
@@ -71,16 +92,6 @@ impl Real for f64 {
         for value in values.iter_mut() {
             *value = value.exp();
         }
-    }
-}
-
-/// The [`Number`] that holds every value of a type.
-pub(crate) fn wide(dtype: DType) -> DType {
-    match dtype {
-        DType::F16 | DType::BF16 => DType::F32,
-        DType::I8 | DType::I16 | DType::U8 | DType::U16 => DType::I32,
-        DType::U32 => DType::I64,
-        _ => dtype,
     }
 }
 

@@ -3,7 +3,7 @@
 
 use rondel_device::Pool;
 
-use super::tiles::Conv;
+use super::geometry::Conv;
 use crate::nn::fused::Epilogue;
 use crate::support::number::{Real, vectorize};
 use crate::support::{pieces, rows_piece};

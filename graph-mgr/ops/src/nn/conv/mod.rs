@@ -1,9 +1,10 @@
 //! The ops of convolutions and their gradients: their signatures and shapes.
 
 mod depthwise;
+mod geometry;
 mod tiles;
 
-use self::tiles::Conv;
+use self::geometry::Conv;
 use super::fused::Fusion;
 use super::sliding::Sliding;
 use crate::support::number::{Real, as_doubles, floats};

@@ -5,9 +5,9 @@
 //! the input's size.
 
 use super::depthwise;
+use super::geometry::Conv;
 use crate::math::gemm::{Matrix, MatrixMut, multiply_on};
 use crate::nn::fused::Epilogue;
-use crate::nn::window::Window;
 use crate::support::args::List;
 use crate::support::number::Real;
 use crate::support::pieces;
@@ -41,16 +41,6 @@ fn copy_run<T: Copy>(to: &mut [T], from: &[T]) {
 
 /// Takes the start of a piece, the piece, and scratch memory.
 type Task<'a, T> = dyn Fn(usize, &mut [T], &mut [T]) + Sync + 'a;
-
-/// A convolution whose channels fall into groups. The filter is a matrix with a row for each tap
-/// and channel of one group, and a column for each output channel. A depthwise filter is that too,
-/// with a group for each channel.
-pub(super) struct Conv {
-    pub window: Window,
-    pub groups: usize,
-    /// The output's channels.
-    pub filters: usize,
-}
 
 impl Conv {
     fn is_depthwise(&self) -> bool {
