@@ -15,7 +15,7 @@ impl Group {
         self.all_reduce_bytes(call, T::TYPE, cast_slice_mut(values), op)
     }
 
-    fn all_reduce_bytes(
+    pub(crate) fn all_reduce_bytes(
         &mut self,
         call: Call,
         element: ElementType,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rondel_simd::Element;
-use rondel_status::{Result, Status, status};
+use rondel_status::{Result, ResultExt, Status, status};
 use rondel_transport::{Interrupt, Join, Mailbox, Mesh, SharedBuffer, Signature};
 
 use crate::algorithms::{self, Scratch};
@@ -31,13 +31,16 @@ pub(crate) struct Settings {
 /// One rank's membership of a group. All ranks make the same collective calls in the same order.
 ///
 /// Dropping it waits for no other rank, and fails none that has made the same calls. If
-/// non-blocking calls are still in flight, it aborts the group.
+/// non-blocking calls are still in flight, it aborts the group. In a forked child, its calls fail
+/// and dropping it does nothing.
 pub struct Group {
     /// Runs the non-blocking calls, on its own view of the group.
     pub(crate) worker: Option<Worker<Group>>,
     pub(crate) engine: Option<Box<Engine>>,
     pub(crate) handle: GroupHandle,
     pub(crate) settings: Settings,
+    /// Whether this is the worker's view.
+    pub(crate) is_in_background: bool,
 }
 
 /// The part of a [`Group`] that any thread may use, even during a call.
@@ -74,7 +77,8 @@ impl GroupHandle {
 
 impl Group {
     /// Joins the job that a launcher started, and waits for all of its ranks. With no launcher, the
-    /// group has one rank.
+    /// group has one rank. If the job is running and takes [newcomers](Self::newcomers), this waits
+    /// to be admitted.
     ///
     /// It reads `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`, or what mpirun, srun or
     /// Kubernetes set.
@@ -84,7 +88,12 @@ impl Group {
 
     /// Joins a job as `join` describes, and waits for all of its ranks.
     pub fn join(join: Join) -> Result<Self> {
-        Self::form(join.connect()?, Algorithm::Auto)
+        let mesh = join.connect()?;
+        if mesh.is_newcomer() {
+            Ok(Self::new(mesh, Algorithm::Auto))
+        } else {
+            Self::form(mesh, Algorithm::Auto)
+        }
     }
 
     /// Makes all the ranks of a group within this process, to be handed to a thread each.
@@ -118,13 +127,23 @@ impl Group {
             engine: Some(Box::new(Engine { mesh, scratch: Scratch::default() })),
             handle,
             settings,
+            is_in_background: false,
         }
+    }
+
+    /// Makes this the group of another mesh, with the same settings and record of calls.
+    pub(crate) fn replace_mesh(&mut self, mesh: Mesh) {
+        let mut next = Self::new(mesh, self.settings.algorithm);
+        next.handle.record = self.handle.record.clone();
+        *self = next;
     }
 
     /// No rank may use the group, or leave it, before all have their links.
     fn form(mut mesh: Mesh, algorithm: Algorithm) -> Result<Self> {
-        mesh.begin(signature(Call::new(Kind::Form)))?;
-        algorithms::barrier(&mut mesh)?;
+        let call = Call::new(Kind::Form);
+        mesh.begin(signature(call))
+            .and_then(|()| algorithms::barrier(&mut mesh))
+            .context(|| call)?;
         mesh.end();
         Ok(Self::new(mesh, algorithm))
     }
@@ -132,8 +151,7 @@ impl Group {
     /// Forms a group of some of this one's ranks, numbered as listed. Exactly those ranks call
     /// this, with the same list.
     ///
-    /// It needs no other rank, not even rank 0, and works after this group has failed, so survivors
-    /// can go on. The new group starts with this one's settings, and is independent of it from then
+    /// It needs no other rank, not even rank 0, and works after this group has failed. The new group starts with this one's settings, and is independent of it from then
     /// on.
     pub fn subgroup(&mut self, members: &[usize]) -> Result<Self> {
         Self::form(self.engine()?.mesh.subgroup(members)?, self.settings.algorithm)
@@ -244,7 +262,8 @@ impl Group {
             .mesh
             .begin(signature(call))
             .and_then(|()| work(engine))
-            .map(|()| engine.mesh.end());
+            .map(|()| engine.mesh.end())
+            .context(|| call);
         record.end(number, result.as_ref().copied());
         result
     }
@@ -254,13 +273,10 @@ impl Group {
     #[cold]
     pub(crate) fn reject(&mut self, call: Call, problem: impl fmt::Display) -> Result<()> {
         self.run(call.invalid(), |engine| {
-            let what = call;
             Err(match algorithms::barrier(&mut engine.mesh).map(|()| engine.mesh.end()) {
-                Ok(()) => status!(InvalidArgument, "{what}: {problem}"),
-                Err(failure) => {
-                    status!(InvalidArgument, "{what}: {problem}; then {}", failure.message())
-                        .with_cause(failure)
-                }
+                Ok(()) => status!(InvalidArgument, "{problem}"),
+                Err(failure) => status!(InvalidArgument, "{problem}; then {}", failure.message())
+                    .with_cause(failure),
             })
         })
     }
@@ -268,7 +284,10 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if self.worker.as_ref().is_some_and(Worker::is_busy) {
+        if self.mailbox().is_inherited() {
+            // Its thread is the parent's.
+            std::mem::forget(self.worker.take());
+        } else if self.worker.as_ref().is_some_and(Worker::is_busy) {
             self.abort("it was dropped with calls in flight");
         }
     }
@@ -291,6 +310,6 @@ impl fmt::Debug for GroupHandle {
 
 /// A call as the transport carries and compares it.
 #[inline]
-fn signature(call: Call) -> Signature {
+pub(crate) fn signature(call: Call) -> Signature {
     Signature { words: call.words(), describe: |words| Call::from_words(words).to_string() }
 }

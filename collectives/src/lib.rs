@@ -18,8 +18,8 @@
 //!   both calls. No rank returns `Ok` before all are known to match.
 //! - **No hang.** When a rank dies, stops, aborts or stays away, every other rank gets an error that names
 //!   it, with a [`Fault`] as its source.
-//! - **A way on.** A failed group stays failed, but its survivors can form a
-//!   [`subgroup`](Group::subgroup). After a failed call, the contents of its output are
+//! - **A way on.** A failed group stays failed, but its survivors can agree on a new one, and
+//!   take newcomers in, with [`regroup`](Group::regroup). After a failed call, the contents of its output are
 //!   unspecified.
 
 mod algorithms;
@@ -29,6 +29,7 @@ mod gpu;
 mod group;
 mod messages;
 mod record;
+mod regroup;
 mod request;
 #[cfg(feature = "test-util")]
 mod simulation;
@@ -39,6 +40,7 @@ mod worker;
 pub use gpu::GpuGroup;
 pub use group::{Group, GroupHandle};
 pub use record::{CallRecord, Outcome};
+pub use regroup::Changes;
 pub use request::Request;
 #[cfg(feature = "test-util")]
 pub use rondel_collective_call::Kind;
@@ -47,6 +49,8 @@ pub use rondel_simd::{Accumulator, Element, ElementType, Merge, bf16, f16};
 pub use rondel_status::{Code, Result, Status};
 pub use rondel_sync::Deadline;
 pub use rondel_transport as transport;
-pub use rondel_transport::{Fault, Interrupt, Join, Lane, Mailbox, SharedBuffer, Transport};
+pub use rondel_transport::{
+    Fault, Interrupt, Join, Lane, Mailbox, NodeId, SharedBuffer, Transport,
+};
 #[cfg(feature = "test-util")]
 pub use simulation::{Cost, Simulation};

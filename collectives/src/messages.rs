@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rondel_collective_call::{Call, Kind};
 use rondel_simd::{Element, ElementType};
-use rondel_status::{Result, Status, ensure, status};
+use rondel_status::{Result, ResultExt, Status, ensure, status};
 use rondel_transport::{Address, Envelope, Fault, Patience, Sink, Source, copy_piece};
 
 use crate::group::Group;
@@ -115,7 +115,9 @@ impl Group {
             let interrupt = self.settings.interrupt.as_ref();
             let patience =
                 Patience { timeout: self.settings.timeout, timed_out: &timed_out, interrupt };
-            outcome = mailbox.send_and_recv(source, sink, patience);
+            let names = || Vec::from_iter(calls.iter().flatten().map(|(call, _)| call.to_string()));
+            outcome =
+                mailbox.send_and_recv(source, sink, patience).context(|| names().join(" and "));
         }
         for number in numbers.into_iter().flatten() {
             record.end(number, outcome.as_ref().copied());
@@ -139,6 +141,7 @@ impl Group {
                 let number = record.begin(call);
                 start(Box::new(move |outcome| {
                     drop(alarm);
+                    let outcome = outcome.context(|| call);
                     record.end(number, outcome.as_ref().map(drop));
                     promise.set(outcome);
                 }));
@@ -150,6 +153,7 @@ impl Group {
 
     #[inline]
     fn check_peer(&self, call: Call, peer: usize) -> Result<()> {
+        self.mailbox().check_process()?;
         let size = self.size();
         ensure!(
             peer < size,
@@ -162,10 +166,10 @@ impl Group {
     fn timed_out(&self, call: Call, peer: usize) -> Status {
         let timeout = self.settings.timeout;
         let rank = self.rank();
-        // Every rank gets this error, so it says whose call it is about.
+        // Every rank gets this behind the name of its own call, so it says whose call it is about.
         status!(
             DeadlineExceeded,
-            "{call} on rank {rank}: timed out after {timeout:?} waiting for rank {peer}"
+            "rank {rank} timed out after {timeout:?} waiting for rank {peer} in its {call}"
         )
     }
 }

@@ -6,7 +6,7 @@ use crate::request::Request;
 use crate::worker::Worker;
 use crate::{Group, ReduceOp};
 use rondel_simd::Element;
-use rondel_status::{Result, Status, status};
+use rondel_status::{Result, Status, ensure, status};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -33,12 +33,18 @@ impl Group {
         work: impl FnOnce(&mut Group) -> Result<B> + Send + 'static,
     ) -> Request<B> {
         let (promise, request) = Request::new();
+        if self.mailbox().is_inherited() {
+            // The worker's thread is the parent's, and every call here fails at once.
+            promise.set(work(self));
+            return request;
+        }
         let settings = Settings { interrupt: None, ..self.settings.clone() };
         let view = || Group {
             worker: None,
             engine: None,
             handle: self.handle.clone(),
             settings: settings.clone(),
+            is_in_background: true,
         };
         let worker = match self.worker.take().map_or_else(|| Worker::spawn(view()), Ok) {
             Ok(worker) => self.worker.insert(worker),
@@ -167,14 +173,20 @@ impl Group {
     /// The engine, once the background thread is done with it.
     #[inline]
     pub(crate) fn engine(&mut self) -> Result<&mut Engine> {
+        self.mailbox().check_process()?;
         if self.engine.is_none() {
-            self.recall();
+            self.recall()?;
         }
         self.engine.as_deref_mut().ok_or_else(|| status!(Internal, "a started call lost the group"))
     }
 
     #[cold]
-    fn recall(&mut self) {
+    fn recall(&mut self) -> Result<()> {
+        ensure!(
+            !self.mailbox().is_inherited(),
+            FailedPrecondition,
+            "the group is busy in the process from which this one was forked"
+        );
         let (promise, request) = Request::new();
         match &self.worker {
             Some(worker) => worker.push(Box::new(|view| promise.set(Ok(view.engine.take())))),
@@ -182,6 +194,7 @@ impl Group {
         }
         self.engine = self.block_on(request).ok().flatten();
         self.apply_settings();
+        Ok(())
     }
 
     /// Waits for a request. An interrupt aborts the group, which ends the request.

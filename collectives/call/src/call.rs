@@ -36,6 +36,8 @@ kinds! {
     Send "send",
     Recv "recv",
     AllToAllUneven "all_to_all_uneven",
+    Regroup "regroup",
+    Newcomers "newcomers",
 }
 
 /// All that the ranks' calls must have in common. It prints as errors show it.

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rondel_sync::Deadline;
-use socket2::{SockAddr, Socket, Type};
+use socket2::{SockAddr, Type};
 
 use crate::handshake::{
     CHALLENGE, CHECK_INTERVAL, Credentials, HELLO, Hello, MAGIC, PROOF, VERSION, Verdict,
     configure, encode, proofs_match, prove, words,
 };
 use crate::link::{Link, MAX_MESSAGE, Pipe};
-use crate::sys::{self, Watch};
+use crate::sys::{self, Socket, Watch};
 
 /// A connection that has not finished its hello by then is dropped.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
@@ -33,7 +33,7 @@ pub struct Request {
 }
 
 impl Request {
-    fn challenge(socket: Socket, local: bool) -> io::Result<Self> {
+    fn challenge(socket: Arc<Socket>, local: bool) -> io::Result<Self> {
         configure(&socket, local)?;
         let mut transcript = [0; _];
         transcript[..CHALLENGE].copy_from_slice(&encode(&[
@@ -43,7 +43,6 @@ impl Request {
             sys::random()?,
         ]));
         sys::send(&socket, &[IoSlice::new(&transcript[..CHALLENGE])], None)?;
-        let socket = Arc::new(socket);
         let hello = Hello::default();
         let expires = HELLO_TIMEOUT.into();
         Ok(Self { socket, hello, transcript, filled: CHALLENGE, memory: None, expires })
@@ -78,16 +77,18 @@ pub struct Acceptor {
     listeners: Vec<Arc<Socket>>,
     waiting: VecDeque<Request>,
     pub credentials: Credentials,
-    rank: usize,
-    size: usize,
+    /// What diallers must call this process.
+    name: u64,
+    /// How many connections may be waiting to say who they are.
+    max_waiting: usize,
     /// Set when `accept` fails, as it does without descriptors; polling the listener would then
     /// spin.
     accept_error: Option<io::Error>,
 }
 
 /// Listens at an address.
-pub fn listen(address: &SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+pub fn listen(address: &SockAddr) -> io::Result<socket2::Socket> {
+    let socket = socket2::Socket::new(address.domain(), Type::STREAM, None)?;
     // A named port may still be in TIME_WAIT from the last job.
     socket.set_reuse_address(address.as_socket().is_some_and(|address| address.port() != 0))?;
     if address.is_ipv6() {
@@ -95,28 +96,37 @@ pub fn listen(address: &SockAddr) -> io::Result<Socket> {
     }
     socket.bind(address)?;
     socket.listen(4096)?;
+    // Nor must this one's connections keep a port that the system chose from being named later.
+    socket.set_reuse_address(!address.is_unix())?;
     Ok(socket)
 }
 
 impl Acceptor {
+    /// `peers` is how many may dial at once.
     pub fn new(
-        listeners: Vec<Socket>,
+        listeners: Vec<socket2::Socket>,
         credentials: Credentials,
-        rank: usize,
-        size: usize,
+        name: u64,
+        peers: usize,
     ) -> io::Result<Self> {
-        for listener in &listeners {
-            listener.set_nonblocking(true)?;
-        }
-        let listeners = listeners.into_iter().map(Arc::new).collect();
-        Ok(Self {
-            listeners,
+        let mut acceptor = Self {
+            listeners: Vec::new(),
             waiting: VecDeque::new(),
             credentials,
-            rank,
-            size,
+            name,
+            max_waiting: 2 * peers + 64,
             accept_error: None,
-        })
+        };
+        for listener in listeners {
+            acceptor.add_listener(listener)?;
+        }
+        Ok(acceptor)
+    }
+
+    pub fn add_listener(&mut self, listener: socket2::Socket) -> io::Result<()> {
+        listener.set_nonblocking(true)?;
+        self.listeners.push(Socket::new(|| Ok(listener))?);
+        Ok(())
     }
 
     /// Why the last attempt to accept a connection failed, if it did.
@@ -135,18 +145,16 @@ impl Acceptor {
         if self.accept_error.is_some() { CHECK_INTERVAL.into() } else { oldest }
     }
 
-    /// Returns the requests of diallers that have proved to be ranks of this job. Each needs an answer.
+    /// Returns the requests of diallers that have proved to be of this job. Each needs an answer.
     pub fn accept(&mut self) -> Vec<Request> {
-        let limit = 2 * self.size + 64;
+        let limit = self.max_waiting;
         self.accept_error = None;
         for listener in &self.listeners {
+            let is_local = listener.local_addr().is_ok_and(|address| address.is_unix());
             for _ in 0..limit {
-                match listener.accept() {
-                    Ok((socket, address))
-                        if address.as_socket().is_none() && !sys::is_same_user(&socket) => {}
-                    Ok((socket, address)) => self
-                        .waiting
-                        .extend(Request::challenge(socket, address.as_socket().is_none())),
+                match Socket::new(|| Ok(listener.accept()?.0)) {
+                    Ok(socket) if is_local && !sys::is_same_user(&socket) => {}
+                    Ok(socket) => self.waiting.extend(Request::challenge(socket, is_local)),
                     Err(error) => {
                         self.accept_error =
                             Some(error).filter(|error| error.kind() != io::ErrorKind::WouldBlock);
@@ -182,15 +190,9 @@ impl Acceptor {
         };
         let refusal = if !proofs_match(prove(&self.credentials, &[said]), proof) {
             Verdict::WrongToken
-        } else if job != self.credentials.job
-            || to != self.rank as u64
-            || max_message > MAX_MESSAGE as u64
+        } else if job != self.credentials.job || to != self.name || max_message > MAX_MESSAGE as u64
         {
             Verdict::OtherJob
-        } else if size != self.size as u64 || from >= size {
-            Verdict::OtherSize
-        } else if from == to {
-            Verdict::DuplicateRank
         } else {
             request.hello = Hello { from, to, size, channel, max_message };
             return Some(request);

@@ -13,13 +13,13 @@ use std::time::Duration;
 use hmac_sha256::HMAC;
 use rondel_status::{Result, Status, status};
 use rondel_sync::Deadline;
-use socket2::{SockAddr, Socket, TcpKeepalive, Type};
+use socket2::{SockAddr, TcpKeepalive, Type};
 
 use crate::link::{Link, Pipe, Stream};
-use crate::sys::{self, Watch};
+use crate::sys::{self, Socket, Watch};
 
 pub const MAGIC: u64 = u64::from_le_bytes(*b"\0rondel\0");
-pub const VERSION: u64 = 3;
+pub const VERSION: u64 = 4;
 
 // The sizes of the messages, in bytes.
 pub const CHALLENGE: usize = 4 * 8;
@@ -56,7 +56,7 @@ pub struct Credentials {
     pub token: Vec<u8>,
 }
 
-/// What a dialler says about itself.
+/// What a dialler says about itself. At the meeting, processes are known by rank, and later by id.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Hello {
     pub from: u64,
@@ -90,11 +90,13 @@ pub enum Verdict {
     OtherSize,
     OtherJob,
     WrongToken,
+    /// The job has formed already, and an invitation follows.
+    Running,
 }
 
-const VERDICTS: [Verdict; 8] = {
+const VERDICTS: [Verdict; 9] = {
     use Verdict::*;
-    [Stream, Pipe, Crossed, Retired, DuplicateRank, OtherSize, OtherJob, WrongToken]
+    [Stream, Pipe, Crossed, Retired, DuplicateRank, OtherSize, OtherJob, WrongToken, Running]
 };
 
 /// Why an exchange on a socket ended.
@@ -191,7 +193,7 @@ pub fn proofs_match(expected: [u8; PROOF], given: &[u8]) -> bool {
 
 /// Opens a connection, with nothing said yet.
 pub fn connect(address: &SockAddr, limit: WaitLimit<'_>) -> Result<Arc<Socket>, Failure> {
-    let socket = Arc::new(Socket::new(address.domain(), Type::STREAM, None)?);
+    let socket = Socket::new(|| socket2::Socket::new(address.domain(), Type::STREAM, None))?;
     configure(&socket, address.is_unix())?;
     // The port that this end is given must not keep a coordinator from binding it.
     socket.set_reuse_address(!address.is_unix())?;
@@ -280,22 +282,26 @@ pub fn introduce(
         .copied()
         .unwrap_or(Verdict::WrongToken)
     {
-        welcome @ (Verdict::Stream | Verdict::Pipe) => Ok(welcome),
+        welcome @ (Verdict::Stream | Verdict::Pipe | Verdict::Running) => Ok(welcome),
         refusal => Err(Failure::Refused(refusal)),
     }
 }
 
-/// Makes a link: in shared memory if the address is local and both ends can map it, else on the
-/// socket itself.
+/// Makes a link: in shared memory if it may be, the address is local and both ends can map it, else on
+/// the socket itself.
 pub fn dial(
     address: &SockAddr,
     credentials: &Credentials,
     hello: Hello,
+    may_share_memory: bool,
     limit: WaitLimit<'_>,
 ) -> Result<Box<dyn Link>, Failure> {
     let socket = connect(address, limit)?;
-    let offer =
-        if address.is_unix() { Pipe::create(&socket, hello.max_message as usize) } else { None };
+    let offer = if may_share_memory && address.is_unix() {
+        Pipe::create(&socket, hello.max_message as usize)
+    } else {
+        None
+    };
     let (pipe, memory) = offer.unzip();
     let verdict = introduce(&socket, credentials, hello, memory.as_ref(), limit)?;
     Ok(hello.link(socket, pipe.filter(|_| verdict == Verdict::Pipe)))

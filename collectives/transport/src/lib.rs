@@ -22,13 +22,12 @@
 //! - A [`Mailbox`] is one group's *message links*, for transfers between two ranks in any order. A
 //!   thread that waits for one polls them likewise, and otherwise a background thread does.
 //! - *Control links* belong to the process's rank, and have a background thread of their own. They
-//!   carry no data: only aborts, heartbeats, departures, and where a rank is.
+//!   carry no data, only the notices of [`rondel_membership`]: heartbeats, aborts and votes.
 
 #[cfg(not(unix))]
 compile_error!("rondel-transport needs a Unix-like system");
 
 mod acceptor;
-mod fault;
 mod handshake;
 mod join;
 mod limits;
@@ -36,6 +35,7 @@ mod link;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
 mod mailbox;
+mod meeting;
 #[allow(unsafe_code)]
 mod memory;
 mod mesh;
@@ -46,7 +46,6 @@ mod node;
 mod sys;
 mod topology;
 
-pub use fault::Fault;
 pub use handshake::Interrupt;
 pub use join::{Join, Transport};
 pub use link::copy::copy_piece;
@@ -54,4 +53,5 @@ pub use mailbox::{Address, Collector, Envelope, Lane, Mailbox, Patience, Sink, S
 pub use memory::SharedBuffer;
 pub use mesh::{Loan, Mesh, ReadOnlyLoan, Signature};
 pub use node::Alarm;
+pub use rondel_membership::{Fault, NodeId};
 pub use topology::Topology;

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
+use rondel_membership::MAX_RANKS;
 use rondel_status::{Result, ensure};
-
-/// The most ranks that a job may have.
-pub const MAX_RANKS: usize = 1 << 16;
 
 /// The limit on a join, and on each call, unless the caller sets another.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);

@@ -8,11 +8,11 @@ use rondel_sync::{model, thread};
 
 use crate::link::buffers::{BUFFERS, Extent};
 use crate::link::flags::{Flags, Word, Words};
-use crate::link::{DEPTH, Want};
+use crate::link::{Closed, DEPTH, Want};
 
 #[derive(Default)]
 struct Memory {
-    words: [[AtomicU64; DEPTH + 3]; 2],
+    words: [[AtomicU64; DEPTH + 4]; 2],
     /// loom reports any two accesses to a cell that the protocol does not order.
     slots: [[UnsafeCell<()>; DEPTH]; 2],
     buffers: [UnsafeCell<()>; BUFFERS],
@@ -31,6 +31,7 @@ impl Shared {
             Word::Consumed => DEPTH,
             Word::Asleep => DEPTH + 1,
             Word::Loan => DEPTH + 2,
+            Word::Closed => DEPTH + 3,
         }]
     }
 }
@@ -69,7 +70,7 @@ fn send(end: &mut Flags<Shared>) -> Option<bool> {
 }
 
 fn recv(end: &mut Flags<Shared>) -> Option<bool> {
-    let (slot, _) = end.arrived()?;
+    let (slot, _) = end.next_message().ok()??;
     end.words.0.slots[end.peer()][slot].with(|_| ());
     let buffer = end.words.0.named[end.peer()][slot].get();
     end.words.0.buffers[buffer].with(|_| ());
@@ -96,6 +97,29 @@ fn a_sleeping_sender_sees_the_room_or_is_woken() {
         a.doze(Want { message: false, room: true });
         let sent = send(&mut a).is_some();
         assert!(receiver.join().unwrap() || sent);
+    });
+}
+
+#[test]
+fn a_sleeper_sees_the_close_or_is_woken() {
+    for want in [Want { message: true, room: false }, Want { message: false, room: true }] {
+        model(move || {
+            let [a, b] = ends();
+            let closer = thread::spawn(move || a.close());
+            b.doze(want);
+            let seen = b.has_peer_closed();
+            assert!(closer.join().unwrap() || seen);
+        });
+    }
+}
+
+#[test]
+fn a_close_hides_no_message() {
+    model(|| {
+        let [mut a, mut b] = ends();
+        let sender = thread::spawn(move || send(&mut a).map(|_| a.close()));
+        assert_ne!(b.next_message(), Err(Closed));
+        sender.join().unwrap();
     });
 }
 

@@ -1,9 +1,5 @@
 //! Where the ranks of a job are, and what follows from that for a group.
 
-use std::net::SocketAddr;
-
-use socket2::SockAddr;
-
 use crate::link::Pipe;
 
 /// The memory for the messages that one rank has in flight on all its links, a slot deep.
@@ -14,21 +10,6 @@ const LARGEST_MESSAGE: usize = 256 << 10;
 const SMALLEST_MESSAGE: usize = 4 << 10;
 /// No algorithm keeps more streams than this busy at once.
 const BUSY_STREAMS: usize = 8;
-
-/// What is known about one rank of the job.
-#[derive(Clone, Debug)]
-pub(crate) struct Member {
-    /// The lowest rank on the same host.
-    pub host: u64,
-    /// The lowest rank that shares memory with this one.
-    pub memory_domain: usize,
-    /// Whether it shares its cores with more ranks than there are cores.
-    pub oversubscribed: bool,
-    /// Its local socket, where the system has those.
-    pub local: Option<SockAddr>,
-    /// Its TCP listener, if any link of the job needs TCP.
-    pub tcp: Option<SocketAddr>,
-}
 
 /// The size of a message among ranks on these hosts.
 fn max_message(host_sizes: &[usize]) -> usize {
@@ -122,16 +103,8 @@ impl Topology {
         self.max_message
     }
 
-    /// The ranks to which `rank` keeps control links: those a power of two away, in either
-    /// direction.
+    /// The ranks to which `rank` keeps control links.
     pub fn watched_by(&self, rank: usize) -> Vec<usize> {
-        let size = self.by_host.len();
-        let distances =
-            (0..usize::BITS).map(|bit| 1 << bit).take_while(|&distance| distance < size);
-        let mut ranks: Vec<_> =
-            distances.flat_map(|d| [(rank + d) % size, (rank + size - d) % size]).collect();
-        ranks.sort_unstable();
-        ranks.dedup();
-        ranks
+        rondel_membership::neighbours(rank, self.size())
     }
 }

@@ -1,14 +1,15 @@
 //! Joining a job.
 
-mod address;
 mod coordinator;
 mod launchers;
 #[cfg(all(test, not(rondel_loom)))]
 mod mutation_tests;
+mod newcomer;
 #[allow(unsafe_code)]
 mod pmi;
 mod roster;
 mod settings;
+mod star;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
 mod waiting;
@@ -20,18 +21,22 @@ use std::time::Duration;
 
 use rondel_status::{Result, ResultExt, ensure, status};
 
+use self::coordinator::{Met, TIME_TO_TELL};
+use self::roster::Joined;
 pub use self::settings::Transport;
 use self::settings::{Meeting, Settings};
 use self::waiting::{Progress, Waiter};
 use crate::handshake::{Interrupt, WaitLimit};
 use crate::limits::check_job_size;
 use crate::mesh::Mesh;
-use crate::node::Node;
 
 type Report = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// One rank's way into a job. Rank 0 is the *coordinator*: it listens until all have come, and
 /// tells each where the others are. After that it has no special role.
+///
+/// If the job is running already and [takes newcomers](Mesh::applicants), the join ends at its next
+/// regroup, and the rank and the size that it was given are of no account.
 pub struct Join {
     settings: Settings,
     interrupt: Option<Interrupt>,
@@ -47,8 +52,18 @@ impl Join {
 
     /// Reads what the innermost launcher set, and the `RONDEL_*` variables. With no launcher, the
     /// job has one rank.
+    ///
+    /// If a `RONDEL_*` variable is wrong, this takes up to two seconds to tell the other ranks.
     pub fn from_env() -> Result<Self> {
-        launchers::from_env().map(Self::with)
+        let (settings, tuned) = launchers::from_env()?;
+        let mut join = Self::with(settings);
+        if let Err(cause) = &tuned
+            && join.size() > 1
+        {
+            _ = join
+                .wait(|it, waiter| coordinator::decline(it, cause, waiter.within(TIME_TO_TELL)));
+        }
+        tuned.map(|()| join)
     }
 
     fn with(settings: Settings) -> Self {
@@ -148,32 +163,38 @@ impl Join {
     }
 
     /// Waits for every rank, and returns the mesh of the whole job. Some ranks may still be making
-    /// their links, so the first call on it should be a barrier.
+    /// their links, so the first call on it should be a barrier, unless it is a
+    /// [newcomer's](Mesh::is_newcomer).
     pub fn connect(mut self) -> Result<Mesh> {
         let rank = self.rank();
         let size = self.size();
         check_job_size(size)?;
         ensure!(rank < size, InvalidArgument, "rank {rank} is not in a job of {size}");
         let failed = format!("{} could not join its job", self.describe());
-        let node = self.wait(|settings, waiter| {
-            if size == 1 {
-                return Ok(Node::threads(1)?.remove(0));
-            }
-            if let Meeting::Pmi(fd) = settings.meeting {
-                pmi::arrange(settings, fd, waiter)
-                    .context(|| "asking MPICH's process manager where to meet")?;
-            }
-            roster::form(settings, waiter)
-        });
-        node.and_then(|node| Mesh::of_job(node, self.settings.timeout, self.interrupt))
-            .context(|| failed)
+        let timeout = self.settings.timeout;
+        let mesh = if size == 1 {
+            Mesh::threads(1).map(|mut meshes| meshes.remove(0))
+        } else {
+            self.wait(join_job).and_then(|Joined { node, group, reception }| {
+                Mesh::of_job(node, group, Some(reception), timeout, self.interrupt.clone())
+            })
+        };
+        let mut mesh = mesh.context(|| failed)?;
+        mesh.set_timeout(timeout);
+        mesh.set_interrupt(self.interrupt);
+        Ok(mesh)
     }
 
     /// Runs `work`, whose waits obey the time-out and the interrupt, and are reported.
     fn wait<T>(&mut self, work: impl FnOnce(&mut Settings, Waiter<'_>) -> Result<T>) -> Result<T> {
         let progress = Progress::new();
         let this_rank = self.describe();
+        let end_file = self.settings.end_file.clone();
         let check = || {
+            // The file's removal tells the launcher that this rank was never admitted.
+            let has_ended =
+                end_file.as_ref().is_some_and(|file| std::fs::remove_file(file).is_ok());
+            ensure!(!has_ended, Cancelled, "the job has finished without this rank");
             if let Some(report) = &self.on_wait
                 && let Some(awaited) = progress.due_report()
             {
@@ -191,6 +212,26 @@ impl Join {
             Some(variables) => format!("rank {rank} of {size} (from {variables})"),
             None => format!("rank {rank} of {size}"),
         }
+    }
+}
+
+fn join_job(settings: &mut Settings, waiter: Waiter<'_>) -> Result<Joined> {
+    if let Meeting::Pmi(fd) = settings.meeting {
+        pmi::arrange(settings, fd, waiter)
+            .context(|| "asking MPICH's process manager where to meet")?;
+    }
+    loop {
+        match coordinator::meet(settings, waiter)? {
+            Met::Founders(star) => {
+                return roster::form(settings, &star, waiter).inspect_err(|cause| star.fail(cause));
+            }
+            Met::Members(invitation, own_address) => {
+                if let Some(joined) = newcomer::apply(settings, invitation, own_address, waiter)? {
+                    return Ok(joined);
+                }
+            }
+        }
+        waiter.limit.poll(&mut []).map_err(|failure| waiter.explain(failure))?;
     }
 }
 

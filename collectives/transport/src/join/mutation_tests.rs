@@ -11,7 +11,7 @@ use proptest::prelude::*;
 use rondel_status::{Code, Result};
 
 use super::Join;
-use super::coordinator::Star;
+use super::coordinator::{Met, meet};
 use super::waiting::{Progress, Waiter};
 use crate::acceptor::Acceptor;
 use crate::handshake::{MAGIC, VERSION, WaitLimit, decode, encode};
@@ -45,7 +45,10 @@ fn finish(mut socket: TcpStream, bytes: &[u8]) {
 /// A member's first round, which dials nobody but the coordinator.
 fn first_round(mut join: Join, check: &dyn Fn() -> Result<()>) -> Result<Vec<[u64; 1]>> {
     let waiter = Waiter { limit: WaitLimit { check, ..limit() }, progress: &Progress::new() };
-    Star::form(&mut join.settings, waiter)?.all_gather([7])
+    match meet(&mut join.settings, waiter)? {
+        Met::Founders(star) => star.all_gather([7]),
+        Met::Members(..) => Err(rondel_status::status!(DataLoss, "an invitation")),
+    }
 }
 
 proptest! {
@@ -76,7 +79,7 @@ proptest! {
 
         let words: Vec<_> = decode(&damaged).collect();
         let sound = damaged.len() == hello.len()
-            && matches!(words[..], [MAGIC, VERSION, _, 1 | 2, 0, 3, ..])
+            && matches!(words[..], [MAGIC, VERSION, _, _, 0, ..])
             && words[2] == job
             && words[7] <= MAX_MESSAGE as u64;
         prop_assert_eq!(admitted.len(), usize::from(damaged == hello || sound && signed_afterwards));
@@ -121,7 +124,7 @@ fn a_coordinator_names_a_member_that_breaks_off_a_round() {
     let first = join(0, 2, &listener);
     let mut second = join(1, 2, &listener);
     let first = thread::spawn(|| first_round(first.listener(listener), &|| Ok(())));
-    second.wait(|settings, waiter| Star::form(settings, waiter).map(drop)).unwrap();
+    second.wait(|settings, waiter| meet(settings, waiter).map(drop)).unwrap();
     let error = first.join().unwrap().unwrap_err();
     assert!(error.code() == Code::Unavailable && error.message().contains("rank 1"), "{error}");
 }

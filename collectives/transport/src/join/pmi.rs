@@ -4,13 +4,12 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use rondel_status::{Result, ensure, status};
-use socket2::Socket;
 
-use super::address::{host_and_port, split_port};
 use super::coordinator;
 use super::settings::{Meeting, Settings};
 use super::waiting::Waiter;
-use crate::sys::{self, Watch};
+use crate::meeting::{host_and_port, split_port};
+use crate::sys::{self, Socket, Watch};
 
 const MAX_LINE: usize = 4096;
 
@@ -50,11 +49,12 @@ impl Manager<'_> {
     }
 }
 
-fn open(fd: i32) -> Result<Socket> {
+fn open(fd: i32) -> Result<Arc<Socket>> {
     ensure!(fd >= 0, InvalidArgument, "PMI_FD={fd} is not a descriptor");
     // SAFETY: the launcher leaves this descriptor open for the life of the process. It is only
     // duplicated, which fails cleanly if it is closed.
-    let socket = Socket::from(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?);
+    let inherited = unsafe { BorrowedFd::borrow_raw(fd) };
+    let socket = Socket::new(|| Ok(inherited.try_clone_to_owned()?.into()))?;
     ensure!(socket.local_addr().is_ok(), InvalidArgument, "PMI_FD={fd} is not a socket");
     Ok(socket)
 }
@@ -69,7 +69,7 @@ pub fn local_job(fd: i32) -> Option<String> {
 
 /// Replaces [`Meeting::Pmi`] by a real place.
 pub fn arrange(settings: &mut Settings, fd: i32, waiter: Waiter<'_>) -> Result<()> {
-    let manager = Manager { socket: Arc::new(open(fd)?), waiter };
+    let manager = Manager { socket: open(fd)?, waiter };
     let once = "the manager serves one join; set MASTER_ADDR for more";
     manager
         .ask("init pmi_version=1 pmi_subversion=1", "cmd")

@@ -4,24 +4,33 @@
 //! 2. Each probes those sockets. The lowest rank that it reaches stands for its *host*.
 //! 3. If any link needs TCP, each listens on the address that reached the coordinator, and tells
 //!    the others.
+//! 4. Each says that it is ready.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
-use rondel_status::{Result, ResultExt, ensure};
+use rondel_membership::{Member, NodeId, View};
+use rondel_status::{Result, ensure};
 use socket2::Socket;
 
-use super::address::{listen_at, resolve, split_port};
-use super::coordinator::Star;
 use super::settings::{Settings, Transport};
+use super::star::Star;
 use super::waiting::Waiter;
 use crate::acceptor::{self, Acceptor};
 use crate::handshake::{self, Credentials};
 use crate::limits::MIN_HEARTBEAT_TIMEOUT;
-use crate::node::Node;
+use crate::meeting::{PeerAddress, Reception};
+use crate::node::{Group, Identity, Node};
 use crate::sys;
-use crate::topology::Member;
+
+/// A process that is in its job.
+pub struct Joined {
+    pub node: Node,
+    pub group: Arc<Group>,
+    pub reception: Reception,
+}
 
 /// What a rank says in the second round.
 struct Placement {
@@ -44,8 +53,7 @@ fn unpack(high: u64, low: u64) -> IpAddr {
     Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).to_canonical()
 }
 
-pub fn form(settings: &mut Settings, waiter: Waiter<'_>) -> Result<Node> {
-    let star = Star::form(settings, waiter)?;
+pub fn form(settings: &Settings, star: &Star<'_>, waiter: Waiter<'_>) -> Result<Joined> {
     let rank = settings.rank;
 
     let name = sys::random()?;
@@ -53,16 +61,13 @@ pub fn form(settings: &mut Settings, waiter: Waiter<'_>) -> Result<Node> {
     let [high, low] = pack(star.own_address());
     let own_timeout = settings.heartbeat_timeout.as_millis().try_into().unwrap_or(u64::MAX);
     let names = star.all_gather([name, high, low, own_timeout])?;
-    let [first_name, first_high, first_low, _] = names[0];
+    // Rank 0's random name tells this run from any other of the same job.
+    let [run, first_high, first_low, _] = names[0];
     let longest_timeout = names.iter().map(|&[.., timeout]| timeout).max().unwrap_or(own_timeout);
     let heartbeat_timeout = Duration::from_millis(longest_timeout).max(MIN_HEARTBEAT_TIMEOUT);
-    let local_addresses = Vec::from_iter(names.iter().map(|&[name, ..]| sys::local_address(name)));
 
-    let is_reachable = |&other: &usize| {
-        let address = local_addresses[other].as_ref();
-        address.is_some_and(|address| handshake::connect(address, waiter.limit).is_ok())
-    };
-    let host = (0..rank).find(is_reachable).unwrap_or(rank);
+    let host =
+        (0..rank).find(|&other| is_on_this_host(Some(names[other][0]), waiter)).unwrap_or(rank);
     let shares_memory = local.is_some() && settings.transport != Transport::Tcp;
     let (first_core, cores) = sys::affinity();
     let words = [host, first_core, cores, shares_memory.into()].map(|word| word as u64);
@@ -72,43 +77,71 @@ pub fn form(settings: &mut Settings, waiter: Waiter<'_>) -> Result<Node> {
         shares_memory: shares == 1,
     };
     let placements = Vec::from_iter(star.all_gather(words)?.into_iter().map(placement));
+    let mut members = members(&placements, names.iter().map(|&[name, ..]| name));
 
-    let mut domains = HashMap::new();
-    let mut members = Vec::new();
-    for (rank, (placement, local)) in placements.iter().zip(local_addresses).enumerate() {
-        let host = placement.host;
-        let memory_domain =
-            if placement.shares_memory { *domains.entry(host).or_insert(rank) } else { rank };
-        members.push(Member { host, memory_domain, oversubscribed: false, local, tcp: None });
-    }
-    members[rank].oversubscribed = is_oversubscribed(&placements, rank);
-
+    let address = PeerAddress {
+        advertised: settings.advertise.clone(),
+        // A rank that came over loopback is on rank 0's host, which other hosts know by rank 0's
+        // address.
+        reached: match star.own_address() {
+            own if own.is_loopback() => unpack(first_high, first_low),
+            own => own,
+        },
+        meeting_port: star.port(),
+    };
     let mut listeners = Vec::from_iter(local.filter(|_| shares_memory));
     let domain = members[rank].memory_domain;
     if let Some(apart) = members.iter().position(|member| member.memory_domain != domain) {
         ensure!(
             settings.transport != Transport::Shm,
             FailedPrecondition,
-            "the transport shm was asked for, but rank {apart} shares no memory with this rank"
+            "the transport shm was asked for, but rank {apart} shares no memory with rank {rank}"
         );
-        // A rank that came over loopback is on rank 0's host, which other hosts know by rank 0's
-        // address.
-        let reached = match star.own_address() {
-            own if own.is_loopback() => unpack(first_high, first_low),
-            own => own,
-        };
-        let (listener, address) = listen(settings, reached, star.port(), waiter)?;
+        let (listener, tcp) = listen_for_peers(&address, waiter)?;
         listeners.push(listener);
-        let [high, low] = pack(address.ip());
-        let addresses = star.all_gather([high, low, address.port().into()])?;
+        let [high, low] = pack(tcp.ip());
+        let addresses = star.all_gather([high, low, tcp.port().into()])?;
         for (member, [high, low, port]) in members.iter_mut().zip(addresses) {
             member.tcp = Some(SocketAddr::new(unpack(high, low), port as u16));
         }
     }
-    // Rank 0's random name tells this run from any other of the same job.
-    let credentials = Credentials { job: first_name, token: settings.token.clone() };
-    let acceptor = Acceptor::new(listeners, credentials, rank, settings.size)?;
-    Node::process(rank, members, acceptor, heartbeat_timeout)
+
+    let identity = Identity {
+        member: members[rank],
+        is_oversubscribed: is_oversubscribed(&placements, rank),
+        shares_buffers: members.iter().filter(|member| member.memory_domain == domain).count() > 1,
+        heartbeat_timeout,
+    };
+    let credentials = Credentials { job: run, token: settings.token.clone() };
+    let acceptor = Acceptor::new(listeners, credentials, identity.member.id.0, settings.size)?;
+    let node = Node::process(identity, acceptor)?;
+    let group = node.shared.enter(View::of_job(members.into()))?;
+    let reception = settings.reception(run, address);
+    star.all_gather([0])?;
+    Ok(Joined { node, group, reception })
+}
+
+/// The ranks, with the names of their local sockets and as yet no TCP address.
+fn members(placements: &[Placement], names: impl Iterator<Item = u64>) -> Vec<Member> {
+    let mut domains = HashMap::new();
+    let member = |(rank, (placement, name)): (usize, (&Placement, u64))| {
+        let Placement { host, shares_memory, .. } = *placement;
+        let domain = if shares_memory { *domains.entry(host).or_insert(rank) } else { rank };
+        Member {
+            id: NodeId::founder(rank),
+            host,
+            memory_domain: domain as u64,
+            local: shares_memory.then_some(name),
+            tcp: None,
+        }
+    };
+    placements.iter().zip(names).enumerate().map(member).collect()
+}
+
+/// Whether this process reaches the local socket of that name.
+pub fn is_on_this_host(name: Option<u64>, waiter: Waiter<'_>) -> bool {
+    let address = name.and_then(sys::local_address);
+    address.is_some_and(|address| handshake::connect(&address, waiter.limit).is_ok())
 }
 
 /// Whether more ranks run on this rank's cores than there are cores.
@@ -121,27 +154,7 @@ fn is_oversubscribed(placements: &[Placement], rank: usize) -> bool {
 }
 
 /// Makes this rank's TCP listener, and gives the address to tell its peers.
-fn listen(
-    settings: &Settings,
-    reached: IpAddr,
-    coordinators_port: Option<u16>,
-    waiter: Waiter<'_>,
-) -> Result<(Socket, SocketAddr)> {
-    let mut address = match settings.advertise.as_deref().map(split_port) {
-        Some((host, port)) => {
-            let look_up = || Ok(resolve(host, port.unwrap_or(0))?);
-            waiter.retry(format_args!("the name {host}"), look_up)?[0]
-        }
-        None => SocketAddr::new(reached, 0),
-    };
-    let listen =
-        || listen_at(&[address], address.port()).context(|| format!("listening on {address}"));
-    let port_of = |listener: &Socket| Some(listener.local_addr().ok()?.as_socket()?.port());
-    let mut listener = listen()?;
-    // The job's next join needs the coordinator's port again.
-    if address.port() == 0 && port_of(&listener) == coordinators_port {
-        listener = listen()?;
-    }
-    address.set_port(port_of(&listener).unwrap_or(0));
-    Ok((listener, address))
+pub fn listen_for_peers(address: &PeerAddress, waiter: Waiter<'_>) -> Result<(Socket, SocketAddr)> {
+    let name = address.advertised.as_deref().unwrap_or_default();
+    address.listen(waiter.retry(format_args!("the name {name}"), || Ok(address.look_up()?))?)
 }

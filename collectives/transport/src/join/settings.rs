@@ -1,5 +1,6 @@
 //! What a rank knows before it joins.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use socket2::Socket;
 
 use crate::handshake::Credentials;
 use crate::limits::{DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_TIMEOUT};
+use crate::meeting::{Endpoint, PeerAddress, Reception, port_of_job, split_port};
 use crate::sys;
 
 /// What carries data between processes.
@@ -66,6 +68,8 @@ pub struct Settings {
     pub origin: Option<String>,
     pub timeout: Duration,
     pub heartbeat_timeout: Duration,
+    /// The launcher that has restarted this rank makes this file if the job finishes.
+    pub end_file: Option<PathBuf>,
 }
 
 impl Settings {
@@ -83,7 +87,42 @@ impl Settings {
             origin: None,
             timeout: DEFAULT_TIMEOUT,
             heartbeat_timeout: DEFAULT_HEARTBEAT_TIMEOUT,
+            end_file: None,
         }
+    }
+
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        let tcp =
+            |host: &str, port| Endpoint::Tcp { host: host.into(), port, one_host: self.one_host };
+        let Meeting::Tcp(address) = &self.meeting else {
+            let local = sys::local_address(self.credentials().job);
+            return Ok(
+                local.map_or_else(|| tcp("127.0.0.1", port_of_job(&self.job)), Endpoint::Local)
+            );
+        };
+        match split_port(address) {
+            (host, Some(port)) if !host.is_empty() => Ok(tcp(host, port)),
+            _ => bail!(
+                InvalidArgument,
+                "the coordinator's address {address:?} is not of the form host:port"
+            ),
+        }
+    }
+
+    pub fn reception(&self, run: u64, address: PeerAddress) -> Reception {
+        // Rank 0 may have been given port 0, or a listener in place of an address.
+        let endpoint = match (self.endpoint(), address.meeting_port) {
+            (Ok(Endpoint::Tcp { host, one_host, .. }), Some(port)) => {
+                Endpoint::Tcp { host, port, one_host }
+            }
+            (Ok(endpoint), _) => endpoint,
+            (Err(_), port) => {
+                let host = address.reached.to_string();
+                Endpoint::Tcp { host, port: port.unwrap_or(0), one_host: self.one_host }
+            }
+        };
+        let allows_tcp = self.transport != Transport::Shm;
+        Reception { endpoint, credentials: self.credentials(), run, address, allows_tcp }
     }
 
     pub fn credentials(&self) -> Credentials {

@@ -2,7 +2,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread::{self, JoinHandle};
 
-use rondel_status::{Code, status};
+use rondel_status::{Code, Status, status};
 
 use super::*;
 use crate::handshake::VERSION;
@@ -33,7 +33,7 @@ fn strangers_are_turned_away_without_harm() {
         (member(1, 3).token("guess"), Code::Unauthenticated),
         (member(1, 3).token(""), Code::Unauthenticated),
         (member(1, 3).job("theirs"), Code::FailedPrecondition),
-        (member(1, 4), Code::InvalidArgument),
+        (member(3, 4), Code::InvalidArgument),
     ] {
         assert_eq!(stranger.connect().unwrap_err().code(), code);
     }
@@ -115,4 +115,48 @@ fn a_waiting_rank_says_whom_it_awaits_and_why() {
     assert!(reports.iter().any(|text| text == format!("{start} rank 2")));
     let meshes = [first, second, member(2)].map(|rank| rank.join().unwrap());
     assert!(meshes.iter().all(Result::is_ok));
+}
+
+/// Every rank's error, when rank 1 is `odd`. The last rank may come only after that has failed.
+fn errors_with(odd: impl FnOnce(Join) -> Join, is_last_late: bool) -> Vec<Status> {
+    let (first, address) = coordinator(4);
+    let member = |rank| Join::new(rank, 4, &address).job("ours").token("secret");
+    let mut ranks = vec![spawn(first), spawn(odd(member(1))), spawn(member(2))];
+    while is_last_late && !ranks[1].is_finished() {
+        thread::sleep(Duration::from_millis(1));
+    }
+    ranks.push(spawn(member(3).transport(Transport::Tcp)));
+    ranks.into_iter().map(|rank| rank.join().unwrap().unwrap_err()).collect()
+}
+
+#[track_caller]
+fn assert_all_told(errors: &[Status], code: Code, cause: &str) {
+    for rank in [0, 2, 3] {
+        let error = &errors[rank];
+        assert!(error.code() == code && error.message().contains(cause), "rank {rank}: {error}");
+    }
+}
+
+#[test]
+fn a_rank_that_fails_in_a_round_tells_the_others_why() {
+    let errors = errors_with(|join| join.transport(Transport::Shm), false);
+    assert_all_told(&errors, Code::FailedPrecondition, "rank 1 failed: the transport shm was");
+
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let errors = errors_with(|join| join.advertise(taken.local_addr().unwrap().to_string()), false);
+    assert_all_told(&errors, Code::AlreadyExists, "rank 1 failed: listening on 127.0.0.1");
+}
+
+#[test]
+fn a_rank_that_fails_before_the_start_tells_even_one_that_comes_later() {
+    let expect_five = |mut join: Join| {
+        join.settings.size = 5;
+        join
+    };
+    let errors = errors_with(expect_five, true);
+    assert_all_told(
+        &errors,
+        Code::InvalidArgument,
+        "rank 1 failed: it expects 5 ranks, and rank 0 4",
+    );
 }

@@ -46,6 +46,12 @@ pub struct Waiter<'a> {
 }
 
 impl Waiter<'_> {
+    /// The same, with no more time than this.
+    pub fn within(self, time: Duration) -> Self {
+        let deadline = self.limit.deadline.min(time.into());
+        Self { limit: WaitLimit { deadline, ..self.limit }, ..self }
+    }
+
     /// Notes whom the next waits are for.
     pub fn expect(&self, awaited: impl Display) {
         self.progress.awaited.replace(awaited.to_string());

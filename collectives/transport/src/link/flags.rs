@@ -9,6 +9,9 @@
 //! consumes fences and then reads that word. So one of the two sees the other, and no wake-up is
 //! lost.
 //!
+//! **Closing.** A side that leaves sets its `Closed` word, and wakes the other as a message would. The
+//! other looks for a message once more after it has seen that word, so that it misses none.
+//!
 //! **Loans.** A side opens its `Loan` word while the other may read its caller's memory. A thread
 //! *pins* the loan around each bounded access, and the owner does not leave while it is pinned. A
 //! process cannot be waited for, since it may be stopped; it reads, and then checks that the loan
@@ -19,7 +22,7 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 use rondel_sync::atomic::fence;
 
 use super::buffers::{BUFFERS, Buffers, Extent};
-use super::{DEPTH, Want};
+use super::{Closed, DEPTH, Want};
 
 /// A word that belongs to one side.
 #[derive(Clone, Copy)]
@@ -27,6 +30,7 @@ pub enum Word {
     Flag(usize),
     Consumed,
     Asleep,
+    Closed,
     Loan,
 }
 
@@ -154,7 +158,7 @@ impl<W: Words> Flags<W> {
 
     /// The peer's slot and the tag of the next message, if it has come.
     #[inline]
-    pub fn arrived(&mut self) -> Option<(usize, u8)> {
+    fn arrived(&mut self) -> Option<(usize, u8)> {
         let slot = slot(self.consumed.count);
         // Acquire: orders the message's contents, and the reads that the receipt speaks of.
         let flag = self.words.load(self.peer(), Word::Flag(slot), Acquire);
@@ -163,6 +167,27 @@ impl<W: Words> Flags<W> {
         }
         self.acknowledge(Receipt::from_bits(flag));
         Some((slot, (flag >> TAG_SHIFT) as u8))
+    }
+
+    /// Like [`arrived`](Self::arrived), but fails once the peer has closed and all has been received.
+    #[inline]
+    pub fn next_message(&mut self) -> Result<Option<(usize, u8)>, Closed> {
+        match self.arrived() {
+            None if self.has_peer_closed() => self.arrived().map(Some).ok_or(Closed),
+            message => Ok(message),
+        }
+    }
+
+    /// Says that this side does no more. Returns whether the peer must be woken.
+    pub fn close(&self) -> bool {
+        self.words.store(self.side, Word::Closed, 1, Release);
+        self.rouse(WANTS_MESSAGE | WANTS_ROOM)
+    }
+
+    #[inline]
+    pub fn has_peer_closed(&self) -> bool {
+        // Acquire: its flags then show all that it has sent.
+        self.words.load(self.peer(), Word::Closed, Acquire) != 0
     }
 
     /// Frees the slot of the message that arrived, and swaps its buffer if it has one. Returns whether

@@ -8,21 +8,20 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rondel_sync::Mutex;
-use socket2::Socket;
 
 use super::buffers::{BUFFERS, Extent, SPACING, Temperature};
 use super::copy::{copy, copy_and_prefetch};
 use super::flags::{Flags, Word, Words};
 use super::stores::Stores;
 use super::{Closed, DEPTH, Head, Link, Want};
-use crate::sys::{self, Waker, Watch};
+use crate::sys::{self, Socket, Waker, Watch};
 
 /// A side's control words and slots.
-const SIDE_BYTES: usize = (3 + DEPTH) * SPACING;
+const SIDE_BYTES: usize = (4 + DEPTH) * SPACING;
 /// The buffers start on a page.
 const BUFFERS_AT: usize = (2 * SIDE_BYTES).next_multiple_of(4 << 10);
 const HEAD_AT: usize = size_of::<u64>();
@@ -60,7 +59,8 @@ impl Memory {
             Word::Consumed => 0,
             Word::Asleep => 1,
             Word::Loan => 2,
-            Word::Flag(slot) => 3 + slot % DEPTH,
+            Word::Closed => 3,
+            Word::Flag(slot) => 4 + slot % DEPTH,
         };
         self.map.as_mut_ptr().wrapping_add(side % 2 * SIDE_BYTES + index * SPACING)
     }
@@ -119,13 +119,8 @@ struct Arrival {
 enum Notifier {
     /// The kernel closes a dead process's socket.
     Process(Arc<Socket>),
-    Thread(Arc<ThreadNotifier>),
-}
-
-#[derive(Default)]
-struct ThreadNotifier {
-    wakers: Mutex<[Option<Arc<Waker>>; 2]>,
-    closed: AtomicBool,
+    /// Each side's waker, which it sets before it sleeps.
+    Thread(Arc<Mutex<[Option<Arc<Waker>>; 2]>>),
 }
 
 /// One end of a link in shared memory. One thread allocates both ends of a pair, which must share
@@ -136,7 +131,8 @@ pub struct Pipe {
     notifier: Notifier,
     stores: Stores,
     waiting: Option<Arrival>,
-    closed: bool,
+    /// Whether the peer's process has closed its socket, as one that dies does.
+    has_hung_up: bool,
 }
 
 impl Pipe {
@@ -147,7 +143,7 @@ impl Pipe {
             notifier,
             stores: Stores::default(),
             waiting: None,
-            closed: false,
+            has_hung_up: false,
         }
     }
 
@@ -155,9 +151,9 @@ impl Pipe {
     pub fn pair(max_message: usize) -> io::Result<[Self; 2]> {
         let map =
             Arc::new(MmapRaw::from(MmapOptions::new().len(Memory::len(max_message)).map_anon()?));
-        let notifier = Arc::new(ThreadNotifier::default());
+        let wakers = Arc::new(Mutex::default());
         Ok([0, 1].map(|side| {
-            Self::new(map.clone(), max_message, side, Notifier::Thread(notifier.clone()))
+            Self::new(map.clone(), max_message, side, Notifier::Thread(wakers.clone()))
         }))
     }
 
@@ -213,19 +209,13 @@ impl Pipe {
     fn wake_peer(&self) {
         match &self.notifier {
             Notifier::Process(socket) => sys::notify(socket),
-            Notifier::Thread(notifier) => {
-                let waker = notifier.wakers.lock()[self.flags.peer()].clone();
+            Notifier::Thread(wakers) => {
+                let waker = wakers.lock()[self.flags.peer()].clone();
                 if let Some(waker) = waker {
                     waker.wake();
                 }
             }
         }
-    }
-
-    /// Read before a last look at the flags, which then show all that the peer did.
-    fn is_closed(&self) -> bool {
-        self.closed
-            || matches!(&self.notifier, Notifier::Thread(notifier) if notifier.closed.load(Ordering::Acquire))
     }
 }
 
@@ -242,7 +232,11 @@ impl Link for Pipe {
     fn try_send(&mut self, head: &Head, body: &[u8]) -> Result<bool, Closed> {
         assert!(body.len() <= self.flags.words.max_message);
         let Some(slot) = self.flags.vacant_slot() else {
-            return if self.is_closed() { Err(Closed) } else { Ok(false) };
+            return if self.has_hung_up || self.flags.has_peer_closed() {
+                Err(Closed)
+            } else {
+                Ok(false)
+            };
         };
         let extent = if body.len() > INLINE_BYTES { Some(self.write_buffer(body)?) } else { None };
         let place =
@@ -264,9 +258,8 @@ impl Link for Pipe {
     }
 
     fn try_recv(&mut self, _: usize) -> Result<bool, Closed> {
-        let closed = self.is_closed();
-        let Some((slot, tag)) = self.flags.arrived() else {
-            return if closed { Err(Closed) } else { Ok(false) };
+        let Some((slot, tag)) = self.flags.next_message()? else {
+            return if self.has_hung_up { Err(Closed) } else { Ok(false) };
         };
         self.waiting = Some(if usize::from(tag) <= INLINE_BYTES {
             Arrival { slot, extent: None, len: tag.into() }
@@ -308,8 +301,8 @@ impl Link for Pipe {
         }
         let watch = match &self.notifier {
             Notifier::Process(socket) => Some(Watch::read(socket)),
-            Notifier::Thread(notifier) => {
-                notifier.wakers.lock()[self.flags.side] = Some(waker.clone());
+            Notifier::Thread(wakers) => {
+                wakers.lock()[self.flags.side] = Some(waker.clone());
                 None
             }
         };
@@ -320,7 +313,7 @@ impl Link for Pipe {
     fn disarm(&mut self, signalled: bool) {
         self.flags.wake_up();
         if signalled && let Notifier::Process(socket) = &self.notifier {
-            self.closed |= !sys::drain_notifications(socket);
+            self.has_hung_up |= !sys::drain_notifications(socket);
         }
     }
 
@@ -331,9 +324,7 @@ impl Link for Pipe {
 
 impl Drop for Pipe {
     fn drop(&mut self) {
-        if let Notifier::Thread(notifier) = &self.notifier {
-            // The wakers' lock orders this against a sleeper's `arm`.
-            notifier.closed.store(true, Ordering::Release);
+        if self.flags.close() {
             self.wake_peer();
         }
     }

@@ -5,10 +5,9 @@ use std::io::IoSlice;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use socket2::Socket;
 
 use super::{Closed, DEPTH, Head, Link, Want};
-use crate::sys::{self, Waker, Watch};
+use crate::sys::{self, Socket, Waker, Watch};
 
 const WORD: usize = size_of::<u64>();
 const HEADER: usize = WORD + size_of::<Head>();

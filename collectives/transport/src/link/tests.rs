@@ -7,27 +7,28 @@ use std::sync::Arc;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use rondel_sync::Deadline;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Type};
 
 use super::flags::{Word, Words};
 use super::*;
 use crate::handshake::encode;
 use crate::mutation::{assert_no_huge_allocation, edgy_word, mutate, mutations};
-use crate::sys;
+use crate::sys::{self, Socket};
 
 const MAX: usize = 20_000;
 
 type Ends = [Box<dyn Link>; 2];
 
-fn nonblocking(sockets: [Socket; 2]) -> [Arc<Socket>; 2] {
+fn nonblocking(sockets: [socket2::Socket; 2]) -> [Arc<Socket>; 2] {
     for socket in &sockets {
         socket.set_nonblocking(true).unwrap();
     }
-    sockets.map(Arc::new)
+    sockets.map(|socket| Socket::new(|| Ok(socket)).unwrap())
 }
 
 fn local_sockets() -> [Arc<Socket>; 2] {
-    let sockets: [Socket; 2] = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap().into();
+    let sockets: [socket2::Socket; 2] =
+        socket2::Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap().into();
     for socket in &sockets {
         socket.set_send_buffer_size(1).unwrap();
     }
@@ -46,7 +47,7 @@ fn every_kind() -> Vec<Ends> {
     }
     let mut kinds: Vec<Ends> = vec![
         Pipe::pair(MAX).unwrap().map(|pipe| Box::new(pipe) as _),
-        streams(nonblocking(tcp.map(Socket::from)), false),
+        streams(nonblocking(tcp.map(Into::into)), false),
         streams(local_sockets(), true),
     ];
     if cfg!(target_os = "linux") {

@@ -27,7 +27,7 @@ impl Mailbox {
     /// a copy. Otherwise it does nothing.
     #[inline]
     pub fn try_send(&self, to: usize, label: u32, bytes: &[u8]) -> bool {
-        !self.group.failure.is_cancelled()
+        !self.group.has_failed()
             && self.ports.get(to).is_some_and(|port| port.try_send(label, bytes))
     }
 
@@ -35,8 +35,8 @@ impl Mailbox {
     /// next to come within microseconds.
     #[inline]
     pub fn try_recv(&self, from: usize, label: u32, target: &mut [u8]) -> bool {
-        let polls = if self.node.is_oversubscribed() { 1 } else { POLLS_BEFORE_YIELDING };
-        !self.group.failure.is_cancelled()
+        let polls = if self.node.identity.is_oversubscribed { 1 } else { POLLS_BEFORE_YIELDING };
+        !self.group.has_failed()
             && self
                 .ports
                 .get(from)

@@ -29,6 +29,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
+use rondel_membership::{Fault, NodeId};
 use rondel_status::{Result, Status, status};
 use rondel_sync::{Deadline, Mutex, spin_until};
 
@@ -37,9 +38,8 @@ pub use self::blocking::Patience;
 use self::ports::{Ports, spares_messages};
 pub use self::transfer::{Collector, Envelope, Sink, Source};
 use self::transfer::{Completion, Once, Payload, Repeatedly, VecSink};
-use crate::fault::Fault;
 use crate::memory::SharedBuffer;
-use crate::node::{Alarm, Membership, Shared};
+use crate::node::{Alarm, Group, Shared};
 
 /// A group's transfers between two ranks, and the means to abort it. Clones share it, on any thread.
 ///
@@ -54,23 +54,23 @@ use crate::node::{Alarm, Membership, Shared};
 #[derive(Clone)]
 pub struct Mailbox {
     pub(crate) node: Arc<Shared>,
-    pub(crate) group: Arc<Membership>,
+    pub(crate) group: Arc<Group>,
     ports: Arc<Ports>,
     /// The lanes that have a listener, by the rank that they come from.
     listeners: Arc<Mutex<HashSet<(usize, Lane)>>>,
 }
 
 impl Mailbox {
-    pub(crate) fn new(node: Arc<Shared>, group: Arc<Membership>, max_message: usize) -> Self {
+    pub(crate) fn new(node: Arc<Shared>, group: Arc<Group>, max_message: usize) -> Self {
         let ports = Ports::new(node.clone(), group.clone(), max_message);
-        node.register(&group);
+        node.brief_observer(&group);
         Self { node, group, ports, listeners: Arc::default() }
     }
 
     /// Leaves the group. Peers hear why before they see the links close.
     pub(crate) fn close(&self) {
         self.ports.linger();
-        self.node.retire(&self.group);
+        self.node.leave(&self.group);
         self.ports.close();
     }
 
@@ -83,7 +83,23 @@ impl Mailbox {
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.group.members.len()
+        self.group.view.size()
+    }
+
+    /// Each rank's process.
+    pub fn members(&self) -> Vec<NodeId> {
+        self.group.view.members.iter().map(|member| member.id).collect()
+    }
+
+    /// Whether this is a forked child's copy. Any lock may then be held by a thread that is not there.
+    pub fn is_inherited(&self) -> bool {
+        self.group.is_inherited()
+    }
+
+    /// Fails in a forked child, as all calls there do that could reach another rank.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        self.group.check_process()
     }
 
     /// Sends `payload` under a key of up to 4,000 bytes. `done` runs once it has all left this
@@ -172,7 +188,7 @@ impl Mailbox {
     /// Fails the group's waiting and later calls and transfers, on every rank. Errors keep the code
     /// of `cause`, and name this rank. Only a group's first failure counts, and that is returned.
     pub fn abort(&self, cause: Status) -> Status {
-        let name = self.group.name(self.rank());
+        let name = self.group.own_name();
         self.node.abort(&self.group, cause.context(format_args!("{name} aborted the group")))
     }
 
@@ -190,16 +206,14 @@ impl Mailbox {
     /// Fails with the group's first failure, if it has one.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.group.failure.check()
+        self.group.check()
     }
 
     /// Allocates a zeroed buffer that the ranks on this host can read in place. Only this rank
     /// takes part.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        let Shared { members, rank, buffers, .. } = &*self.node;
-        let domain = members[*rank].memory_domain;
-        let has_neighbour = members.iter().filter(|it| it.memory_domain == domain).count() > 1;
-        SharedBuffer::new(len, (has_neighbour && !self.node.is_threads()).then_some(buffers))
+        let is_shared = self.node.identity.shares_buffers && !self.is_inherited();
+        SharedBuffer::new(len, is_shared.then_some(&self.node.buffers))
     }
 }
 

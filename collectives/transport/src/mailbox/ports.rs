@@ -6,14 +6,14 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use rondel_membership::{Departure, Fault};
 use rondel_status::{Result, Status, ensure, status};
 use rondel_sync::{Deadline, Mutex};
 
 use super::port::{Attention, Owner, Port, Reason};
-use crate::fault::Fault;
 use crate::handshake::Failure;
 use crate::link::Pipe;
-use crate::node::{Departure, Direction, Membership, News, Observer, Shared, join_unless_current};
+use crate::node::{Direction, Group, News, Observer, Shared, join_unless_current};
 use crate::sys::{self, Waker};
 
 /// The limit on a frame, which bounds how long a port's lock is held.
@@ -37,7 +37,7 @@ enum Progress {
 pub struct Ports {
     this: Weak<Self>,
     node: Arc<Shared>,
-    group: Arc<Membership>,
+    group: Arc<Group>,
     max_frame: usize,
     /// By rank.
     ports: Box<[OnceLock<Box<Port>>]>,
@@ -49,13 +49,13 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn new(node: Arc<Shared>, group: Arc<Membership>, max_message: usize) -> Arc<Self> {
+    pub fn new(node: Arc<Shared>, group: Arc<Group>, max_message: usize) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             group.observer.get_or_init(|| this.clone());
             Self {
                 this: this.clone(),
                 max_frame: max_message.min(MAX_FRAME),
-                ports: group.members.iter().map(|_| OnceLock::new()).collect(),
+                ports: group.view.members.iter().map(|_| OnceLock::new()).collect(),
                 node,
                 group,
                 progress: Mutex::new(Progress::Unstarted),
@@ -87,7 +87,7 @@ impl Ports {
         // Under this lock, `close` finds every port that has been opened.
         let mut progress = self.progress.lock();
         self.start(&mut progress)?;
-        let lost = self.group.gone(rank, Departure::Lost);
+        let lost = self.group.view.gone(rank, Departure::Lost);
         let is_new = self.ports[rank].set(Box::new(Port::new(size, lost))).is_ok();
         drop(progress);
 
@@ -118,7 +118,7 @@ impl Ports {
     pub fn linger(&self) {
         let deadline = Deadline::after(LINGER);
         while !self.iter().all(|(_, port)| port.is_flushed())
-            && !self.group.failure.is_cancelled()
+            && !self.group.has_failed()
             && !deadline.has_passed()
         {
             if !self.poll() {
@@ -130,7 +130,7 @@ impl Ports {
     /// Fails every transfer, and ends the progress thread. The group must have failed.
     pub fn close(&self) {
         let progress = std::mem::replace(&mut *self.progress.lock(), Progress::Stopped);
-        if let Err(cause) = self.group.failure.check() {
+        if let Err(cause) = self.group.check() {
             for (_, port) in self.iter() {
                 port.end(&cause, self);
             }
@@ -151,7 +151,7 @@ impl Ports {
                 *progress = Progress::Running(thread.spawn(move || this.serve(&waker))?);
                 Ok(())
             }
-            _ => self.group.failure.check(),
+            _ => self.group.check(),
         }
     }
 
@@ -163,7 +163,7 @@ impl Ports {
             return Ok(());
         }
         let this = self.this.upgrade().expect("a mailbox holds it");
-        self.node.spawn_dialler(self.group.members[rank], move || {
+        self.node.spawn_dialler(&self.group, rank, move || {
             let port = this.get(rank).expect("it is open");
             match this.node.message_link(&this.group, rank, this.max_frame) {
                 Ok(()) => {}
@@ -176,12 +176,12 @@ impl Ports {
     }
 
     fn unreachable(&self, rank: usize, failure: Failure) -> Status {
-        let me = self.group.name(self.group.rank);
-        let peer = self.group.name(rank);
+        let me = self.group.own_name();
+        let peer = self.group.view.name(rank);
         match failure {
             Failure::Fatal(status) => status.context(format_args!("connecting to {peer}")),
             Failure::Io(error) => status!(Unavailable, "{me} cannot connect to {peer}: {error}"),
-            Failure::TimedOut | Failure::Refused(_) => self.group.gone(rank, Departure::Lost),
+            Failure::TimedOut | Failure::Refused(_) => self.group.view.gone(rank, Departure::Lost),
         }
     }
 
@@ -210,7 +210,7 @@ impl Ports {
     fn follow_news(&self) {
         // A rank makes its link before it can go. So these come first, and the links then show all
         // that it has sent.
-        let failure = self.group.failure.check().err();
+        let failure = self.group.check().err();
         let departure = |(rank, _)| Some((rank, self.node.departure(&self.group, rank)?));
         let departures = Vec::from_iter(self.iter().filter_map(departure));
         for (rank, direction, link) in self.node.take_message_links(&self.group) {
@@ -233,8 +233,8 @@ impl Ports {
         for (rank, departure) in departures {
             let port = self.get(rank).expect("it is open");
             // A rank that fails says why before it goes.
-            let cause = self.group.failure.check().err();
-            port.drain(Reason::Known(cause.unwrap_or(self.group.gone(rank, departure))), self);
+            let cause = self.group.check().err();
+            port.drain(Reason::Known(cause.unwrap_or(self.group.view.gone(rank, departure))), self);
         }
     }
 }

@@ -354,7 +354,7 @@ impl Drop for Pins<'_> {
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
         if !self.settled {
-            self.mesh.fail(status!(Internal, "{} gave up", self.mesh.name(self.mesh.rank())));
+            self.mesh.fail(status!(Internal, "it gave up a loan"));
         }
         let threads = self.mesh.is_threads();
         for pipe in (0..self.buffers.len()).filter_map(|peer| self.pipe(peer)) {

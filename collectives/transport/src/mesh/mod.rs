@@ -3,29 +3,27 @@
 #[allow(unsafe_code)]
 mod loan;
 mod pace;
+mod regroup;
 mod wait;
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
+use rondel_membership::{Fault, GroupId, Progress, View};
 use rondel_status::{Result, Status, bail, ensure, status};
-use rondel_sync::{CancelToken, Deadline};
+use rondel_sync::Deadline;
 
 pub use self::loan::{Loan, ReadOnlyLoan};
-use crate::fault::Fault;
-use crate::handshake::{Interrupt, encode};
+use crate::handshake::Interrupt;
 use crate::limits::{DEFAULT_TIMEOUT, check_job_size};
 use crate::link::{Link, Stores, Want};
 use crate::mailbox::Mailbox;
-use crate::node::{DIRECTION_BITS, Membership, Node};
-use crate::sys::{self, Waker};
+use crate::meeting::{Reception, Registrar};
+use crate::node::{Group, Node, inherited};
+use crate::sys;
 use crate::topology::Topology;
-
-/// The id of the group of all ranks.
-const WORLD: u64 = DIRECTION_BITS + 1;
 
 /// The low byte of a head's last word. The rest is the core that the sender is on.
 const PLAIN: u64 = 0;
@@ -48,7 +46,8 @@ pub struct Signature {
 /// Within a [call](Self::begin), a rank sends and receives messages of up to
 /// [`Topology::max_message`] bytes, whose lengths both sides know. A link holds
 /// [`DEPTH`](Self::DEPTH) messages, so ranks can all send before they receive. Every wait ends: on
-/// data, on the group's failure, or at the call's deadline. Any error fails the group on all ranks.
+/// data, on the group's failure, or at the call's deadline. Any error fails the group on all ranks,
+/// and so does not say in which call it came.
 pub struct Mesh {
     links: Vec<Option<Box<dyn Link>>>,
     mailbox: Mailbox,
@@ -56,8 +55,7 @@ pub struct Mesh {
     signature: Signature,
     /// Set by the call's first slow wait, so that a fast call never reads the clock.
     deadline: Option<Deadline>,
-    /// When a spared call gives up, from its first sight of the failure.
-    grace_end: OnceLock<Deadline>,
+    progress: Arc<Progress>,
     timeout: Duration,
     interrupt: Option<Interrupt>,
     pace: pace::Pace,
@@ -65,7 +63,12 @@ pub struct Mesh {
     /// For this rank's own buffer, where peers have read it.
     stores: Stores,
     /// How often each list of members has formed a subgroup.
-    subgroups: HashMap<u64, u64>,
+    subgroups: HashMap<GroupId, u64>,
+    /// Whether this process came to a job that was running, and had completed no call in it before
+    /// this group.
+    is_newcomer: bool,
+    /// The job's own group has it, and its successors.
+    registrar: Option<Registrar>,
     node: Arc<Node>,
 }
 
@@ -76,66 +79,69 @@ impl Mesh {
     /// The meshes of `size` ranks in this process, one for each thread.
     pub fn threads(size: usize) -> Result<Vec<Self>> {
         check_job_size(size)?;
-        Node::threads(size)?
-            .into_iter()
-            .map(|node| Self::of_job(node, DEFAULT_TIMEOUT, None))
-            .collect()
+        let (nodes, view) = Node::threads(size)?;
+        let mesh = |node: Node| {
+            let group = node.shared.enter(view.clone())?;
+            Self::of_job(node, group, None, DEFAULT_TIMEOUT, None)
+        };
+        nodes.into_iter().map(mesh).collect()
     }
 
     pub(crate) fn of_job(
         node: Node,
+        group: Arc<Group>,
+        reception: Option<Reception>,
         timeout: Duration,
         interrupt: Option<Interrupt>,
     ) -> Result<Self> {
-        let rank = node.shared.rank;
-        let members = (0..node.shared.members.len()).collect();
-        Self::new(Arc::new(node), WORLD, rank, members, timeout, interrupt)
+        let is_newcomer = group.view.id != GroupId::JOB;
+        let registrar = reception.map(|reception| Registrar::new(reception, node.shared.clone()));
+        let mut mesh = Self::new(Arc::new(node), group, timeout, interrupt);
+        mesh.is_newcomer = is_newcomer;
+        mesh.registrar = registrar;
+        if is_newcomer {
+            mesh.applicants()?;
+        } else {
+            mesh.link_to_neighbours()?;
+        }
+        Ok(mesh)
     }
 
     fn new(
         node: Arc<Node>,
-        id: u64,
-        rank: usize,
-        members: Vec<usize>,
+        group: Arc<Group>,
         timeout: Duration,
         interrupt: Option<Interrupt>,
-    ) -> Result<Self> {
-        let shared = node.shared.clone();
-        let size = members.len();
-        let topology =
-            Topology::new(members.iter().map(|&member| shared.members[member].memory_domain));
-        let group = Arc::new(Membership {
-            id,
-            rank,
-            members,
-            failure: CancelToken::new(),
-            waker: Waker::new()?,
-            calls_entered: AtomicU64::new(0),
-            calls_completed: AtomicU64::new(0),
-            calls_spared: AtomicU64::new(0),
-            waiting_on: AtomicUsize::new(usize::MAX),
-            observer: OnceLock::new(),
-        });
-        let mut mesh = Self {
-            links: (0..size).map(|_| None).collect(),
-            pace: pace::Pace::new(&shared, &group.members),
-            mailbox: Mailbox::new(shared, group, topology.max_message()),
+    ) -> Self {
+        let members = &group.view.members;
+        let topology = Topology::new(members.iter().map(|member| member.memory_domain as usize));
+        Self {
+            links: members.iter().map(|_| None).collect(),
+            pace: pace::Pace::new(&node.shared.identity, members),
+            progress: group.progress.clone(),
+            mailbox: Mailbox::new(node.shared.clone(), group, topology.max_message()),
             topology,
             signature: Signature { words: [0; 2], describe: |_| "the forming of the group".into() },
             deadline: None,
-            grace_end: OnceLock::new(),
             timeout,
             interrupt,
             mappings: loan::Mappings::default(),
             stores: Stores::default(),
             subgroups: HashMap::new(),
+            is_newcomer: false,
+            registrar: None,
             node,
-        };
-        mesh.mailbox.check()?;
-        for peer in mesh.topology.watched_by(rank) {
-            mesh.dial(peer, |node, peer, limit| node.control_link(peer, limit))?;
         }
-        Ok(mesh)
+    }
+
+    fn link_to_neighbours(&mut self) -> Result<()> {
+        self.mailbox.check()?;
+        for peer in self.topology.watched_by(self.rank()) {
+            self.dial(peer, |node, group, limit| {
+                node.control_link(group.view.members[peer], limit)
+            })?;
+        }
+        Ok(())
     }
 
     /// The mesh of some of this group's ranks, numbered as listed. Exactly those ranks call this,
@@ -156,16 +162,30 @@ impl Mesh {
                 "rank {member} is listed twice"
             );
         }
-        let Some(rank) = members.iter().position(|&member| member == self.rank()) else {
+        if !members.contains(&self.rank()) {
             bail!(InvalidArgument, "rank {} is not among the members {members:?}", self.rank());
-        };
-        let list =
-            sys::digest(&encode(&members.iter().map(|&member| member as u64).collect::<Vec<_>>()));
+        }
+        if self.is_inherited() {
+            return Err(inherited());
+        }
+        let view = &self.mailbox.group.view;
+        let list = view.id.derive(members.iter().map(|&member| member as u64));
         let count = self.subgroups.entry(list).and_modify(|count| *count += 1).or_default();
-        let id = sys::digest(&encode(&[self.mailbox.group.id, list, *count]));
-        let id = (id & !DIRECTION_BITS).max(2 * WORLD);
-        let members = members.iter().map(|&member| self.mailbox.group.members[member]).collect();
-        Self::new(self.node.clone(), id, rank, members, self.timeout, self.interrupt.clone())
+        let members = members.iter().map(|&member| view.members[member]).collect();
+        let group = self.node.shared.enter(View { id: list.derive([*count]), members })?;
+        let mut mesh = Self::new(self.node.clone(), group, self.timeout, self.interrupt.clone());
+        mesh.link_to_neighbours()?;
+        Ok(mesh)
+    }
+
+    /// Whether this process has been admitted to a job that was running, and has completed no call
+    /// in it yet.
+    pub fn is_newcomer(&self) -> bool {
+        self.is_newcomer && !self.progress.has_completed_a_call()
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.mailbox.is_inherited()
     }
 
     /// This rank.
@@ -220,8 +240,7 @@ impl Mesh {
     /// Starts the next call, unless the group has failed.
     #[inline]
     pub fn begin(&mut self, signature: Signature) -> Result<()> {
-        let calls = &self.mailbox.group.calls_entered;
-        calls.store(calls.load(Relaxed) + 1, Relaxed);
+        self.progress.enter_call();
         self.signature = signature;
         self.deadline = None;
         self.pace.core = sys::current_core();
@@ -232,8 +251,7 @@ impl Mesh {
     /// complete it too.
     #[inline]
     pub fn end(&mut self) {
-        let group = &self.mailbox.group;
-        group.calls_completed.store(group.calls_entered.load(Relaxed), Relaxed);
+        self.progress.complete_call();
     }
 
     /// Sends a message, waiting for room if need be.
@@ -300,17 +318,22 @@ impl Mesh {
         self.links[from].as_mut().expect("a message is waiting").release();
     }
 
-    /// Fails the group on every rank, naming the current call. Returns the group's first failure.
+    /// Fails the group on every rank, naming this one. Returns the group's first failure.
     #[cold]
     pub fn fail(&self, cause: Status) -> Status {
-        let first = self.mailbox.node.abort(&self.mailbox.group, cause.context(self.call()));
-        self.mailbox.group.calls_spared.store(0, Relaxed);
+        let cause = cause.context(format_args!("{} failed", self.name(self.rank())));
+        self.give_up(self.mailbox.node.abort(&self.mailbox.group, cause))
+    }
+
+    /// Passes on the group's first failure. The current call is not spared from it.
+    fn give_up(&self, first: Status) -> Status {
+        self.progress.stop_sparing();
         first
     }
 
     /// How errors name a rank.
     fn name(&self, rank: usize) -> String {
-        self.mailbox.group.name(rank)
+        self.mailbox.group.view.name(rank)
     }
 
     #[inline]
@@ -336,6 +359,18 @@ impl Mesh {
 
 impl Drop for Mesh {
     fn drop(&mut self) {
+        if self.is_inherited() {
+            // All that could wait for a thread or reach a peer is kept from being dropped.
+            let links = std::mem::take(&mut self.links);
+            std::mem::forget((
+                links,
+                self.registrar.take(),
+                self.mailbox.clone(),
+                self.node.clone(),
+            ));
+            return;
+        }
+        self.registrar = None;
         self.mailbox.close();
         self.links.clear();
     }

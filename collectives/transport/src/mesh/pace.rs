@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use rondel_membership::Member;
+
 use crate::limits::POLLS_BEFORE_YIELDING;
-use crate::node::Shared;
+use crate::node::Identity;
 
 /// A yield that takes this long gave the core to unrelated work for a whole time slice. A sleeper
 /// is served sooner.
@@ -26,14 +28,10 @@ pub struct Pace {
 }
 
 impl Pace {
-    pub fn new(node: &Shared, members: &[usize]) -> Self {
-        let me = &node.members[node.rank];
-        let cores = members
-            .iter()
-            .map(|&member| (node.members[member].host == me.host).then_some(0))
-            .collect();
+    pub fn new(me: &Identity, members: &[Member]) -> Self {
+        let cores = members.iter().map(|it| (it.host == me.member.host).then_some(0)).collect();
         Self {
-            oversubscribed: me.oversubscribed,
+            oversubscribed: me.is_oversubscribed,
             core: 0,
             cores,
             shared_waits: 0,

@@ -7,7 +7,8 @@ use std::time::Instant;
 use rondel_status::{Result, Status};
 use rondel_sync::Deadline;
 
-use super::state::{Membership, Shared, State};
+use super::group::Group;
+use super::state::{Shared, State};
 
 /// Keeps an alarm of [`Mailbox::fail_at`](crate::Mailbox::fail_at) set.
 #[must_use = "dropping an alarm withdraws it"]
@@ -19,19 +20,19 @@ pub struct Alarm {
 impl Shared {
     pub fn set_alarm(
         self: &Arc<Self>,
-        group: &Membership,
+        group: &Group,
         deadline: Deadline,
         cause: Status,
     ) -> Result<Alarm> {
-        let mut state = self.state.lock();
         // A group that has failed ends its transfers without one.
-        let Some(due) = deadline.instant().filter(|_| !group.failure.is_cancelled()) else {
+        let Some(due) = deadline.instant().filter(|_| !group.has_failed()) else {
             return Ok(Alarm { node: self.clone(), key: None });
         };
+        let mut state = self.state.lock();
         self.spawn_service(&mut state, None)?;
-        state.next_id += 1;
-        let key = (due, state.next_id);
-        state.alarms.insert(key, (group.id, cause));
+        state.alarms_set += 1;
+        let key = (due, state.alarms_set);
+        state.alarms.insert(key, (group.view.id, cause));
         if deadline.min(state.alarms_due) != state.alarms_due {
             state.alarms_due = deadline;
             self.waker.wake();
@@ -44,9 +45,7 @@ impl Shared {
         let now = Instant::now();
         while let Some(alarm) = state.alarms.first_entry().filter(|alarm| alarm.key().0 <= now) {
             let (id, cause) = alarm.remove();
-            if let Some(group) = state.groups.get(&id).cloned() {
-                self.abort_locked(state, &group, &cause, None);
-            }
+            self.drive(state, |machine| machine.abort(id, cause));
         }
         // The time of a dropped alarm stands, so that a series of alarms need not wake the thread
         // for each.

@@ -1,106 +1,75 @@
-//! One rank's standing in a job: its control links, and the threads that serve them. Its groups
-//! share it.
+//! One process's standing in a job: its links, and the driver of its
+//! [`Machine`](rondel_membership::Machine). Its groups share it.
 
 mod alarm;
 mod channels;
 mod control;
-mod heartbeat;
+mod driver;
+mod group;
+mod groups;
 mod protocol;
 mod service;
 mod state;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
+use rondel_membership::{Member, NodeId, View};
 use rondel_status::Result;
-use rondel_sync::{Condvar, Mutex, Promise, oneshot};
 
 pub use self::alarm::Alarm;
-pub use self::protocol::{DIRECTION_BITS, Direction};
+pub use self::group::{Group, News, Observer, inherited};
+pub use self::protocol::Direction;
 use self::state::Network;
-pub use self::state::{Departure, Membership, News, Observer, Shared, Whereabouts};
+pub use self::state::{Identity, Shared};
 use crate::acceptor::Acceptor;
-use crate::sys::Waker;
-use crate::topology::Member;
+use crate::limits::DEFAULT_HEARTBEAT_TIMEOUT;
 
 /// Owns the rank's threads. The last group's drop says goodbye to the peers and ends them.
 pub struct Node {
     pub shared: Arc<Shared>,
-    /// The heartbeat thread, which runs until the promise is dropped. Threads of one process stop
-    /// together and have no link to cut, so they need none.
-    heartbeats: Option<(JoinHandle<()>, Promise<()>)>,
 }
 
 impl Node {
     /// The ranks of a job that lives in this process.
-    pub fn threads(size: usize) -> Result<Vec<Self>> {
-        let oversubscribed =
+    pub fn threads(size: usize) -> Result<(Vec<Self>, View)> {
+        let view = View::of_job((0..size).map(NodeId::founder).map(Member::new).collect());
+        let is_oversubscribed =
             size > 1 && size > thread::available_parallelism().map_or(1, usize::from);
-        let member = Member { host: 0, memory_domain: 0, oversubscribed, local: None, tcp: None };
-        let members: Arc<[_]> = vec![member; size].into();
         let directory = Arc::new(OnceLock::new());
-        let start =
-            |rank| Self::start(rank, members.clone(), Network::Threads(directory.clone()), None);
-        let nodes = (0..size).map(start).collect::<Result<Vec<_>>>()?;
+        let mut nodes = Vec::new();
+        for &member in view.members.iter() {
+            let identity = Identity {
+                member,
+                is_oversubscribed,
+                shares_buffers: false,
+                heartbeat_timeout: DEFAULT_HEARTBEAT_TIMEOUT,
+            };
+            let shared = Shared::new(identity, Network::Threads(directory.clone()))?;
+            // A lone rank needs the thread only once it sets an alarm.
+            if size > 1 {
+                shared.spawn_service(&mut shared.state.lock(), None)?;
+            }
+            nodes.push(Self { shared });
+        }
         directory.get_or_init(|| nodes.iter().map(|node| Arc::downgrade(&node.shared)).collect());
-        Ok(nodes)
+        Ok((nodes, view))
     }
 
     /// One rank of a job of processes.
-    pub fn process(
-        rank: usize,
-        members: Vec<Member>,
-        acceptor: Acceptor,
-        heartbeat_timeout: Duration,
-    ) -> Result<Self> {
-        let network = Network::Sockets(acceptor.credentials.clone());
-        let mut node = Self::start(rank, members.into(), network, Some(acceptor))?;
-
-        let shared = node.shared.clone();
-        let (running, stop) = oneshot();
-        let thread = thread::Builder::new()
-            .name("rondel-heartbeat".into())
-            .spawn(move || shared.send_heartbeats(heartbeat_timeout, stop))?;
-        node.heartbeats = Some((thread, running));
-        Ok(node)
-    }
-
-    fn start(
-        rank: usize,
-        members: Arc<[Member]>,
-        network: Network,
-        acceptor: Option<Acceptor>,
-    ) -> Result<Self> {
-        let shared = Arc::new(Shared {
-            rank,
-            members,
-            buffers: Arc::default(),
-            network,
-            state: Mutex::default(),
-            dialled: Condvar::new(),
-            waker: Waker::new()?,
-            stopping: AtomicBool::new(false),
-        });
-        // A lone rank needs the thread only once it sets an alarm.
-        if shared.members.len() > 1 {
-            shared.spawn_service(&mut shared.state.lock(), acceptor)?;
-        }
-        Ok(Self { shared, heartbeats: None })
+    pub fn process(identity: Identity, acceptor: Acceptor) -> Result<Self> {
+        let shared = Shared::new(identity, Network::Sockets(acceptor.credentials.clone()))?;
+        shared.spawn_service(&mut shared.state.lock(), Some(acceptor))?;
+        Ok(Self { shared })
     }
 }
 
 impl Drop for Node {
     fn drop(&mut self) {
-        // This thread ends first, since it may start diallers.
-        if let Some((thread, running)) = self.heartbeats.take() {
-            drop(running);
-            join_unless_current(thread);
-        }
-
+        // No thread starts once this is seen under the lock.
         self.shared.stopping.store(true, Ordering::Relaxed);
         self.shared.waker.wake();
         let mut state = self.shared.state.lock();

@@ -3,49 +3,56 @@
 use std::time::Duration;
 
 use proptest::prelude::*;
-use rondel_status::Code;
+use rondel_membership::{Event, Machine, NodeId, Notice, View};
+use rondel_status::{Code, status};
 use rondel_sync::oneshot;
 
-use super::protocol::kind;
-use super::state::Departure;
 use crate::Mesh;
-use crate::handshake::{WaitLimit, decode, encode};
+use crate::handshake::WaitLimit;
 use crate::mutation::{assert_no_huge_allocation, mutate, mutations};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// One notice of each kind.
-fn conversation(group: u64) -> Vec<Vec<u8>> {
-    let script = [
-        ([kind::HEARTBEAT, 0, 0], vec![]),
-        ([kind::WHERE, group, 1], vec![]),
-        ([kind::HERE, 1, 5], encode(&[0])),
-        ([kind::ABORT, group, 10], [&encode(&[0])[..], b"enough"].concat()),
-        ([kind::LEAVE, group, 0], vec![]),
-        ([kind::GOODBYE, 0, 0], vec![]),
-    ];
-    script.into_iter().map(|(head, body)| [encode(&head), body].concat()).collect()
+/// What each of two machines says to the other, when a call times out and they regroup.
+fn conversation(view: &View) -> [Vec<Notice>; 2] {
+    let mut machines = [0, 1].map(|rank| Machine::new(view.members[rank], PATIENCE));
+    let mut said = [Vec::new(), Vec::new()];
+    for (rank, machine) in machines.iter_mut().enumerate() {
+        machine.enter(view.clone());
+        machine.linked(NodeId::founder(1 - rank));
+        machine.timed_out(view.id, 1 - rank, PATIENCE);
+        machine.abort(view.id, status!(Aborted, "{}", "enough ".repeat(1000)));
+        machine.regroup(view.id, PATIENCE);
+    }
+    for rank in [0, 1].repeat(4) {
+        while let Some(event) = machines[rank].next_event() {
+            if let Event::Send(_, notice) = event {
+                said[rank].push(notice.clone());
+                machines[1 - rank].receive(NodeId::founder(rank), notice);
+            }
+        }
+    }
+    said
 }
 
 proptest! {
     #[test]
-    fn a_receive_ends_whatever_a_control_link_says(mutations in mutations()) {
+    fn a_receive_ends_whatever_a_control_link_says(mutations in mutations(), peer in 0..2usize, regroups: bool) {
         let mut meshes = Mesh::threads(2).unwrap();
-        let mailbox = meshes[1].mailbox().clone();
+        let mailbox = meshes[1 - peer].mailbox().clone();
         let node = &mailbox.node;
         let (promise, mut received) = oneshot();
-        mailbox.recv(0, b"never", |result| promise.set(result));
-        let mut state = node.state.lock();
-        for message in mutate(conversation(mailbox.group.id), &mutations) {
-            let Some((head, body)) = message.split_first_chunk::<24>() else { break };
-            let head = decode(head).collect::<Vec<_>>().try_into().unwrap();
-            if state.peer(0).departure.is_some() || node.handle(&mut state, 0, head, body).is_err() {
-                break;
-            }
+        mailbox.recv(peer, b"never", |result| promise.set(result));
+        if regroups {
+            node.start_regroup(&mailbox.group, PATIENCE);
         }
-        node.depart(&mut state, 0, Departure::Lost);
-        drop(state);
-        meshes.remove(0);
+        let notices = &conversation(&mailbox.group.view)[peer];
+        let messages = notices.iter().map(|notice| postcard::to_allocvec(notice).unwrap()).collect();
+        for message in mutate(messages, &mutations) {
+            let Ok(notice) = postcard::from_bytes(&message) else { break };
+            node.drive(&mut node.state.lock(), |machine| machine.receive(NodeId::founder(peer), notice));
+        }
+        meshes.remove(peer);
         let error = received.wait(PATIENCE.into()).unwrap().unwrap_err();
         prop_assert!(mailbox.culprit().is_none_or(|rank| rank < 2));
         prop_assert!(!mutations.is_empty() || error.code() == Code::Aborted);
@@ -57,7 +64,7 @@ proptest! {
 fn a_link_for_messages_of_another_size_is_refused() {
     let mut meshes = Mesh::threads(2).unwrap();
     let node = &meshes[0].mailbox().node;
-    let group = meshes[0].mailbox().group.id;
+    let group = &meshes[0].mailbox().group;
     let _link = node
         .data_link(group, 1, 8, WaitLimit { deadline: PATIENCE.into(), check: &|| Ok(()) })
         .ok()

@@ -1,5 +1,7 @@
 //! Waiting on descriptors, and what differs between systems.
 
+#[allow(unsafe_code)]
+mod fork;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "other.rs")]
 mod platform;
@@ -10,13 +12,14 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use fork::{Generation, Socket};
 pub use platform::*;
 use rondel_sync::Deadline;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage,
 };
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Type};
 
 /// A socket to wait on, and what [`poll`] found.
 pub struct Watch {
@@ -61,15 +64,15 @@ pub fn poll(watches: &mut [Watch], deadline: Deadline) {
 /// Ends another thread's [`poll`].
 pub struct Waker {
     reader: Arc<Socket>,
-    writer: Socket,
+    writer: socket2::Socket,
 }
 
 impl Waker {
     pub fn new() -> io::Result<Arc<Self>> {
-        let (reader, writer) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+        let (reader, writer) = socket2::Socket::pair(Domain::UNIX, Type::STREAM, None)?;
         reader.set_nonblocking(true)?;
         writer.set_nonblocking(true)?;
-        Ok(Arc::new(Self { reader: Arc::new(reader), writer }))
+        Ok(Arc::new(Self { reader: Socket::new(|| Ok(reader))?, writer }))
     }
 
     pub fn wake(&self) {
@@ -86,7 +89,7 @@ impl Waker {
 }
 
 /// Makes the other end readable. A full or closed socket needs no further notice.
-pub fn notify(socket: &Socket) {
+pub fn notify(socket: &socket2::Socket) {
     let _ = send(socket, &[IoSlice::new(&[0])], None);
 }
 
@@ -97,7 +100,7 @@ pub fn drain_notifications(socket: &Socket) -> bool {
 
 /// Writes what fits, which may be nothing, and passes `fd` along with the first byte.
 pub fn send(
-    socket: &Socket,
+    socket: &socket2::Socket,
     parts: &[IoSlice<'_>],
     fd: Option<BorrowedFd<'_>>,
 ) -> io::Result<usize> {

@@ -12,22 +12,30 @@ use rondel_status::{Result, ResultExt, bail, ensure, status};
 
 use self::claims::{Claim, Launcher};
 use self::variables::{Position, Variables};
-use super::address::{host_and_port, port_of_job};
 use super::pmi;
 use super::settings::{Meeting, Settings};
+use crate::meeting::{host_and_port, port_of_job};
 
 /// PyTorch's default `MASTER_PORT`.
 const DEFAULT_PORT: u16 = 29500;
 
-pub fn from_env() -> Result<Settings> {
-    read(&Variables::of_this_process(), Variables::of_ancestors)
+/// The settings, and whether all `RONDEL_*` variables were right.
+pub fn from_env() -> Result<(Settings, Result<()>)> {
+    let vars = Variables::of_this_process();
+    let mut settings = locate(&vars, Variables::of_ancestors)?;
+    let tuned = tune(&mut settings, &vars);
+    Ok((settings, tuned))
 }
 
-fn read(vars: &Variables, ancestors: impl FnOnce() -> Vec<Variables>) -> Result<Settings> {
-    let mut settings = match claims::innermost(vars, ancestors)? {
-        Some(claim) if claim.position.size > 1 => join_as(vars, claim)?,
-        _ => Settings::new(0, 1, Meeting::Local),
-    };
+fn locate(vars: &Variables, ancestors: impl FnOnce() -> Vec<Variables>) -> Result<Settings> {
+    match claims::innermost(vars, ancestors)? {
+        Some(claim) if claim.position.size > 1 => join_as(vars, claim),
+        _ => Ok(Settings::new(0, 1, Meeting::Local)),
+    }
+}
+
+fn tune(settings: &mut Settings, vars: &Variables) -> Result<()> {
+    settings.end_file = vars.get("RONDEL_END_FILE").map(Into::into);
     settings.token = vars.raw("RONDEL_TOKEN").into();
     settings.advertise = vars.get("RONDEL_ADDR").map(String::from);
     if let Some(name) = vars.get("RONDEL_TRANSPORT") {
@@ -40,7 +48,7 @@ fn read(vars: &Variables, ancestors: impl FnOnce() -> Vec<Variables>) -> Result<
         ensure!(!timeout.is_zero(), InvalidArgument, "RONDEL_HEARTBEAT_TIMEOUT must be above 0");
         settings.heartbeat_timeout = timeout;
     }
-    Ok(settings)
+    Ok(())
 }
 
 fn seconds(vars: &Variables, name: &str) -> Result<Option<Duration>> {

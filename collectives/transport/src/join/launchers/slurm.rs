@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
+use rondel_membership::MAX_RANKS;
 use rondel_status::{Result, bail, ensure, status};
 
 use super::variables::Variables;
-use crate::limits::MAX_RANKS;
 
 /// Ids from here up, which some versions print as negative numbers, are those of the batch script,
 /// the interactive shell and Slurm's other steps of its own.

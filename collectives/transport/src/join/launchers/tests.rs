@@ -8,6 +8,11 @@ const MPICH: &str = "PMI_RANK=1 PMI_SIZE=4 PMI_FD=6 MPI_LOCALNRANKS=2";
 const SRUN: &str = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_JOB_ID=9 SLURM_STEP_ID=0";
 const BATCH: &str = "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=9 SLURM_JOB_NODELIST=n[1-2]";
 
+fn read(vars: &Variables, ancestors: impl FnOnce() -> Vec<Variables>) -> Result<Settings> {
+    let mut settings = locate(vars, ancestors)?;
+    tune(&mut settings, vars).map(|()| settings)
+}
+
 fn variables(text: &str) -> Variables {
     Variables::parse(text.split(' '))
 }

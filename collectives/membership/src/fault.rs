@@ -1,12 +1,25 @@
 //! The typed causes of a group's failure.
 
 use std::error::Error;
+use std::time::Duration;
 
 use rondel_status::Status;
+use serde::{Deserialize, Serialize};
+
+/// How a peer went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Departure {
+    /// It said that it leaves.
+    Left,
+    /// Its process has ended.
+    Lost,
+    /// It has sent nothing for this long. It may be alive, and may speak again.
+    Silent(Duration),
+}
 
 /// Why a group failed, for callers that act on it. It is the [source](Error::source) of the error
 /// on every rank, and numbers ranks as the group does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Fault {
     /// The rank's process ended, or its connection broke.
@@ -33,7 +46,7 @@ impl Fault {
         sources.find_map(|source| source.downcast_ref().copied())
     }
 
-    /// The rank that the others can go on without, if one rank is to blame.
+    /// The rank to blame, if there is a single one.
     pub fn culprit(self) -> Option<usize> {
         match self {
             Self::PeerLost(rank)
@@ -71,13 +84,13 @@ impl Fault {
     }
 }
 
-#[cfg(all(test, not(rondel_loom)))]
+#[cfg(test)]
 mod tests {
     use proptest::prelude::*;
     use rondel_status::status;
 
     use super::Fault::{self, *};
-    use crate::limits::MAX_RANKS;
+    use crate::MAX_RANKS;
 
     proptest! {
         #[test]

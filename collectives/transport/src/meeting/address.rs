@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
+use rondel_status::{Result, ResultExt};
 use socket2::Socket;
 
 use crate::{acceptor, sys};
@@ -53,4 +54,37 @@ pub fn listen_at(addresses: &[SocketAddr], port: u16) -> io::Result<Socket> {
     }
     let listen = |ip: IpAddr| acceptor::listen(&SocketAddr::new(ip, port).into());
     listen(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| listen(Ipv4Addr::UNSPECIFIED.into()))
+}
+
+/// Where a rank's peers are to reach it over TCP.
+#[derive(Clone)]
+pub struct PeerAddress {
+    /// The `host` or `host:port` that the user has given.
+    pub advertised: Option<String>,
+    /// The address of this host that has reached the meeting.
+    pub reached: IpAddr,
+    /// The meeting's port, which the job may need again.
+    pub meeting_port: Option<u16>,
+}
+
+impl PeerAddress {
+    pub fn look_up(&self) -> io::Result<SocketAddr> {
+        match self.advertised.as_deref().map(split_port) {
+            Some((host, port)) => Ok(resolve(host, port.unwrap_or(0))?[0]),
+            None => Ok(SocketAddr::new(self.reached, 0)),
+        }
+    }
+
+    /// Makes a listener at what [`look_up`](Self::look_up) gave. Returns it with its whole address.
+    pub fn listen(&self, mut address: SocketAddr) -> Result<(Socket, SocketAddr)> {
+        let listen =
+            || listen_at(&[address], address.port()).context(|| format!("listening on {address}"));
+        let port_of = |listener: &Socket| Some(listener.local_addr().ok()?.as_socket()?.port());
+        let mut listener = listen()?;
+        if address.port() == 0 && port_of(&listener) == self.meeting_port {
+            listener = listen()?;
+        }
+        address.set_port(port_of(&listener).unwrap_or(0));
+        Ok((listener, address))
+    }
 }
