@@ -8,6 +8,8 @@
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -19,6 +21,11 @@ const MEMORY_KIB: u64 = 4 << 20;
 
 /// A run that takes longer counts as a hang.
 const PATIENCE: Duration = Duration::from_secs(300);
+
+/// The simulation of the failure protocol, which afterwards runs this many schedules.
+const SIMULATION: &str = "simulation::every_schedule_keeps_the_promises";
+const SCHEDULES: u32 = 1_000_000;
+const SCHEDULES_IN_A_RUN: u32 = 20_000;
 
 /// The number of cases is adjusted to make a run about this long.
 const RUN: Duration = Duration::from_secs(2);
@@ -89,6 +96,24 @@ pub fn main(args: &Args) -> Result<()> {
     }
     ensure!(findings == 0, "{findings} of {total} properties failed");
     eprintln!("{total} properties passed {runs} runs.");
+    properties.iter().filter(|property| property.name == SIMULATION).try_for_each(simulate)
+}
+
+fn simulate(simulation: &Property<'_>) -> Result<()> {
+    let runs = AtomicU32::new(0);
+    let work = || {
+        while runs.fetch_add(1, Relaxed) < SCHEDULES / SCHEDULES_IN_A_RUN {
+            let name = simulation.name.clone();
+            Property { name, cases: SCHEDULES_IN_A_RUN, ..*simulation }.run()?;
+        }
+        anyhow::Ok(())
+    };
+    let cores = thread::available_parallelism()?.get();
+    thread::scope(|scope| {
+        let threads = Vec::from_iter((0..cores).map(|_| scope.spawn(work)));
+        threads.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
+    })?;
+    eprintln!("The failure protocol passed {SCHEDULES} schedules.");
     Ok(())
 }
 
@@ -96,7 +121,7 @@ impl Property<'_> {
     fn run(&mut self) -> Result<()> {
         let seed = RandomState::new().hash_one(0);
         let start = Instant::now();
-        let log = target().join(format!("fuzz-{}.log", std::process::id()));
+        let log = target().join(format!("fuzz-{seed}.log"));
         let output = File::create(&log)?;
         let mut test = command("sh");
         test.args(["-c", &format!("ulimit -d {MEMORY_KIB} && exec \"$@\""), "sh"])
@@ -112,7 +137,7 @@ impl Property<'_> {
                 None if start.elapsed() > PATIENCE => {
                     break child.kill().and(child.wait()).map(|_| Some("a hang".into()))?;
                 }
-                None => std::thread::sleep(Duration::from_millis(20)),
+                None => thread::sleep(Duration::from_millis(20)),
             }
         };
         let output = tail(&log)?;

@@ -17,6 +17,7 @@ mod mutants;
 mod python;
 mod shell;
 mod ship;
+mod soak;
 mod suite;
 mod tools;
 mod valgrind;
@@ -52,7 +53,7 @@ enum Task {
     Cuda,
     /// Build one program that checks and measures rondel on a machine with a GPU and no Rust.
     Gpu,
-    /// Show that the loom models catch each seeded bug.
+    /// Show that the loom models and the simulation catch each seeded bug.
     Mutants,
     /// Check collectives under real launchers, across network namespaces and at large sizes.
     Jobs {
@@ -69,13 +70,8 @@ enum Task {
     Candle,
     /// Run every property with fresh seeds, under a cap on memory.
     Fuzz(fuzz::Args),
-    /// Mix steps, cancellations, outfeeds and collectives while ranks are paused and killed. It
-    /// needs Linux.
-    Soak {
-        /// How long to go on.
-        #[arg(long, default_value = "15")]
-        minutes: String,
-    },
+    /// Run jobs for a long time while ranks are killed, paused, cut off and restarted. It needs Linux.
+    Soak(soak::Args),
     /// Run the tests of the crates that hold `unsafe` under Valgrind.
     Valgrind,
     /// Check that rondel can be released.
@@ -111,10 +107,7 @@ fn main() -> Result<()> {
         Task::Python(args) => python::main(&args),
         Task::Candle => candle::all(),
         Task::Fuzz(args) => fuzz::main(&args),
-        Task::Soak { minutes } => {
-            cargo(["build", "--workspace", "--example", "soak"]).run()?;
-            shell::command(shell::target().join("debug/examples/soak")).arg(minutes).run()
-        }
+        Task::Soak(args) => soak::main(&args),
         Task::Valgrind => valgrind::all(),
         Task::Ship { checks } => ship::main(&checks),
         Task::Bench(args) => bench::main(&args),

@@ -1,13 +1,17 @@
 //! A test that cannot fail shows nothing. Each `xtask/mutants/<package>--<bug>.patch` seeds a race
-//! into a copy of the workspace, and the loom models of that package must then fail.
+//! into a copy of the workspace, and the loom models or the simulation of that package must then fail.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 
 use crate::loom;
-use crate::shell::{Run, command, root, target, tracked_files};
+use crate::shell::{Run, cargo, command, root, target, tracked_files};
+
+/// The package that is checked by a simulation, and has no threads for loom.
+const SIMULATED: &str = "rondel-membership";
 
 pub fn all() -> Result<()> {
     let copy = target().join("mutants/workspace");
@@ -19,7 +23,7 @@ pub fn all() -> Result<()> {
     patches.sort();
 
     // From the last layer to the first, so that no crate is built twice without its own patch.
-    for package in loom::packages()?.into_iter().rev() {
+    for package in loom::packages()?.into_iter().rev().chain([SIMULATED.into()]) {
         let is_own = |patch: &&PathBuf| {
             patch
                 .file_name()
@@ -32,7 +36,11 @@ pub fn all() -> Result<()> {
         for patch in patches.iter().filter(is_own) {
             let name = patch.file_stem().unwrap_or_default().display();
             let test = || {
-                let mut test = loom::test(std::slice::from_ref(&package), &build);
+                let mut test = if package == SIMULATED {
+                    simulation(&build)
+                } else {
+                    loom::test(std::slice::from_ref(&package), &build)
+                };
                 test.current_dir(&copy);
                 test
             };
@@ -45,6 +53,12 @@ pub fn all() -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn simulation(build: &Path) -> Command {
+    let mut command = cargo(["test", "--lib", "--package", SIMULATED, "every_schedule"]);
+    command.arg("--target-dir").arg(build.join("simulation")).env("PROPTEST_MAX_SHRINK_ITERS", "0");
+    command
 }
 
 fn apply(copy: &Path, patch: &Path, options: &[&str]) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod output;
 mod ranks;
+mod restarts;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
@@ -17,17 +18,25 @@ use rustix::process::Pid;
 
 use self::output::forward;
 use self::ranks::{Cause, End, Event, Ranks};
+use self::restarts::Restarts;
 use crate::failure::{Failure, Outcome};
 use crate::signals::{self, Signal};
+
+/// What a restarted rank is told as well.
+const RESTART_COUNT: &str = "RONDEL_RESTART_COUNT";
+const END_FILE: &str = "RONDEL_END_FILE";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The number of ranks
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
     ranks: u16,
-    /// Let the other ranks run on after one has failed, so that they can form a smaller group
+    /// Let the other ranks run on after one has failed, so that they can regroup
     #[arg(long)]
     keep_going: bool,
+    /// Start a rank that fails again, up to N times each. A running job admits it when it next regroups
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    restarts: u16,
     /// Do not put the rank before each line of output
     #[arg(long)]
     no_labels: bool,
@@ -39,7 +48,7 @@ pub struct Args {
 impl Args {
     /// A job whose output is passed on as it is.
     pub fn unlabelled(ranks: u16, command: Vec<OsString>) -> Self {
-        Self { ranks, keep_going: false, no_labels: true, command }
+        Self { ranks, keep_going: false, restarts: 0, no_labels: true, command }
     }
 }
 
@@ -59,49 +68,56 @@ fn run(args: &Args) -> Result<Option<Cause>> {
     signals::watch(&[&signals::ENDING[..], &[Signal::QUIT]].concat(), move |signal| {
         _ = report_signal.send(Event::Signalled(signal));
     })?;
-    let variables = variables(args.ranks)?;
+    let job = random()?;
+    let variables = variables(args.ranks, &job)?;
+    let starting = || format!("starting {}", args.command[0].display());
     let over = &AtomicBool::new(false);
+    let report = &report;
     thread::scope(|scope| {
-        let mut ranks = Ranks { children: Vec::new(), over };
-        // A fork copies the mappings of every thread so far, so all ranks start before any of those.
-        for rank in 0..args.ranks {
-            let child = start(&args.command, rank, &variables);
-            ranks
-                .children
-                .push(child.context(|| format!("starting {}", args.command[0].display()))?);
-        }
-        for (rank, child) in (0..).zip(&mut ranks.children) {
+        let attend = |rank, child: &mut Child| {
             let pid = Pid::from_child(child);
             let stdout = child.stdout.take().expect("it is piped");
             let stderr = child.stderr.take().expect("it is piped");
             let label = move || if args.no_labels { String::new() } else { format!("[{rank}] ") };
-            let report = &report;
-            thread::Builder::new()
-                .spawn_scoped(scope, move || forward(stdout, io::stdout(), &label(), over))?;
-            thread::Builder::new()
-                .spawn_scoped(scope, move || forward(stderr, io::stderr(), &label(), over))?;
-            thread::Builder::new().spawn_scoped(scope, move || {
+            let thread = thread::Builder::new;
+            thread().spawn_scoped(scope, move || forward(stdout, io::stdout(), &label(), over))?;
+            thread().spawn_scoped(scope, move || forward(stderr, io::stderr(), &label(), over))?;
+            thread().spawn_scoped(scope, move || {
                 report.send(Event::Ended { rank, end: End::of(pid) })
             })?;
+            Ok(())
+        };
+        let restart = |rank, count: u16, end_file, child: &mut Child| {
+            let mut command = command(&args.command, rank, &variables);
+            command.env(RESTART_COUNT, count.to_string()).env(END_FILE, end_file);
+            let mut old = std::mem::replace(child, command.spawn().context(starting)?);
+            old.wait()?;
+            attend(rank, child)
+        };
+
+        let restarts = Restarts::new(args.restarts, args.ranks, &job);
+        let mut ranks = Ranks { children: Vec::new(), restarts, restart: &restart, over };
+        // A fork copies the mappings of every thread so far, so all ranks start before any of those.
+        for rank in 0..args.ranks {
+            ranks
+                .children
+                .push(command(&args.command, rank, &variables).spawn().context(starting)?);
         }
-        Ok(ranks.supervise(&events, args.keep_going))
+        for (rank, child) in (0..).zip(&mut ranks.children) {
+            attend(rank, child)?;
+        }
+        ranks.supervise(&events, args.keep_going)
     })
 }
 
 /// What every rank is told. `MASTER_ADDR` and `MASTER_PORT` serve other libraries: rondel's ranks
 /// meet on a local socket.
-fn variables(ranks: u16) -> Result<Vec<(&'static str, String)>> {
-    let random = || {
-        let mut bytes = [0; 16];
-        getrandom::fill(&mut bytes)
-            .map_err(|error| status!(Unavailable, "no random numbers: {error}"))?;
-        Result::<_>::Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
-    };
+fn variables(ranks: u16, job: &str) -> Result<Vec<(&'static str, String)>> {
     let mut variables = vec![
         ("WORLD_SIZE", ranks.to_string()),
         ("LOCAL_WORLD_SIZE", ranks.to_string()),
         ("MASTER_ADDR", "127.0.0.1".into()),
-        ("RONDEL_JOB", random()?),
+        ("RONDEL_JOB", job.into()),
     ];
     if let Ok(address) = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr())
     {
@@ -113,11 +129,21 @@ fn variables(ranks: u16) -> Result<Vec<(&'static str, String)>> {
     Ok(variables)
 }
 
+fn random() -> Result<String> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| status!(Unavailable, "no random numbers: {error}"))?;
+    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
+}
+
+/// What starts a rank for the first time.
 #[allow(unsafe_code)]
-fn start(words: &[OsString], rank: u16, variables: &[(&str, String)]) -> io::Result<Child> {
+fn command(words: &[OsString], rank: u16, variables: &[(&str, String)]) -> Command {
     let mut command = Command::new(&words[0]);
     command
         .args(&words[1..])
+        .env_remove(RESTART_COUNT)
+        .env_remove(END_FILE)
         .envs(variables.iter().cloned())
         .env("RANK", rank.to_string())
         .env("LOCAL_RANK", rank.to_string());
@@ -140,5 +166,5 @@ fn start(words: &[OsString], rank: u16, variables: &[(&str, String)]) -> io::Res
         // allocates.
         unsafe { command.pre_exec(end_with_launcher) };
     }
-    command.spawn()
+    command
 }

@@ -1,16 +1,20 @@
 //! Watching the ranks, and ending them.
 //!
-//! Each rank leads a process group, so its own children end with it. Ranks are reaped only at the
-//! very end, so that their ids cannot pass to other processes while we may still signal them.
+//! Each rank leads a process group, so its own children end with it. Ranks are reaped only when they
+//! are replaced or at the very end, so that their ids cannot pass to other processes while we may still signal them.
 
 use std::fmt;
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::Child;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
+use rondel_status::Result;
 use rustix::process::{Pid, WaitId, WaitIdOptions};
 
+use super::restarts::Restarts;
 use crate::signals::{self, Signal};
 
 /// After a failure, the other ranks have this long to report it themselves, and as long again after
@@ -93,6 +97,9 @@ impl Escalation {
 
 pub struct Ranks<'a> {
     pub children: Vec<Child>,
+    pub restarts: Restarts,
+    /// Replaces a rank's process, given the rank, the number of this restart and its end file.
+    pub restart: &'a dyn Fn(u16, u16, PathBuf, &mut Child) -> Result<()>,
     /// Set once no rank is left.
     pub over: &'a AtomicBool,
 }
@@ -104,8 +111,22 @@ impl Ranks<'_> {
         }
     }
 
+    /// Starts a rank that has failed again, if it may be. Returns whether it did.
+    fn try_restart(&mut self, rank: u16, end: End) -> Result<bool> {
+        let Some(count) = self.restarts.grant(rank) else { return Ok(false) };
+        let limit = self.restarts.limit;
+        _ = writeln!(io::stderr(), "rank {rank} {end}: restart {count} of {limit}");
+        let child = &mut self.children[usize::from(rank)];
+        _ = rustix::process::kill_process_group(Pid::from_child(child), Signal::KILL);
+        (self.restart)(rank, count, self.restarts.end_file(rank), child).map(|()| true)
+    }
+
     /// Waits for every rank. The first signal to the launcher is passed on, and a second kills.
-    pub fn supervise(&self, events: &Receiver<Event>, keep_going: bool) -> Option<Cause> {
+    pub fn supervise(
+        &mut self,
+        events: &Receiver<Event>,
+        keep_going: bool,
+    ) -> Result<Option<Cause>> {
         let mut running = self.children.len();
         let mut cause = None;
         let mut escalation: Option<Escalation> = None;
@@ -114,8 +135,16 @@ impl Ranks<'_> {
             let patience =
                 escalation.map_or(Duration::MAX, |next| next.due.duration_since(Instant::now()));
             match events.recv_timeout(patience) {
-                Ok(Event::Ended { end: End::Exit(0), .. }) => running -= 1,
+                Ok(Event::Ended { end: End::Exit(0), .. }) => {
+                    running -= 1;
+                    self.restarts.finish();
+                }
+                Ok(Event::Ended { rank, .. }) if self.restarts.came_too_late(rank) => running -= 1,
                 Ok(Event::Ended { rank, end }) => {
+                    let is_job_ending = escalation.is_some();
+                    if !is_job_ending && self.try_restart(rank, end)? {
+                        continue;
+                    }
                     running -= 1;
                     if cause.is_none() && !keep_going {
                         escalation = Some(Escalation::after(GRACE, Signal::TERM));
@@ -137,7 +166,7 @@ impl Ranks<'_> {
                 }
             }
         }
-        cause
+        Ok(cause)
     }
 }
 

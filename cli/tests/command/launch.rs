@@ -55,6 +55,44 @@ fn survivors_can_be_spared() {
 }
 
 #[test]
+fn a_rank_is_restarted_up_to_a_limit_and_leaves_no_child() {
+    let script = r#"if [ $RANK = 0 ]; then until [ -e done ]; do sleep 0.01; done; exit; fi
+        sleep 600 & echo "${RONDEL_RESTART_COUNT:-0} $!"
+        [ "$RONDEL_RESTART_COUNT" = 2 ] || kill -9 $$; touch done"#;
+    let ended = launch("-n 2 --restarts 2", script);
+    assert_eq!(ended.status, Some(0));
+    assert_has(&ended.stderr, "rank 1 was ended by signal 9: restart 2 of 2");
+    assert_eq!(ended.stdout.lines().inspect(|line| assert_ends(line)).count(), 3);
+    assert_eq!(launch("-n 2 --restarts 1", script).status, Some(137));
+}
+
+#[test]
+fn a_restarted_rank_does_not_wait_for_a_job_that_has_finished() {
+    let script = format!(
+        r#"if [ $RANK = 0 ]; then until [ -e restarted ]; do sleep 0.01; done; exit; fi
+        [ -n "$RONDEL_RESTART_COUNT" ] || exit 3
+        touch restarted; exec {RONDEL} bench all-reduce"#
+    );
+    let ended = launch("-n 2 --restarts 1", &script);
+    assert_eq!(ended.status, Some(0));
+    assert_has(&ended.stderr, "the job has finished without this rank");
+}
+
+#[test]
+fn a_wrong_variable_on_one_rank_is_told_to_the_others() {
+    for odd in [0, 1] {
+        let script = format!(
+            "[ $RANK = {odd} ] && export RONDEL_TRANSPORT=pigeon; exec {RONDEL} bench all-reduce"
+        );
+        let ended = launch("-n 2 --keep-going", &script);
+        assert_has(
+            &ended.stderr,
+            &format!("rank {odd} failed: RONDEL_TRANSPORT: \"pigeon\" is not"),
+        );
+    }
+}
+
+#[test]
 fn ranks_end_with_the_launcher() {
     let folder = Folder::new();
     for (signal, status) in [(Signal::INT, Some(130)), (Signal::KILL, None)] {

@@ -1,10 +1,11 @@
-//! The soak test: `cargo xtask soak`. This process supervises four ranks, which are copies of it.
+//! The programs of `cargo xtask soak`: a [`member`], and a job that supervises its own four ranks.
 //!
 //! In each round the ranks form a group, and run collectives beside graph steps. One is paused,
 //! which must harm nobody. Then one is killed, which the others must report by its rank. Rank 1 is
 //! never killed, and must not grow.
 #![forbid(unsafe_code)]
 
+mod member;
 mod rank;
 mod steps;
 
@@ -153,16 +154,25 @@ fn supervise(duration: Duration) {
     }
 }
 
+/// A panic on any thread is a finding, even one that a kernel's caller would catch.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort()
+    }));
+}
+
 fn main() {
     match &Vec::from_iter(std::env::args().skip(1))[..] {
         [word, rank] if word == "rank" => {
-            // A panic on any thread is a finding, even one that a kernel's caller would catch.
-            let report = std::panic::take_hook();
-            std::panic::set_hook(Box::new(move |panic| {
-                report(panic);
-                std::process::abort()
-            }));
+            abort_on_panic();
             rank::main(rank.parse().unwrap());
+        }
+        [word] if word == "member" => {
+            abort_on_panic();
+            println!("out: {}", member::main().unwrap_err());
+            std::process::exit(1);
         }
         [minutes] => supervise(Duration::from_secs_f64(minutes.parse::<f64>().unwrap() * 60.0)),
         _ => panic!("usage: soak MINUTES"),

@@ -3,6 +3,7 @@
 
 mod launchers;
 mod namespaces;
+mod restarts;
 mod traffic;
 
 use std::io::{BufRead, BufReader, Read};
@@ -23,6 +24,8 @@ pub enum Check {
     Timed,
     /// Over 2^31 elements, and eight ranks with 256 MiB each. Needs 4 GiB.
     Large,
+    /// The example that trains while `rondel launch` restarts its ranks.
+    Restarts,
     /// Open MPI and MPICH, from conda-forge.
     Mpi,
     /// torchrun, from conda-forge. Installs about 2 GB.
@@ -39,6 +42,7 @@ pub fn main(checks: &[Check]) -> Result<()> {
     (if checks.is_empty() { all } else { checks }).iter().try_for_each(|check| match check {
         Check::Timed => ignored_tests("::timed_"),
         Check::Large => ignored_tests("::large_"),
+        Check::Restarts => restarts::check(),
         Check::Mpi => launchers::mpi(&program),
         Check::Torchrun => launchers::torchrun(&program),
         Check::Namespaces => {

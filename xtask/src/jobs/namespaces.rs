@@ -105,6 +105,20 @@ impl<'a> Network<'a> {
         Ok(())
     }
 
+    /// Drops all that comes to a host from the others, and perhaps all that it sends them too.
+    pub fn cut_off(&self, host: usize, is_two_way: bool) -> Result<()> {
+        self.firewall(host, "iifname eth0 drop")?;
+        let others = (0..self.namespaces.len() - 1).filter(|&other| is_two_way && other != host);
+        for other in others {
+            self.firewall(other, &format!("ip saddr 10.0.0.{} drop", host + 1))?;
+        }
+        Ok(())
+    }
+
+    pub fn heal(&self) -> Result<()> {
+        (0..self.namespaces.len() - 1).try_for_each(|host| self.firewall(host, "accept"))
+    }
+
     fn name(&self, host: usize, lines: &str) -> Result<()> {
         Ok(fs::write(self.folder.join(host.to_string()), lines)?)
     }
@@ -235,8 +249,7 @@ pub fn check(program: &Path) -> Result<()> {
     })?;
     case("a cut link", || {
         let mut ranks = network.endless_job(3, &format!("{IPV4} RONDEL_TIMEOUT=3"))?;
-        network.firewall(2, "meta l4proto tcp drop")?;
-        (0..2).try_for_each(|host| network.firewall(host, "ip saddr 10.0.0.3 drop"))?;
+        network.cut_off(2, true)?;
         ranks.remove(2).expect(false, 1, &["DeadlineExceeded", "does not answer"])?;
         all(
             ranks,
