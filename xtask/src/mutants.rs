@@ -56,7 +56,7 @@ pub fn all() -> Result<()> {
 }
 
 fn simulation(build: &Path) -> Command {
-    let mut command = cargo(["test", "--lib", "--package", SIMULATED, "every_schedule"]);
+    let mut command = cargo(["test", "--lib", "--package", SIMULATED]);
     command.arg("--target-dir").arg(build.join("simulation")).env("PROPTEST_MAX_SHRINK_ITERS", "0");
     command
 }

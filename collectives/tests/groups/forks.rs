@@ -45,7 +45,9 @@ fn a_child_that_uses_or_drops_its_group_harms_nobody() {
             // SAFETY: it waits for a child of this process.
             assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
             group = slot.unwrap();
-            request.map(|request| request.wait().unwrap());
+            if let Some(request) = request {
+                request.wait().unwrap();
+            }
             buffer.fill(1.0);
             group.all_reduce(&mut buffer, ReduceOp::Sum).unwrap();
             assert!(buffer.iter().all(|&sum| sum == 3.0));

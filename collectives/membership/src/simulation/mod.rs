@@ -76,3 +76,26 @@ fn one_end_of_a_cut_link_is_left_out_although_both_reach_the_leader() {
 fn newcomers_come_after_the_survivors() {
     assert_eq!(groups_after(3, [kill(0), Mishap::Join]), [[1, 2, 3]]);
 }
+
+#[test]
+fn a_minority_does_not_become_a_majority_by_deaths_on_the_other_side() {
+    let seconds = Duration::from_secs;
+    let now = When::After(Duration::ZERO);
+    let [first, second, third, fourth, fifth] = [0, 1, 2, 3, 4].map(Victim::Any);
+    // The last two are busy and cut off while the others go on. Later they reach only the dead.
+    let mut mishaps =
+        Vec::from([fourth, fifth].map(|it| (now, Mishap::Stall(it, Some(seconds(20))))));
+    for (near, lasts) in [(first, Some(seconds(15))), (second, Some(seconds(15))), (third, None)] {
+        for far in [fourth, fifth] {
+            mishaps
+                .push((When::After(seconds(1) / 10), Mishap::Cut { from: near, to: far, lasts }));
+            mishaps.push((now, Mishap::Cut { from: far, to: near, lasts }));
+        }
+    }
+    mishaps.extend([(When::After(seconds(10)), Mishap::Kill(first)), (now, Mishap::Kill(second))]);
+    for (dead, far) in [(first, fourth), (first, fifth), (second, fourth), (second, fifth)] {
+        mishaps.push((now, Mishap::Reset(dead, far)));
+    }
+    let schedule = Schedule { size: 5, timeout: seconds(20), mishaps, seed: 1 };
+    assert_eq!(World::run(&schedule).living_groups(), [[2]]);
+}
