@@ -71,7 +71,7 @@ fn a_restarted_rank_does_not_wait_for_a_job_that_has_finished() {
     let script = format!(
         r#"if [ $RANK = 0 ]; then until [ -e restarted ]; do sleep 0.01; done; exit; fi
         [ -n "$RONDEL_RESTART_COUNT" ] || exit 3
-        touch restarted; exec {RONDEL} bench all-reduce"#
+        touch restarted; exec {RONDEL} bench all-reduce --bytes 8"#
     );
     let ended = launch("-n 2 --restarts 1", &script);
     assert_eq!(ended.status, Some(0));
@@ -82,7 +82,7 @@ fn a_restarted_rank_does_not_wait_for_a_job_that_has_finished() {
 fn a_wrong_variable_on_one_rank_is_told_to_the_others() {
     for odd in [0, 1] {
         let script = format!(
-            "[ $RANK = {odd} ] && export RONDEL_TRANSPORT=pigeon; exec {RONDEL} bench all-reduce"
+            "[ $RANK = {odd} ] && export RONDEL_TRANSPORT=pigeon; exec {RONDEL} bench all-reduce --bytes 8"
         );
         let ended = launch("-n 2 --keep-going", &script);
         assert_has(
