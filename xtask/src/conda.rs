@@ -9,7 +9,7 @@ use crate::shell::{Run, tools_folder};
 
 pub const OPEN_MPI: &str = "openmpi=5";
 pub const MPICH: &str = "mpich";
-pub const TORCH: &str = "pytorch-cpu";
+pub const TORCH: &str = "pytorch-cpu=2.14";
 
 /// The prefix that holds `package`, or several with spaces between them, which is installed on
 /// first use.

@@ -64,7 +64,7 @@ enum Task {
     Hosts(hosts::Args),
     /// Check `rondel worker` under a TensorFlow master, which this installs.
     Worker(worker::Args),
-    /// Build the Python wheel, and test it beside PyTorch, which this installs.
+    /// Build the Python wheel, and test it beside PyTorch and JAX, which this installs.
     Python(python::Args),
     /// Lint and test the candle binding, and train its example under `rondel launch` and mpirun.
     Candle,

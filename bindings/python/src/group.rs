@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, ReentrantMutex};
 use pyo3::prelude::*;
 use rondel_collectives::{GroupHandle, ReduceOp};
-use rondel_status::{Result, bail, status};
+use rondel_status::{Code, Result, Status, bail, status};
 
 use crate::errors::{check_signals, detached, raise};
 use crate::memory::Span;
@@ -92,8 +92,17 @@ impl Join {
     }
 }
 
-fn closed() -> rondel_status::Status {
+fn closed() -> Status {
     status!(FailedPrecondition, "the process group has been destroyed")
+}
+
+fn name_the_limit(error: Status) -> Status {
+    match error.code() {
+        code @ Code::DeadlineExceeded => {
+            Status::new(code, format!("{} (a group's timeout sets that limit)", error.message()))
+        }
+        _ => error,
+    }
 }
 
 #[pyclass(frozen, module = "rondel._native")]
@@ -122,7 +131,7 @@ impl Group {
                     "a signal handler made a collective call in the middle of another"
                 )
             };
-            call(group.as_mut().ok_or_else(closed)?)
+            call(group.as_mut().ok_or_else(closed)?).map_err(name_the_limit)
         })
     }
 }
@@ -236,8 +245,17 @@ impl Group {
         self.messages.send(values, to, tag, *self.timeout.lock()).map_err(raise)
     }
 
-    fn recv(&self, values: Span, source: Option<usize>, tag: i64) -> PyResult<Transfer> {
-        self.messages.recv(values, source, tag, *self.timeout.lock()).map_err(raise)
+    /// `patience` is added to the group's time limit.
+    #[pyo3(signature = (values, source, tag, patience = None))]
+    fn recv(
+        &self,
+        values: Span,
+        source: Option<usize>,
+        tag: i64,
+        patience: Option<Duration>,
+    ) -> PyResult<Transfer> {
+        let timeout = self.timeout.lock().saturating_add(patience.unwrap_or_default());
+        self.messages.recv(values, source, tag, timeout).map_err(raise)
     }
 
     fn set_timeout(&self, py: Python<'_>, timeout: Duration) -> PyResult<()> {

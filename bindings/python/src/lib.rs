@@ -3,6 +3,8 @@
 
 mod errors;
 mod group;
+#[allow(unsafe_code)]
+mod jax;
 mod matching;
 #[allow(unsafe_code)]
 mod memory;
@@ -14,6 +16,7 @@ mod native {
     #[pymodule_export]
     use crate::{
         group::{Group, Join},
+        jax::{join_for_jax, reload_mpi},
         messages::Transfer,
         session::Session,
     };

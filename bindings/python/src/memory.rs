@@ -1,4 +1,4 @@
-//! Python's memory as slices. All of the binding's `unsafe` is here.
+//! Python's memory as slices.
 //!
 //! A tensor's memory is lent under torch.distributed's own rule: until a call has ended, its caller
 //! neither uses nor resizes what it passed.
@@ -12,11 +12,11 @@ use pyo3::prelude::*;
 use rondel_collectives::Element;
 use rondel_status::{Result, status};
 
-/// The bytes of a contiguous CPU tensor of torch's, which this keeps alive.
+/// The bytes of a contiguous CPU tensor of torch's, whose storage this keeps alive.
 pub struct Span {
     start: NonNull<u8>,
     len: usize,
-    _tensor: Py<PyAny>,
+    _storage: Py<PyAny>,
 }
 
 // SAFETY: the memory belongs to no thread, and `Py` may be dropped on any.
@@ -29,26 +29,35 @@ impl FromPyObject<'_, '_> for Span {
 
     fn extract(tensor: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         let py = tensor.py();
-        let is_plain = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
-            && tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?;
-        let len = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
-        let start = match len {
-            0 => Some(NonNull::<u64>::dangling().cast()),
-            _ => NonNull::new(std::ptr::with_exposed_provenance_mut(
-                tensor.call_method0(intern!(py, "data_ptr"))?.extract()?,
-            )),
-        };
-        let start = start.filter(|_| is_plain);
-        let start = start.ok_or_else(|| {
-            PyValueError::new_err("the tensor has no contiguous memory on the CPU")
-        })?;
-        Ok(Self { start, len, _tensor: tensor.to_owned().unbind() })
+        let call =
+            |object: &Bound<'_, PyAny>, method| object.call_method0(method)?.extract::<usize>();
+        let refusal = || PyValueError::new_err("the tensor has no contiguous memory on the CPU");
+        if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
+            || !tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?
+        {
+            return Err(refusal());
+        }
+        let len: usize = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
+        if len == 0 {
+            return Ok(Self { start: NonNull::<u64>::dangling().cast(), len, _storage: py.None() });
+        }
+
+        // A wrapper's address is an offset from null, and a storage may have been freed under its tensor.
+        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+        let base = call(&storage, intern!(py, "data_ptr")).map_err(|_| refusal())?;
+        let room = call(&storage, intern!(py, "nbytes"))?;
+        let address = call(&tensor, intern!(py, "data_ptr"))?;
+        let end = address.checked_sub(base).and_then(|offset| offset.checked_add(len));
+        let start = NonNull::new(std::ptr::with_exposed_provenance_mut(address))
+            .filter(|_| base != 0 && end.is_some_and(|end| end <= room))
+            .ok_or_else(refusal)?;
+        Ok(Self { start, len, _storage: storage.unbind() })
     }
 }
 
 impl Span {
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the tensor lives, these are its bytes, and nothing else writes to them while they
+        // SAFETY: the storage lives, these bytes are inside it, and nothing else writes to them while they
         // are lent.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }

@@ -75,7 +75,7 @@ impl Sink for Incoming {
         let Self { from, rank, .. } = self;
         let room = self.values.bytes().len();
         ensure!(
-            len == room,
+            len <= room,
             InvalidArgument,
             "rank {from} sent {len} bytes to rank {rank}, whose tensor has {room}"
         );
@@ -151,7 +151,8 @@ impl Messages {
         let whom = peer.map_or_else(|| "any rank".into(), |peer| format!("rank {peer}"));
         let late = status!(
             DeadlineExceeded,
-            "{call} with tag {tag}: timed out after {timeout:?} waiting for {whom}"
+            "rank {} timed out after {timeout:?} waiting for {whom} in its {call} with tag {tag}",
+            self.mailbox.rank()
         );
         let _alarm = Box::new(self.mailbox.fail_at(timeout.into(), late)?);
         let (promise, pending) = oneshot();

@@ -3,6 +3,8 @@
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -14,7 +16,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def store():
@@ -48,19 +49,16 @@ def test_it_joins_through_any_store(method, transport, monkeypatch):
 
 
 def test_contiguous_tensors_go_through_no_copy():
-    class NoOps(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            raise AssertionError(f"it called {function}")
-
     def body(rank, size):
         part, whole, other = torch.ones(5), torch.ones(10), torch.ones(10)
-        with NoOps():
+        with torch.profiler.profile() as profile:
             dist.all_reduce(part)
             dist.broadcast(part, 0)
             dist.all_gather_single(whole, part)
             dist.all_to_all_single(other, whole)
             dist.reduce_scatter_single(part, other)
             (dist.send if rank else dist.recv)(part, 1 - rank)
+        assert not [event.name for event in profile.events() if event.name.startswith("aten::")]
         return part.tolist()
 
     assert ranks.run(body) == [[4] * 5] * 2
@@ -101,11 +99,9 @@ def test_a_wrong_or_unsupported_call_says_so_and_the_group_goes_on():
     def body(rank, size):
         one = torch.ones(1)
         for call, words in [
-            (lambda: dist.all_reduce(one.to_sparse()), "does not support tensors with the layout torch.sparse_coo"),
-            (lambda: dist.all_reduce(one.to("meta")), "does not support tensors on meta"),
+            (lambda: dist.all_reduce(one.to_sparse(), dist.ReduceOp.MAX), "does not support ReduceOp.MAX on sparse tensors"),
             (lambda: dist.all_reduce(one, dist.ReduceOp.BXOR), "does not support ReduceOp.BXOR on torch.float32"),
             (lambda: dist.all_reduce(one, dist._make_nccl_premul_sum(2.0)), "does not support ReduceOp.PREMUL_SUM"),
-            (lambda: dist.group.WORLD.monitored_barrier(), "does not support monitored_barrier"),
             (lambda: dist.all_gather([one], one), "a tensor for each of 2 ranks, not 1"),
             (lambda: dist.all_gather_single(torch.ones(3), one), "3 elements is not 2 parts of 1"),
             (lambda: dist.all_gather_single(torch.ones(2).int(), one), "one type"),
@@ -215,3 +211,146 @@ def test_a_hook_may_wait_for_calls_of_its_own():
     ours = ranks.run(body)
     torch.testing.assert_close(ours[0], ours[1], rtol=0, atol=0)
     torch.testing.assert_close(ours, ranks.run(body, backend="gloo"))
+
+
+def test_hooks_of_many_buckets_keep_one_order_however_the_ranks_are_timed():
+    def body(rank, size):
+        torch.manual_seed(rank)
+        layers = [torch.nn.Linear(30, 30, bias=False) for _ in range(6)]
+        # Only rank 0's first calls have ended by the time that its next bucket starts.
+        for layer in layers[1:] if rank == 0 else []:
+            layer.register_full_backward_hook(lambda *_: time.sleep(0.01))
+        model = DistributedDataParallel(torch.nn.Sequential(*layers), bucket_cap_mb=0)
+        model.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook)
+        for _ in range(5):
+            model.zero_grad()
+            model(torch.randn(30)).square().sum().backward()
+        return [layer.weight.grad for layer in layers]
+
+    torch.testing.assert_close(*ranks.run(body), rtol=0, atol=0)
+
+
+def test_a_call_from_a_callback_comes_after_those_that_were_made_before():
+    def body(rank, size):
+        first, second, third = (torch.tensor(scale * (rank + 1.0)) for scale in (1, 10, 100))
+        if rank == 1:
+            store().wait(["attached"])
+        future = dist.all_reduce(first, async_op=True).get_future()
+        work = dist.all_reduce(second, async_op=True)
+        if rank == 1:
+            future.wait()
+        chained = future.then(lambda _: (dist.all_reduce(third), work.wait()))
+        store().set("attached", "")
+        chained.wait()
+        return [first.item(), second.item(), third.item()]
+
+    assert ranks.run(body) == [[3, 30, 300]] * 2
+
+
+def test_memory_that_no_storage_vouches_for_is_refused():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            raise NotImplementedError
+
+    def body(rank, size):
+        freed = torch.ones(1 << 20)[8:]
+        freed.untyped_storage().resize_(32)
+        backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+        for tensor in (torch.Tensor._make_wrapper_subclass(Wrapper, (4,), (1,), storage_offset=2), freed):
+            with pytest.raises(ValueError, match="no contiguous memory"):
+                backend.allreduce([tensor]).wait()
+        return True
+
+    assert all(ranks.run(body))
+
+
+def test_sparse_tensors_of_any_density_are_summed():
+    def body(rank, size):
+        dense = torch.arange(12.0).view(4, 3) * (torch.arange(4) < 2 * rank).view(4, 1)
+        hybrid, plain = dense.to_sparse(1), dense.to_sparse()
+        dist.all_reduce(hybrid)
+        (summed,) = dist.all_reduce(plain, async_op=True).get_future().wait()
+        with pytest.raises(rondel.Error, match="shapes differ"):
+            dist.all_reduce(torch.ones(2 + rank).to_sparse())
+        return hybrid.to_dense(), summed.to_dense()
+
+    total = torch.arange(12.0).view(4, 3) * torch.tensor([[2], [2], [1], [1]])
+    torch.testing.assert_close(ranks.run(body, 3), [(total, total)] * 3)
+
+
+def test_a_monitored_barrier_names_every_absent_rank():
+    def body(rank, size):
+        dist.monitored_barrier()
+        if rank in (0, 2):
+            with pytest.raises(rondel.Error, match="Rank 1 failed to pass monitoredBarrier in 1000 ms, as did rank 3"):
+                dist.monitored_barrier(timeout=timedelta(seconds=1))
+        meet("failed", size)
+        return True
+
+    assert all(ranks.run(body, 4))
+
+
+def test_a_reconfigure_drops_a_dead_rank_and_reorders_the_others():
+    def body(rank, size):
+        shared = store().underlying_store
+        dist.destroy_process_group()
+        dist.init_process_group("rondel", store=shared, rank=rank, world_size=size, enable_reconfigure=True)
+        shared.set(f"handle {rank}", dist._get_reconfigure_handle())
+        handles = [shared.get(f"handle {other}").decode() for other in range(size)]
+        dist._reconfigure(1, set(handles)).wait()
+        dist.barrier()
+        if rank == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(ranks.PATIENCE)
+        with pytest.raises(rondel.Error, match="rank 0 is gone"):
+            dist.barrier()
+        dist._reconfigure(2, handles[:0:-1]).wait()
+        dist.all_gather_single(order := torch.empty(2), torch.tensor([float(rank)]))
+        return dist.get_rank(), dist.get_world_size(), order.tolist()
+
+    assert ranks.run(body, 3) == [None, (1, 2, [2, 1]), (0, 2, [2, 1])]
+
+
+def test_the_keys_of_a_join_that_was_cut_short_do_no_harm():
+    def body(rank, size):
+        shared = dist.PrefixStore("again", store())
+        dist.destroy_process_group()
+        for alone in (0, 1):
+            if rank == alone:
+                with pytest.raises(rondel.Error, match=rf"rank {rank} timed out .* waiting for"):
+                    dist.init_process_group("rondel", None, timedelta(seconds=0.2), size, rank, shared)
+                dist.distributed_c10d._world.group_count = 0
+                shared.set(f"tried {alone}", "")
+            shared.wait([f"tried {alone}"])
+        time.sleep(0.2 * (rank == 0))
+        dist.init_process_group("rondel", store=shared, rank=rank, world_size=size)
+        dist.all_reduce(total := torch.ones(1))
+        return total.item()
+
+    assert ranks.run(body) == [2, 2]
+
+
+@pytest.mark.parametrize("has_accelerator", [False, True])
+def test_gloo_can_be_replaced_for_cpu_tensors_alone(has_accelerator, monkeypatch):
+    def names(group):
+        return {device.type: group._get_backend(device).name() for device in group._device_types}
+
+    def body(rank, size):
+        before = dist.new_group(backend="gloo")
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.accelerator, "is_available", lambda: has_accelerator)
+            rondel.torch.replace_gloo()
+        after = dist.new_group(backend="gloo")
+        dist.all_reduce(total := torch.ones(1), group=after)
+        dist.barrier(after)
+        return names(before)["cpu"], names(after), dist.get_backend(after), total.item()
+
+    replaced = {"cpu": "rondel"} | ({"cuda": "gloo"} if has_accelerator else {})
+    assert ranks.run(body) == [("gloo", replaced, "gloo", 2)] * 2
+
+
+def test_an_old_torch_is_refused_by_its_version():
+    program = "import torch; torch.__version__ = torch.torch_version.TorchVersion('2.13.0+cpu'); import rondel.torch"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert "needs PyTorch 2.14 or later, and this is 2.13.0+cpu" in ended.stderr

@@ -1,4 +1,4 @@
-"""TensorFlow graphs on NumPy arrays, without TensorFlow. `rondel.torch` is a backend for torch.distributed."""
+"""TensorFlow graphs on NumPy arrays, without TensorFlow. `rondel.torch` and `rondel.jax` have collectives."""
 
 from ._error import Error
 from ._model import Model, Signature, TensorSpec, load

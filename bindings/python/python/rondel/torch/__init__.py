@@ -1,15 +1,15 @@
 """Importing this makes "rondel" a backend of torch.distributed for CPU tensors: `dist.init_process_group("rondel")`."""
 
-import torch.distributed as dist
+import torch
 
-from ._group import ProcessGroup
+# Before this, Python cannot implement a backend.
+_OLDEST = "2.14"
+if torch.__version__ < _OLDEST + ".0.dev0":
+    raise ImportError(f"rondel.torch needs PyTorch {_OLDEST} or later, and this is {torch.__version__}")
 
-__all__ = ["register"]
+from .._gloo import replace_gloo
+from ._registration import register
 
-
-def register() -> None:
-    """Registers the backend. The import has done so already; torch's entry point for backends calls this."""
-    dist.Backend.register_backend("rondel", ProcessGroup, devices=["cpu"])
-
+__all__ = ["register", "replace_gloo"]
 
 register()

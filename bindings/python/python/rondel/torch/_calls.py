@@ -37,6 +37,8 @@ class Calls:
         self._group, self._rank, self._size = group, rank, size
 
     def all_reduce(self, tensor: Tensor, op: str) -> None:
+        if tensor.is_sparse:
+            return self._all_reduce_sparse(tensor, op)
         if op in _BITWISE:
             return put_back(tensor, self._bitwise(tensor, op))
         if (dtype := NUMBERS.get(tensor.dtype)) and is_plain(tensor):
@@ -127,6 +129,28 @@ class Calls:
         values = plain(output)
         self._group.scatter(joined(parts, output), values, common_type(output), root)
         put_back(output, values)
+
+    def _all_reduce_sparse(self, tensor: Tensor, op: str) -> None:
+        """Each rank adds up all ranks' entries, in rank order."""
+        if op not in ("SUM", "AVG"):
+            raise unsupported(f"ReduceOp.{op} on sparse tensors")
+        mine = tensor.detach().coalesce()
+        layouts = torch.empty(self._size, 2 + mine.dim(), dtype=torch.int64, device="cpu")
+        self.all_gather(layouts, layouts.new_tensor([mine._nnz(), mine.sparse_dim(), *mine.shape]))
+        if (layouts[:, 1:] != layouts[0, 1:]).any():
+            found = layouts[:, 1:].tolist()
+            raise Error("InvalidArgument", f"all_reduce: the ranks' sparse dimensions and shapes differ: {found}")
+
+        counts = layouts[:, 0].tolist()
+        indices, values = (self._gather_rows(rows, counts) for rows in (mine.indices().t(), mine.values()))
+        total = torch.sparse_coo_tensor(indices.t(), values, mine.shape, check_invariants=False).coalesce()
+        with torch.no_grad():
+            tensor.copy_(total / self._size if op == "AVG" else total)
+
+    def _gather_rows(self, mine: Tensor, counts: list[int]) -> Tensor:
+        rows = mine.new_empty(sum(counts), *mine.shape[1:])
+        self.all_gather_list(rows.split(counts), mine)
+        return rows
 
     def _bitwise(self, tensor: Tensor, op: str) -> Tensor:
         """These ops are rare and their tensors small, so each rank folds all ranks' values."""

@@ -1,9 +1,7 @@
-"""Calls in flight, and the thread that runs a group's asynchronous collectives in order."""
+"""Calls in flight."""
 
 from __future__ import annotations
 
-import collections
-import queue
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,6 +13,8 @@ from torch import Tensor
 
 from .. import _native
 from .._error import Error
+from ._holders import answer_probe
+from ._line import Line, Turn
 from ._tensors import put_back, unsupported
 
 
@@ -25,42 +25,53 @@ def _late(timeout: timedelta | None) -> Error:
 class Collective(dist.Work):
     """A collective that waits for its turn, runs, or has ended."""
 
-    def __init__(self, call: Callable[..., None], args: tuple[Any, ...], result: list[Tensor]) -> None:
+    def __init__(self, line: Line, call: Callable[..., None], args: tuple[Any, ...], result: list[Tensor]) -> None:
         super().__init__()
-        self._call, self._args, self._result = call, args, result
+        self._line = line
+        self._call = call
+        self._args = args
+        self._result = result
         self._error: Exception | None = None
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._signals: list[torch.futures.Future[None]] = []
+        line.calls_in_flight.add(self)
+        line.add(Turn(self._run))
 
-    def run(self) -> None:
+    def _run(self) -> None:
         try:
             self._call(*self._args)
         except Exception as error:  # noqa: BLE001  (Whoever waits gets it.)
             self._error = error
         self._args = ()
-
-    def end(self) -> None:
+        self._line.calls_in_flight.remove(self)
         with self._lock:
             self._ended.set()
         while self._signals:
             self._signals.pop(0).set_result(None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._ended.is_set():
+            self._line.catch_up(self._ended.is_set)
         if not self._ended.wait(timeout.total_seconds() if timeout else None):
             raise _late(timeout)
         self.result()
         return True
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        answer_probe(self)
         # C++ callers, such as DistributedDataParallel, see a future's error only if a callback raised it.
         signal: torch.futures.Future[None] = torch.futures.Future()
         future = signal.then(lambda _: self.result())
+        is_in_backward_pass = torch._C._current_graph_task_id() != -1
         with self._lock:
-            if not self._ended.is_set():
+            has_ended = self._ended.is_set()
+            if not has_ended and not is_in_backward_pass:
                 self._signals.append(signal)
-                return future
-        signal.set_result(None)
+        if has_ended:
+            signal.set_result(None)
+        elif is_in_backward_pass:
+            self._line.add(Turn(lambda: signal.set_result(None), holds_the_line=True))
         return future
 
     def result(self) -> list[Tensor]:
@@ -76,45 +87,6 @@ class Collective(dist.Work):
 
     def exception(self) -> Exception | None:
         return self._error
-
-
-class Line:
-    """A group's collectives in the order of their calls. Its thread starts with the first that is asynchronous."""
-
-    def __init__(self) -> None:
-        # A call stays here until the callbacks of its future have run.
-        self.unfinished: collections.deque[Collective] = collections.deque()
-        self._queue: queue.SimpleQueue[Collective | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="rondel-calls", daemon=True)
-        self._lock = threading.RLock()
-        self._is_closed = False
-
-    def add(self, call: Collective) -> None:
-        # A future's callback may make a call and wait for it, as PowerSGD's does.
-        if threading.current_thread() is not self._thread:
-            with self._lock:
-                if not self._is_closed:
-                    if self._thread.ident is None:
-                        self._thread.start()
-                    self.unfinished.append(call)
-                    return self._queue.put(call)
-        call.run()
-        call.end()
-
-    def close(self) -> None:
-        """Waits for the calls that have been added."""
-        with self._lock:
-            self._is_closed = True
-            self._queue.put(None)
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
-            self._thread.join()
-
-    def _serve(self) -> None:
-        while call := self._queue.get():
-            call.run()
-            call.end()
-            self.unfinished.popleft()
-            del call  # It holds tensors.
 
 
 class Message(dist.Work):
@@ -162,4 +134,5 @@ class Message(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        answer_probe(self)
         raise unsupported("get_future on a send or a recv")

@@ -1,21 +1,28 @@
-"""The process group that torch.distributed calls. Its methods have torch's names and arguments."""
+"""The backend that torch.distributed calls. Its methods have torch's names and arguments."""
 
 from __future__ import annotations
 
 import atexit
 import os
+import secrets
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Backend as TorchBackend
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
+from .. import _native
+from .._error import Error
+from ._barrier import monitored_barrier
 from ._calls import Calls
 from ._join import join
+from ._line import Line
 from ._tensors import plain, unsupported
-from ._work import Collective, Line, Message
+from ._work import Collective, Message
 
 T = TypeVar("T")
 Work = Collective | None
@@ -23,8 +30,9 @@ Work = Collective | None
 _SUM = dist.ReduceOp.SUM
 _OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
-# torch.distributed's functions always pass options. These are for those who call a group's methods themselves.
+# torch.distributed's functions always pass options. These are for those who call a backend's methods themselves.
 _DEFAULTS = SimpleNamespace(asyncOp=True, reduceOp=dist.AllreduceOptions().reduceOp, rootRank=0, timeout=timedelta())
+_BLOCKING = SimpleNamespace(asyncOp=False)
 
 
 def _op(opts: Any) -> str:
@@ -43,32 +51,58 @@ def _each(call: Callable[..., None], arguments: Iterable[tuple[Any, ...]], *shar
         call(*own, *shared)
 
 
-def _lacks(name: str) -> Callable[..., NoReturn]:
-    def method(*args: Any, **kwargs: Any) -> NoReturn:
-        raise unsupported(name)
+def _untraced(kind: type[T]) -> type[T]:
+    """Keeps torch.compile out of a class's methods and all that they call. Unlike `torch.compiler.disable`, it slows no call."""
+    for method in vars(kind).values():
+        if hasattr(method, "__code__"):
+            set_code_exec_strategy(method.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return kind
 
-    return method
+
+class _Unconfigured:
+    """Stands for the links of a backend that has none."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise Error("FailedPrecondition", "the group has no members until a reconfigure succeeds")
+
+    def abort(self, cause: str) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
-class ProcessGroup(dist.ProcessGroup):
-    supports_coalescing = supports_splitting = False
-
+@_untraced
+class Backend(TorchBackend):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(store, rank, size)
-        self._native = join(store, rank, size, timeout)
-        self._calls, self._line = Calls(self._native, rank, size), Line()
-        self._name = self._description = ""
+        super().__init__(rank, size)
+        self._store = store
+        self._timeout = timeout
+        self._handle = f"rondel:{rank:05}:{secrets.token_hex(8)}"
+        self._line = Line()
+        self._calls_made = 0
         self._process = os.getpid()
+        self._use(_Unconfigured(), rank, size)
         atexit.register(self._exit)
+
+    def join(self) -> Self:
+        self._use(join(self._store, self._rank, self._size, self._timeout), self._rank, self._size)
+        return self
+
+    def _use(self, group: Any, rank: int, size: int) -> None:
+        self._native: _native.Group = group
+        self._rank = rank
+        self._size = size
+        self._calls = Calls(group, rank, size)
 
     def _run(self, opts: Any, result: list[Tensor], call: Callable[..., None], *args: Any) -> Work:
         """A blocking call runs on the caller's thread, unless asynchronous ones are ahead of it."""
+        self._calls_made += 1
         is_async = opts.asyncOp
         if not is_async and not self._line.unfinished:
             call(*args)
             return None
-        work = Collective(call, args, result)
-        self._line.add(work)
+        work = Collective(self._line, call, args, result)
         if is_async:
             return work
         try:
@@ -80,6 +114,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, tensors, self._calls.all_reduce, _only(tensors), _op(opts))
+
+    allreduce_sparse = allreduce
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, tensors, _each, self._calls.all_reduce, zip(tensors), _op(opts))
@@ -115,7 +151,9 @@ class ProcessGroup(dist.ProcessGroup):
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _DEFAULTS) -> Work:
         return self._run(opts, outputs, self._calls.all_to_all_list, outputs, inputs)
 
-    def all_to_all_single(self, output: Tensor, input: Tensor, received: list[int], sent: list[int], opts: Any = _DEFAULTS) -> Work:
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, received: list[int], sent: list[int], opts: Any = _DEFAULTS
+    ) -> Work:
         return self._run(opts, [output], self._calls.all_to_all, output, input, received, sent)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _DEFAULTS) -> Work:
@@ -132,6 +170,11 @@ class ProcessGroup(dist.ProcessGroup):
         timeout = opts.timeout
         return self._run(opts, [], self._native.barrier, timeout if timeout > timedelta() else None)
 
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        timeout = opts if isinstance(opts, timedelta) else opts.timeout
+        timeout = self._timeout if timeout < timedelta() else timeout
+        self._run(_BLOCKING, [], monitored_barrier, self._native, self._rank, self._size, timeout, wait_all_ranks)
+
     def send(self, tensors: list[Tensor], to: int, tag: int) -> Message:
         values = plain(_only(tensors))
         return Message(self._native.send(values, to, tag), values, values)
@@ -143,52 +186,76 @@ class ProcessGroup(dist.ProcessGroup):
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Message:
         return self.recv(tensors, None, tag)
 
-    recvAnysource = recv_anysource
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    alltoall_base = all_to_all_single
+    # New groups.
 
-    monitored_barrier = _lacks("monitored_barrier; its own barrier names an absent rank")
-    split_group = splitGroup = _lacks("split_group; use new_group")
-    merge_remote_group = mergeRemoteGroup = _lacks("merge_remote_group")
-    _start_coalescing = start_coalescing = _lacks("coalescing on a device")
-    reconfigure = get_reconfigure_handle = _lacks("reconfigure")
-    new_window = _lacks("new_window")
+    supports_splitting = supports_reconfigure = True
+    # PyTorch 2.14 recurses for ever on any of these that is left out.
+    supports_coalescing = supports_shrinking = supports_time_estimate = supports_window = False
+
+    def split(self, store: dist.Store, ranks: list[int], opts: Any) -> Backend | None:
+        return self.merge(store, opts, ranks.index(self._rank), len(ranks)) if self._rank in ranks else None
+
+    def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> Backend:
+        return Backend(store, rank, size, opts._timeout).join()
+
+    def get_reconfigure_handle(self) -> str:
+        return self._handle
+
+    def reconfigure(self, opts: Any) -> Collective:
+        """The caller names the members, which need not have been in this group. Calls in flight fail."""
+        handles = opts.handles if isinstance(opts.handles, list) else sorted(opts.handles)
+        if handles.count(self._handle) != 1 or len(set(handles)) != len(handles):
+            raise Error("InvalidArgument", "reconfigure needs each member's handle once, this rank's among them")
+        rank = handles.index(self._handle)
+        self._leave("it was reconfigured with calls in flight")
+        self._line = Line()
+        self._use(_Unconfigured(), rank, len(handles))
+        store = dist.PrefixStore(f"reconfigure/{opts.uuid}", self._store)
+        self._use(join(store, rank, len(handles), opts.timeout or self._timeout), rank, len(handles))
+        return Collective(self._line, self._native.set_timeout, (self._timeout,), [])
+
+    # What torch asks about a backend.
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    def getBackendName(self) -> str:
+        return "rondel"
+
+    @property
+    def options(self) -> TorchBackend.Options:
+        return TorchBackend.Options("rondel", self._timeout)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls_made
+
+    def _set_sequence_number_for_group(self) -> None:
+        """All ranks count from 0."""
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._native.set_timeout(timeout)
+        self._timeout = timeout
+
+    # The end.
 
     def abort(self) -> None:
         self._native.abort("its process group was aborted")
 
     def shutdown(self) -> None:
         atexit.unregister(self._exit)
-        if self._process == os.getpid():
-            self._line.close()
-            self._native.close()
+        self._leave()
 
     def _exit(self) -> None:
-        """A program that ends with calls in flight has given up on them."""
-        if self._process == os.getpid() and not all(call.is_completed() for call in list(self._line.unfinished)):
-            self._native.abort("it exited with calls in flight")
-        self.shutdown()
+        self._leave("it exited with calls in flight")
 
-    # torch keeps the rest in a group's backends, and this group is its own.
-
-    def _get_backend(self, device: Any) -> ProcessGroup:
-        return self
-
-    def getBackendName(self) -> str:
-        return "rondel"
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
+    def _leave(self, cause_if_busy: str | None = None) -> None:
+        """Calls in flight fail with the cause, or else are awaited. A forked child has none of its own."""
+        if self._process != os.getpid():
+            return
+        if cause_if_busy and self._line.calls_in_flight:
+            self._native.abort(cause_if_busy)
+        self._line.close()
+        self._native.close()
