@@ -12,11 +12,7 @@ from ._holders import see_through_holders
 
 
 class _Group(dist.ProcessGroup):
-    """A group that has no other backend than ours. Its calls are torch's own, and go to that backend.
-
-    A plain group would call itself "custom". It also reads its rank and size from fields that Python cannot change when it is
-    reconfigured.
-    """
+    """A group that has no other backend than ours. Its calls are torch's own, but a plain one would call itself "custom"."""
 
     def __init__(self, plain: dist.ProcessGroup, backend: Backend) -> None:
         super().__init__(plain.get_group_store(), backend.rank(), backend.size())
@@ -27,6 +23,10 @@ class _Group(dist.ProcessGroup):
 
     def getBackendName(self) -> str:
         return "rondel"
+
+
+class _ReconfigurableGroup(_Group):
+    """A plain group reads its rank and size from fields of its backend, which Python cannot change."""
 
     def getRank(self) -> int:
         return self._backend.rank()
@@ -42,8 +42,11 @@ def _create(options: Any, _: object) -> Backend | dist.ProcessGroup:
         backend.join()
     # A group is named after its backend for an accelerator, if it has one. To debug, torch must wrap the backend itself.
     plain = options.process_group
-    is_wrapped = dist.get_debug_level() == dist.DebugLevel.DETAIL and not options.enable_reconfigure
-    return _Group(plain, backend) if plain.name() == "custom" and not is_wrapped else backend
+    if plain.name() != "custom":
+        return backend
+    if options.enable_reconfigure:
+        return _ReconfigurableGroup(plain, backend)
+    return backend if dist.get_debug_level() == dist.DebugLevel.DETAIL else _Group(plain, backend)
 
 
 def register() -> None:
