@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rondel_status::{Result, Status, bail, ensure};
 
 use super::waiting::Waiter;
-use crate::handshake::{decode, encode};
+use crate::handshake::{Failure, decode, encode};
 use crate::meeting::Frame;
 use crate::sys::{Socket, Watch};
 
@@ -99,7 +99,13 @@ impl<'a> Star<'a> {
         let bytes = Frame::Words(words).to_bytes();
         for (rank, socket) in (1..).zip(&self.sockets) {
             self.waiter.expect(format_args!("rank {rank}"));
-            self.waiter.limit.write(socket, &bytes, None).map_err(|it| self.waiter.explain(it))?;
+            if let Err(failure) = self.waiter.limit.write(socket, &bytes, None) {
+                if matches!(failure, Failure::Io(_)) {
+                    // A rank that has hung up may have said why.
+                    self.read(rank, socket)?;
+                }
+                return Err(self.waiter.explain(failure));
+            }
         }
         Ok(())
     }

@@ -1,11 +1,15 @@
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
 use std::thread::{self, JoinHandle};
 
 use rondel_status::{Code, Status, status};
 
+use super::star::Star;
 use super::*;
 use crate::handshake::VERSION;
+use crate::meeting::Frame;
+use crate::sys::Socket;
 
 fn spawn(join: Join) -> JoinHandle<Result<Mesh>> {
     thread::spawn(|| join.connect())
@@ -159,4 +163,21 @@ fn a_rank_that_fails_before_the_start_tells_even_one_that_comes_later() {
         Code::InvalidArgument,
         "rank 1 failed: it expects 5 ranks, and rank 0 4",
     );
+}
+
+#[test]
+fn a_rank_that_has_hung_up_by_the_start_is_still_heard() {
+    let (near, far) = UnixStream::pair().unwrap();
+    let [near, far] = [near, far].map(|end| {
+        end.set_nonblocking(true).unwrap();
+        Socket::new(|| Ok(end.into())).unwrap()
+    });
+    Frame::Failure(status!(InvalidArgument, "no such transport")).write_last(&far);
+    far.shutdown(Shutdown::Both).unwrap();
+
+    let limit = WaitLimit { deadline: Duration::from_secs(60).into(), check: &|| Ok(()) };
+    let progress = Progress::new();
+    let star = Star::new(vec![near], 0, 2, Waiter { limit, progress: &progress });
+    let error = star.announce(Vec::new()).unwrap_err();
+    assert_eq!(error.to_string(), "InvalidArgument: rank 1 failed: no such transport");
 }
