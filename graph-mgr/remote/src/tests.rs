@@ -271,6 +271,16 @@ fn damage(mut bytes: Vec<u8>, at: Index, byte: u8) -> Vec<u8> {
     bytes
 }
 
+/// The cause that these bytes carry, if they are a frame that has one.
+fn cause_in(bytes: &[u8]) -> Option<Status> {
+    match Frame::decode(bytes, 0, HostAllocator::default().for_this_thread()) {
+        Ok(Frame::Fail(cause) | Frame::AbortStep(_, cause) | Frame::AbortCollective(_, cause)) => {
+            Some(cause)
+        }
+        _ => None,
+    }
+}
+
 #[test]
 fn a_damaged_frame_fails_its_job_and_names_the_sender() {
     let outcomes = ranks(2, |job| {
@@ -339,16 +349,20 @@ proptest! {
 
     #[test]
     fn whatever_frames_arrive_a_job_ends_with_a_result_or_their_error(frames in proptest::collection::vec((frames(), any::<(Index, u8)>()), 1..4)) {
+        let damaged = Vec::from_iter(frames.iter().map(|(frame, (at, byte))| damage(frame.encode().unwrap(), *at, *byte)));
         let outcomes = ranks(2, |job| {
-            for (frame, (at, byte)) in frames.iter().filter(|_| job.rank() == 1) {
-                _ = job.hub.mailbox.post(0, Lane::Bulk, damage(frame.encode().unwrap(), *at, *byte));
+            for bytes in damaged.iter().filter(|_| job.rank() == 1) {
+                _ = job.hub.mailbox.post(0, Lane::Bulk, bytes.clone());
             }
             // It comes behind those frames, on their lane.
             let outcome = job.gather(&[job.rank().to_string()]).map(|all| assert_eq!(all, [["0"], ["1"]]));
             job.finish(outcome, |_| {})
         });
         prop_assert_eq!(outcomes[0].is_ok(), outcomes[1].is_ok());
-        prop_assert!(outcomes[0].as_ref().err().is_none_or(|error| error.code() != Code::Internal), "{:?}", outcomes);
+        if let Err(error) = &outcomes[0] && error.code() == Code::Internal {
+            // Damage can give a frame's own cause that code.
+            prop_assert!(damaged.iter().any(|bytes| cause_in(bytes).as_ref() == Some(error)), "{:?}", outcomes);
+        }
     }
 
     #[test]
