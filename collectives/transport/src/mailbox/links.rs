@@ -18,16 +18,24 @@ pub struct Links {
     /// Whether `inbound` goes both ways.
     is_two_way: bool,
     has_stopped_writing: bool,
+    /// Whether this rank's dial has brought its link, or has failed. Until then the peer may have the
+    /// other end, and have written to it.
+    has_dialled: bool,
 }
 
 impl Links {
     pub fn attach(&mut self, direction: Direction, link: Box<dyn Link>) {
         self.is_two_way = direction == Direction::Both;
+        self.has_dialled |= direction != Direction::Inbound;
         match direction {
             Direction::Inbound | Direction::Both => self.inbound = Some(link),
             Direction::Outbound if self.has_stopped_writing => {}
             Direction::Outbound => self.outbound = Some(link),
         }
+    }
+
+    pub fn give_up_dial(&mut self) {
+        self.has_dialled = true;
     }
 
     #[inline]
@@ -43,7 +51,7 @@ impl Links {
 
     /// Whether something that the peer has sent may not have reached this rank yet.
     pub fn may_be_in_transit(&self) -> bool {
-        self.inbound.is_some() && !self.is_two_way
+        !self.has_dialled || (self.inbound.is_some() && !self.is_two_way)
     }
 
     pub fn stop_reading(&mut self) {

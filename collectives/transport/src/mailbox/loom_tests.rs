@@ -8,7 +8,7 @@ use rondel_sync::{Deadline, Mutex, model, thread};
 
 use super::address::Key;
 use super::frame::{Announcement, Frame};
-use super::port::{Owner, Port};
+use super::port::{Owner, Port, Reason};
 use super::transfer::{Envelope, Payload, Repeatedly, VecSink};
 use crate::link::{DEPTH, Link, Pipe};
 use crate::node::Direction;
@@ -31,15 +31,20 @@ impl Owner for Group {
 
 type Log = Arc<Mutex<Vec<Result<Vec<u8>>>>>;
 
-/// A port to which the peer has pushed the transfers `[0]` and `[1]`, and the peer's ends.
-fn port() -> (Arc<Port>, [Pipe; 2]) {
-    let [mut sender, inbound] = Pipe::pair(4096).unwrap();
-    let [outbound, receiver] = Pipe::pair(4096).unwrap();
+/// Pushes the transfers `[0]` and `[1]`.
+fn push_transfers(sender: &mut Pipe) {
     for id in 0..2 {
         let envelope = Envelope { len: 1, label: 0 };
         let frame = Frame::Announce(Announcement { id, envelope, key_len: 0, is_pushed: true });
         assert_eq!(sender.try_send(&frame.encode(), &[id as u8]), Ok(true));
     }
+}
+
+/// A port to which the peer has pushed those, and the peer's ends.
+fn port() -> (Arc<Port>, [Pipe; 2]) {
+    let [mut sender, inbound] = Pipe::pair(4096).unwrap();
+    let [outbound, receiver] = Pipe::pair(4096).unwrap();
+    push_transfers(&mut sender);
     let port = Port::new(2, status!(Unavailable, "lost"));
     port.attach(Direction::Inbound, Box::new(inbound));
     port.attach(Direction::Outbound, Box::new(outbound));
@@ -84,6 +89,27 @@ fn an_end_against_a_delivery() {
         poller.join().unwrap();
         let log = log.lock();
         assert!(*log == [Err(cause.clone())] || *log == [Ok(vec![0]), Err(cause)], "{log:?}");
+    });
+}
+
+#[test]
+fn a_departure_against_the_end_of_a_dial() {
+    model(|| {
+        let [mut sender, link] = Pipe::pair(4096).unwrap();
+        push_transfers(&mut sender);
+        let port = Arc::new(Port::new(2, status!(Unavailable, "lost")));
+        let log = listen(&port);
+        let dialler = thread::spawn({
+            let port = port.clone();
+            move || port.attach(Direction::Both, Box::new(link))
+        });
+        let cause = status!(Unavailable, "it has left");
+        let tend = || port.tend(Deadline::NEVER, None, &Group::default()).has_moved;
+        port.drain(Reason::Known(cause.clone()), &Group::default());
+        tend();
+        dialler.join().unwrap();
+        while tend() {}
+        assert_eq!(*log.lock(), [Ok(vec![0]), Ok(vec![1]), Err(cause)]);
     });
 }
 

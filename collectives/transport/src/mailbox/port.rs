@@ -12,7 +12,8 @@
 //!
 //! # How it ends
 //! Sources and sinks are taken out under the lock and finished after it, so each is finished once.
-//! A port whose peer has gone is *draining*: it reads what the peer had sent, to the link's end.
+//! A port whose peer has gone is *draining*: it reads what the peer had sent, to the link's end. That
+//! includes a link that is still being dialled, since the peer gets its end first.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -129,6 +130,12 @@ impl Port {
         if !matches!(state.phase, Phase::Ended(_)) {
             state.links.attach(direction, link);
         }
+    }
+
+    /// Says that this rank's dial will bring no link.
+    pub fn give_up_dial(&self, owner: &impl Owner) {
+        self.state.lock().links.give_up_dial();
+        owner.wake();
     }
 
     pub fn send(&self, key: Key, source: Box<dyn Source>, owner: &impl Owner) {

@@ -1,6 +1,7 @@
 //! A group's ports, and the *progress thread* that moves transfers while no caller does. Both come
 //! into being with the first transfer, on either side.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
@@ -165,14 +166,23 @@ impl Ports {
         let this = self.this.upgrade().expect("a mailbox holds it");
         self.node.spawn_dialler(&self.group, rank, move || {
             let port = this.get(rank).expect("it is open");
-            match this.node.message_link(&this.group, rank, this.max_frame) {
-                Ok(()) => {}
-                Err(Failure::Refused(_)) => this.node.note_refusal(&this.group, rank),
-                Err(failure) => {
-                    port.drain(Reason::Broken(this.unreachable(rank, failure)), &*this);
-                }
+            let Err(failure) = this.dial(rank) else { return };
+            port.give_up_dial(&*this);
+            match failure {
+                Failure::Refused(_) => this.node.note_refusal(&this.group, rank),
+                _ => port.drain(Reason::Broken(this.unreachable(rank, failure)), &*this),
             }
         })
+    }
+
+    fn dial(&self, rank: usize) -> Result<(), Failure> {
+        // The peer may have answered, sent and died since the dial last read. So it reads once more.
+        let is_last_read = Cell::new(false);
+        let check = || match self.group.check() {
+            Err(failure) if spares_messages(&failure) && !is_last_read.replace(true) => Ok(()),
+            state => state,
+        };
+        self.node.message_link(&self.group, rank, self.max_frame, &check)
     }
 
     fn unreachable(&self, rank: usize, failure: Failure) -> Status {
@@ -208,8 +218,8 @@ impl Ports {
     }
 
     fn follow_news(&self) {
-        // A rank makes its link before it can go. So these come first, and the links then show all
-        // that it has sent.
+        // A link that a rank has dialled is here before it can go. So these come first, and the links
+        // then show all that it has sent.
         let failure = self.group.check().err();
         let departure = |(rank, _)| Some((rank, self.node.departure(&self.group, rank)?));
         let departures = Vec::from_iter(self.iter().filter_map(departure));

@@ -71,9 +71,10 @@ impl Shared {
         group: &Group,
         rank: usize,
         max_message: usize,
+        check: &dyn Fn() -> Result<()>,
     ) -> Result<(), Failure> {
         let peer = group.view.members[rank];
-        let limit = WaitLimit { deadline: DIAL_TIMEOUT.into(), check: &|| group.check() };
+        let limit = WaitLimit { deadline: DIAL_TIMEOUT.into(), check };
         self.control_link(peer, limit)?;
         let direction =
             if self.shares_memory_with(&peer) { Direction::Both } else { Direction::Outbound };
@@ -159,6 +160,11 @@ impl Shared {
                 Some(Channel::Parked(_) | Channel::Taken) => return Ok(()),
                 _ if state.machine.is_gone(wanted.peer.id) => {
                     return Err(Failure::Refused(Verdict::Retired));
+                }
+                // Its links are forgotten, so a dial could put a second in place of one that the peer
+                // has yet to read.
+                _ if state.machine.has_ended(group_of(wanted.channel)) => {
+                    return Err(Failure::Fatal(status!(Cancelled, "this rank has left the group")));
                 }
                 Some(Channel::Dialling) => {}
                 None => {

@@ -1,4 +1,4 @@
-//! A rank against a peer that damages what it says.
+//! Making links, and a rank against a peer that damages what it says.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use rondel_status::{Code, status};
 use rondel_sync::oneshot;
 
 use crate::Mesh;
-use crate::handshake::WaitLimit;
+use crate::handshake::{Failure, WaitLimit};
 use crate::mutation::{assert_no_huge_allocation, mutate, mutations};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -71,4 +71,14 @@ fn a_link_for_messages_of_another_size_is_refused() {
         .unwrap();
     let error = meshes[1].send(0, &[0; 100]).unwrap_err();
     assert!(error.code() == Code::DataLoss && error.message().contains("rank 0"), "{error}");
+}
+
+#[test]
+fn a_rank_that_has_left_a_group_dials_no_link_for_it() {
+    let meshes = Mesh::threads(2).unwrap();
+    let [leaver, peer] = [0, 1].map(|rank| meshes[rank].mailbox());
+    leaver.node.leave(&leaver.group);
+    let outcome = leaver.node.message_link(&leaver.group, 1, 4096, &|| Ok(()));
+    assert!(matches!(&outcome, Err(Failure::Fatal(error)) if error.code() == Code::Cancelled));
+    assert!(peer.node.take_message_links(&peer.group).is_empty());
 }
