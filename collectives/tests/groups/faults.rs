@@ -120,6 +120,7 @@ fn a_death_is_noticed_while_waiting_for_another_rank() {
 fn never_call(algorithm: Algorithm) {
     let mut group = Group::from_env().unwrap();
     group.set_algorithm(algorithm);
+    let mut everyone = group.split(0).unwrap();
     // The deadline must not pass while a slow rank is still making its links.
     group.all_reduce(&mut [1.0f64; 3], ReduceOp::Max).unwrap();
     group.set_timeout(Duration::from_millis(700));
@@ -132,6 +133,8 @@ fn never_call(algorithm: Algorithm) {
         &["rank 2, which is alive but has not made this call", "all_reduce(f64[3], Max"],
     );
     assert_eq!(group.handle().culprit(), Some(2));
+    // If rank 2 exited now, a rank that is still looking for the cause would rightly find it gone.
+    everyone.barrier().unwrap();
     recover(group, 2, "all_reduce");
 }
 
