@@ -271,9 +271,13 @@ fn damage(mut bytes: Vec<u8>, at: Index, byte: u8) -> Vec<u8> {
     bytes
 }
 
+fn decode(bytes: &[u8]) -> Result<Frame> {
+    Frame::decode(bytes, 0, HostAllocator::default().for_this_thread())
+}
+
 /// The cause that these bytes carry, if they are a frame that has one.
 fn cause_in(bytes: &[u8]) -> Option<Status> {
-    match Frame::decode(bytes, 0, HostAllocator::default().for_this_thread()) {
+    match decode(bytes) {
         Ok(Frame::Fail(cause) | Frame::AbortStep(_, cause) | Frame::AbortCollective(_, cause)) => {
             Some(cause)
         }
@@ -318,7 +322,6 @@ proptest! {
     #[test]
     fn frames_survive_the_wire_and_damage_is_an_error_or_another_frame(frame in frames(), at: Index, byte: u8) {
         let bytes = frame.encode().unwrap();
-        let decode = |bytes: &[u8]| Frame::decode(bytes, 0, HostAllocator::default().for_this_thread());
         prop_assert_eq!(decode(&bytes), Ok(frame));
         prop_assert!(decode(&bytes[..at.index(bytes.len())]).is_err());
         let bytes = damage(bytes, at, byte);

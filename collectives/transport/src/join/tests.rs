@@ -7,7 +7,7 @@ use rondel_status::{Code, Status, status};
 
 use super::star::Star;
 use super::*;
-use crate::handshake::VERSION;
+use crate::handshake::{self, VERSION};
 use crate::meeting::Frame;
 use crate::sys::Socket;
 
@@ -169,8 +169,9 @@ fn a_rank_that_fails_before_the_start_tells_even_one_that_comes_later() {
 fn a_rank_that_has_hung_up_by_the_start_is_still_heard() {
     let (near, far) = UnixStream::pair().unwrap();
     let [near, far] = [near, far].map(|end| {
-        end.set_nonblocking(true).unwrap();
-        Socket::new(|| Ok(end.into())).unwrap()
+        let socket = Socket::new(|| Ok(end.into())).unwrap();
+        handshake::configure(&socket, true).unwrap();
+        socket
     });
     Frame::Failure(status!(InvalidArgument, "no such transport")).write_last(&far);
     far.shutdown(Shutdown::Both).unwrap();
