@@ -16,7 +16,10 @@ pub struct GraphArgs {
     /// The tags of the SavedModel's MetaGraph [default: the only one, or else `serve`].
     #[arg(long, value_name = "TAG,...", value_delimiter = ',')]
     tags: Vec<String>,
-    /// The number of CPU devices [default: as many as the graph names].
+    /// Run this many copies of the step, each on its own devices and its own rows of the batch.
+    #[arg(long, value_name = "N", default_value_t = 1, help_heading = "Devices", value_parser = clap::value_parser!(u32).range(1..))]
+    replicas: u32,
+    /// The number of CPU devices in all [default: as many as the graph names, for each replica].
     #[arg(long, value_name = "N", help_heading = "Devices", value_parser = clap::value_parser!(u32).range(1..))]
     cpus: Option<u32>,
     #[command(flatten)]
@@ -51,7 +54,8 @@ impl GraphArgs {
     }
 
     pub fn runtime(&self, model: &Model, process: &Process) -> Result<Runtime> {
-        let cpus = self.cpus.map_or_else(|| cpus_named_by(&model.graph), |count| count as usize);
+        let named = || cpus_named_by(&model.graph).saturating_mul(self.replicas as usize);
+        let cpus = self.cpus.map_or_else(named, |count| count as usize);
         let mut client =
             process.job().map_or_else(|| Ok(Client::builder().cpus(cpus)), |job| job.cpus(cpus))?;
         if let Some(threads) = self.threads {
@@ -66,6 +70,7 @@ impl GraphArgs {
     pub fn session(&self, runtime: Runtime) -> SessionBuilder {
         let session = Session::builder()
             .runtime(runtime)
+            .replicas(self.replicas as usize)
             .optimize(!self.no_optimize)
             .delay_recvs(self.delay_recvs);
         let session = session.on_gpus(self.gpus.on_gpus);

@@ -42,6 +42,30 @@ impl Process {
         path.with_extension(format!("{}.{}", job.rank(), extension.display()))
     }
 
+    /// Says which processes of a job run no node of the step. All call this.
+    pub fn note_idle_ranks(&self, has_work: bool, replicas: usize) -> Result<()> {
+        let all = self.gather([has_work.into()], Deadline::NEVER)?;
+        let idle = (0..all.len()).filter(|&rank| all[rank] == [0]);
+        let idle = Vec::from_iter(idle.map(|rank| rank.to_string()));
+        if self.job().is_none() || !self.reports() || idle.is_empty() {
+            return Ok(());
+        }
+        let who = match &idle[..] {
+            [only] => format!("rank {only} gets"),
+            _ => format!("ranks {} get", idle.join(", ")),
+        };
+        let why = match replicas {
+            1 => "the graph puts no node on a device there".into(),
+            _ => format!("the {replicas} replicas put no node on a device there"),
+        };
+        let processes = all.len();
+        note(format_args!(
+            "warning: {who} no work, since {why}; `--replicas {processes}` shares each batch \
+             among all {processes} processes"
+        ));
+        Ok(())
+    }
+
     /// The numbers of every process, by rank. It waits until `deadline` or a failure of the job.
     pub fn gather<const N: usize>(
         &self,

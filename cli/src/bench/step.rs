@@ -44,10 +44,10 @@ fn bench(args: &Args, process: &Process, interrupt: &CancelToken) -> Outcome {
     let client = (!args.run.watch.is_empty()).then(|| workload.session.runtime().client());
     let mut receiver = Receiver::new(|_, _, _| Ok(()), client, run::WATCH_QUEUE_BYTES)?;
     receiver.start()?;
-    workload.data.advance_to(0)?;
-    let feeds = workload.data.values();
-    let callable = &workload.step;
-    let step = || callable.call_with(feeds, &options).map(drop);
+    let Workload { data, step: callable, .. } = &mut workload;
+    let rows = data.advance_to(0, callable)?;
+    let (data, callable) = (&*data, &*callable);
+    let step = || data.call(callable, &rows, &options).map(drop);
     (0..WARM_UP_STEPS).try_for_each(|_| step())?;
 
     // Processes must run equally many steps, so they cannot each go by the clock.

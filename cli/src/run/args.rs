@@ -48,10 +48,10 @@ pub struct Args {
     #[arg(long, requires = "batch", help_heading = "Data")]
     pub drop_remainder: bool,
     /// A fetch that has a row for each row of a batch, if the graph does not show that.
-    #[arg(long, value_name = "TENSOR", requires = "batch", help_heading = "Data")]
+    #[arg(long, value_name = "TENSOR", requires = "feed", help_heading = "Data")]
     pub join: Vec<String>,
     /// A fetch of which only the last step's value is wanted.
-    #[arg(long, value_name = "TENSOR", requires = "batch", help_heading = "Data")]
+    #[arg(long, value_name = "TENSOR", requires = "feed", help_heading = "Data")]
     pub last: Vec<String>,
 
     /// Write the fetches to this `.npz`, `.npy` or `.json` file. `-` is JSON on standard output.

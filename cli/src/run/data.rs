@@ -1,7 +1,8 @@
 //! The feeds of each step: whole files, or batches of their rows.
 
-use std::cell::OnceCell;
+use std::sync::OnceLock;
 
+use rondel_graph_mgr::{Callable, StepOptions};
 use rondel_npy::{Array, Chunks};
 use rondel_status::{Result, ResultExt, bail, ensure};
 use rondel_sync::CancelToken;
@@ -17,7 +18,7 @@ pub struct Data {
     values: Vec<Tensor>,
     batches: Option<Batches>,
     /// Of each feed. Taking them reads every file once, so it waits until they are needed.
-    digests: OnceCell<Vec<String>>,
+    digests: OnceLock<Vec<String>>,
 }
 
 pub struct Feed {
@@ -38,7 +39,7 @@ impl Data {
             feeds.push(Feed { name: name.clone(), batched: is_batched.then_some(array) });
         }
         let batches = args.batch.map(|size| batches(args, &feeds, size as usize)).transpose()?;
-        Ok(Self { feeds, values, batches, digests: OnceCell::new() })
+        Ok(Self { feeds, values, batches, digests: OnceLock::new() })
     }
 
     pub fn feeds(&self) -> &[Feed] {
@@ -78,16 +79,31 @@ impl Data {
         Ok(self.digests.get_or_init(|| digests))
     }
 
-    /// Reads the step at `position` into the [values](Self::values). Returns which rows they hold.
-    pub fn advance_to(&mut self, position: u64) -> Result<Vec<usize>> {
+    /// Reads this process's rows of the batch at `position` into the [values](Self::values).
+    /// Returns the rows of the whole batch.
+    pub fn advance_to(&mut self, position: u64, step: &Callable) -> Result<Vec<usize>> {
         let Some(batches) = &mut self.batches else { return Ok(Vec::new()) };
         let rows = batches.rows_at(position);
+        let own = &rows[step.own_rows(rows.len())];
         for (feed, value) in self.feeds.iter().zip(&mut self.values) {
             if let Some(file) = &feed.batched {
-                *value = file.take(&rows).context(|| format!("the feed '{}'", feed.name))?;
+                *value = file.take(own).context(|| format!("the feed '{}'", feed.name))?;
             }
         }
         Ok(rows)
+    }
+
+    /// Runs `step` on the values that [`advance_to`](Self::advance_to) has read for these `rows`.
+    pub fn call(
+        &self,
+        step: &Callable,
+        rows: &[usize],
+        options: &StepOptions,
+    ) -> Result<Vec<Tensor>> {
+        match self.batches {
+            Some(_) => step.call_with_own_rows(&self.values, rows.len(), options),
+            None => step.call_with(&self.values, options),
+        }
     }
 }
 

@@ -19,7 +19,6 @@ mod preview;
 mod reports;
 mod results;
 mod resume;
-mod rows;
 mod schedule;
 mod steps;
 mod stop;
@@ -31,6 +30,7 @@ use std::sync::Arc;
 
 use rondel_graph_mgr::{Collector, StepOptions};
 use rondel_npy::Destination;
+use rondel_rows::Report;
 use rondel_status::{Result, bail};
 
 pub use self::args::Args;
@@ -40,7 +40,6 @@ use self::interrupt::Interrupt;
 use self::output::Output;
 use self::results::Results;
 use self::resume::Identity;
-use self::rows::Report;
 use self::schedule::{Plan, Progress, Schedule};
 pub use self::steps::WATCH_QUEUE_BYTES;
 use self::steps::{Ending, Saving, Steps};

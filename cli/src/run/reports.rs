@@ -1,11 +1,11 @@
 //! What a run reports of each fetch: as `--join` and `--last` say, and else as the graph shows.
 
 use rondel_graph::did_you_mean;
+use rondel_rows::{Batch, Declared, Input, Report, RowMap};
 use rondel_status::{Result, Status, ensure, status};
 use rondel_tensor::Tensor;
 
 use super::args::Args;
-use super::rows::{self, Declared, Input, Report};
 use super::workload::Workload;
 
 /// One for each fetch, and none that is [`Report::Undecided`].
@@ -25,7 +25,7 @@ pub fn decide(args: &Args, workload: &Workload) -> Result<Vec<Report>> {
     let feeds = workload.data.feeds();
     let input = |(index, value): (usize, &Tensor)| Input {
         is_batched: feeds.get(index).is_some_and(|feed| feed.batched.is_some()),
-        rank: value.rank(),
+        rank: Some(value.rank()),
     };
     let inputs = Vec::from_iter(workload.data.values().iter().enumerate().map(input));
     let declared = workload.signature.as_ref().map(|signature| {
@@ -35,7 +35,10 @@ pub fn decide(args: &Args, workload: &Workload) -> Result<Vec<Report>> {
             outputs: fetches.iter().map(|name| &signature.outputs[name].shape).collect(),
         }
     });
-    let inferred = rows::reports(workload.graph()?, &inputs, batches.size, declared.as_ref())?;
+    let share = batches.size.div_ceil(workload.session.replicas());
+    let step = workload.graph()?;
+    let rows = RowMap::of(step, &Batch { inputs, size: Some(share) })?;
+    let inferred = rows.reports(step, declared.as_ref())?;
 
     let choose = |(name, inferred): (&String, Report)| match inferred {
         _ if args.join.contains(name) => Ok(Report::Joined),

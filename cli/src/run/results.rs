@@ -1,6 +1,7 @@
 //! The fetches that a run reports: the last step's, or the rows of the last epoch joined.
 
 use rondel_npy::{Chunks, Spool};
+use rondel_rows::Report;
 use rondel_status::{Result, ResultExt, ensure};
 use rondel_tensor::{Shape, Tensor};
 
@@ -8,7 +9,6 @@ use super::batches::LastEpoch;
 use super::output::Output;
 use super::preview::Preview;
 use super::reports;
-use super::rows::Report;
 use crate::failure::{Outcome, print};
 
 pub struct Results<'a> {

@@ -114,9 +114,9 @@ impl Steps<'_> {
             };
             if !self.workload.is_idle() {
                 self.interrupt.token().check().map_err(in_step)?;
-                let rows = self.workload.data.advance_to(position).map_err(in_step)?;
-                let feeds = self.workload.data.values();
-                let fetched = self.workload.step.call_with(feeds, self.options).map_err(in_step)?;
+                let Workload { data, step, .. } = &mut self.workload;
+                let rows = data.advance_to(position, step).map_err(in_step)?;
+                let fetched = data.call(step, &rows, self.options).map_err(in_step)?;
                 monitor.step_done();
                 if unrecorded.is_none() {
                     let recorded = self.results.record(position, done == steps.end, &rows, fetched);

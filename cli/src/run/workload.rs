@@ -57,7 +57,8 @@ impl Workload {
             .transpose()?;
         let watched = watched_tensors(&model, signature, &args.watch)?;
         let watcher = add_watcher(&mut model, &watched);
-        let session = args.graph.session(args.graph.runtime(&model, process)?).open(model)?;
+        let mut session = args.graph.session(args.graph.runtime(&model, process)?).open(model)?;
+        declare_rows(&mut session, args, &data);
 
         let definition = signature.map(|name| session.signature(name).cloned()).transpose()?;
         let mut fetches = Vec::new();
@@ -77,7 +78,9 @@ impl Workload {
             None => (data.types(), Vec::new(), words(&fetches)),
         };
         let targets = Vec::from_iter(args.target.iter().chain(&watcher).map(String::as_str));
-        let step = session.prepare(&feeds, &tensors, &targets)?;
+        let examples = [data.values(), &defaults].concat();
+        let step = session.prepare_for(&feeds, &examples, &tensors, &targets)?;
+        process.note_idle_ranks(step.has_local_work(), session.replicas())?;
 
         let mut request = Request::new();
         for (tensor, dtype) in feeds {
@@ -144,6 +147,17 @@ impl Workload {
     /// Whether this is a process that was dealt no device, and so has no part in the steps.
     pub fn is_idle(&self) -> bool {
         self.session.runtime().client().devices().is_empty()
+    }
+}
+
+/// Tells the replicas what the options say of rows. A wrong name gets a better error later.
+fn declare_rows(session: &mut Session, args: &Args, data: &Data) {
+    let batched = data.feeds().iter().filter(|feed| feed.batched.is_some());
+    for name in batched.map(|feed| &feed.name).chain(&args.join) {
+        _ = session.declare_rows(name, true);
+    }
+    for name in &args.last {
+        _ = session.declare_rows(name, false);
     }
 }
 

@@ -10,6 +10,8 @@ use smallvec::SmallVec;
 
 use crate::{Arg, Attr, Attrs, Role, Signature};
 
+const REPLICA: &str = "_replica";
+
 /// A node's position in its [`Graph`].
 pub type NodeId = usize;
 
@@ -121,6 +123,17 @@ impl Node {
     /// The nodes that it waits for, through data and control edges.
     pub fn predecessors(&self) -> impl Iterator<Item = NodeId> + '_ {
         self.inputs.iter().map(|input| input.node).chain(self.controls.iter().copied())
+    }
+
+    /// The replica that it runs in, if it must differ from its copies in the others, as a random
+    /// op must.
+    pub fn replica(&self) -> Option<usize> {
+        self.attrs.optional(REPLICA).ok()?
+    }
+
+    /// Sets the [`replica`](Self::replica).
+    pub fn set_replica(&mut self, replica: usize) {
+        self.attrs.set(REPLICA, replica);
     }
 
     fn is_ref(&self, args: &[Arg], index: usize) -> bool {

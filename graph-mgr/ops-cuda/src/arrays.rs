@@ -11,7 +11,7 @@ use crate::kernels::{Call, Kernels, around, axis, body, declined, floats, requir
 pub fn define(kernels: &mut Kernels<'_>) {
     let unchanged = "Identity IdentityN Snapshot StopGradient PreventGradient PlaceholderWithDefault EnsureShape Squeeze";
     kernels.pass(unchanged, &[Any], Any);
-    kernels.pass("Reshape ExpandDims", &[Any, Host], Any);
+    kernels.pass("Reshape ExpandDims _SplitBucket _OwnRows", &[Any, Host], Any);
     kernels.pass("Shape ShapeN Size Rank", &[Any], Host);
 
     kernels.define("Fill", &[Host, Device], |spec| {

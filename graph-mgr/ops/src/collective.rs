@@ -142,6 +142,8 @@ struct CollectiveKernel {
     sends: bool,
     /// The group's size, the group key and the instance key, if they are attributes.
     keys: Option<[i64; 3]>,
+    /// Added to the group key, so that each replica of a graph has groups of its own.
+    group_offset: i64,
     dtype: DType,
     /// The shape that a first version's broadcast declares.
     declared: Option<PartialShape>,
@@ -167,6 +169,7 @@ impl CollectiveKernel {
             executor,
             sends,
             keys: first_version.then(keys).transpose()?,
+            group_offset: (spec.node().replica().unwrap_or(0) as i64) << 32,
             dtype: spec.attr("T")?,
             declared: (first_version && work.collective == Collective::Broadcast(None))
                 .then(|| spec.attr("shape"))
@@ -224,6 +227,7 @@ impl Kernel for CollectiveKernel {
         let [size, group, instance] = self.keys(context)?;
         let size = usize::try_from(size)
             .map_err(|_| status!(InvalidArgument, "group_size is {size}, not positive"))?;
+        let group = group.wrapping_add(self.group_offset);
         self.latest[0].store(group, Relaxed);
         self.latest[1].store(instance, Relaxed);
         let key = key(group, instance, context.step(), context.frame());

@@ -29,6 +29,7 @@ mod files;
 mod math;
 mod nn;
 mod random;
+mod replicas;
 mod state;
 mod support;
 #[cfg(test)]
@@ -53,6 +54,7 @@ pub fn registry() -> Registry {
     files::define(&mut ops);
     debug::define(&mut ops);
     collective::register(&mut ops);
+    replicas::define(&mut ops);
     advise(&mut ops);
     ops
 }

@@ -44,5 +44,5 @@ pub use extract::{Request, Source};
 pub use inline::{MAX_CALL_DEPTH, MAX_INLINED_NODES, is_inlined};
 pub use optimize::{Evaluate, optimize};
 pub use place::{Placement, Target, place};
-pub use roots::is_root;
+pub use roots::{is_root, make_root};
 pub use split::{Partition, split};

@@ -12,6 +12,11 @@ pub fn is_root(node: &Node) -> bool {
     matches!(node.role(), Role::Retval | Role::Send) || node.attrs.raw(TARGET).is_some()
 }
 
+/// Makes a node run even if nothing uses its outputs.
+pub fn make_root(node: &mut Node) {
+    node.attrs.set(TARGET, true);
+}
+
 /// Drops the nodes that no root depends on.
 pub(crate) fn prune(nodes: Vec<NodeDef>) -> Vec<NodeDef> {
     let ids: HashMap<&str, usize> =

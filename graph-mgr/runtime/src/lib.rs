@@ -36,4 +36,5 @@ pub use rondel_collective_executor as collectives;
 pub use rondel_collective_executor::Algorithm;
 pub use rondel_executor as executor;
 pub use rondel_partition as partition;
+pub use rondel_replicas as replicas;
 pub use runtime::{Runtime, RuntimeBuilder};

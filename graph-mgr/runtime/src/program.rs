@@ -1,5 +1,6 @@
 //! From nodes to executors.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rondel_device::{Client, Device, Resources};
@@ -7,6 +8,7 @@ use rondel_executor::{Executor, Plan};
 use rondel_graph::{Graph, Node, NodeDef, Role};
 use rondel_kernel::{Kernel, KernelSpec, Services, SharedKernel, Step, call_kernel};
 use rondel_partition::{Partition, Placement, delay_recvs, optimize, place, split};
+use rondel_replicas::{Assignment, Replication, Template};
 use rondel_status::{Result, ResultExt};
 use rondel_tensor::{DType, Tensor};
 
@@ -33,6 +35,8 @@ pub struct CompileOptions {
     pub services: Option<Services>,
     /// By ordinal: where variables are found, in place of the devices' own resources.
     pub resources: Vec<Arc<Resources>>,
+    /// Runs a copy of the step in each of these replicas.
+    pub replication: Option<Replication>,
 }
 
 impl Default for CompileOptions {
@@ -44,6 +48,7 @@ impl Default for CompileOptions {
             delay_recvs: false,
             services: None,
             resources: Vec::new(),
+            replication: None,
         }
     }
 }
@@ -100,25 +105,22 @@ impl Program {
 }
 
 impl Runtime {
-    /// The partitions that `nodes` become, those of other processes included. Functions must be
-    /// inlined already.
+    /// The partitions that `nodes` become. Those of other processes are included, but for replicas
+    /// that have no device in this one. Functions must be inlined already.
     pub fn partition(
         &self,
         nodes: Vec<NodeDef>,
         options: &CompileOptions,
     ) -> Result<Vec<Partition>> {
         let mut graph = Graph::resolve(nodes, self.ops())?;
-        place(&mut graph, self.targets(), &options.placement)?;
-        if options.optimize {
-            let scratch = Client::builder()
-                .pool(self.client().pool().clone())
-                .memory_limit(FOLDING_MEMORY)
-                .build()?;
-            optimize(&mut graph, &mut |node, inputs| {
-                self.fold(node, inputs, &scratch.devices()[0]).ok()
-            })?;
-        }
-        let mut partitions = split(graph, self.targets())?;
+        let mut partitions = match &options.replication {
+            Some(replication) => self.split_replicas(graph, replication, options)?,
+            None => {
+                place(&mut graph, self.targets(), &options.placement)?;
+                self.optimize(&mut graph, options)?;
+                split(graph, self.targets())?
+            }
+        };
         for Partition { target, graph, .. } in &mut partitions {
             if let Some(device) = self.local(&self.targets()[*target]).filter(|_| options.optimize)
             {
@@ -168,6 +170,41 @@ impl Runtime {
             stateful,
             has_transfers,
         })
+    }
+
+    fn split_replicas(
+        &self,
+        mut step: Graph,
+        replication: &Replication,
+        options: &CompileOptions,
+    ) -> Result<Vec<Partition>> {
+        let assignment = &replication.assignment;
+        place(&mut step, assignment.devices(0), &options.placement)?;
+        let mut template = Template::new(step, replication, self.ops())?;
+        self.optimize(&mut template.graph, options)?;
+        let mut partitions = Vec::new();
+        for replica in self.local_replicas(assignment) {
+            partitions.extend(split(template.instantiate(replica, self.ops())?, self.targets())?);
+        }
+        Ok(partitions)
+    }
+
+    /// The replicas from the first to the last that has a device in this process.
+    pub fn local_replicas(&self, assignment: &Assignment) -> Range<usize> {
+        let is_local = |&replica: &usize| {
+            assignment.devices(replica).iter().any(|target| self.local(target).is_some())
+        };
+        let mut local = (0..assignment.replicas()).filter(is_local);
+        local.next().map_or(0..0, |first| first..local.next_back().unwrap_or(first) + 1)
+    }
+
+    fn optimize(&self, graph: &mut Graph, options: &CompileOptions) -> Result<()> {
+        if !options.optimize {
+            return Ok(());
+        }
+        let pool = self.client().pool().clone();
+        let scratch = Client::builder().pool(pool).memory_limit(FOLDING_MEMORY).build()?;
+        optimize(graph, &mut |node, inputs| self.fold(node, inputs, &scratch.devices()[0]).ok())
     }
 
     fn kernel<'a>(

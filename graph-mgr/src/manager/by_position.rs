@@ -8,7 +8,7 @@ use rondel_graph::NodeDef;
 use rondel_kernel::Step;
 use rondel_rendezvous::StepGuard;
 use rondel_runtime::{CompileOptions, Program};
-use rondel_status::{Result, ensure};
+use rondel_status::{Result, Status, ensure};
 use rondel_sync::{CancelToken, Deadline};
 use rondel_tensor::{DType, PartialShape, Tensor};
 
@@ -26,10 +26,12 @@ pub(crate) struct GraphHandle {
 }
 
 /// What a graph declares of a fed tensor.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Feed {
     /// What errors call it.
     pub name: String,
+    /// What the graph calls it.
+    pub tensor: String,
     pub dtype: DType,
     pub shape: PartialShape,
 }
@@ -48,6 +50,11 @@ impl GraphMgr {
 }
 
 impl GraphHandle {
+    /// Whether a device of this process has a partition.
+    pub fn has_local_work(&self) -> bool {
+        !self.program.devices().is_empty()
+    }
+
     /// Runs a step, with this thread taking part. It fails if a fetch is dead.
     #[inline]
     pub fn run(&self, feeds: &[Tensor], options: &StepOptions) -> Result<Vec<Tensor>> {
@@ -63,6 +70,12 @@ impl GraphHandle {
         let (step, guard) = self.begin(options);
         let deadline = step.deadline();
         finish(guard, self.execute(step, feeds, options), deadline)
+    }
+
+    /// Fails a step before it runs. In a job, it then fails in the other processes too.
+    pub fn refuse(&self, cause: Status, options: &StepOptions) -> Status {
+        let (step, guard) = self.begin(options);
+        finish::<()>(guard, Err(cause.clone()), step.deadline()).err().unwrap_or(cause)
     }
 
     /// Like [`run`](Self::run), but returns at once, with the token that cancels the step.
@@ -129,10 +142,8 @@ impl GraphHandle {
 
     #[inline]
     fn check(&self, values: &[Tensor]) -> Result<()> {
-        let given = values.len();
-        let wanted = self.feeds.len();
-        ensure!(given == wanted, InvalidArgument, "{given} values were given for {wanted} feeds");
-        for (Feed { name, dtype, shape }, value) in self.feeds.iter().zip(values) {
+        check_count(values, self.feeds.len())?;
+        for (Feed { name, dtype, shape, .. }, value) in self.feeds.iter().zip(values) {
             ensure!(
                 value.dtype() == *dtype && shape.admits(value.dims()),
                 InvalidArgument,
@@ -168,6 +179,13 @@ impl Drop for GraphHandle {
     fn drop(&mut self) {
         _ = self.manager.deregister(&self.name);
     }
+}
+
+#[inline]
+pub(crate) fn check_count(values: &[Tensor], wanted: usize) -> Result<()> {
+    let given = values.len();
+    ensure!(given == wanted, InvalidArgument, "{given} values were given for {wanted} feeds");
+    Ok(())
 }
 
 #[inline]

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use by_position::{Feed, GraphHandle};
+pub(crate) use by_position::{Feed, GraphHandle, check_count};
 use rondel_device::DeviceName;
 use rondel_graph::{GraphDef, NodeDef};
 use rondel_kernel::Step;

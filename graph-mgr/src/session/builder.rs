@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use rondel_kernel::{FileAccess, RandomState};
 use rondel_ops::OpenCheckpoints;
 use rondel_partition::Source;
 use rondel_refmap::RefMap;
+use rondel_runtime::replicas::Assignment;
 use rondel_runtime::{CompileOptions, Runtime};
 use rondel_status::Result;
 use rondel_sync::Mutex;
@@ -23,15 +24,28 @@ use crate::manager::GraphMgr;
 pub struct SessionBuilder {
     runtime: Option<Runtime>,
     cpus: Option<usize>,
+    replicas: Option<usize>,
     options: CompileOptions,
     tags: Vec<String>,
     folders: Vec<PathBuf>,
 }
 
 impl SessionBuilder {
-    /// The number of CPU devices. By default there are [as many as the graph names](cpus_named_by).
+    /// The number of CPU devices. By default, each replica has
+    /// [as many as the graph names](cpus_named_by).
     pub fn cpus(mut self, count: usize) -> Self {
         self.cpus = Some(count);
+        self
+    }
+
+    /// Runs `count` copies of each step, which divide the devices and the rows of each batch among
+    /// them, and keep equal variables. Calls still take the whole batch, and give what one replica
+    /// would.
+    ///
+    /// A step that trains must pass its loss and gradients through an `IdentityN` called
+    /// `replica_mean`, or give them to an optimiser's `Apply` ops. The replicas average there.
+    pub fn replicas(mut self, count: usize) -> Self {
+        self.replicas = Some(count);
         self
     }
 
@@ -110,10 +124,14 @@ impl SessionBuilder {
     }
 
     fn adopt(self, model: Model) -> Result<Session> {
+        let replicas = self.replicas.unwrap_or(1);
+        let cpus = || cpus_named_by(&model.graph).saturating_mul(replicas);
         let runtime = match self.runtime {
             Some(runtime) => runtime,
-            None => Runtime::with_cpus(self.cpus.unwrap_or_else(|| cpus_named_by(&model.graph)))?,
+            None => Runtime::with_cpus(self.cpus.unwrap_or_else(cpus))?,
         };
+        let assign = || Assignment::new(runtime.targets(), replicas);
+        let assignment = (replicas != 1).then(assign).transpose()?;
         let files = Arc::new(FileAccess::default());
         for folder in &self.folders {
             files.permit_writing(folder)?.keep();
@@ -135,6 +153,8 @@ impl SessionBuilder {
             graphs: Arc::new(GraphMgr::new(runtime)),
             source: Source::new(model.graph)?,
             options,
+            assignment,
+            declared_rows: BTreeMap::new(),
             files,
             random,
             checkpoints,

@@ -3,7 +3,9 @@
 mod builder;
 mod callable;
 mod checkpoint;
+mod dealer;
 mod plan;
+mod replicas;
 mod request;
 mod setup;
 mod signatures;
@@ -14,6 +16,7 @@ use std::sync::Arc;
 
 pub use builder::{SessionBuilder, cpus_named_by};
 pub use callable::{Callable, RunningStep};
+use replicas::Feeding;
 use request::{Names, OwnedNames};
 use rondel_formats::{Asset, Saver, SignatureDef};
 use rondel_graph::GraphDef;
@@ -21,6 +24,7 @@ use rondel_kernel::{FileAccess, RandomState};
 use rondel_ops::OpenCheckpoints;
 use rondel_partition::{Partition, Source};
 use rondel_refmap::{Handle, RefMap};
+use rondel_runtime::replicas::Assignment;
 use rondel_runtime::{CompileOptions, Runtime};
 use rondel_status::Result;
 use rondel_sync::{Deadline, Mutex};
@@ -38,6 +42,10 @@ pub struct Session {
     graphs: Arc<GraphMgr>,
     source: Source,
     options: CompileOptions,
+    /// Present if there are several replicas.
+    assignment: Option<Assignment>,
+    /// By tensor, whether it has rows.
+    declared_rows: BTreeMap<String, bool>,
     files: Arc<FileAccess>,
     random: Arc<RandomState>,
     checkpoints: Arc<OpenCheckpoints>,
@@ -92,7 +100,7 @@ impl Session {
         options: &StepOptions,
     ) -> Result<Vec<Tensor>> {
         let (types, values) = types_and_values(feeds);
-        self.prepare(&types, fetches, targets)?.call_with(&values, options)
+        self.prepare_for(&types, &values, fetches, targets)?.call_with(&values, options)
     }
 
     /// Like [`run`](Self::run), but the step runs on the runtime's own threads, and can be awaited
@@ -107,7 +115,8 @@ impl Session {
         targets: &[&str],
     ) -> Result<Vec<Tensor>> {
         let (types, values) = types_and_values(feeds);
-        self.prepare(&types, fetches, targets)?.call_async(&values, &StepOptions::default()).await
+        let step = self.prepare_for(&types, &values, fetches, targets)?;
+        step.call_async(&values, &StepOptions::default()).await
     }
 
     /// Plans a combination of feeds, fetches and targets, so that its steps look up no names.
@@ -117,11 +126,28 @@ impl Session {
         fetches: &[&str],
         targets: &[&str],
     ) -> Result<Callable> {
-        let names = Names { feeds, fetches, targets };
+        self.prepare_for(feeds, &[], fetches, targets)
+    }
+
+    /// Like [`prepare`](Self::prepare), for values of the same ranks as `examples`. That tells
+    /// replicas which feeds are scalars, where placeholders do not.
+    pub fn prepare_for(
+        &self,
+        feeds: &[(&str, DType)],
+        examples: &[Tensor],
+        fetches: &[&str],
+        targets: &[&str],
+    ) -> Result<Callable> {
+        let examples = if self.assignment.is_some() { examples } else { &[] };
+        let ranks = Vec::from_iter(examples.iter().map(Tensor::rank));
+        let names = Names { feeds, ranks: &ranks, fetches, targets };
         if let Some(known) = self.callables.get(&names) {
             return Ok(Callable::clone(&known));
         }
-        let plan = |_: &_| self.plan(&self.source, names.request(), &StepOptions::default());
+        let plan = |_: &_| {
+            let feeding = Feeding::Batch(&ranks);
+            self.plan_feeding(&self.source, names.request(), feeding, &StepOptions::default())
+        };
         let planned =
             self.callables.try_get_or_create(names.into_owned(), Deadline::NEVER, plan)?;
         self.kept.lock().push(planned.clone());
@@ -135,9 +161,9 @@ impl Session {
         fetches: &[&str],
         targets: &[&str],
     ) -> Result<Vec<Partition>> {
-        let request = Names { feeds, fetches, targets }.request();
-        let nodes = self.source.extract(&request, self.runtime().ops())?;
-        self.runtime().partition(nodes, &self.options)
+        let request = Names { feeds, ranks: &[], fetches, targets }.request();
+        let step = self.extract(&self.source, &request, Feeding::Batch(&[]))?;
+        self.runtime().partition(step.nodes, &step.options)
     }
 }
 

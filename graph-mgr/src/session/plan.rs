@@ -2,37 +2,77 @@
 
 use std::sync::Arc;
 
-use rondel_graph::{Node, Signatures, TensorName};
+use rondel_graph::{Node, NodeDef, Signatures, TensorName};
 use rondel_partition::{Request, Source};
+use rondel_runtime::CompileOptions;
 use rondel_status::{Result, ensure};
 use rondel_tensor::DType;
 
+use super::dealer::Dealer;
+use super::replicas::Feeding;
 use super::{Callable, Session};
 use crate::manager::Feed;
 use crate::options::StepOptions;
 
+/// A request's part of the graph, and how it is to be compiled and fed.
+pub(super) struct Extract {
+    pub nodes: Vec<NodeDef>,
+    pub options: CompileOptions,
+    feeds: Vec<Feed>,
+    dealer: Option<Dealer>,
+}
+
 impl Session {
-    /// Plans a request on the session's devices. `source` is the session's, or shares its state.
+    /// Plans a request whose feeds are no batch. `source` is the session's, or shares its state.
     pub(super) fn plan(
         &self,
         source: &Source,
+        request: Request,
+        options: &StepOptions,
+    ) -> Result<Callable> {
+        self.plan_feeding(source, request, Feeding::Settings, options)
+    }
+
+    pub(super) fn plan_feeding(
+        &self,
+        source: &Source,
         mut request: Request,
+        feeding: Feeding<'_>,
         options: &StepOptions,
     ) -> Result<Callable> {
         let runtime = self.runtime();
         if runtime.remote().is_some() {
             request = request.fetch_on(runtime.targets()[0].full_name());
         }
-        let handle = self.graphs.together(options, |_| {
-            let mut feeds = Vec::new();
-            for (tensor, dtype) in request.feeds() {
-                feeds.push(self.declare_feed(source, tensor, *dtype)?);
-            }
-            let nodes = source.extract(&request, runtime.ops())?;
+        self.graphs.together(options, |_| {
+            let Extract { nodes, feeds, options, dealer } =
+                self.extract(source, &request, feeding)?;
             self.check_inputs_are_fed(&nodes)?;
-            self.graphs.register_typed(nodes, feeds, request.fetches().to_vec(), &self.options)
-        })?;
-        Ok(Callable(Arc::new(handle)))
+            let fetches = request.fetches().to_vec();
+            let graph = self.graphs.register_typed(nodes, feeds, fetches, &options)?;
+            Ok(Callable { graph: Arc::new(graph), dealer: dealer.map(Arc::new) })
+        })
+    }
+
+    pub(super) fn extract(
+        &self,
+        source: &Source,
+        request: &Request,
+        feeding: Feeding<'_>,
+    ) -> Result<Extract> {
+        let mut feeds = Vec::new();
+        for (tensor, dtype) in request.feeds() {
+            feeds.push(self.declare_feed(source, tensor, *dtype)?);
+        }
+        let nodes = source.extract(request, self.runtime().ops())?;
+        let mut options = self.options.clone();
+        let Some(assignment) = &self.assignment else {
+            return Ok(Extract { nodes, feeds, options, dealer: None });
+        };
+        let (replication, dealer) =
+            self.replicate(assignment, &nodes, &feeds, request.fetches(), feeding)?;
+        options.replication = Some(replication);
+        Ok(Extract { nodes, feeds: dealer.declare(), options, dealer: Some(dealer) })
     }
 
     fn declare_feed(&self, source: &Source, tensor: &str, dtype: DType) -> Result<Feed> {
@@ -62,6 +102,6 @@ impl Session {
         }
         let declared = producer.attrs.get("shape").ok();
         let shape = declared.filter(|_| producer.op.starts_with("Placeholder")).unwrap_or_default();
-        Ok(Feed { name: name.into(), dtype, shape })
+        Ok(Feed { name: name.into(), tensor: tensor.into(), dtype, shape })
     }
 }

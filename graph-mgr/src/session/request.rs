@@ -8,6 +8,8 @@ use rondel_tensor::DType;
 #[derive(Clone, Copy, Hash)]
 pub(super) struct Names<'a> {
     pub feeds: &'a [(&'a str, DType)],
+    /// Those of the feeds, if replicas need them and they are known. Otherwise there are none.
+    pub ranks: &'a [usize],
     pub fetches: &'a [&'a str],
     pub targets: &'a [&'a str],
 }
@@ -16,6 +18,7 @@ pub(super) struct Names<'a> {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct OwnedNames {
     feeds: Vec<(String, DType)>,
+    ranks: Vec<usize>,
     fetches: Vec<String>,
     targets: Vec<String>,
 }
@@ -38,6 +41,7 @@ impl Names<'_> {
     pub fn into_owned(self) -> OwnedNames {
         OwnedNames {
             feeds: self.feeds.iter().map(|&(tensor, dtype)| (tensor.into(), dtype)).collect(),
+            ranks: self.ranks.into(),
             fetches: self.fetches.iter().map(|&tensor| tensor.into()).collect(),
             targets: self.targets.iter().map(|&node| node.into()).collect(),
         }
@@ -48,6 +52,7 @@ impl Equivalent<OwnedNames> for Names<'_> {
     fn equivalent(&self, owned: &OwnedNames) -> bool {
         let owned_feeds = owned.feeds.iter().map(|(tensor, dtype)| (&**tensor, *dtype));
         self.feeds.iter().copied().eq(owned_feeds)
+            && self.ranks == owned.ranks
             && self.fetches == owned.fetches
             && self.targets == owned.targets
     }

@@ -66,7 +66,7 @@ impl Session {
     pub fn initialise(&self, targets: &[&str], options: &StepOptions) -> Result<()> {
         let step = self.plan(
             &self.source,
-            Names { feeds: &[], fetches: &[], targets }.request(),
+            Names { feeds: &[], ranks: &[], fetches: &[], targets }.request(),
             options,
         )?;
         step.call_with(&[], options).map(drop)

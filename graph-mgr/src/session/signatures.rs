@@ -80,7 +80,7 @@ impl Session {
         let Translation { feeds, defaults, fetches } =
             self.translate(signature, &keys, &outputs)?;
         values.extend(defaults);
-        Ok((self.prepare(&feeds, &fetches, &[])?, values))
+        Ok((self.prepare_for(&feeds, &values, &fetches, &[])?, values))
     }
 
     fn name_outputs(

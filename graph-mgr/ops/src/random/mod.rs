@@ -17,7 +17,12 @@ use crate::support::prelude::*;
 const PHILOX: [i64; 2] = [1, 3];
 
 /// Where a node's numbers come from.
-enum Source {
+struct Source {
+    seeding: Seeding,
+    replica: usize,
+}
+
+enum Seeding {
     /// Its attributes, and how many blocks earlier runs have set aside.
     Stateful(Philox, Arc<AtomicU64>),
     /// The seeds in an input.
@@ -28,6 +33,18 @@ enum Source {
 
 impl Source {
     fn new(spec: &KernelSpec) -> Result<Self> {
+        let replica = spec.node().replica().unwrap_or(0);
+        Ok(Self { seeding: Seeding::new(spec, replica)?, replica })
+    }
+
+    /// The generator for one run, which may use `blocks` of it.
+    fn take(&self, context: &Context, blocks: usize) -> Result<Philox> {
+        Ok(self.seeding.take(context, blocks)?.for_replica(self.replica))
+    }
+}
+
+impl Seeding {
+    fn new(spec: &KernelSpec, replica: usize) -> Result<Self> {
         let node = spec.node();
         let inputs = &spec.node().signature().inputs;
         if !node.signature().stateful {
@@ -40,14 +57,15 @@ impl Source {
             (0, 0) => (Entropy::new().hash_one(0), Entropy::new().hash_one(1)),
             (seed, seed2) => (seed as u64, seed2 as u64),
         };
-        let drawn = spec
-            .service::<RandomState>()
-            .map(|state| state.counter(&node.name))
-            .unwrap_or_default();
+        let name = match replica {
+            0 => node.name.clone(),
+            _ => format!("{}/_replica_{replica}", node.name),
+        };
+        let drawn = spec.service::<RandomState>().map(|state| state.counter(&name));
+        let drawn = drawn.unwrap_or_default();
         Ok(Self::Stateful(Philox { key, counter: u128::from(stream) << 64 }, drawn))
     }
 
-    /// The generator for one run, which may use `blocks` of it.
     fn take(&self, context: &Context, blocks: usize) -> Result<Philox> {
         match self {
             Self::Stateful(start, drawn) => Ok(start.skip(drawn.fetch_add(blocks as u64, Relaxed))),

@@ -22,6 +22,12 @@ impl Philox {
         Self { key: join(a, b), counter: u128::from(join(c, d)) << 64 }
     }
 
+    /// Another stream for each replica. The first keeps this one.
+    pub fn for_replica(self, replica: usize) -> Self {
+        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+        Self { key: self.key ^ GOLDEN_RATIO.wrapping_mul(replica as u64), ..self }
+    }
+
     pub fn skip(self, blocks: u64) -> Self {
         Self { counter: self.counter.wrapping_add(blocks.into()), ..self }
     }

@@ -33,13 +33,14 @@ on which it has a meaning. Complex and quantised types are not supported.
 #[test]
 fn the_list_of_ops_is_fresh() {
     type Define = fn(&mut rondel_kernel::Registry);
-    let families: [(&str, Define); 9] = [
+    let families: [(&str, Define); 10] = [
         ("Arrays", crate::array::define),
         ("Arithmetic", crate::math::define),
         ("Neural networks", crate::nn::define),
         ("State and containers", crate::state::define),
         ("Random numbers", crate::random::define),
         ("Collectives", crate::collective::register),
+        ("What replicas add to a step", crate::replicas::define),
         ("Strings", crate::text::define),
         ("Files", crate::files::define),
         ("Checks and prints", crate::debug::define),

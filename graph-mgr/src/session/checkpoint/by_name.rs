@@ -38,7 +38,7 @@ impl Session {
             request = request.fetch(&variable.add_read(&mut builder));
         }
         let step = self.plan(&Source::new(builder.finish())?, request, options)?;
-        let values = step.0.run_allowing_dead(&[], &self.transfer_options(options))?;
+        let values = step.call_allowing_dead(&self.transfer_options(options))?;
 
         let mut unset = Vec::new();
         for (variable, value) in variables.iter().zip(values) {

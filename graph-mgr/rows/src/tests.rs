@@ -3,7 +3,7 @@ use proptest::sample::select;
 use rondel_graph::{GraphBuilder, GraphDef, Output};
 use rondel_graph_mgr::{Model, Runtime, Session};
 use rondel_partition::{Request, Source};
-use rondel_tensor::{DType, Tensor};
+use rondel_tensor::{DType, PartialShape, Tensor};
 
 use super::Report::{Joined, Last, LastIfScalar, Undecided};
 use super::*;
@@ -90,12 +90,13 @@ fn report_of(
     let mut inputs = Vec::new();
     for &(name, dtype, rank) in feeds {
         request = request.feed(name, dtype);
-        inputs.push(Input { is_batched: true, rank });
+        inputs.push(Input { is_batched: true, rank: Some(rank) });
     }
     let runtime = Runtime::with_cpus(1)?;
     let step =
         Graph::resolve(Source::new(graph)?.extract(&request, runtime.ops())?, runtime.ops())?;
-    Ok(reports(&step, &inputs, BATCH, declared)?[0])
+    let rows = RowMap::of(&step, &Batch { inputs, size: Some(BATCH) })?;
+    Ok(rows.reports(&step, declared)?[0])
 }
 
 const X: &[(&str, DType, usize)] = &[("x", DType::F32, 2)];
@@ -128,7 +129,7 @@ fn a_signature_decides_only_where_the_graph_says_nothing_against_it() {
 
 #[test]
 fn rows_are_followed_through_convolutions_attention_and_recurrent_loops() {
-    let models = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/conformance/cases/models");
+    let models = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/conformance/cases/models");
     for name in ["mlp", "cnn", "attention", "lstm"] {
         let model = Model::load(format!("{models}/saved-keras-{name}/model")).unwrap();
         let signature = &model.signatures["serving_default"];

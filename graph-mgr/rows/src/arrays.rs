@@ -2,9 +2,9 @@
 
 use rondel_graph::Node;
 
-use super::facts::{Entry, Facts, Rows};
+use crate::facts::{Entry, Facts, Rows};
 
-pub fn rule(node: &Node, inputs: &[&Facts], batch_size: usize) -> Option<Facts> {
+pub fn rule(node: &Node, inputs: &[&Facts], batch_size: Option<usize>) -> Option<Facts> {
     let input = |index: usize| inputs.get(index).copied();
     let attr = |name: &str| node.attrs.get::<i64>(name).ok();
     let first = input(0)?;
@@ -71,12 +71,12 @@ fn row_count_in(shape: &Facts) -> Option<usize> {
 }
 
 /// Elements keep their order, so rows that come first still do.
-fn reshape(input: &Facts, shape: &Facts, batch_size: usize) -> Option<Facts> {
+fn reshape(input: &Facts, shape: &Facts, batch_size: Option<usize>) -> Option<Facts> {
     let sizes = shape.entries.as_deref();
     let rows = match (input.rows, row_count_in(shape)) {
         (Rows::Along(before), Some(after)) if before == after => input.rows,
         (Rows::Along(0), None) => match sizes.unwrap_or_default() {
-            [Entry::Number(size), ..] if *size >= 0 && size % batch_size as i64 != 0 => {
+            [Entry::Number(size @ 0..), ..] if size % batch_size? as i64 != 0 => {
                 return None;
             }
             _ => input.rows,

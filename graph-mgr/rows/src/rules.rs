@@ -3,8 +3,8 @@
 use rondel_graph::{Node, Role};
 use rondel_tensor::{PartialShape, Tensor};
 
-use super::facts::{Entry, Facts, Rows};
-use super::{arrays, products};
+use crate::facts::{Entry, Facts, Rows};
+use crate::{arrays, products};
 
 /// Ops whose outputs are their first input.
 const FORWARDING: &str = "Identity RefIdentity StopGradient PreventGradient Snapshot DeepCopy \
@@ -46,7 +46,7 @@ const SELECTING: &str = "Where Unique UniqueWithCounts ListDiff DynamicPartition
     StatelessShuffle SegmentSum SegmentMean SegmentMax SegmentMin SegmentProd";
 
 /// The facts of each output of `node`.
-pub fn outputs(node: &Node, inputs: &[&Facts], batch_size: usize) -> Vec<Facts> {
+pub fn outputs(node: &Node, inputs: &[&Facts], batch_size: Option<usize>) -> Vec<Facts> {
     let count = node.output_types().len();
     let mut outputs = several(node, inputs)
         .or_else(|| Some(vec![single(node, inputs, batch_size)?; count]))
@@ -69,6 +69,36 @@ fn without_rule(node: &Node, inputs: &[&Facts]) -> Facts {
     Facts::new(rows, None)
 }
 
+/// Whether an op's output is its first input, perhaps in another type.
+pub fn is_forwarding(op: &str) -> bool {
+    is_among(FORWARDING, op)
+}
+
+/// Whether an op works element by element, and broadcasts its inputs.
+pub fn is_elementwise(op: &str) -> bool {
+    is_among(ELEMENTWISE, op)
+}
+
+/// Whether a node is an identity called `replica_mean`, at which replicas average their values.
+/// TensorFlow puts scopes before that name, and numbers its repeats.
+pub fn is_mark(node: &Node) -> bool {
+    let name = node.name.rsplit('/').next().unwrap_or_default();
+    let is_number = |digits: &str| digits.parse::<u32>().is_ok();
+    let is_named = match name.strip_prefix("replica_mean") {
+        Some(rest) => rest.is_empty() || rest.strip_prefix('_').is_some_and(is_number),
+        None => false,
+    };
+    is_named && matches!(node.op(), "Identity" | "IdentityN")
+}
+
+/// A loss or a gradient has no rows, even if their trail was lost on the way.
+fn marked(input: &Facts) -> Facts {
+    match input.rows {
+        Rows::Unknown | Rows::Mixed => input.summary(input.rank),
+        _ => input.clone(),
+    }
+}
+
 fn is_among(ops: &str, op: &str) -> bool {
     ops.split(' ').any(|other| other == op)
 }
@@ -77,6 +107,7 @@ fn is_among(ops: &str, op: &str) -> bool {
 fn several(node: &Node, inputs: &[&Facts]) -> Option<Vec<Facts>> {
     let first = *inputs.first()?;
     Some(match node.op() {
+        _ if is_mark(node) => inputs.iter().map(|input| marked(input)).collect(),
         "IdentityN" => inputs.iter().map(|&input| input.clone()).collect(),
         "ShapeN" => inputs.iter().map(|input| arrays::shape(input)).collect(),
         "Merge" | "RefMerge" => {
@@ -104,7 +135,7 @@ fn several(node: &Node, inputs: &[&Facts]) -> Option<Vec<Facts>> {
 }
 
 /// The rules of ops with one output, or with several that are alike.
-fn single(node: &Node, inputs: &[&Facts], batch_size: usize) -> Option<Facts> {
+fn single(node: &Node, inputs: &[&Facts], batch_size: Option<usize>) -> Option<Facts> {
     let op = node.op();
     let input = |index: usize| inputs.get(index).copied();
     Some(match op {
@@ -113,10 +144,10 @@ fn single(node: &Node, inputs: &[&Facts], batch_size: usize) -> Option<Facts> {
             let shape: PartialShape = node.attrs.get("shape").ok()?;
             Facts::new(Rows::Independent, shape.dims().map(<[_]>::len))
         }
-        _ if node.role() != Role::Compute || is_among(FORWARDING, op) => input(0)?.clone(),
+        _ if node.role() != Role::Compute || is_forwarding(op) => input(0)?.clone(),
         // The variable that an assignment or an optimiser has updated.
         _ if node.is_ref_input(0) => Facts::new(Rows::Reduced, input(0)?.rank),
-        _ if is_among(ELEMENTWISE, op) => broadcast(inputs)?,
+        _ if is_elementwise(op) => broadcast(inputs)?,
         _ if is_among(POSITIONAL, op) => input(0)?.alike(),
         _ if is_among(BATCHED, op) => batched(input(0)?, &inputs[1..])?,
         _ if is_among(FILLING, op) => arrays::filled(input(0)?),

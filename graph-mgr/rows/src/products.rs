@@ -2,7 +2,7 @@
 
 use rondel_graph::Node;
 
-use super::facts::{Facts, Rows};
+use crate::facts::{Facts, Rows};
 
 /// The name of an axis in an equation.
 #[derive(Clone, Copy, PartialEq)]
