@@ -182,6 +182,10 @@ impl<'a> Statistics<'a> {
             _ if node.inputs.is_empty() || graph.dtype(output) == DType::Bool => 0,
             "Shape" | "ShapeN" | "Size" => 1,
             "StridedSlice" | "Slice" | "GatherV2" if self.is_shape(graph, node.inputs[0]) => {
+                if self.is_shape_of_unseen_rows(graph, node.inputs[0]) {
+                    // Whatever became of the rows, it is their axis that comes first.
+                    return i32::from(rows.number(node.inputs[1]) == Some(0));
+                }
                 rows.holds_row_count(output).map_or(of_input(0), i32::from)
             }
             "Mul" | "MulNoNan" => of_input(0).saturating_add(of_input(1)),
@@ -207,6 +211,12 @@ impl<'a> Statistics<'a> {
 
     fn has_rows(&self, tensor: Endpoint) -> bool {
         self.analysis.rows.rows(tensor) >= Rows::Mixed
+    }
+
+    fn is_shape_of_unseen_rows(&self, graph: &Graph, shape: Endpoint) -> bool {
+        let node = &graph[shape.node];
+        let rows = || self.analysis.rows.rows(node.inputs[shape.output]);
+        matches!(node.op(), "Shape" | "ShapeN") && matches!(rows(), Rows::Unknown | Rows::Mixed)
     }
 
     /// A shape has the row count beside other sizes, so it cannot be combined as a whole.

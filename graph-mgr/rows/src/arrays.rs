@@ -1,5 +1,7 @@
 //! The rules of ops that move elements, which also follow the row count through shapes.
 
+use std::cmp::Ordering;
+
 use rondel_graph::Node;
 
 use crate::facts::{Entry, Facts, Rows};
@@ -12,6 +14,7 @@ pub fn rule(node: &Node, inputs: &[&Facts], batch_size: Option<usize>) -> Option
         "Shape" => shape(first),
         "Reshape" => reshape(first, input(1)?, batch_size)?,
         "ExpandDims" => expand(first, input(1)?.number()?)?.with_entries(first.entries.clone()),
+        "Bitcast" => bitcast(node, first)?,
         "OneHot" => expand(first, attr("axis")?)?,
         "Squeeze" => squeeze(first, &node.attrs.get::<Vec<i64>>("squeeze_dims").ok()?)?,
         "Transpose" => transpose(first, &input(1)?.numbers()?)?,
@@ -86,6 +89,16 @@ fn reshape(input: &Facts, shape: &Facts, batch_size: Option<usize>) -> Option<Fa
         (rows, _) => rows,
     };
     Some(Facts::new(rows, sizes.map(<[_]>::len)).with_entries(input.entries.clone()))
+}
+
+/// A change of the elements' size adds or takes a last axis.
+fn bitcast(node: &Node, input: &Facts) -> Option<Facts> {
+    let before = node.input_types()[0].size()?;
+    Some(match node.output_types()[0].size()?.cmp(&before) {
+        Ordering::Less => input.insert(input.rank?, 1),
+        Ordering::Equal => input.alike(),
+        Ordering::Greater => input.remove(input.axis(-1)?),
+    })
 }
 
 /// `axis` is an axis of the result.

@@ -113,6 +113,11 @@ impl RowMap {
         Some(self.facts(tensor)?.entries.as_ref()?.contains(&Entry::RowCount))
     }
 
+    /// A tensor's first element, if it is an integer that the graph shows.
+    pub fn number(&self, tensor: Endpoint) -> Option<i64> {
+        self.facts(tensor)?.number()
+    }
+
     fn facts(&self, tensor: Endpoint) -> Option<&Facts> {
         self.facts.get(tensor.node)?.as_ref()?.get(tensor.output)
     }
