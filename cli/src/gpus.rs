@@ -1,21 +1,23 @@
 //! The options that add GPUs.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use rondel_cuda::Platform;
 use rondel_device::ClientBuilder;
 use rondel_graph::Role;
 use rondel_graph_mgr::{Runtime, RuntimeBuilder};
 use rondel_kernel::KernelSpec;
+use rondel_ops_cuda::GpuBackend;
 use rondel_partition::Partition;
 use rondel_status::{Result, ResultExt};
 
-use crate::failure::counted;
+use crate::failure::{counted, note};
 use crate::processes::Process;
 
 #[derive(clap::Args)]
 pub struct GpuArgs {
-    /// The number of GPU devices. More than there are cards split the cards [default: none].
+    /// The number of GPU devices in all. More than there are cards split the cards [default: none].
     #[arg(long, value_name = "N", help_heading = "Devices")]
     gpus: Option<u32>,
     /// Run what the graph puts on CPU n on GPU n. Without --gpus, there are as many GPUs as CPUs.
@@ -37,16 +39,16 @@ impl GpuArgs {
             return process.runtime(client.build()?);
         }
         let option = if self.gpus.is_some() { "--gpus" } else { "--on-gpus" };
-        // A launcher's processes on one host start from a card each.
-        let local_rank =
-            std::env::var("LOCAL_RANK").ok().and_then(|rank| rank.parse().ok()).unwrap_or(0usize);
-        let platform =
-            Platform::open().context(|| option)?.starting_at(local_rank.wrapping_mul(count));
-        let client = platform.add_gpus(client, count).build()?;
-        Ok(process
-            .runtime(client)?
-            .ops(rondel_ops_cuda::install)
-            .collectives(rondel_ops_cuda::collectives))
+        let client = Platform::open().context(|| option)?.add_gpus(client, count).build()?;
+        let reports = process.reports();
+        let report = move |reason: &str| {
+            if reports {
+                note(format_args!("note: {reason}"));
+            }
+        };
+        let backend = Arc::new(GpuBackend::new().on_fallback(report));
+        let runtime = process.runtime(client)?.ops(rondel_ops_cuda::install);
+        Ok(runtime.collectives(|collectives| collectives.with_backend(backend)))
     }
 }
 

@@ -7,7 +7,7 @@ use rondel_tensor::HostAllocator;
 
 use crate::assignment::ensure_distinct;
 use crate::memory::process_budget;
-use crate::{Device, DeviceAssignment, DeviceName, GlobalDeviceId, Streams};
+use crate::{Device, DeviceAssignment, DeviceName, GlobalDeviceId, Share, Streams};
 
 /// The devices of one process. Dropping it closes their outfeed queues.
 #[derive(Debug)]
@@ -26,6 +26,7 @@ impl Client {
             task: DeviceName::task("localhost", 0),
             cpus: 0..1,
             assignment: None,
+            share: None,
             accelerators: Vec::new(),
             global_ids: None,
             pool: None,
@@ -67,12 +68,22 @@ impl Drop for Client {
 
 type OpenStreams = Box<dyn FnOnce(&DeviceName) -> Result<Arc<dyn Streams>>>;
 
+/// A device that is still to be opened.
+struct Planned {
+    kind: String,
+    index: usize,
+    /// Its global id, unless the builder was given those.
+    id: usize,
+    open: Option<OpenStreams>,
+}
+
 /// The options of a [`Client`].
 #[must_use]
 pub struct ClientBuilder {
     task: DeviceName,
     cpus: std::ops::Range<usize>,
     assignment: Option<DeviceAssignment>,
+    share: Option<Share>,
     accelerators: Vec<(String, OpenStreams)>,
     global_ids: Option<Vec<GlobalDeviceId>>,
     pool: Option<Pool>,
@@ -126,7 +137,21 @@ impl ClientBuilder {
     ) -> Self {
         let own = Vec::from_iter(own);
         self.assignment = Some(assignment.clone());
+        self.share = None;
         self.cpus(own.len()).global_ids(own)
+    }
+
+    /// Takes the devices that are asked for as those of a whole job, and opens only one process's
+    /// [block](Share::block) of each kind. Names and global ids are those that a single client would
+    /// give them all.
+    pub fn share(mut self, share: Share) -> Self {
+        self.share = Some(share);
+        self
+    }
+
+    /// How many of a job's `count` devices of one kind belong to earlier processes on this host.
+    pub fn neighbours_devices(&self, count: usize) -> usize {
+        self.share.as_ref().map_or(0, |share| share.earlier_on_this_host(count))
     }
 
     /// How many threads work at once.
@@ -161,32 +186,40 @@ impl ClientBuilder {
             self.cpus.end
         );
         self.task.to_string().parse::<DeviceName>()?;
-        let ids =
-            self.global_ids.unwrap_or_else(|| (0..count as u32).map(GlobalDeviceId).collect());
+        let mut devices = Vec::new();
+        for index in self.cpus {
+            devices.push(Planned { kind: "CPU".into(), index, id: devices.len(), open: None });
+        }
+        for (kind, open) in self.accelerators {
+            let index = devices.iter().filter(|other| other.kind == kind).count();
+            devices.push(Planned { kind, index, id: devices.len(), open: Some(open) });
+        }
+        if let Some(share) = self.share {
+            let kinds = Vec::from_iter(devices.iter().map(|device| device.kind.clone()));
+            let count = |kind: &String| kinds.iter().filter(|other| *other == kind).count();
+            devices.retain(|device| share.block(count(&device.kind)).contains(&device.index));
+        }
+        let ordinals = || devices.iter().map(|device| GlobalDeviceId(device.id as u32)).collect();
+        let ids = self.global_ids.unwrap_or_else(ordinals);
         ensure!(
-            ids.len() == count,
+            ids.len() == devices.len(),
             InvalidArgument,
-            "{} global ids were given for {count} devices",
-            ids.len()
+            "{} global ids were given for {} devices",
+            ids.len(),
+            devices.len()
         );
         ensure_distinct(&ids)?;
 
-        let cpu = |(index, id): (usize, &GlobalDeviceId)| {
-            let index = self
-                .assignment
-                .as_ref()
-                .map_or(Some(index), |all| all.ids().iter().position(|other| other == id));
-            let index = index.ok_or_else(|| {
-                status!(InvalidArgument, "the assignment lacks the global device id {id}")
-            })?;
-            Ok((self.task.with_device("CPU", index as u32), None))
-        };
-        let mut parts = self.cpus.zip(&ids).map(cpu).collect::<Result<Vec<_>>>()?;
-        for (kind, open) in self.accelerators {
-            let index = parts.iter().filter(|(name, _)| name.kind.as_ref() == Some(&kind)).count();
+        let mut parts = Vec::new();
+        for (Planned { kind, mut index, open, .. }, id) in devices.into_iter().zip(&ids) {
+            if let (Some(assignment), None) = (&self.assignment, &open) {
+                index = assignment.ids().iter().position(|other| other == id).ok_or_else(|| {
+                    status!(InvalidArgument, "the assignment lacks the global device id {id}")
+                })?;
+            }
             let name = self.task.with_device(&kind, index as u32);
-            let streams = open(&name)?;
-            parts.push((name, Some(streams)));
+            let streams = open.map(|open| open(&name)).transpose()?;
+            parts.push((name, streams));
         }
         let pool = self.pool.unwrap_or_default();
         let devices = parts.into_iter().zip(ids).map(|((name, streams), id)| {

@@ -22,6 +22,7 @@ mod memory;
 mod name;
 mod outfeed;
 mod resources;
+mod share;
 mod streams;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
@@ -37,4 +38,5 @@ pub use rondel_status::{Code, Result, Status};
 pub use rondel_sync::{CancelToken, Deadline, Registration};
 pub use rondel_tensor as tensor;
 pub use rondel_tensor::{DType, Element, Shape, Tensor};
+pub use share::Share;
 pub use streams::{Done, Streams};

@@ -15,6 +15,7 @@ mod loom;
 mod manual;
 mod mutants;
 mod python;
+mod replicas;
 mod shell;
 mod ship;
 mod soak;
@@ -62,6 +63,11 @@ enum Task {
     },
     /// Run the conformance cases in several processes, under mpirun and across network namespaces.
     Hosts(hosts::Args),
+    /// Train models on replicas, and compare them with TensorFlow, which this installs.
+    Replicas {
+        /// The cases of tests/replicas [default: all].
+        cases: Vec<String>,
+    },
     /// Check `rondel worker` under a TensorFlow master, which this installs.
     Worker(worker::Args),
     /// Build the Python wheel, and test it beside PyTorch and JAX, which this installs.
@@ -103,6 +109,7 @@ fn main() -> Result<()> {
         Task::Mutants => mutants::all(),
         Task::Jobs { checks } => jobs::main(&checks),
         Task::Hosts(args) => hosts::main(&args),
+        Task::Replicas { cases } => replicas::check(&cases),
         Task::Worker(args) => worker::main(&args),
         Task::Python(args) => python::main(&args),
         Task::Candle => candle::all(),

@@ -96,21 +96,26 @@ impl Session {
     fn new(
         py: Python<'_>,
         path: PathBuf,
-        devices: Option<usize>,
+        (devices, replicas): (Option<usize>, usize),
+        rows: BTreeMap<String, bool>,
         tags: Vec<String>,
         soft_placement: bool,
         files: Vec<PathBuf>,
     ) -> PyResult<Self> {
         detached(py, || {
             let model = Model::load_with_tags(path, &tags)?;
-            let mut builder = rondel_graph_mgr::Session::builder().soft_placement(soft_placement);
+            let mut builder = rondel_graph_mgr::Session::builder().soft_placement(soft_placement).replicas(replicas);
             if let Some(count) = devices {
                 builder = builder.cpus(count);
             }
             for folder in files {
                 builder = builder.allow_files(folder);
             }
-            builder.open(model).map(Self)
+            let mut session = builder.open(model)?;
+            for (name, has_rows) in rows {
+                session.declare_rows(&name, has_rows)?;
+            }
+            Ok(Self(session))
         })
     }
 

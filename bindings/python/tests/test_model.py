@@ -37,6 +37,16 @@ def test_a_signature_gives_tensorflows_results(folder):
         np.testing.assert_allclose(outputs[key], want, spec.get("rtol", 0), spec.get("atol", 0), strict=True)
 
 
+def test_replicas_share_a_batch():
+    folder = Path(__file__).parents[3] / "examples/classify-digits"
+    feeds = {"image": np.load(folder / "images.npy")}
+    expected = rondel.load(folder / "model").call(feeds)
+    for key, value in rondel.load(folder / "model", replicas=3, rows={"digit": True}).call(feeds).items():
+        np.testing.assert_allclose(value, expected[key], atol=1e-6, strict=True)
+    with pytest.raises(rondel.Error, match="at least one replica"):
+        rondel.load(folder / "model", replicas=0)
+
+
 def test_there_are_signatures_to_check():
     assert SIGNED
 

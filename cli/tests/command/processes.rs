@@ -15,7 +15,13 @@ fn rank_0_prints_what_one_process_would_and_a_third_is_idle() {
     let line = format!("{TRAIN} --steps 3 --watch accuracy");
     let stdout = folder.succeeds(&line, &case(""));
     assert_eq!(stdout.lines().count(), 4, "{stdout}");
-    let expected = [Ended { stdout, ..Ended::silently(0) }, Ended::silently(0), Ended::silently(0)];
+    let stderr = "warning: rank 2 gets no work, since the graph puts no node on a device there; \
+                  `--replicas 3` shares each batch among all 3 processes\n";
+    let expected = [
+        Ended { stdout, stderr: stderr.into(), status: Some(0) },
+        Ended::silently(0),
+        Ended::silently(0),
+    ];
     assert_eq!(folder.run_job(&[&*line; 3], &case("")), expected);
 }
 

@@ -174,7 +174,7 @@ impl Meeting {
     }
 
     /// Downloads the inputs that are in a device's memory, one after another, and then runs.
-    fn run_on_host(mut self) {
+    pub(crate) fn run_on_host(mut self) {
         let on_device = |member: &Member| {
             member.request.input().is_some_and(|input| input.device_buffer().is_some())
         };

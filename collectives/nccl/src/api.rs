@@ -8,12 +8,14 @@ use rondel_cuda::{Gpu, RawStream};
 use rondel_status::Result;
 use rondel_tensor::DType;
 
+use crate::Release;
+
 /// NCCL's `ncclUniqueId`, by which the processes of a clique find each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UniqueId(pub [u8; 128]);
 
 pub(crate) trait Api: Send + Sync + 'static {
-    fn describe(&self) -> String;
+    fn release(&self) -> Release;
 
     fn unique_id(&self) -> Result<UniqueId>;
 
@@ -61,6 +63,11 @@ impl Nccl {
         }
     }
 
+    /// Fails unless this NCCL can run on `gpu`.
+    pub fn suits(&self, gpu: &Gpu) -> Result<()> {
+        self.0.release().check(gpu.driver_version())
+    }
+
     /// A new id. The process that makes it takes part in the clique's set-up.
     pub fn unique_id(&self) -> Result<UniqueId> {
         self.0.unique_id()
@@ -70,6 +77,6 @@ impl Nccl {
 /// The name and the version.
 impl fmt::Debug for Nccl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.describe())
+        fmt::Display::fmt(&self.0.release(), f)
     }
 }

@@ -69,9 +69,23 @@ impl Clique {
     }
 
     /// Queues a collective on the stream of each local rank, given its input and its output, which
-    /// may be the same. Every process must start the same collectives in the same order.
+    /// may be the same. All processes must start their collectives in one order, even those of
+    /// different cliques.
     pub fn start(
         &self,
+        collective: Collective,
+        buffers: &[(&Tensor, &Tensor)],
+        deadline: Deadline,
+    ) -> Result<Running> {
+        self.start_after(|| Ok(()), collective, buffers, deadline)
+    }
+
+    /// Like [`start`](Self::start), but calls `barrier` just before the launch, with the process's
+    /// allocations held back. Threads that each start some ranks of a clique must meet there, or an
+    /// allocation between their launches could deadlock.
+    pub fn start_after(
+        &self,
+        barrier: impl FnOnce() -> Result<()>,
         collective: Collective,
         buffers: &[(&Tensor, &Tensor)],
         deadline: Deadline,
@@ -83,13 +97,16 @@ impl Clique {
             self.poll().map(|_| turn.is_some())
         })?;
         let launch = |streams: &[RawStream]| {
+            let hold = self.0.ranks[0].1.hold_allocations();
+            self.wait("an allocation", deadline, || self.poll().map(|_| hold.is_quiet()))?;
+            barrier()?;
             self.with(|comms| {
                 comms.launch(collective, buffers[0].0.dtype(), count, streams).map(|()| true)
             })?;
             self.wait("NCCL to queue a collective", deadline, || self.poll())
         };
         let fences = self
-            .lend(buffers, &mut Vec::new(), &launch)
+            .lend(buffers, &mut Vec::new(), launch)
             .and_then(|()| self.0.ranks.iter().map(|(_, gpu)| gpu.fence()).collect());
         Ok(Running {
             clique: self.clone(),
@@ -103,7 +120,7 @@ impl Clique {
         &self,
         buffers: &[(&Tensor, &Tensor)],
         streams: &mut Vec<RawStream>,
-        launch: &dyn Fn(&[RawStream]) -> Result<()>,
+        launch: impl FnOnce(&[RawStream]) -> Result<()>,
     ) -> Result<()> {
         let Some((input, output)) = buffers.get(streams.len()) else { return launch(streams) };
         self.0.ranks[streams.len()].1.lend(input, output, |stream| {

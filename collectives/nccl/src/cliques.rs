@@ -58,9 +58,9 @@ impl Cliques {
         Self { callback: Some(Arc::new(callback)), ..self }
     }
 
-    /// Whether there is such a callback.
-    pub fn has_id_callback(&self) -> bool {
-        self.callback.is_some()
+    /// The library.
+    pub fn nccl(&self) -> &Nccl {
+        &self.nccl
     }
 
     /// The number of cliques in use.
@@ -104,6 +104,8 @@ impl Cliques {
             "{key} needs one or more distinct devices in this process"
         );
 
+        ranks.iter().try_for_each(|(_, gpu)| self.nccl.suits(gpu))?;
+
         let clique = self.entry(key.clone(), &ranks)?;
         let is_same = clique.local_ranks().eq(ranks.iter().map(|(rank, _)| *rank));
         ensure!(is_same, InvalidArgument, "{key} is in use with other local devices");
@@ -120,9 +122,7 @@ impl Cliques {
         })
     }
 
-    /// Asks the callback for an id, for a caller of [`acquire_with`](Self::acquire_with) that has
-    /// none of its own.
-    pub fn request_id(&self, request: &IdRequest<'_>) -> Result<UniqueId> {
+    pub(crate) fn request_id(&self, request: &IdRequest<'_>) -> Result<UniqueId> {
         match &self.callback {
             Some(callback) => callback(request),
             None => Err(status!(

@@ -3,39 +3,80 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::ThreadId;
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use rondel_cuda::{Fake, Gpu, RawStream};
+use rondel_cuda::{Fake, Gpu, GroupLaunch, RawStream};
 use rondel_status::{Result, Status, ensure, status};
 use rondel_tensor::{DType, bf16, f16};
 
 use crate::api::{Api, Communicators, Nccl};
-use crate::{Collective, ReduceOp, UniqueId};
+use crate::release::OLDEST_VERSION;
+use crate::{Collective, ReduceOp, Release, UniqueId};
 
-pub(crate) struct Double {
-    pub fake: Fake,
-    pub folder: PathBuf,
+struct Double {
+    fake: Fake,
+    folder: PathBuf,
+    release: Release,
+    /// The file that lists this process's launches, and those.
+    log: (PathBuf, Mutex<Vec<String>>),
 }
 
 impl Nccl {
     /// A double for tests, which runs on the streams of `fake`. Its ranks meet through files in
-    /// `folder`, so they may be in several processes. Like NCCL, it refuses two ranks on one card,
-    /// and waits for ever for one that is absent.
-    pub fn double(fake: &Fake, folder: &std::path::Path) -> Self {
-        Self(Arc::new(Double { fake: fake.clone(), folder: folder.into() }))
+    /// `folder`, so they may be in several processes.
+    ///
+    /// Like NCCL, it refuses two ranks on one card, and waits for ever for one that is absent. What
+    /// would only sometimes hang NCCL fails `fake`: an allocation amid a launch, and processes that
+    /// launch in different orders.
+    pub fn double(fake: &Fake, folder: &Path) -> Self {
+        let release = Release { version: OLDEST_VERSION, cuda: Some(Fake::DRIVER_VERSION) };
+        Self::double_of(release, fake, folder)
+    }
+
+    /// A [double](Self::double) with the faults of a certain release. One that does not say which
+    /// CUDA it needs turns out to need a later one.
+    pub fn double_of(release: Release, fake: &Fake, folder: &Path) -> Self {
+        let log = (folder.join(format!("{:x}.launches", random())), Mutex::default());
+        Self(Arc::new(Double { fake: fake.clone(), folder: folder.into(), release, log }))
+    }
+}
+
+fn random() -> u64 {
+    RandomState::new().hash_one(std::process::id())
+}
+
+impl Double {
+    /// Logs a launch, and compares the order of this process's with that of every other.
+    fn check_order(&self, launch: String) -> Result<()> {
+        let (file, ours) = &self.log;
+        let mut ours = ours.lock().expect("nothing panics under it");
+        if !ours.contains(&launch) {
+            ours.push(launch);
+        }
+        write_whole(file, ours.join("\n").as_bytes())?;
+        let files = self.folder.read_dir().map_err(unavailable)?.flatten().map(|it| it.path());
+        for log in files.filter(|file| file.extension().is_some_and(|it| it == "launches")) {
+            let theirs = fs::read_to_string(log).map_err(unavailable)?;
+            let shared = theirs.lines().filter_map(|line| ours.iter().position(|it| it == line));
+            if !shared.is_sorted() {
+                self.fake.report(status!(Internal, "processes launch in different orders"));
+            }
+        }
+        Ok(())
     }
 }
 
 impl Api for Double {
-    fn describe(&self) -> String {
-        "a double of NCCL".into()
+    fn release(&self) -> Release {
+        self.release
     }
 
     fn unique_id(&self) -> Result<UniqueId> {
         let mut id = [0; 128];
-        id[..8].copy_from_slice(&RandomState::new().hash_one(std::process::id()).to_le_bytes());
+        id[..8].copy_from_slice(&random().to_le_bytes());
         Ok(UniqueId(id))
     }
 
@@ -45,6 +86,11 @@ impl Api for Double {
         size: usize,
         ranks: &[(usize, Arc<Gpu>)],
     ) -> Result<Box<dyn Communicators>> {
+        ensure!(
+            self.release.cuda.is_some_and(|cuda| cuda <= Fake::DRIVER_VERSION),
+            Internal,
+            "NCCL failed: CUDA driver version is insufficient for CUDA runtime version"
+        );
         let folder = self
             .folder
             .join(id.0[..8].iter().map(|byte| format!("{byte:02x}")).collect::<String>());
@@ -53,17 +99,24 @@ impl Api for Double {
         ranks.iter().try_for_each(|(rank, gpu)| board.post("joined", *rank, &gpu.uuid()))?;
         let ranks = ranks.iter().map(|(rank, _)| *rank).collect();
         Ok(Box::new(Ranks {
-            fake: self.fake.clone(),
+            nccl: self,
             board,
             ranks,
             launches: 0,
             is_connected: false,
+            launching: None,
+            last_caller: thread::current().id(),
         }))
     }
 }
 
 fn unavailable(error: io::Error) -> Status {
     status!(Unavailable, "NCCL failed: {error}")
+}
+
+fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let draft = path.with_extension("draft");
+    fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, path)).map_err(unavailable)
 }
 
 struct Board {
@@ -74,9 +127,7 @@ struct Board {
 
 impl Board {
     fn post(&self, topic: &str, rank: usize, bytes: &[u8]) -> Result<()> {
-        let path = self.folder.join(format!("{topic}-{rank}"));
-        let draft = path.with_extension("draft");
-        fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, &path)).map_err(unavailable)
+        write_whole(&self.folder.join(format!("{topic}-{rank}")), bytes)
     }
 
     /// Every rank's post, once all are there. It fails if one never will be.
@@ -110,15 +161,19 @@ impl Board {
 }
 
 struct Ranks {
-    fake: Fake,
+    nccl: Arc<Double>,
     board: Arc<Board>,
     ranks: Vec<usize>,
     launches: usize,
     is_connected: bool,
+    /// A launch goes on in the background, until a poll finds it finished.
+    launching: Option<GroupLaunch>,
+    last_caller: ThreadId,
 }
 
 impl Communicators for Ranks {
     fn poll(&mut self) -> Result<bool> {
+        self.launching = None;
         if !self.is_connected
             && let Some(mut cards) = self.board.posts("joined")?
         {
@@ -143,13 +198,16 @@ impl Communicators for Ranks {
     ) -> Result<()> {
         ensure!(self.is_connected, InvalidArgument, "NCCL failed: the communicator is not ready");
         self.launches += 1;
+        self.launching = Some(self.nccl.fake.launch_group());
+        self.last_caller = thread::current().id();
+        self.nccl.check_order(format!("{} {}", self.board.folder.display(), self.launches))?;
         let bytes = count * dtype.size().unwrap_or(0);
         for (&rank, &stream) in self.ranks.iter().zip(streams) {
             let board = self.board.clone();
             let topic = self.launches.to_string();
             let parts =
                 if matches!(collective, Collective::ReduceScatter(_)) { board.size } else { 1 };
-            self.fake.enqueue(stream, bytes * parts, move |input| {
+            self.nccl.fake.enqueue(stream, bytes * parts, move |input| {
                 let exchanged = board.exchange(
                     &topic,
                     rank,
@@ -174,6 +232,12 @@ impl Communicators for Ranks {
 
 impl Drop for Ranks {
     fn drop(&mut self) {
+        if self.nccl.release.version < OLDEST_VERSION && self.last_caller != thread::current().id()
+        {
+            self.nccl
+                .fake
+                .report(status!(Internal, "an abort reached into another thread's storage"));
+        }
         let _first_wins = self.board.failure.set(status!(Aborted, "NCCL was aborted"));
         let _the_folder_may_be_gone =
             self.ranks.iter().try_for_each(|&rank| self.board.post("aborted", rank, &[]));

@@ -35,6 +35,7 @@ mod key;
 #[cfg(all(test, rondel_loom))]
 mod loom_tests;
 mod real;
+mod release;
 #[cfg(all(test, not(rondel_loom)))]
 mod tests;
 
@@ -42,4 +43,5 @@ pub use api::{Nccl, UniqueId};
 pub use clique::{Clique, Running};
 pub use cliques::{Cliques, IdRequest};
 pub use key::CliqueKey;
+pub use release::Release;
 pub use rondel_collective_call::{Collective, ReduceOp};

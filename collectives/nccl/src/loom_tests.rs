@@ -14,7 +14,7 @@ use crate::*;
 struct Unused;
 
 impl Api for Unused {
-    fn describe(&self) -> String {
+    fn release(&self) -> Release {
         unreachable!()
     }
 

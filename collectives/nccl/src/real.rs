@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use cudarc::nccl::sys::{ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 use rondel_cuda::{Gpu, Library, RawStream, functions};
-use rondel_status::{Code, Result, Status, ensure};
+use rondel_status::{Code, Result, Status};
 use rondel_tensor::DType;
 
 use crate::api::{Api, Communicators, Nccl};
+use crate::release::{Release, cuda_version_in};
 use crate::{Collective, ReduceOp, UniqueId};
 
 type Comm = usize;
@@ -35,10 +36,9 @@ functions! {
     }
 }
 
-const OLDEST_VERSION: c_int = 21800;
 const IN_PROGRESS: c_int = 7;
 
-/// `ncclConfig_t` as of the oldest version. Later ones read its size and version, and fill in the
+/// `ncclConfig_t` as of 2.18. Later ones read its size and version, and fill in the
 /// rest.
 #[repr(C)]
 struct Config {
@@ -54,43 +54,47 @@ struct Config {
 const NON_BLOCKING: Config = Config {
     size: size_of::<Config>(),
     magic: 0xcafe_beef,
-    version: OLDEST_VERSION as c_uint,
+    version: 2_18_00,
     blocking: 0,
     cluster_size_and_ctas: [c_int::MIN; 3],
     net_name: null(),
     split_share: c_int::MIN,
 };
 
-pub(crate) struct Real {
+struct Real {
     call: Functions,
-    version: c_int,
+    release: Release,
 }
 
 impl Nccl {
-    /// Loads NCCL 2.18 or later, and resolves every function that is used. It needs no GPU.
+    /// Loads NCCL 2.27 or later, and resolves every function that is used. It needs no GPU.
     pub fn open() -> Result<Self> {
-        Ok(Self(Arc::new(Real::open()?)))
+        Self::open_under(u32::MAX)
+    }
+
+    /// Like [`open`](Self::open), but passes over builds for a later CUDA than `gpu`'s driver has.
+    pub fn open_for(gpu: &Gpu) -> Result<Self> {
+        Self::open_under(gpu.driver_version())
+    }
+
+    fn open_under(driver: u32) -> Result<Self> {
+        let wheel = format!("--upgrade nvidia-nccl-cu{}", driver.min(13));
+        // SAFETY: the library is NVIDIA's.
+        let real = unsafe { Library::find(&["libnccl.so.2"], &wheel, |it| Real::new(&it, driver)) };
+        Ok(Self(Arc::new(real?)))
     }
 }
 
 impl Real {
-    pub fn open() -> Result<Self> {
-        // SAFETY: the library is NVIDIA's.
-        let library = unsafe { Library::find(&["libnccl.so.2"], "nvidia-nccl-cu13") }?;
+    fn new(library: &Library, driver: u32) -> Result<Self> {
         // SAFETY: the declarations repeat those of `nccl.h`.
-        let call = unsafe { Functions::resolve(&library) }?;
+        let call = unsafe { Functions::resolve(library) }?;
         let mut version = 0;
         // SAFETY: it writes one integer.
         unsafe { (call.ncclGetVersion)(&mut version) };
-        let real = Self { call, version };
-        let path = library.path().display();
-        ensure!(
-            version >= OLDEST_VERSION,
-            FailedPrecondition,
-            "{path} is {}; 2.18 is needed",
-            real.describe()
-        );
-        Ok(real)
+        let cuda = library.file_with("ncclGetVersion").and_then(|file| cuda_version_in(&file));
+        let release = Release { version: version.cast_unsigned(), cuda };
+        release.check(driver).map(|()| Self { call, release })
     }
 
     /// Whether a call has finished, as opposed to going on in NCCL's own thread.
@@ -129,8 +133,8 @@ impl Real {
 }
 
 impl Api for Real {
-    fn describe(&self) -> String {
-        format!("NCCL {}.{}.{}", self.version / 10000, self.version / 100 % 100, self.version % 100)
+    fn release(&self) -> Release {
+        self.release
     }
 
     fn unique_id(&self) -> Result<UniqueId> {

@@ -30,6 +30,7 @@ fn key(ids: &[u32]) -> CliqueKey {
 
 /// One process's view: its cliques, and its devices, each on the card that has its id's number.
 struct Process {
+    fake: Fake,
     cliques: Cliques,
     local: Vec<(GlobalDeviceId, Arc<Gpu>)>,
 }
@@ -42,12 +43,12 @@ impl Process {
             .iter()
             .map(|&id| (GlobalDeviceId(id), platform.gpu(id as usize, "gpu").unwrap()))
             .collect();
-        Self { cliques: Cliques::new(Nccl::double(&fake, folder)), local }
+        Self { cliques: Cliques::new(Nccl::double(&fake, folder)), fake, local }
     }
 
     /// Shares ids through a file, as a user's callback might.
     fn sharing_ids(folder: &Path, ids: &[u32]) -> Self {
-        let Self { cliques, local } = Self::new(folder, ids);
+        let Self { fake, cliques, local } = Self::new(folder, ids);
         let file = folder.join("id");
         let callback = move |request: &IdRequest<'_>| {
             if request.is_leader {
@@ -61,7 +62,7 @@ impl Process {
                 thread::sleep(Duration::from_millis(1));
             }
         };
-        Self { cliques: cliques.with_id_callback(callback), local }
+        Self { cliques: cliques.with_id_callback(callback), fake, local }
     }
 
     fn acquire(&self, ids: &[u32], deadline: Deadline) -> Result<Clique> {
@@ -266,6 +267,61 @@ fn wrong_buffers_are_refused_and_spoil_nothing() {
         );
     }
     assert_eq!(process.run(&clique, SUM, |_| vec![1, 2], 2).unwrap()[0], Tensor::from([2, 4]));
+}
+
+#[test]
+fn no_allocation_falls_amid_a_launch() {
+    let folder = tempfile::tempdir().unwrap();
+    let process = Process::new(folder.path(), &[0, 1]);
+    let clique = process.acquire(&[0, 1], soon()).unwrap();
+    let gpu = &process.local[0].1;
+    thread::scope(|scope| {
+        let launcher = scope.spawn(|| {
+            for _ in 0..30 {
+                process.run(&clique, SUM, |_| vec![1], 1).unwrap();
+            }
+        });
+        while !launcher.is_finished() {
+            gpu.allocate(DType::F32, [5000].into()).unwrap();
+            gpu.trim();
+        }
+    });
+    process.fake.check().unwrap();
+
+    let _launch = process.fake.launch_group();
+    gpu.allocate(DType::F32, [5000].into()).unwrap();
+    assert!(process.fake.check().unwrap_err().message().contains("amid the launches"));
+}
+
+#[test]
+fn the_double_sees_processes_that_launch_in_different_orders() {
+    let folder = tempfile::tempdir().unwrap();
+    let processes = [0, 1].map(|id| Process::new(folder.path(), &[id]));
+    let acquire = |process: &Process| {
+        [[0, 1], [1, 0]].map(|ids| {
+            let id = |_: &IdRequest<'_>| Ok(UniqueId([ids[0] as u8; 128]));
+            let local = process.local.clone();
+            process.cliques.acquire_with(key(&ids), local, soon(), &CancelToken::new(), id).unwrap()
+        })
+    };
+    let mut cliques = thread::scope(|scope| {
+        let other = scope.spawn(|| acquire(&processes[1]));
+        [acquire(&processes[0]), other.join().unwrap()]
+    });
+    cliques[1].reverse();
+    let mut running = Vec::new();
+    for (process, cliques) in processes.iter().zip(&cliques) {
+        let x = process.local[0].1.upload(&Tensor::from([1])).unwrap();
+        running.push((cliques.each_ref().map(|it| it.start(SUM, &[(&x, &x)], soon())), x));
+    }
+    assert!(processes[1].fake.check().unwrap_err().message().contains("different orders"));
+}
+
+#[test]
+fn a_library_says_which_cuda_it_needs() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, b"\x7fELF\0NCCL version %d\0NCCL version 2.27.3+cuda12.9\0").unwrap();
+    assert_eq!(release::cuda_version_in(file.path()), Some(12));
 }
 
 proptest! {

@@ -41,7 +41,7 @@ pub(crate) struct Block {
 impl Drop for Block {
     fn drop(&mut self) {
         if self.history.wait_until_idle(Deadline::after(RELEASE_TIMEOUT)).is_ok() {
-            self.driver.free(self.address);
+            self.driver.gate().pass(|| self.driver.free(self.address));
         }
     }
 }
@@ -61,14 +61,15 @@ impl Card {
     /// Takes memory from the driver. If there is none, it first empties the cache of every device
     /// on the card.
     fn allocate(&self, bytes: usize) -> Result<Box<Block>> {
-        let address = match self.driver.allocate(bytes) {
+        let allocate = || self.driver.gate().pass(|| self.driver.allocate(bytes));
+        let address = match allocate() {
             Err(error) if error.code() == Code::ResourceExhausted => {
                 let allocators: Vec<_> =
                     self.allocators.lock().iter().filter_map(Weak::upgrade).collect();
                 for allocator in &allocators {
                     allocator.trim();
                 }
-                self.driver.allocate(bytes)
+                allocate()
             }
             outcome => outcome,
         }?;

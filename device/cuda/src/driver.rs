@@ -1,10 +1,13 @@
 //! The few calls that a card is driven by.
 
+use std::sync::Arc;
+
 use rondel_status::Result;
 use rondel_tensor::DType;
 
 use crate::MatMul;
 use crate::command::Command;
+use crate::gate::Gate;
 
 /// An address in the one space that all cards and pinned host memory share.
 pub(crate) type Address = u64;
@@ -15,7 +18,8 @@ pub(crate) struct StreamId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct EventId(pub usize);
 
-/// One card, real or fake. Any thread may call, and no call waits for queued work.
+/// One card, real or fake. Any thread may call. Only allocations and frees wait for queued work, so
+/// they must pass the [gate](Self::gate).
 ///
 /// Callers pass only live handles and ranges within live allocations, and neither free memory nor
 /// touch pinned memory while queued work may use it. The owners of the handles (`Stream`, `Block`,
@@ -26,6 +30,10 @@ pub(crate) trait Driver: Send + Sync + 'static {
     fn uuid(&self) -> [u8; 16];
     /// Makes this card the calling thread's current one, for another library's sake.
     fn bind(&self) -> Result<()>;
+    /// The major version of CUDA that the driver supports.
+    fn version(&self) -> u32;
+    /// The one that all cards of the process share.
+    fn gate(&self) -> &Arc<Gate>;
 
     fn allocate(&self, bytes: usize) -> Result<Address>;
     fn free(&self, address: Address);

@@ -17,7 +17,7 @@ use crate::driver::Address;
 use crate::poller::{Download, Poller};
 use crate::staging::Staging;
 use crate::stream::{Access, History, Stream};
-use crate::{Fence, Function};
+use crate::{Fence, Function, Hold};
 
 /// An upload of up to this many bytes travels inside commands, which needs no staging, no copy and
 /// no event.
@@ -111,6 +111,17 @@ impl Gpu {
     /// Makes the card the calling thread's current one, as other CUDA libraries expect.
     pub fn bind(&self) -> Result<()> {
         self.allocator.card.driver.bind()
+    }
+
+    /// The major version of CUDA that the card's driver supports.
+    pub fn driver_version(&self) -> u32 {
+        self.allocator.card.driver.version()
+    }
+
+    /// Holds back the process's allocations and frees, on all cards. A library needs that while it
+    /// launches kernels that wait for each other, since those calls wait for every card.
+    pub fn hold_allocations(&self) -> Hold {
+        self.allocator.card.driver.gate().hold()
     }
 
     /// Gives cached memory back to the driver, after waiting for the work on it.

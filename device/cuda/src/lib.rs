@@ -35,21 +35,25 @@ mod compute;
 mod driver;
 #[cfg(feature = "test-util")]
 mod fake;
+mod gate;
 mod gpu;
 mod layout;
 mod library;
+#[cfg(all(test, rondel_loom))]
+mod loom_tests;
 mod platform;
 mod poller;
 mod real;
 mod staging;
 mod stream;
-#[cfg(test)]
+#[cfg(all(test, not(rondel_loom)))]
 mod tests;
 
 pub use command::{Function, Reduction};
 pub use compute::MatMul;
 #[cfg(feature = "test-util")]
-pub use fake::Fake;
+pub use fake::{Fake, GroupLaunch};
+pub use gate::Hold;
 pub use gpu::{Gpu, RawStream};
 pub use layout::{Strided, Strides, broadcast_shape};
 pub use library::Library;

@@ -2,8 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{CStr, OsStr, OsString, c_void};
 use std::mem::ManuallyDrop;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rondel_status::{Result, status};
@@ -17,15 +18,19 @@ pub struct Library {
 }
 
 impl Library {
-    /// Loads the first of `files` that is found. `wheel` is the PyPI package that the error
-    /// suggests.
+    /// Loads each of `files` that is found, until `accept` takes one. `wheel` is the PyPI package
+    /// that the error suggests.
     ///
     /// For each name it looks in `RONDEL_CUDA_PATH`, where the system's loader does, in the wheels
     /// of the active Python environment and of those on `PATH`, and in the CUDA toolkit.
     ///
     /// # Safety
     /// Loading runs a library's initialisers, which must be safe to run on any thread. NVIDIA's are.
-    pub unsafe fn find(files: &[&str], wheel: &str) -> Result<Self> {
+    pub unsafe fn find<T>(
+        files: &[&str],
+        wheel: &str,
+        accept: impl Fn(Self) -> Result<T>,
+    ) -> Result<T> {
         let (chosen, usual) = folders(&|name| env::var_os(name));
         let within = |folders: &[PathBuf], file: &str| -> Vec<PathBuf> {
             folders.iter().map(|folder| folder.join(file)).filter(|path| path.is_file()).collect()
@@ -38,7 +43,10 @@ impl Library {
         for path in first.chain(rest) {
             // SAFETY: the caller vouches for the files.
             match unsafe { Self::load(&path) } {
-                Ok(library) => return Ok(library),
+                Ok(library) => match accept(library) {
+                    Ok(accepted) => return Ok(accepted),
+                    Err(error) => broken = format!(" ({}: {})", path.display(), error.message()),
+                },
                 Err(error) if path.is_absolute() => broken = format!(" ({})", error.message()),
                 Err(_) => {}
             }
@@ -69,6 +77,18 @@ impl Library {
         &self.path
     }
 
+    /// The file that a function of the library is in, wherever the system's loader has found it.
+    pub fn file_with(&self, function: &str) -> Option<PathBuf> {
+        // SAFETY: the pointer is never called. `dladdr` fills in `found`, whose name is null or
+        // lives as long as the library.
+        unsafe {
+            let address = self.function::<*const c_void>(function).ok()?;
+            let mut found = std::mem::zeroed::<libc::Dl_info>();
+            let has_name = libc::dladdr(address, &mut found) != 0 && !found.dli_fname.is_null();
+            has_name.then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).into())
+        }
+    }
+
     /// A function, which stays valid for as long as the process runs.
     ///
     /// # Safety
@@ -87,9 +107,9 @@ impl Library {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! functions {
-    (struct $table:ident { $(fn $name:ident($($argument:ty),* $(,)?) -> $result:ty;)* }) => {
+    ($visibility:vis struct $table:ident { $(fn $name:ident($($argument:ty),* $(,)?) -> $result:ty;)* }) => {
         #[allow(non_snake_case)]
-        struct $table { $($name: unsafe extern "C" fn($($argument),*) -> $result),* }
+        $visibility struct $table { $($visibility $name: unsafe extern "C" fn($($argument),*) -> $result),* }
 
         impl $table {
             /// # Safety

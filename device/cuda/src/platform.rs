@@ -29,8 +29,8 @@ struct Shared {
 }
 
 impl Platform {
-    /// Loads the driver and NVRTC. If either is missing, or there is no card, the error says what
-    /// to install.
+    /// Loads the driver. If it is missing, or there is no card, the error says so. Each card's first
+    /// device loads an NVRTC that suits it.
     pub fn open() -> Result<Self> {
         let (count, open) = real::open()?;
         Ok(Self::new(count, Box::new(open)))
@@ -51,8 +51,7 @@ impl Platform {
         self.shared.cards.lock().len()
     }
 
-    /// The card that [`add_gpus`](Self::add_gpus) starts from, so that the processes of one host
-    /// can take one each.
+    /// The card that [`add_gpus`](Self::add_gpus) starts from.
     #[must_use]
     pub fn starting_at(self, card: usize) -> Self {
         Self { first_card: card % self.cards(), ..self }
@@ -66,13 +65,17 @@ impl Platform {
     }
 
     /// Adds `count` devices of kind `GPU`, dealt to the cards in turn. So more devices than cards
-    /// split them.
+    /// split them. In a [job](ClientBuilder::share), `count` is that of all processes, and those
+    /// on one host take its cards in the order of their ranks.
     pub fn add_gpus(&self, client: ClientBuilder, count: usize) -> ClientBuilder {
         // One more than a client takes is enough for it to refuse them.
-        (0..count.min(rondel_device::Client::MAX_DEVICES + 1)).fold(client, |client, index| {
+        let count = count.min(rondel_device::Client::MAX_DEVICES + 1);
+        let next = Arc::new(AtomicUsize::new(self.first_card + client.neighbours_devices(count)));
+        (0..count).fold(client, |client, _| {
             let platform = self.clone();
-            let card = (self.first_card + index) % self.cards();
+            let next = next.clone();
             client.accelerator("GPU", move |name| {
+                let card = next.fetch_add(1, Relaxed) % platform.cards();
                 Ok(platform.gpu(card, &name.to_string())? as Arc<dyn Streams>)
             })
         })

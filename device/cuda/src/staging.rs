@@ -50,7 +50,7 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         if self.wait_until_idle(Deadline::after(RELEASE_TIMEOUT)).is_ok() {
-            self.driver.free_pinned(self.address);
+            self.driver.gate().pass(|| self.driver.free_pinned(self.address));
         }
     }
 }
@@ -79,7 +79,8 @@ impl Staging {
         drop(returned);
         let address = self
             .driver
-            .allocate_pinned(bytes)
+            .gate()
+            .pass(|| self.driver.allocate_pinned(bytes))
             .context(|| format!("pinning {bytes} bytes of host memory"))?;
         Ok(Pinned { driver: self.driver.clone(), address, bytes, fence: None })
     }

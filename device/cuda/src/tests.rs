@@ -203,18 +203,8 @@ fn libraries_are_sought_in_wheels() {
     // SAFETY: there is no such library.
     #[allow(unsafe_code)]
     let error =
-        unsafe { Library::find(&["libnothing-of-the-kind.so.1"], "its-wheel") }.unwrap_err();
+        unsafe { Library::find(&["libnothing-of-the-kind.so.1"], "its-wheel", Ok) }.unwrap_err();
     assert!(error.message().contains("pip install its-wheel"), "{error}");
-}
-
-#[test]
-fn every_call_of_the_driver_is_checked_for_at_start() {
-    let words = include_str!("real/mod.rs").split(|c: char| !c.is_alphanumeric() && c != '_');
-    for word in words.filter(|word| {
-        word.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase))
-    }) {
-        assert!(real::SYMBOLS.split_whitespace().any(|symbol| symbol == word), "{word}");
-    }
 }
 
 proptest! {

@@ -40,7 +40,8 @@ mod variables;
 
 use std::sync::Arc;
 
-use rondel_collective_executor::{CollectiveExecutor, GpuBackend};
+use rondel_collective_executor::CollectiveExecutor;
+pub use rondel_collective_executor::GpuBackend;
 use rondel_graph::{Node, Role};
 use rondel_kernel::{Kernel, Memory, Registry};
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use rondel_collectives::{Fault, Group};
-use rondel_device::{Client, ClientBuilder, GlobalDeviceId};
+use rondel_device::{Client, ClientBuilder, Share};
 use rondel_runtime::{Runtime, RuntimeBuilder};
 use rondel_status::{Result, Status, bail, ensure, status};
 use rondel_sync::{CancelToken, Deadline};
@@ -62,12 +62,12 @@ impl Job {
     /// This process's block of `count` global ids. Lower ranks get the longer blocks, and the
     /// highest may get none.
     pub fn block(&self, count: usize) -> Range<usize> {
-        block(count, self.size(), self.rank())
+        Share::new(self.rank(), self.size()).block(count)
     }
 
     /// Starts a client with this process's [block](Self::block) of the job's `count` CPU devices,
-    /// in which `CPU:n` has the global id `n`. Processes that run on the same cores divide them
-    /// among their pools.
+    /// in which `CPU:n` has the global id `n`. GPUs that are added to it are counted and dealt in the
+    /// same way. Processes that run on the same cores divide them among their pools.
     pub fn cpus(&self, count: usize) -> Result<ClientBuilder> {
         ensure!(
             count <= Client::MAX_DEVICES,
@@ -75,13 +75,13 @@ impl Job {
             "{count} devices exceed the limit of {}",
             Client::MAX_DEVICES
         );
-        let block = self.block(count);
-        let ours = vec![cores()];
-        let sharers =
-            self.gather(&ours)?.into_iter().take(count).filter(|theirs| *theirs == ours).count();
+        let ours = [host(), cores()];
+        let all = self.gather(&ours)?;
+        let sharers = all.iter().take(count).filter(|theirs| **theirs == ours).count();
         let threads = std::thread::available_parallelism().map_or(1, usize::from) / sharers.max(1);
-        let ids = block.clone().map(|id| GlobalDeviceId(id as u32));
-        Ok(Client::builder().cpu_range(block).global_ids(ids).threads(threads.max(1)))
+        let neighbours = (0..self.size()).filter(|&rank| all[rank].first() == ours.first());
+        let share = Share::new(self.rank(), self.size()).on_a_host_with(neighbours);
+        Ok(Client::builder().cpus(count).share(share).threads(threads.max(1)))
     }
 
     /// Starts a runtime on the devices of all processes, of which `client` has this one's. Their
@@ -247,16 +247,13 @@ impl fmt::Debug for Job {
     }
 }
 
-pub(crate) fn block(count: usize, ranks: usize, rank: usize) -> Range<usize> {
-    let start = |rank: usize| rank * (count / ranks) + rank.min(count % ranks);
-    start(rank)..start(rank + 1)
+/// Names the machine. Where that is not known, all processes share one.
+fn host() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
-/// Names the machine and the cores that this process may run on. Where neither is known, all
-/// processes share them.
+/// Names the cores that this process may run on, if that is known.
 fn cores() -> String {
-    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    let status = read("/proc/self/status");
-    read("/proc/sys/kernel/random/boot_id")
-        + status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or("")
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or("").into()
 }

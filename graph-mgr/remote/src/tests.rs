@@ -370,7 +370,7 @@ proptest! {
 
     #[test]
     fn blocks_tile_the_ids_with_the_longest_first(count in 0..50usize, size in 1..9usize) {
-        let blocks = Vec::from_iter((0..size).map(|rank| crate::job::block(count, size, rank)));
+        let blocks = Vec::from_iter((0..size).map(|rank| rondel_device::Share::new(rank, size).block(count)));
         prop_assert!(blocks.is_sorted_by(|a, b| a.len() >= b.len()) && blocks[0].len() == count.div_ceil(size));
         prop_assert!(blocks.into_iter().flatten().eq(0..count));
     }

@@ -125,7 +125,7 @@ impl Session {
             InvalidArgument,
             "the graph does not show whether '{name}' has a row for each row of a batch, so the \
              replicas can neither join nor average it; say which with `--join {name}` or \
-             `--last {name}`, or in a program with `declare_rows`"
+             `--last {name}`, in Rust with `declare_rows`, or in Python with `rows`"
         )
     }
 }

@@ -1,7 +1,7 @@
 //! Collectives in the memory of fake GPUs, on the ring and through the double of NCCL.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rondel_collective_executor::{
@@ -11,12 +11,14 @@ use rondel_collective_executor::{
 use rondel_collectives::{GpuGroup, Group};
 use rondel_cuda::Fake;
 use rondel_device::{Client, Device, Done, Streams};
-use rondel_nccl::{Cliques, Nccl};
+use rondel_nccl::{Cliques, Nccl, Release};
 use rondel_rendezvous::{Exchange, Message, Rendezvous};
 use rondel_status::{Code, Status};
 use rondel_tensor::Tensor;
 use rondel_tests::gpu::collectives::{compare, finish, start};
 use rondel_tests::gpu::soon;
+
+use crate::processes::each;
 
 fn gpus(fake: &Fake, count: usize) -> Client {
     fake.platform().add_gpus(Client::builder().cpus(0), count).build().unwrap()
@@ -28,7 +30,7 @@ fn executor(cliques: Cliques) -> CollectiveExecutor {
 
 /// The double makes a folder for each.
 fn cliques_made(folder: &Path) -> usize {
-    folder.read_dir().unwrap().count()
+    folder.read_dir().unwrap().flatten().filter(|entry| entry.path().is_dir()).count()
 }
 
 #[test]
@@ -96,42 +98,77 @@ impl Cluster for Processes {
     }
 }
 
-/// An executor for each of two processes. With `shares_ids`, a group gives their cliques the id.
-fn two_processes(
-    fake: &Fake,
-    client: &Client,
-    folder: &Path,
-    shares_ids: bool,
-) -> Vec<CollectiveExecutor> {
+fn two_processes(fake: &Fake, client: &Client, folder: &Path) -> [CollectiveExecutor; 2] {
     let cluster = Processes::of(client);
-    let process = |group: Group| {
-        let cliques = Cliques::new(Nccl::double(fake, folder));
-        executor(if shares_ids {
-            cliques.with_id_callback(group.into_id_callback())
-        } else {
-            cliques
-        })
-        .with_cluster(cluster.clone())
-    };
-    Group::threads(2).unwrap().into_iter().map(process).collect()
+    [(); 2]
+        .map(|()| executor(Cliques::new(Nccl::double(fake, folder))).with_cluster(cluster.clone()))
+}
+
+fn compare_across(executors: &[CollectiveExecutor; 2], client: &Client) {
+    let devices = client.devices().iter().enumerate();
+    let members = Vec::from_iter(devices.map(|(rank, device)| (&executors[rank / 2], device)));
+    compare(&members, 20, false).unwrap();
 }
 
 #[test]
-fn across_processes_an_id_callback_picks_nccl() {
-    for shares_ids in [false, true] {
+fn processes_share_the_id_of_one_clique() {
+    let fake = Fake::new(3, 6);
+    let folder = tempfile::tempdir().unwrap();
+    let client = gpus(&fake, 3);
+    compare_across(&two_processes(&fake, &client, folder.path()), &client);
+    assert_eq!(cliques_made(folder.path()), 1);
+    fake.check().unwrap();
+}
+
+/// Each is a release that one process has, and what the others then say.
+const UNFIT: [(Release, &str); 3] = [
+    (Release { version: 2_26_06, cuda: Some(12) }, "NCCL 2.26.6 for CUDA 12 is older than 2.27"),
+    (Release { version: 2_28_03, cuda: Some(13) }, "cannot run under a driver for CUDA 12"),
+    (Release { version: 2_28_03, cuda: None }, "driver version is insufficient"),
+];
+
+#[test]
+fn if_one_process_cannot_use_nccl_all_use_the_ring_and_say_why() {
+    for (release, reason) in UNFIT {
         let fake = Fake::new(3, 6);
         let folder = tempfile::tempdir().unwrap();
         let client = gpus(&fake, 3);
-        let executors = two_processes(&fake, &client, folder.path(), shares_ids);
-        let members = Vec::from_iter(
-            client
-                .devices()
-                .iter()
-                .enumerate()
-                .map(|(rank, device)| (&executors[rank / 2], device)),
-        );
-        compare(&members, 20, false).unwrap();
-        assert_eq!(cliques_made(folder.path()), usize::from(shares_ids));
+        let cluster = Processes::of(&client);
+        let reports = Arc::new(Mutex::new(Vec::new()));
+        let libraries =
+            [Nccl::double(&fake, folder.path()), Nccl::double_of(release, &fake, folder.path())];
+        let executors = libraries.map(|nccl| {
+            let reports = reports.clone();
+            let backend = GpuBackend::with_cliques(Cliques::new(nccl))
+                .on_fallback(move |reason| reports.lock().unwrap().push(reason.to_owned()));
+            CollectiveExecutor::new().with_backend(Arc::new(backend)).with_cluster(cluster.clone())
+        });
+        compare_across(&executors, &client);
+        let reports = reports.lock().unwrap();
+        let is_explained = |report: &String| report.contains(reason) && report.contains("GPU:2");
+        assert!(reports.len() == 2 && reports.iter().all(is_explained), "{reports:?}");
+        fake.check().unwrap();
+    }
+}
+
+#[test]
+fn if_one_rank_cannot_use_nccl_a_group_goes_through_the_host_and_says_why() {
+    for (release, reason) in UNFIT {
+        let fake = Fake::new(2, 8);
+        let folder = tempfile::tempdir().unwrap();
+        let platform = fake.platform();
+        let libraries =
+            [Nccl::double(&fake, folder.path()), Nccl::double_of(release, &fake, folder.path())];
+        each(Group::threads(2).unwrap(), |group| {
+            let gpu = platform.gpu(group.rank(), "gpu").unwrap();
+            let nccl = libraries[group.rank()].clone();
+            let mut group = GpuGroup::with_nccl(group, gpu.clone(), Some(nccl)).unwrap();
+            let fallback = group.fallback().unwrap();
+            assert!(fallback.starts_with("rank 1: ") && fallback.contains(reason), "{fallback}");
+            let mut values = gpu.upload(&Tensor::from([2.0f32])).unwrap();
+            group.all_reduce(&mut values, ReduceOp::Sum).unwrap();
+            assert_eq!(gpu.read(&values, soon()).unwrap(), Tensor::from([4.0f32]));
+        });
         fake.check().unwrap();
     }
 }
@@ -141,7 +178,7 @@ fn a_process_that_stays_away_from_nccl_times_out_the_other() {
     let fake = Fake::new(3, 7);
     let folder = tempfile::tempdir().unwrap();
     let client = gpus(&fake, 3);
-    let executors = two_processes(&fake, &client, folder.path(), true);
+    let executors = two_processes(&fake, &client, folder.path());
     let request = Request::new(
         Key::new(1, 1),
         3,
@@ -176,6 +213,7 @@ fn a_group_takes_device_tensors_with_nccl_or_without() {
             let gpu = platform.gpu(group.rank() % cards, "gpu").unwrap();
             let mut group = GpuGroup::with_nccl(group, gpu.clone(), Some(nccl.clone())).unwrap();
             assert_eq!(group.uses_nccl(), cards == 2);
+            assert_eq!(group.fallback(), (cards == 1).then_some("ranks 0 and 1 share a card"));
             let read = |tensor: &Tensor| {
                 gpu.read(tensor, soon()).unwrap().as_slice::<f32>().unwrap().to_vec()
             };

@@ -14,7 +14,7 @@ fn over_tcp(size: usize) -> Vec<Group> {
     each(joins.collect(), |join| Group::join(join.transport(Transport::Tcp)).unwrap())
 }
 
-fn each<I: Send, T: Send>(items: Vec<I>, work: impl Fn(I) -> T + Sync) -> Vec<T> {
+pub fn each<I: Send, T: Send>(items: Vec<I>, work: impl Fn(I) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
         let threads = Vec::from_iter(items.into_iter().map(|item| scope.spawn(|| work(item))));
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()

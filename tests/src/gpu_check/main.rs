@@ -15,6 +15,7 @@ use rondel_cuda::{Compiler, Platform};
 use rondel_graph_mgr::{Algorithm, Session};
 use rondel_nccl::Nccl;
 use rondel_status::{Result, bail, ensure};
+use rondel_tensor::DType;
 use rondel_tests::gpu;
 
 const PARTS: [&str; 7] =
@@ -71,7 +72,15 @@ fn libraries() -> Result<()> {
             start.elapsed()
         );
     }
-    println!("{:?}: every symbol resolves", Nccl::open()?);
+    for (driver, architecture) in [(13, 70), (12, 90)] {
+        match Compiler::for_card(driver, architecture) {
+            Ok(compiler) => drop(compiler.image(DType::F32, architecture)?),
+            Err(error) => ensure!(error.message().contains("nvrtc-cu12"), Internal, "{error}"),
+        }
+    }
+    let nccl = format!("{:?}", Nccl::open()?);
+    ensure!(nccl.contains("for CUDA"), Internal, "{nccl} does not say which CUDA it needs");
+    println!("{nccl}: every symbol resolves");
     Ok(())
 }
 

@@ -5,6 +5,7 @@ mod collectives;
 mod idle;
 mod models;
 mod network;
+mod replicas;
 mod runtime;
 
 use anyhow::{Context, Result};
@@ -41,6 +42,8 @@ enum Suite {
     Network,
     /// The steps of whole models, beside TensorFlow.
     Models,
+    /// Training on two processes, beside TensorFlow's MultiWorkerMirroredStrategy and PyTorch's DDP.
+    Replicas,
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -55,6 +58,7 @@ pub fn main(args: &Args) -> Result<()> {
         Suite::Collectives => collectives::main(args, collectives::OTHER_CALLS),
         Suite::Network => network::main(),
         Suite::Models => models::main(args),
+        Suite::Replicas => replicas::main(args),
     })
 }
 

@@ -84,14 +84,24 @@ class Model:
 
 
 def load(
-    path: Path, *, cpus: int | None = None, tags: Iterable[str] = (), soft_placement: bool = False, files: Iterable[Path] = ()
+    path: Path,
+    *,
+    cpus: int | None = None,
+    replicas: int = 1,
+    rows: Mapping[str, bool] | None = None,
+    tags: Iterable[str] = (),
+    soft_placement: bool = False,
+    files: Iterable[Path] = (),
 ) -> Model:
     """Loads a binary or text GraphDef, or a SavedModel's folder with its variables.
 
     `cpus` is the number of CPU devices, by default as many as the graph names. With `soft_placement`, a node that asks for
     an absent device goes to the nearest one. The graph's own ops may use files only in the folders of `files`.
+
+    `replicas` copies of each step share the rows of its feeds. `rows` says whether a feed or a fetch has a row for each row
+    of the batch, where the graph does not show it.
     """
-    return Model(_native.Session(path, cpus, _list(tags), soft_placement, _list(files)))
+    return Model(_native.Session(path, (cpus, replicas), dict(rows or {}), _list(tags), soft_placement, _list(files)))
 
 
 def _list(items: Iterable[T]) -> list[T]:

@@ -3,59 +3,48 @@
 mod nccl;
 mod ring;
 
-use std::collections::HashMap;
+use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use rondel_cuda::{Compiler, Function, Gpu};
 use rondel_device::Streams;
-use rondel_nccl::{CliqueKey, Cliques, Nccl};
+use rondel_nccl::Cliques;
 use rondel_status::{Result, status};
-use rondel_sync::Mutex;
 use rondel_tensor::{DType, Shape, Tensor, bf16, f16};
 
+use self::nccl::Launcher;
 use crate::{Algorithm, Backend, Collective, Meeting, Member, Request, direct};
+
+type Report = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// Runs collectives among GPUs: by NCCL when each has a card of its own, and otherwise on the ring,
 /// or by plain copies where nothing is reduced. [`Algorithm::Ring`] rules NCCL out, and
 /// [`Algorithm::Reproducible`] reduces on the host.
+///
+/// Across processes, each must have this backend. They share NCCL's id through the executor's
+/// cluster, and all do without NCCL if one cannot use it.
 #[derive(Default)]
 pub struct GpuBackend {
-    /// `None` if NCCL is not installed.
-    cliques: OnceLock<Option<Cliques>>,
-    queues: Mutex<HashMap<CliqueKey, nccl::CliqueQueue>>,
+    cliques: Option<Cliques>,
+    report: Option<Report>,
+    launcher: OnceLock<Result<Launcher>>,
 }
 
 impl GpuBackend {
-    /// A backend that loads NCCL when it first has a use for it, and does without if that fails.
+    /// A backend that loads NCCL when it first has a use for it.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// A backend that uses `cliques`. If they have an id callback, groups across processes use NCCL
-    /// too: every process must then have one, and every device a card of its own.
+    /// A backend that uses `cliques`.
     pub fn with_cliques(cliques: Cliques) -> Self {
-        Self { cliques: Some(cliques).into(), queues: Mutex::default() }
+        Self { cliques: Some(cliques), ..Self::default() }
     }
 
-    /// The cliques, if NCCL suits the meeting. All of its processes come to the same answer.
-    fn cliques_for(&self, meeting: &Meeting, gpus: &[Arc<Gpu>]) -> Option<&Cliques> {
-        if meeting.algorithm() != Algorithm::Auto
-            || meeting.request().signature.collective == Collective::AllToAll
-        {
-            return None;
-        }
-        if let Some(peers) = meeting.peers() {
-            let all_gpus = peers.iter().all(|peer| peer.name.kind.as_deref() == Some("GPU"));
-            let cliques = self.cliques.get()?.as_ref()?;
-            return (all_gpus && cliques.has_id_callback() && !meeting.includes_tensorflow())
-                .then_some(cliques);
-        }
-        let shares =
-            |index: usize| gpus[..index].iter().any(|other| other.card() == gpus[index].card());
-        if gpus.len() < 2 || (0..gpus.len()).any(shares) {
-            return None;
-        }
-        self.cliques.get_or_init(|| Nccl::open().ok().map(Cliques::new)).as_ref()
+    /// Calls `report` with the reason when a set of GPUs turns out to be unable to use NCCL.
+    #[must_use]
+    pub fn on_fallback(self, report: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { report: Some(Arc::new(report)), ..self }
     }
 }
 
@@ -72,35 +61,59 @@ impl Backend for GpuBackend {
         else {
             return Some(meeting);
         };
-        let on_device = |member: &Member| {
-            member.request.input().is_some_and(|input| input.device_buffer().is_some())
-        };
-        let is_local = meeting.peers.is_none();
-        let is_on_device = meeting.members.iter().any(on_device);
-        if is_local && !is_on_device {
-            return Some(meeting);
+        if !may_use_nccl(&meeting, &gpus) {
+            return without_nccl(meeting, &gpus);
         }
-        if let Some(cliques) = self.cliques_for(&meeting, &gpus) {
-            match nccl::CliqueQueue::of(&self.queues, cliques, &meeting, gpus) {
-                Ok(queue) => queue.submit(meeting),
-                Err(status) => meeting.fail(&status),
-            }
-        } else if reduces && is_on_device {
-            let widen = !meeting.includes_tensorflow();
-            meeting.run_ring(|member| ring::GpuBuffer::open(member, widen));
-        } else if is_local {
-            exchange(meeting.into_members(), &gpus);
-        } else {
-            return Some(meeting);
+        let start = || Launcher::start(self.cliques.clone(), self.report.clone());
+        match self.launcher.get_or_init(start) {
+            Ok(launcher) => launcher.submit(meeting, gpus),
+            Err(cause) => meeting.fail(cause),
         }
         None
     }
 }
 
-impl std::fmt::Debug for GpuBackend {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("GpuBackend").field("cliques", &self.cliques.get()).finish_non_exhaustive()
+impl fmt::Debug for GpuBackend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GpuBackend").field("cliques", &self.cliques).finish_non_exhaustive()
     }
+}
+
+/// All processes of a meeting come to the same answer.
+fn may_use_nccl(meeting: &Meeting, gpus: &[Arc<Gpu>]) -> bool {
+    if meeting.algorithm() != Algorithm::Auto
+        || meeting.request().signature.collective == Collective::AllToAll
+    {
+        return false;
+    }
+    if let Some(peers) = meeting.peers() {
+        let all_gpus = peers.iter().all(|peer| peer.name.kind.as_deref() == Some("GPU"));
+        return all_gpus && !meeting.includes_tensorflow();
+    }
+    let shares =
+        |index: usize| gpus[..index].iter().any(|other| other.card() == gpus[index].card());
+    gpus.len() > 1 && !(0..gpus.len()).any(shares) && is_on_device(meeting)
+}
+
+fn is_on_device(meeting: &Meeting) -> bool {
+    let mut inputs = meeting.members.iter().filter_map(|member| member.request.input());
+    inputs.any(|input| input.device_buffer().is_some())
+}
+
+/// Runs a meeting in the GPUs' memory, or gives it back for the host.
+fn without_nccl(meeting: Meeting, gpus: &[Arc<Gpu>]) -> Option<Meeting> {
+    if !is_on_device(&meeting) {
+        return Some(meeting);
+    }
+    if meeting.request().signature.reduces() {
+        let widen = !meeting.includes_tensorflow();
+        meeting.run_ring(|member| ring::GpuBuffer::open(member, widen));
+    } else if meeting.peers.is_none() {
+        exchange(meeting.into_members(), gpus);
+    } else {
+        return Some(meeting);
+    }
+    None
 }
 
 /// The shape of each member's result.

@@ -11,7 +11,7 @@ mod memory;
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
@@ -23,6 +23,7 @@ use rondel_tensor::DType;
 
 use crate::command::Command;
 use crate::driver::{Address, Driver, EventId, StreamId};
+use crate::gate::Gate;
 use crate::{MatMul, Platform, RawStream};
 
 /// Cards that need no hardware. The shipped allocator, streams and events run over them, and a
@@ -37,6 +38,8 @@ struct Shared {
     memory: Mutex<Memory>,
     queues: Mutex<Queues>,
     failure: OnceLock<Status>,
+    gate: Arc<Gate>,
+    group_launches: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -81,6 +84,9 @@ impl Fake {
     /// The memory of each card.
     pub const CARD_BYTES: usize = 1 << 30;
 
+    /// The major version of CUDA that the driver claims.
+    pub const DRIVER_VERSION: u32 = 12;
+
     /// At least one card. `seed` draws the delays.
     pub fn new(cards: usize, seed: u64) -> Self {
         Self(Arc::new(Shared {
@@ -89,6 +95,8 @@ impl Fake {
             memory: Mutex::default(),
             queues: Mutex::default(),
             failure: OnceLock::new(),
+            gate: Arc::default(),
+            group_launches: 0.into(),
         }))
     }
 
@@ -117,6 +125,17 @@ impl Fake {
         lock(&self.0.queues).launches
     }
 
+    /// Fails the cards, for a double of a CUDA library that has seen a mistake.
+    pub fn report(&self, mistake: Status) {
+        self.0.note(Err(mistake));
+    }
+
+    /// Begins the launch of kernels that wait for each other.
+    pub fn launch_group(&self) -> GroupLaunch {
+        self.0.group_launches.fetch_add(1, SeqCst);
+        GroupLaunch(self.clone())
+    }
+
     /// Queues a function from the first bytes of the input to those of the output, for a double of
     /// a CUDA library. It may block, which holds up the stream as a kernel would.
     pub fn enqueue(
@@ -133,7 +152,23 @@ impl Fake {
     }
 }
 
+/// While it lives, an allocation or a free is a mistake, since real cards could deadlock on it.
+#[derive(Debug)]
+pub struct GroupLaunch(Fake);
+
+impl Drop for GroupLaunch {
+    fn drop(&mut self) {
+        self.0.0.group_launches.fetch_sub(1, SeqCst);
+    }
+}
+
 impl Shared {
+    fn wait_for_all_cards(&self, call: &str) {
+        if self.group_launches.load(SeqCst) > 0 {
+            self.note(Err(status!(Internal, "{call} came amid the launches of a collective")));
+        }
+    }
+
     fn check(&self) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
@@ -199,15 +234,26 @@ impl Driver for FakeCard {
         Ok(())
     }
 
+    fn version(&self) -> u32 {
+        Fake::DRIVER_VERSION
+    }
+
+    fn gate(&self) -> &Arc<Gate> {
+        &self.shared.gate
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Address> {
+        self.shared.wait_for_all_cards("an allocation");
         lock(&self.shared.memory).allocate(Region::Card(self.card), bytes, Fake::CARD_BYTES)
     }
 
     fn free(&self, address: Address) {
+        self.shared.wait_for_all_cards("a free");
         self.shared.as_host(|memory, host| memory.free(host, address));
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
+        self.shared.wait_for_all_cards("pinning");
         lock(&self.shared.memory).allocate(Region::Pinned, bytes, 2 * Fake::CARD_BYTES)
     }
 

@@ -35,7 +35,7 @@ const COMPUTE_64F: c_int = 70;
 const DEFAULT_ALGORITHM: c_int = -1;
 
 pub(super) struct Blas {
-    driver_major: i32,
+    driver_major: u32,
     api: OnceLock<Result<Api>>,
     /// One for each stream, so that none shares its workspace.
     handles: Mutex<HashMap<StreamId, Handle>>,
@@ -50,7 +50,7 @@ fn check(what: &str, result: c_int) -> Result<()> {
 }
 
 impl Blas {
-    pub fn new(driver_major: i32) -> Self {
+    pub fn new(driver_major: u32) -> Self {
         Self { driver_major, api: OnceLock::new(), handles: Mutex::default() }
     }
 
@@ -60,7 +60,7 @@ impl Blas {
             _ => (&["libcublas.so.13", "libcublas.so.12"], "nvidia-cublas"),
         };
         // SAFETY: the library is NVIDIA's, and the declarations repeat those of `cublas_v2.h`.
-        let load = || unsafe { Api::resolve(&Library::find(files, wheel)?) };
+        let load = || unsafe { Library::find(files, wheel, |library| Api::resolve(&library)) };
         self.api.get_or_init(load).as_ref().map_err(Status::clone)
     }
 

@@ -50,19 +50,25 @@ impl Compiler {
 
     /// Loads the newest NVRTC that is installed.
     pub fn open() -> Result<Self> {
-        Self::for_driver(i32::MAX)
+        Self::for_card(u32::MAX, u32::MAX)
     }
 
-    /// A driver cannot load what a later major version compiles.
-    pub(super) fn for_driver(major: i32) -> Result<Self> {
-        let (files, wheel): (&[&str], _) = match major {
-            12 => (&["libnvrtc.so.12"], "nvidia-cuda-nvrtc-cu12"),
-            _ => (&["libnvrtc.so.13", "libnvrtc.so.12"], "nvidia-cuda-nvrtc"),
+    /// Loads the newest NVRTC that serves a card of this architecture, under a driver for this
+    /// major version of CUDA.
+    pub fn for_card(driver: u32, architecture: u32) -> Result<Self> {
+        // A driver cannot load what a later major version compiles, and 13 has dropped Volta.
+        let (files, wheel): (&[&str], _) = if driver < 13 || architecture < 75 {
+            (&["libnvrtc.so.12"], "nvidia-cuda-nvrtc-cu12")
+        } else {
+            (&["libnvrtc.so.13", "libnvrtc.so.12"], "nvidia-cuda-nvrtc")
         };
         // SAFETY: the library is NVIDIA's.
-        let library = unsafe { Library::find(files, wheel) }?;
+        unsafe { Library::find(files, wheel, |library| Self::new(&library)) }
+    }
+
+    fn new(library: &Library) -> Result<Self> {
         // SAFETY: the declarations repeat those of `nvrtc.h`.
-        let api = unsafe { Api::resolve(&library) }?;
+        let api = unsafe { Api::resolve(library) }?;
         let mut major = 0;
         let mut minor = 0;
         let mut count = 0;

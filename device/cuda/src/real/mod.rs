@@ -1,80 +1,57 @@
-//! The real driver, through cudarc.
+//! The real driver.
 //!
-//! Every unsafe call here relies on the contract of [`Driver`] for its handles and addresses, and
-//! on [`open`], which has checked that cudarc will find the library and each symbol, where it would
-//! otherwise panic.
+//! Every unsafe call here relies on the contract of [`Driver`] for its handles and addresses.
 #![allow(unsafe_code)]
 
+mod api;
 mod blas;
 mod compiler;
 
 use std::ffi::{CStr, c_void};
-use std::path::Path;
 use std::ptr::{self, null_mut};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 pub use compiler::Compiler;
 use cudarc::driver::sys;
-use rondel_status::{Code, Result, Status, ensure, status};
+use rondel_status::{Result, Status, ensure};
 use rondel_tensor::DType;
 
+use self::api::{NOT_READY, api};
+use crate::MatMul;
 use crate::command::{BATCH, Command, KERNEL_TYPES, Kind};
 use crate::driver::{Address, Driver, EventId, StreamId};
-use crate::{Library, MatMul};
-
-/// Every function of the driver that is called below.
-pub(crate) const SYMBOLS: &str = "cuInit cuDriverGetVersion cuDeviceGetCount cuDeviceGet cuDeviceGetName \
-    cuDeviceGetAttribute cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent cuCtxEnablePeerAccess \
-    cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuStreamCreate cuStreamDestroy_v2 cuEventCreate \
-    cuEventDestroy_v2 cuEventRecord cuStreamWaitEvent cuEventQuery cuMemcpyAsync cuModuleLoadData cuModuleUnload \
-    cuModuleGetFunction cuLaunchKernel cuDeviceGetUuid_v2";
+use crate::gate::Gate;
 
 /// Calls the driver, and names the function in the error.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        // SAFETY: see the module's documentation. Pointers to results are to live locals.
-        check(stringify!($function), unsafe { sys::$function($($argument),*) })
+        api().and_then(|api| {
+            // SAFETY: see the module's documentation. Pointers to results are to live locals.
+            api.check(stringify!($function), unsafe { (api.$function)($($argument),*) })
+        })
     };
-}
-
-fn check(function: &str, result: sys::CUresult) -> Result<()> {
-    let code = match result {
-        sys::CUresult::CUDA_SUCCESS => return Ok(()),
-        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Code::ResourceExhausted,
-        _ if function == "cuInit" => Code::FailedPrecondition,
-        _ => Code::Internal,
-    };
-    Err(Status::new(code, format!("{function} failed with {result:?}")))
 }
 
 type Opened = Result<Arc<dyn Driver>>;
 
 /// The number of cards, and the means to open one.
 pub(crate) fn open() -> Result<(usize, impl Fn(usize) -> Opened)> {
-    // SAFETY: the library is NVIDIA's.
-    let library = unsafe { Library::load(Path::new("libcuda.so.1")) }.map_err(|error| {
-        status!(FailedPrecondition, "no NVIDIA driver is installed ({})", error.message())
-    })?;
-    for symbol in SYMBOLS.split_whitespace() {
-        // SAFETY: the pointer is never called.
-        unsafe { library.function::<unsafe extern "C" fn()>(symbol) }?;
-    }
+    api()?;
     let mut count = 0;
     let mut version = 0;
     call!(cuInit(0)).map_err(|error| error.context("the NVIDIA driver offers no GPU"))?;
     call!(cuDeviceGetCount(&mut count))?;
     ensure!(count > 0, FailedPrecondition, "the NVIDIA driver offers no GPU");
     call!(cuDriverGetVersion(&mut version))?;
-    let major = version / 1000;
+    let major = version.cast_unsigned() / 1000;
     ensure!(
         major >= 12,
         FailedPrecondition,
         "the NVIDIA driver is for CUDA {major}, and 12 or later is needed"
     );
-    let compiler = Arc::new(Compiler::for_driver(major)?);
     let opened = rondel_sync::Mutex::new(Vec::new());
     Ok((count as usize, move |ordinal| {
-        let card = Arc::new(Cuda::open(ordinal, major, compiler.clone())?);
+        let card = Arc::new(Cuda::open(ordinal, major)?);
         let mut opened = opened.lock();
         opened.iter().for_each(|other: &Arc<Cuda>| card.befriend(other));
         opened.push(card.clone());
@@ -90,7 +67,8 @@ struct Cuda {
     name: String,
     uuid: [u8; 16],
     architecture: u32,
-    compiler: Arc<Compiler>,
+    driver_major: u32,
+    compiler: Compiler,
     modules: [OnceLock<Result<Module>>; KERNEL_TYPES.len()],
     blas: blas::Blas,
 }
@@ -109,7 +87,7 @@ struct Batch {
 }
 
 impl Cuda {
-    fn open(ordinal: usize, driver_major: i32, compiler: Arc<Compiler>) -> Result<Self> {
+    fn open(ordinal: usize, driver_major: u32) -> Result<Self> {
         use sys::CUdevice_attribute::*;
         let mut device = 0;
         let mut context = null_mut();
@@ -136,9 +114,10 @@ impl Cuda {
             "the {name} has compute capability {major}.{minor}; 7.0 is needed"
         );
         let mut uuid = [0u8; 16];
-        call!(cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast(), device))?;
-        call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
         let architecture = (major * 10 + minor) as u32;
+        let compiler = Compiler::for_card(driver_major, architecture)?;
+        call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         let blas = blas::Blas::new(driver_major);
         Ok(Self {
             device,
@@ -146,6 +125,7 @@ impl Cuda {
             name,
             uuid,
             architecture,
+            driver_major,
             compiler,
             modules: Default::default(),
             blas,
@@ -229,6 +209,15 @@ impl Driver for Cuda {
         call!(cuCtxSetCurrent(self.context as _))
     }
 
+    fn version(&self) -> u32 {
+        self.driver_major
+    }
+
+    fn gate(&self) -> &Arc<Gate> {
+        static GATE: LazyLock<Arc<Gate>> = LazyLock::new(Arc::default);
+        &GATE
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Address> {
         let mut address = 0;
         self.bind()?;
@@ -297,10 +286,11 @@ impl Driver for Cuda {
 
     fn is_done(&self, event: EventId) -> Result<bool> {
         self.bind()?;
+        let api = api()?;
         // SAFETY: see the module's documentation.
-        match unsafe { sys::cuEventQuery(event.0 as _) } {
-            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => check("work on the GPU", result).map(|()| true),
+        match unsafe { (api.cuEventQuery)(event.0 as _) } {
+            NOT_READY => Ok(false),
+            result => api.check("work on the GPU", result).map(|()| true),
         }
     }
 

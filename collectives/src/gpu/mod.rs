@@ -1,15 +1,18 @@
 //! A group's collectives on tensors in a GPU's memory.
 
+mod set_up;
+
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use rondel_cuda::Gpu;
-use rondel_device::{GlobalDeviceId, Streams};
-use rondel_nccl::{Clique, CliqueKey, Cliques, Collective, IdRequest, Nccl, Running, UniqueId};
+use rondel_device::Streams;
+use rondel_nccl::{Clique, Collective, IdRequest, Nccl, Running, UniqueId};
 use rondel_status::{Result, bail, status};
-use rondel_sync::{CancelToken, Deadline, Mutex, spin_until};
+use rondel_sync::{Deadline, Mutex, spin_until};
 use rondel_tensor::{DType, Shape, Tensor};
 
 use crate::{Element, Fault, Group, ReduceOp, bf16, f16};
@@ -25,7 +28,7 @@ impl Group {
         self.all_reduce(&mut id.0, ReduceOp::Max).map(|()| id)
     }
 
-    /// [`nccl_id`](Self::nccl_id) as a callback for [`Cliques::with_id_callback`]. The processes
+    /// [`nccl_id`](Self::nccl_id) as a callback for [`Cliques::with_id_callback`](rondel_nccl::Cliques::with_id_callback). The processes
     /// must set up their cliques in the same order, one at a time. A [`subgroup`](Self::subgroup)
     /// of all ranks is a group to spare.
     pub fn into_id_callback(
@@ -60,45 +63,39 @@ impl Group {
 pub struct GpuGroup {
     group: Group,
     gpu: Arc<Gpu>,
-    clique: Option<Clique>,
+    /// Or why there is none.
+    clique: Result<Clique, String>,
 }
 
 impl GpuGroup {
-    /// All ranks call this. If each has NCCL and a card of its own they use NCCL, and otherwise go
-    /// through the host.
+    /// All ranks call this. They use NCCL if each can, and has a card of its own. Otherwise they go
+    /// through the host, and [say why](Self::fallback).
     pub fn new(group: Group, gpu: Arc<Gpu>) -> Result<Self> {
-        let nccl = (group.size() > 1).then(|| Nccl::open().ok()).flatten();
-        Self::with_nccl(group, gpu, nccl)
+        let nccl = match group.size() {
+            1 => Err(status!(FailedPrecondition, "it is the only rank")),
+            _ => Nccl::open_for(&gpu),
+        };
+        Self::set_up(group, gpu, nccl)
     }
 
     /// Like [`new`](Self::new), with a library of the caller's choice, or none.
-    pub fn with_nccl(mut group: Group, gpu: Arc<Gpu>, nccl: Option<Nccl>) -> Result<Self> {
-        let mut offers = vec![[0u8; 17]; group.size()];
-        group.all_gather(
-            &[&gpu.uuid()[..], &[nccl.is_some().into()]].concat(),
-            offers.as_flattened_mut(),
-        )?;
-        offers.sort_unstable();
-        let suits = offers.iter().all(|offer| offer[16] == 1)
-            && offers.windows(2).all(|pair| pair[0] != pair[1]);
-        let Some(nccl) = nccl.filter(|_| suits) else {
-            return Ok(Self { group, gpu, clique: None });
-        };
+    pub fn with_nccl(group: Group, gpu: Arc<Gpu>, nccl: Option<Nccl>) -> Result<Self> {
+        Self::set_up(group, gpu, nccl.ok_or_else(|| status!(NotFound, "it was given no NCCL")))
+    }
 
-        let key = CliqueKey::new((0..group.size() as u32).map(GlobalDeviceId))?;
-        let local = [(GlobalDeviceId(group.rank() as u32), gpu.clone())];
-        let deadline = Deadline::after(group.settings.timeout);
-        let clique =
-            Cliques::new(nccl).acquire_with(key, local, deadline, &CancelToken::new(), |request| {
-                group.nccl_id(request)
-            });
-        let clique = clique.inspect_err(|error| group.abort(error))?;
-        group.barrier().map(|()| Self { group, gpu, clique: Some(clique) })
+    fn set_up(mut group: Group, gpu: Arc<Gpu>, nccl: Result<Nccl>) -> Result<Self> {
+        let clique = set_up::connect(&mut group, &gpu, nccl)?;
+        Ok(Self { group, gpu, clique })
     }
 
     /// Whether tensors travel by NCCL.
     pub fn uses_nccl(&self) -> bool {
-        self.clique.is_some()
+        self.clique.is_ok()
+    }
+
+    /// Why tensors travel through the host, if they do. All ranks give the same reason.
+    pub fn fallback(&self) -> Option<&str> {
+        self.clique.as_ref().err().map(String::as_str)
     }
 
     /// The group, for its settings and for collectives on slices.
@@ -145,7 +142,7 @@ impl GpuGroup {
         let outcome = self.try_run(collective, input, output);
         if let Err(error) = &outcome {
             self.group.abort(error);
-            if let Some(clique) = &self.clique {
+            if let Ok(clique) = &self.clique {
                 clique.abort(error.clone());
             }
         }
@@ -159,15 +156,20 @@ impl GpuGroup {
         output: Output,
     ) -> Result<Tensor> {
         let deadline = Deadline::after(self.group.settings.timeout);
-        self.agree(Signature { collective, dtype: input.dtype(), len: input.len() as u64 })?;
+        // All ranks have allocated before any holds back allocations for its launch.
+        let uses_nccl = self.uses_nccl() && Nccl::supports(collective, input.dtype());
+        let input = &*if uses_nccl { self.gpu.reach(input)? } else { Cow::Borrowed(input) };
         let output = match output {
             Output::Input => input.clone(),
             Output::New(shape) => self.gpu.allocate(input.dtype(), shape)?,
         };
+        self.agree(Signature { collective, dtype: input.dtype(), len: input.len() as u64 })?;
         match &self.clique {
-            Some(clique) if Nccl::supports(collective, input.dtype()) => {
-                let buffers = [(&*self.gpu.reach(input)?, &output)];
-                self.await_nccl(clique.start(collective, &buffers, deadline)?, deadline)?;
+            Ok(clique) if uses_nccl => {
+                let barrier = || self.group.barrier();
+                let running =
+                    clique.start_after(barrier, collective, &[(input, &output)], deadline)?;
+                self.await_nccl(running, deadline)?;
             }
             _ => {
                 let input = match input.device_buffer() {
