@@ -31,7 +31,9 @@ optimizer.build(model.trainable_variables)
 def train(images: tf.Tensor, labels: tf.Tensor) -> dict[str, tf.Tensor]:
     with tf.GradientTape() as tape:
         loss = loss_of(labels, model(images, training=True))
-    optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+    gradients = tape.gradient(loss, model.trainable_variables)
+    loss, *gradients = tf.identity_n([loss, *gradients], name="replica_mean")  # Replicas average here.
+    optimizer.apply(gradients, model.trainable_variables)
     return {"loss": loss}
 
 

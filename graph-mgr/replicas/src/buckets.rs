@@ -16,7 +16,10 @@ use crate::shares::ShareFeed;
 use crate::writes::Write;
 
 /// A bucket is closed before it would exceed this. Tuned on `cargo xtask bench replicas`.
-const BUCKET_BYTES: usize = 4 << 20;
+const BUCKET_BYTES: usize = 2 << 20;
+
+/// From this size, copying a tensor into a bucket costs more than an all-reduce of its own.
+const ALONE_BYTES: usize = 512 << 10;
 
 /// A graph's own group keys fit in 32 bits, and those of its replicas are positive above them.
 const FIRST_GROUP: i64 = i64::MIN;
@@ -77,9 +80,13 @@ fn fill(editor: &Editor<'_>, assignment: &Assignment) -> Result<Vec<Bucket>> {
         let partition = assignment.partition_of(&graph[node].device);
         let company = if is_mark(&graph[user]) { user } else { node };
         let apart_with = is_downstream[input.node].then_some(company);
-        let kind = Kind { combine, dtype, partition, scope: editor.scope(input), apart_with };
         let elements = sizes.get(&Endpoint::new(node, 0)).map_or(1, |size| size.elements);
         let bytes = elements.saturating_mul(dtype.size().unwrap_or(1));
+        if bytes >= ALONE_BYTES {
+            buckets.push(Bucket { combine, partition, members: vec![node], bytes });
+            continue;
+        }
+        let kind = Kind { combine, dtype, partition, scope: editor.scope(input), apart_with };
         match open.get(&kind).map(|&index| &mut buckets[index]) {
             Some(bucket) if bucket.bytes.saturating_add(bytes) <= BUCKET_BYTES => {
                 bucket.members.push(node);

@@ -5,8 +5,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::{Args, median, number, records};
-use crate::shell::{Run, command, release_binary, target};
-use crate::tools::{TENSORFLOW, Venv};
+use crate::shell::{Run, command, isolated, release_binary, target};
+use crate::tools::{TENSORFLOW, Venv, prepared};
 
 /// Those of `tests/peers/tf_replicas.py`.
 const MODELS: [&str; 2] = ["dense", "convolutional"];
@@ -65,8 +65,9 @@ pub fn main(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// TensorFlow's workers listen on every interface, so the script gets a network of its own.
 fn script(venv: &Venv, peer: &str, model: &str, argument: &str) -> Command {
-    let mut python = venv.python();
+    let mut python = prepared(isolated(venv.bin().join("python")));
     python.arg(format!("tests/peers/{peer}_replicas.py")).args([model, argument]);
     python
 }
