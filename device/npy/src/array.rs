@@ -141,7 +141,7 @@ impl Array {
                 fill(bytes)?;
             }
             if swapped && (unicode || dtype != DType::String) {
-                bytes.chunks_exact_mut(if unicode { 4 } else { width }).for_each(<[u8]>::reverse);
+                bytes.chunks_exact_mut(dtype.part().size().unwrap_or(4)).for_each(<[u8]>::reverse);
             }
             match dtype {
                 DType::Bool => bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0)),

@@ -8,7 +8,7 @@ use crate::source::Source;
 const MAGIC: &[u8] = b"\x93NUMPY";
 const MAX_HEADER_BYTES: usize = 1 << 16;
 
-const CODES: [(&str, DType); 13] = [
+const CODES: [(&str, DType); 15] = [
     ("b1", DType::Bool),
     ("i1", DType::I8),
     ("i2", DType::I16),
@@ -21,6 +21,8 @@ const CODES: [(&str, DType); 13] = [
     ("f2", DType::F16),
     ("f4", DType::F32),
     ("f8", DType::F64),
+    ("c8", DType::C64),
+    ("c16", DType::C128),
     ("V2", DType::BF16),
 ];
 

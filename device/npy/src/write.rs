@@ -95,7 +95,10 @@ impl Encoding {
                 Ok(Self { dtype: DType::String, width })
             }
             DType::BF16 => Ok(Self { dtype: DType::F32, width: size_of::<f32>() }),
-            dtype => Ok(Self { dtype, width: dtype.size().unwrap_or(0) }),
+            dtype => {
+                let stored = if dtype.is_complex() { dtype } else { dtype.part() };
+                Ok(Self { dtype: stored, width: dtype.size().unwrap_or(0) })
+            }
         }
     }
 

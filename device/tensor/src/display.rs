@@ -64,6 +64,15 @@ fn nested(
 
 fn element(tensor: &Tensor, index: usize, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let dtype = tensor.dtype();
+    if dtype.part() != dtype {
+        let parts = tensor.view(index, [1]).and_then(|it| it.parts()).map_err(|_| fmt::Error)?;
+        element(&parts, 0, f)?;
+        if dtype.is_complex() {
+            let imaginary = fmt::from_fn(|f| element(&parts, 1, f)).to_string();
+            write!(f, "{}{imaginary}j", if imaginary.starts_with('-') { "" } else { "+" })?;
+        }
+        return Ok(());
+    }
     with_element!(dtype, T => match (tensor.as_slice::<T>(), f.precision()) {
         (Ok(values), Some(digits)) if dtype.is_float() => write!(f, "{:.digits$}", values[index]),
         // `Debug` switches to an exponent where `Display` would print hundreds of digits.

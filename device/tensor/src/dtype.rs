@@ -22,14 +22,24 @@ pub enum DType {
     BF16,
     F32,
     F64,
+    /// A real and an imaginary `f32`.
+    C64,
+    /// A real and an imaginary `f64`.
+    C128,
+    /// Quantised integers. Tensors hold them, but only their own ops compute with them.
+    QI8,
+    QI16,
+    QI32,
+    QU8,
+    QU16,
     /// Byte strings.
     String,
     /// A handle to mutable state, such as a variable.
     Resource,
     /// An immutable value of any Rust type, such as a list of tensors.
     Variant,
-    /// A type that TensorFlow knows by this number. Graphs may mention it, but tensors hold only
-    /// [one](Self::COMPLEX64).
+    /// A type that TensorFlow knows by this number. Graphs may mention it, but no tensor
+    /// holds it.
     Foreign(u8),
 }
 
@@ -42,17 +52,17 @@ const TYPES: [(DType, &str, u8); 23] = [
     (DType::I16, "int16", 5),
     (DType::I8, "int8", 6),
     (DType::String, "string", 7),
-    (DType::Foreign(8), "complex64", 8),
+    (DType::C64, "complex64", 8),
     (DType::I64, "int64", 9),
     (DType::Bool, "bool", 10),
-    (DType::Foreign(11), "qint8", 11),
-    (DType::Foreign(12), "quint8", 12),
-    (DType::Foreign(13), "qint32", 13),
+    (DType::QI8, "qint8", 11),
+    (DType::QU8, "quint8", 12),
+    (DType::QI32, "qint32", 13),
     (DType::BF16, "bfloat16", 14),
-    (DType::Foreign(15), "qint16", 15),
-    (DType::Foreign(16), "quint16", 16),
+    (DType::QI16, "qint16", 15),
+    (DType::QU16, "quint16", 16),
     (DType::U16, "uint16", 17),
-    (DType::Foreign(18), "complex128", 18),
+    (DType::C128, "complex128", 18),
     (DType::F16, "float16", 19),
     (DType::Resource, "resource", 20),
     (DType::Variant, "variant", 21),
@@ -61,18 +71,15 @@ const TYPES: [(DType, &str, u8); 23] = [
 ];
 
 impl DType {
-    /// The one foreign type that tensors hold. They can move its elements, but not compute with
-    /// them.
-    pub const COMPLEX64: Self = Self::Foreign(8);
-
     /// The bytes in one element, for numbers and booleans.
     #[inline]
     pub const fn size(self) -> Option<usize> {
         match self {
-            Self::Bool | Self::I8 | Self::U8 => Some(1),
-            Self::I16 | Self::U16 | Self::F16 | Self::BF16 => Some(2),
-            Self::I32 | Self::U32 | Self::F32 => Some(4),
-            Self::I64 | Self::U64 | Self::F64 | Self::COMPLEX64 => Some(8),
+            Self::Bool | Self::I8 | Self::U8 | Self::QI8 | Self::QU8 => Some(1),
+            Self::I16 | Self::U16 | Self::F16 | Self::BF16 | Self::QI16 | Self::QU16 => Some(2),
+            Self::I32 | Self::U32 | Self::F32 | Self::QI32 => Some(4),
+            Self::I64 | Self::U64 | Self::F64 | Self::C64 => Some(8),
+            Self::C128 => Some(16),
             Self::String | Self::Resource | Self::Variant | Self::Foreign(_) => None,
         }
     }
@@ -84,7 +91,28 @@ impl DType {
 
     /// Whether this is a signed or unsigned integer type.
     pub const fn is_integer(self) -> bool {
-        self.size().is_some() && !self.is_float() && !matches!(self, Self::Bool | Self::COMPLEX64)
+        use DType::*;
+        matches!(self, I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64)
+    }
+
+    /// Whether this is one of the two complex types.
+    pub const fn is_complex(self) -> bool {
+        matches!(self, Self::C64 | Self::C128)
+    }
+
+    /// The type that an element is stored as: that of a complex number's two parts, or a quantised
+    /// number's integer. For any other, it is the type itself.
+    pub const fn part(self) -> Self {
+        match self {
+            Self::C64 => Self::F32,
+            Self::C128 => Self::F64,
+            Self::QI8 => Self::I8,
+            Self::QI16 => Self::I16,
+            Self::QI32 => Self::I32,
+            Self::QU8 => Self::U8,
+            Self::QU16 => Self::U16,
+            _ => self,
+        }
     }
 
     /// The type with this number in TensorFlow's `DataType`. A reference type gives the type that

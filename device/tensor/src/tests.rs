@@ -39,7 +39,7 @@ fn bad_requests_are_errors() {
         "tensors of complex128 are not supported"
     );
     assert_eq!(
-        Tensor::scalar(7i64).bitcast(DType::COMPLEX64).and_then(|z| z.bitcast(DType::I64)),
+        Tensor::scalar(7i64).bitcast(DType::C64).and_then(|z| z.bitcast(DType::I64)),
         Ok(7i64.into())
     );
     assert!(Tensor::from_slice([2], &[1]).is_err());

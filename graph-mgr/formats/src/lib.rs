@@ -38,7 +38,7 @@ mod tensor;
 #[cfg(test)]
 mod tests;
 mod text;
-mod wire;
+pub mod wire;
 
 pub use checkpoint::{Checkpoint, CheckpointWriter, Slice, Transaction};
 pub use model::{Asset, Model, Saver, SignatureDef, TensorInfo};

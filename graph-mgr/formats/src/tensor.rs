@@ -47,6 +47,8 @@ fn list_of(dtype: DType) -> (u32, Number) {
     match dtype {
         DType::F32 => (tensor_proto::FLOAT_VAL, Number::Fixed32),
         DType::F64 => (tensor_proto::DOUBLE_VAL, Number::Fixed64),
+        DType::C64 => (tensor_proto::SCOMPLEX_VAL, Number::Fixed32),
+        DType::C128 => (tensor_proto::DCOMPLEX_VAL, Number::Fixed64),
         DType::I64 => (tensor_proto::INT64_VAL, Number::Varint),
         DType::Bool => (tensor_proto::BOOL_VAL, Number::Varint),
         DType::F16 | DType::BF16 => (tensor_proto::HALF_VAL, Number::Varint),
@@ -64,6 +66,10 @@ pub(crate) fn little_endian(bytes: &[u8], size: usize) -> Cow<'_, [u8]> {
     bytes.chunks(size).flat_map(|element| element.iter().rev().copied()).collect()
 }
 
+fn part_size(dtype: DType) -> usize {
+    dtype.part().size().unwrap_or(1)
+}
+
 /// A tensor holds its elements as raw bytes, or as a list whose last value repeats.
 pub(crate) fn decode(message: &[u8], budget: &mut Budget) -> Result<Tensor> {
     let dtype = DType::from_number(wire::int(message, tensor_proto::DTYPE)? as i32);
@@ -74,41 +80,35 @@ pub(crate) fn decode(message: &[u8], budget: &mut Budget) -> Result<Tensor> {
     let content = wire::bytes(message, tensor_proto::TENSOR_CONTENT)?;
     let Some(size) = dtype.size() else { return decode_strings(message, content, shape, budget) };
     if !content.is_empty() {
-        return Tensor::from_bytes(dtype, shape, &little_endian(content, size));
+        return Tensor::from_bytes(dtype, shape, &little_endian(content, part_size(dtype)));
     }
     let count = shape.elements();
-    ensure!(
-        dtype != DType::COMPLEX64 || count == 0,
-        Unimplemented,
-        "listed constants of {dtype} are not supported"
-    );
     budget
         .spend(count.saturating_sub(message.len()) * size)
         .context(|| format!("a tensor of {dtype}{shape}"))?;
     let mut tensor = Tensor::zeros(dtype, shape)?;
     let bytes = tensor.as_bytes_mut()?;
     let (list, encoding) = list_of(dtype);
-    let mut slots = bytes.chunks_exact_mut(size);
-    let store = |slot: &mut [u8], bits: u64| {
-        slot.copy_from_slice(&little_endian(&bits.to_le_bytes()[..size], size));
-    };
-    let mut last = 0;
+    let part = part_size(dtype);
+    let mut filled = 0;
     for field in wire::fields(message) {
         let (number, value) = field?;
         if number == list {
             value.numbers(encoding, |bits| {
-                last = if dtype == DType::Bool { u64::from(bits != 0) } else { bits };
+                let bits = if dtype == DType::Bool { u64::from(bits != 0) } else { bits };
                 // TensorFlow ignores a surplus too.
-                if let Some(slot) = slots.next() {
-                    store(slot, last);
+                if let Some(slot) = bytes.get_mut(filled..filled + part) {
+                    slot.copy_from_slice(&little_endian(&bits.to_le_bytes()[..part], part));
+                    filled += part;
                 }
                 Ok(())
             })?;
         }
     }
-    if last != 0 {
-        for slot in slots {
-            store(slot, last);
+    let (listed, rest) = bytes.split_at_mut(filled / size * size);
+    if let Some(last) = listed.rchunks(size).next().filter(|last| last.iter().any(|&it| it != 0)) {
+        for slot in rest.chunks_exact_mut(size) {
+            slot.copy_from_slice(last);
         }
     }
     Ok(tensor)
@@ -147,7 +147,7 @@ pub(crate) fn encode(out: &mut Writer, tensor: &Tensor) -> Result<()> {
     out.message(tensor_proto::TENSOR_SHAPE, |out| encode_shape(out, &tensor.shape().into()));
     match dtype.size() {
         // One value goes in the list, where people can read it.
-        Some(size) if tensor.len() == 1 && dtype != DType::COMPLEX64 => {
+        Some(size) if tensor.len() == 1 && dtype.part() == dtype => {
             let mut word = [0; 8];
             word[..size].copy_from_slice(&little_endian(tensor.as_bytes()?, size));
             let bits = match dtype {
@@ -160,8 +160,11 @@ pub(crate) fn encode(out: &mut Writer, tensor: &Tensor) -> Result<()> {
             let (list, encoding) = list_of(dtype);
             out.number(list, encoding, bits);
         }
-        Some(size) => {
-            out.bytes(tensor_proto::TENSOR_CONTENT, little_endian(tensor.as_bytes()?, size));
+        Some(_) => {
+            out.bytes(
+                tensor_proto::TENSOR_CONTENT,
+                little_endian(tensor.as_bytes()?, part_size(dtype)),
+            );
         }
         None if dtype == DType::String => {
             for string in tensor.as_strings()? {

@@ -11,8 +11,9 @@ const LENGTH_DELIMITED: u64 = 2;
 const FIXED32: u64 = 5;
 
 /// The value of one occurrence of a field.
-#[derive(Clone, Copy)]
-pub(crate) enum Value<'a> {
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Value<'a> {
     Varint(u64),
     Fixed32(u32),
     Fixed64(u64),
@@ -20,8 +21,9 @@ pub(crate) enum Value<'a> {
 }
 
 /// How a number is encoded.
-#[derive(Clone, Copy)]
-pub(crate) enum Number {
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Number {
     Varint,
     Fixed32,
     Fixed64,
@@ -31,6 +33,7 @@ pub(crate) fn damaged(why: &str) -> Status {
     status!(DataLoss, "the data is truncated or damaged: {why}")
 }
 
+#[inline]
 pub(crate) fn read_varint(bytes: &mut &[u8]) -> Result<u64> {
     let mut value = 0;
     for (index, &byte) in bytes.iter().take(10).enumerate() {
@@ -43,11 +46,13 @@ pub(crate) fn read_varint(bytes: &mut &[u8]) -> Result<u64> {
     Err(damaged("a number does not end"))
 }
 
+#[inline]
 pub(crate) fn read_bytes<'a>(bytes: &mut &'a [u8], len: u64) -> Result<&'a [u8]> {
     let taken = usize::try_from(len).ok().and_then(|len| bytes.split_off(..len));
     taken.ok_or_else(|| damaged("a field runs past the end"))
 }
 
+#[inline]
 fn read_number(bytes: &mut &[u8], encoding: Number) -> Result<u64> {
     let len = match encoding {
         Number::Varint => return read_varint(bytes),
@@ -59,6 +64,7 @@ fn read_number(bytes: &mut &[u8], encoding: Number) -> Result<u64> {
     Ok(u64::from_le_bytes(word))
 }
 
+#[inline]
 fn read_field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Value<'a>)> {
     let key = read_varint(bytes)?;
     let number = u32::try_from(key >> 3).ok().filter(|&number| number > 0);
@@ -75,14 +81,14 @@ fn read_field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Value<'a>)> {
 }
 
 /// The fields of a message with their numbers. It ends after an error.
-pub(crate) fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Result<(u32, Value<'_>)>> {
+pub fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Result<(u32, Value<'_>)>> {
     std::iter::from_fn(move || {
         (!bytes.is_empty()).then(|| read_field(&mut bytes).inspect_err(|_| bytes = &[]))
     })
 }
 
 /// Every occurrence of a string or message field.
-pub(crate) fn repeated(bytes: &[u8], number: u32) -> impl Iterator<Item = Result<&[u8]>> {
+pub fn repeated(bytes: &[u8], number: u32) -> impl Iterator<Item = Result<&[u8]>> {
     fields(bytes).filter_map(move |field| match field {
         Ok((found, value)) => (found == number).then(|| value.bytes()),
         Err(error) => Some(Err(error)),
@@ -90,7 +96,7 @@ pub(crate) fn repeated(bytes: &[u8], number: u32) -> impl Iterator<Item = Result
 }
 
 /// A string or message field. Of several occurrences, the last counts.
-pub(crate) fn optional(message: &[u8], number: u32) -> Result<Option<&[u8]>> {
+pub fn optional(message: &[u8], number: u32) -> Result<Option<&[u8]>> {
     let mut last = None;
     for found in repeated(message, number) {
         last = Some(found?);
@@ -99,7 +105,7 @@ pub(crate) fn optional(message: &[u8], number: u32) -> Result<Option<&[u8]>> {
 }
 
 /// A string or message field, which is empty if it is missing.
-pub(crate) fn bytes(message: &[u8], number: u32) -> Result<&[u8]> {
+pub fn bytes(message: &[u8], number: u32) -> Result<&[u8]> {
     Ok(optional(message, number)?.unwrap_or_default())
 }
 
@@ -126,6 +132,7 @@ pub(crate) fn entry(message: &[u8]) -> Result<(&str, &[u8])> {
 }
 
 impl<'a> Value<'a> {
+    /// A string or a message.
     pub fn bytes(self) -> Result<&'a [u8]> {
         if let Self::Bytes(bytes) = self {
             Ok(bytes)
@@ -134,10 +141,12 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// A string that must be UTF-8.
     pub fn text(self) -> Result<&'a str> {
         str::from_utf8(self.bytes()?).map_err(|_| damaged("a name is not UTF-8"))
     }
 
+    /// An integer.
     pub fn int(self) -> Result<i64> {
         if let Self::Varint(value) = self {
             Ok(value as i64)
@@ -178,10 +187,11 @@ pub(crate) fn write_varint(out: &mut Vec<u8>, mut value: u64) {
 }
 
 /// Appends fields to a message.
-#[derive(Default)]
-pub(crate) struct Writer(Vec<u8>);
+#[derive(Debug, Default)]
+pub struct Writer(Vec<u8>);
 
 impl Writer {
+    /// Writes the bits of a number.
     pub fn number(&mut self, field: u32, encoding: Number, bits: u64) {
         let key = u64::from(field) << 3;
         match encoding {
@@ -200,10 +210,12 @@ impl Writer {
         }
     }
 
+    /// Writes an integer.
     pub fn int(&mut self, field: u32, value: impl Into<i64>) {
         self.number(field, Number::Varint, value.into() as u64);
     }
 
+    /// Writes a string.
     pub fn bytes(&mut self, field: u32, bytes: impl AsRef<[u8]>) {
         write_varint(&mut self.0, u64::from(field) << 3 | LENGTH_DELIMITED);
         write_varint(&mut self.0, bytes.as_ref().len() as u64);
@@ -226,6 +238,7 @@ impl Writer {
         result
     }
 
+    /// The message.
     pub fn finish(self) -> Vec<u8> {
         self.0
     }

@@ -27,7 +27,7 @@ pub struct Registry {
 }
 
 /// Which missing ops a text is about, and that text.
-type Advice = (fn(&str) -> bool, &'static str);
+type Advice = (Arc<dyn Fn(&str) -> bool + Send + Sync>, String);
 
 #[derive(Clone)]
 struct Op {
@@ -85,14 +85,36 @@ impl Registry {
         Ok(())
     }
 
+    /// Makes the CPU kernel of a defined op by `factory` for the nodes that `applies` accepts, as
+    /// for a further element type.
+    ///
+    /// # Panics
+    /// If the op is not defined.
+    #[track_caller]
+    pub fn overload(
+        &mut self,
+        op: &str,
+        applies: fn(&Node) -> bool,
+        factory: impl Fn(&KernelSpec<'_>) -> Result<Box<dyn Kernel>> + Send + Sync + 'static,
+    ) {
+        let Some(known) = self.ops.get_mut(op) else { panic!("the op {op} is not defined") };
+        let usual = known.cpu.clone();
+        known.cpu =
+            Arc::new(move |spec| if applies(spec.node()) { factory(spec) } else { usual(spec) });
+    }
+
     /// Adds a rewrite for the partitions of a kind of device.
     pub fn add_rewrite(&mut self, kind: &str, rewrite: impl Rewrite) {
         self.rewrites.push((kind.into(), Arc::new(rewrite)));
     }
 
     /// Adds a sentence to the error for each missing op whose name `applies` accepts.
-    pub fn add_advice(&mut self, applies: fn(&str) -> bool, advice: &'static str) {
-        self.advice.push((applies, advice));
+    pub fn add_advice(
+        &mut self,
+        applies: impl Fn(&str) -> bool + Send + Sync + 'static,
+        advice: impl Into<String>,
+    ) {
+        self.advice.push((Arc::new(applies), advice.into()));
     }
 
     /// The signatures, in the order of their names.

@@ -80,7 +80,12 @@ pub fn define(kernels: &mut Kernels<'_>) {
     kernels.define("Cast", &[Device], |spec| {
         let from: DType = spec.attr("SrcT")?;
         let to: DType = spec.attr("DstT")?;
-        require(to.is_float() && from.size().is_some() && !spec.attr::<bool>("Truncate")?)?;
+        require(
+            to.is_float()
+                && from.size().is_some()
+                && from.part() == from
+                && !spec.attr::<bool>("Truncate")?,
+        )?;
         body(move |call| {
             let result = call.reuse(0..1, to, call.raw(0).shape())?;
             call.gpu.apply(Function::Cast, &result, &[&*call.input(0)?])?;

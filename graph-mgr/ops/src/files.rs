@@ -13,7 +13,7 @@ use rondel_status::ResultExt;
 use rondel_sync::Mutex;
 
 use crate::support::prelude::*;
-use crate::text::scalar;
+use crate::support::strings::scalar;
 
 /// A service through which `RestoreV2` reads checkpoints that are open already. All the nodes of a
 /// restore then see the same one, whatever a writer does to its prefix meanwhile.

@@ -31,7 +31,7 @@ mod nn;
 mod random;
 mod replicas;
 mod state;
-mod support;
+pub mod support;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -63,22 +63,21 @@ pub fn registry() -> Registry {
 fn advise(ops: &mut Registry) {
     ops.add_advice(
         |op| ["Dataset", "Iterator", "Queue", "Reader"].iter().any(|word| op.contains(word)),
-        "tf.data and input queues are out of scope for now; feed the batches as tensors",
-    );
-    ops.add_advice(
-        |op| op.contains("Table"),
-        "lookup tables are out of scope for now; map the keys to ids before feeding them",
-    );
-    ops.add_advice(
-        |op| op.starts_with("Parse") && op.contains("Example"),
-        "ParseExample is out of scope for now; use a signature that takes tensors, or feed this op's outputs",
+        "tf.data and input queues are not supported; export a signature that takes a batch, \
+         or feed the outputs of the node that reads it",
     );
     ops.add_advice(
         |op| op.contains("PyFunc"),
         "it calls Python code, which the graph does not hold",
     );
     ops.add_advice(
+        |op| op == "XlaCallModule",
+        "it holds a program that JAX has compiled for XLA; export from Keras with \
+         KERAS_BACKEND=tensorflow, or write the model in TensorFlow's ops",
+    );
+    ops.add_advice(
         |op| op.starts_with("Xla"),
-        "XLA's ops are not supported; export without jit_compile or jax2tf",
+        "only XLA has a kernel for it; write that step in TensorFlow's own ops, in place of \
+         `tensorflow.compiler.tf2xla` or jax2tf",
     );
 }

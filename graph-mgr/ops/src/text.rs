@@ -5,10 +5,7 @@ use regex_lite::Regex;
 use crate::debug::show;
 use crate::support::copy::{blank, expand};
 use crate::support::prelude::*;
-
-/// The most bytes of text that one op makes. Strings live outside the device's allocator and its
-/// limit.
-const MAX_TEXT_BYTES: usize = 1 << 30;
+use crate::support::strings::{MAX_TEXT_BYTES, scalar};
 
 pub(crate) fn define(ops: &mut Registry) {
     ops.define(
@@ -72,13 +69,6 @@ pub(crate) fn define(ops: &mut Registry) {
             Ok(Tensor::string(text))
         })
     });
-}
-
-pub(crate) fn scalar(tensor: &Tensor) -> Result<&[u8]> {
-    let [text] = tensor.as_strings()? else {
-        bail!(InvalidArgument, "expected one string, not {}", tensor.shape())
-    };
-    Ok(text)
 }
 
 /// Joins all inputs element by element, with broadcasting.

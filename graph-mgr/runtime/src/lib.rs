@@ -25,6 +25,7 @@
 #![forbid(unsafe_code)]
 
 mod builtin;
+mod families;
 mod memory;
 mod program;
 mod runtime;

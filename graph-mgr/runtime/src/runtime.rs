@@ -11,7 +11,7 @@ use rondel_rendezvous::RendezvousMgr;
 use rondel_status::{Result, ensure};
 use rondel_tensor::Tensor;
 
-use crate::builtin;
+use crate::{builtin, families};
 
 /// Devices, and the ops that run on them. Clones share everything, variables included.
 #[derive(Clone)]
@@ -41,6 +41,7 @@ impl Runtime {
     /// Starts from the devices of `client` and the standard ops.
     pub fn builder(client: Client) -> RuntimeBuilder {
         let mut ops = rondel_ops::registry();
+        families::define(&mut ops);
         builtin::define(&mut ops);
         RuntimeBuilder {
             client,

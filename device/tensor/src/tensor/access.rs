@@ -90,6 +90,27 @@ impl Tensor {
         Ok(&mut Arc::make_mut(strings)[..])
     }
 
+    /// The elements of a variant of any shape, each as a scalar.
+    pub fn as_variants(&self) -> Result<&[Self]> {
+        self.expect(DType::Variant)?;
+        match self.rank() {
+            0 => Ok(std::slice::from_ref(self)),
+            _ => self.as_object::<Vec<Self>>().map(Vec::as_slice),
+        }
+    }
+
+    /// The real and imaginary parts of complex numbers, along a new last axis, or the integers behind
+    /// quantised ones. Any other tensor is returned as it is.
+    pub fn parts(&self) -> Result<Self> {
+        let dtype = self.dtype();
+        if dtype.is_complex() {
+            let mut shape = self.shape().clone();
+            shape.push(2);
+            return Self::from_bytes(dtype.part(), shape, self.as_bytes()?);
+        }
+        if dtype.part() == dtype { Ok(self.clone()) } else { self.clone().bitcast(dtype.part()) }
+    }
+
     /// What a resource refers to, or what a variant holds.
     #[inline]
     pub fn as_object<T: Any>(&self) -> Result<&T> {

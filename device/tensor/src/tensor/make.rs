@@ -149,6 +149,21 @@ impl Tensor {
         Self::with_body(DType::Variant, Shape::SCALAR, Storage::Object(Arc::new(value)))
     }
 
+    /// A [`DType::Variant`] of any shape, from the scalar ones that fill it.
+    pub fn from_variants(shape: impl Into<Shape>, mut variants: Vec<Self>) -> Result<Self> {
+        let shape = shape.into();
+        let is_scalar = |it: &Self| it.dtype() == DType::Variant && it.rank() == 0;
+        ensure!(
+            shape.checked_elements()? == variants.len() && variants.iter().all(is_scalar),
+            InvalidArgument,
+            "the shape {shape} needs as many scalar variants"
+        );
+        if shape.is_empty() {
+            return Ok(variants.remove(0));
+        }
+        Ok(Self::with_body(DType::Variant, shape, Storage::Object(Arc::new(variants))))
+    }
+
     /// A tensor of numbers or booleans in a device's own memory.
     pub fn on_device(dtype: DType, shape: Shape, buffer: Arc<dyn DeviceBuffer>) -> Result<Self> {
         byte_len(dtype, &shape)?;

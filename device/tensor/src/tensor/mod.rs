@@ -106,6 +106,9 @@ impl Tensor {
             self.shape(),
             self.len()
         );
+        if self.dtype() == DType::Variant {
+            return Self::from_variants(shape, self.as_variants()?.into());
+        }
         if self.body().is_none()
             || shape.is_empty() && self.storage().and_then(Storage::bytes).is_some()
         {
@@ -152,6 +155,9 @@ impl Tensor {
         match self.storage() {
             Some(Storage::Strings(strings)) => {
                 Self::from_strings(shape, strings[start..end].to_vec())
+            }
+            Some(Storage::Object(_)) if dtype == DType::Variant => {
+                Self::from_variants(shape, self.as_variants()?[start..end].into())
             }
             Some(Storage::Host { buffer, offset }) if (end - start) * size > INLINE_BYTES => {
                 Ok(Self::with_body(

@@ -144,7 +144,7 @@ fn write_tensor(out: &mut impl Write, offset: u64, tensor: &Tensor) -> Result<En
         let crc = crc32c::crc32c_append(crc, &bytes[start..]);
         (bytes.into(), crc)
     } else {
-        let bytes = little_endian(tensor.as_bytes()?, tensor.dtype().size().unwrap_or(1));
+        let bytes = little_endian(tensor.as_bytes()?, tensor.dtype().part().size().unwrap_or(1));
         let crc = crc32c::crc32c(&bytes);
         (bytes, crc)
     };

@@ -2,7 +2,7 @@
 
 use crate::support::args::Ints;
 use crate::support::cast::cast;
-use crate::support::copy::{Mover, blank, row, zeros};
+use crate::support::copy::{Mover, blank, row, take_rows, zeros};
 use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
@@ -61,17 +61,6 @@ fn partition(context: &mut Context) -> Result<()> {
     (0..members.len()).try_for_each(|at| {
         take_rows(context, &rows, &members[at]).map(|it| context.set_output(at, it))
     })
-}
-
-/// The given positions of the first axis, which has them all.
-pub(crate) fn take_rows(context: &Context, x: &Tensor, rows: &[usize]) -> Result<Tensor> {
-    let mut output = blank(context, x.dtype(), args::joined(&[&[rows.len()], &x.dims()[1..]])?)?;
-    let mut mover = Mover::new(&mut output, x)?;
-    let width = x.dims()[1..].iter().product();
-    for (at, row) in rows.iter().enumerate() {
-        mover.run(at * width, row * width, width);
-    }
-    Ok(output)
 }
 
 /// The axis is by default the first after the batch dimensions.

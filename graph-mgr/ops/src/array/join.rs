@@ -116,6 +116,10 @@ pub(crate) fn stack(context: &Context, parts: &[&Tensor], axis: i64) -> Result<T
     let axis = args::axis(axis, first.rank() + 1)?;
     let mut shape = first.shape().clone();
     shape.insert(axis, parts.len());
+    if first.dtype() == DType::Variant && axis == 0 {
+        let variants = parts.iter().map(|part| part.as_variants()).collect::<Result<Vec<_>>>()?;
+        return Tensor::from_variants(shape, variants.concat());
+    }
     join(context, parts, axis, shape)
 }
 

@@ -3,6 +3,7 @@
 mod band;
 mod blocks;
 mod diagonal;
+mod dynamic;
 mod fill;
 pub(crate) mod gather;
 pub(crate) mod join;
@@ -16,6 +17,7 @@ mod source;
 pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     source::define(ops);
     shape::define(ops);
+    dynamic::define(ops);
     fill::define(ops);
     slice::define(ops);
     join::define(ops);

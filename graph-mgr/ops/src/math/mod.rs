@@ -10,6 +10,7 @@ mod matmul;
 pub(crate) mod reduce;
 mod search;
 mod segment;
+mod sorted;
 mod unary;
 
 pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
@@ -19,6 +20,7 @@ pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     reduce::define(ops);
     segment::define(ops);
     search::define(ops);
+    sorted::define(ops);
     count::define(ops);
     matmul::define(ops);
     einsum::define(ops);

@@ -224,6 +224,12 @@ pub(super) fn define(ops: &mut Registry) {
     let running = |name| format!("{name}(x: T, axis: Tidx) -> (out: T) {{ {attrs} }}");
     ops.define(&running("Cumsum"), |spec| numbers!(spec, T => scan(spec, T::ZERO, T::plus)));
     ops.define(&running("Cumprod"), |spec| numbers!(spec, T => scan(spec, T::ONE, T::times)));
+    ops.define(&running("CumulativeLogsumexp"), |spec| {
+        floats!(spec, T => scan(spec, T::NEG_INFINITY, |a: T, b: T| {
+            let (low, high) = if a < b { (a, b) } else { (b, a) };
+            if low == T::NEG_INFINITY { high } else { high + (low - high).exp().ln_1p() }
+        }))
+    });
 }
 
 fn mean(spec: &KernelSpec) -> Made {

@@ -3,10 +3,10 @@
 use std::cmp::Ordering;
 use std::collections::{HashMap, HashSet};
 
-use crate::array::gather::take_rows;
 use crate::support::args::Ints;
 use crate::support::cast::cast;
-use crate::support::number::{Number, numbers};
+use crate::support::copy::{take_rows, transpose};
+use crate::support::number::{Number, Real, floats, numbers};
 use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
@@ -50,6 +50,35 @@ pub(super) fn define(ops: &mut Registry) {
             kernel(move |context| unique(context, index))
         });
     }
+    for signature in [
+        "UniqueV2(x: T, axis: Taxis) -> (y: T, idx: out_idx) { T: type, Taxis: type = int64, \
+         out_idx: type = int32 }",
+        "UniqueWithCountsV2(x: T, axis: Taxis) -> (y: T, idx: out_idx, count: out_idx) \
+         { T: type, Taxis: type = int64, out_idx: type = int32 }",
+    ] {
+        ops.define(signature, |spec| {
+            let index = spec.attr("out_idx")?;
+            kernel(move |context| unique(context, index))
+        });
+    }
+    ops.define(
+        "NthElement(input: T, n: int32) -> (values: T) { reverse: bool = false, T: type }",
+        |spec| {
+            let is_reversed = spec.attr("reverse")?;
+            numbers!(spec, T => single(move |context| nth_element::<T>(context, is_reversed)))
+        },
+    );
+    ops.define(
+        "ApproxTopK(input: T) -> (values: T, indices: int32) { k: int, \
+         reduction_dimension: int = -1, recall_target: float = 0.95, is_max_k: bool = true, \
+         reduction_input_size_override: int = -1, aggregate_to_topk: bool = true, T: type }",
+        |spec| {
+            let k = spec.attr("k")?;
+            let axis = spec.attr("reduction_dimension")?;
+            let is_max = spec.attr("is_max_k")?;
+            floats!(spec, T => kernel(move |context| top_k_along::<T>(context, k, axis, is_max)))
+        },
+    );
     ops.define(&format!("ListDiff(x: T, y: T) -> (out: T, idx: out_idx) {attrs}"), |spec| {
         let index = spec.attr("out_idx")?;
         kernel(move |context| {
@@ -120,11 +149,7 @@ fn top_k<T: Number>(context: &mut Context, k: usize, index: DType) -> Result<()>
             .chunks_exact_mut(k)
             .zip(positions.as_mut_slice()?.chunks_exact_mut(k));
         for ((values, positions), row) in outputs.zip(x.as_slice::<T>()?.chunks_exact(len)) {
-            // A NaN counts as the greatest, which keeps the order total.
-            let is_nan = |at: usize| row[at].partial_cmp(&row[at]).is_none();
-            first_in_order(&mut order, len, k, &|a, b| {
-                row[b].partial_cmp(&row[a]).unwrap_or_else(|| is_nan(b).cmp(&is_nan(a)))
-            });
+            first_in_order(&mut order, len, k, &|a, b| total_order(row[b], row[a]));
             for ((value, position), &at) in values.iter_mut().zip(positions).zip(&order) {
                 *value = row[at];
                 *position = at as i64;
@@ -134,6 +159,60 @@ fn top_k<T: Number>(context: &mut Context, k: usize, index: DType) -> Result<()>
     context.set_output(0, values);
     context.set_output(1, cast(context, positions, index)?);
     Ok(())
+}
+
+/// The order of axes in which two have changed places.
+fn swapped(rank: usize, a: usize, b: usize) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..rank);
+    order.swap(a, b);
+    order
+}
+
+/// The exact answer, which meets any target of recall.
+fn top_k_along<T: Real>(context: &mut Context, k: usize, axis: i64, is_max: bool) -> Result<()> {
+    let orient = |x: &mut Tensor| {
+        for value in x.as_mut_slice::<T>()?.iter_mut().filter(|_| !is_max) {
+            *value = -*value;
+        }
+        Result::<()>::Ok(())
+    };
+    let x = context.take_input(0);
+    let swap = swapped(x.rank().max(1), args::axis(axis, x.rank())?, x.rank().max(1) - 1);
+    let mut x = transpose(context, &x, &swap)?;
+    orient(&mut x)?;
+    context.set_input(0, x);
+    top_k::<T>(context, k, DType::I32)?;
+    for index in 0..2 {
+        let mut output = context.take_output(index).expect("both were set");
+        if index == 0 {
+            orient(&mut output)?;
+        }
+        context.set_output(index, transpose(context, &output, &swap)?);
+    }
+    Ok(())
+}
+
+fn nth_element<T: Number>(context: &Context, is_reversed: bool) -> Result<Tensor> {
+    let x = context.input(0);
+    args::expect_rank(x, "the input", 1)?;
+    let n = args::size(context.input(1), "n")?;
+    let mut shape = x.shape().clone();
+    let len = shape.remove(x.rank() - 1);
+    ensure!(n < len, InvalidArgument, "n is {n}, but the input has the shape {}", x.shape());
+    let n = if is_reversed { len - 1 - n } else { n };
+    let mut output = context.allocate(T::DTYPE, shape)?;
+    let mut order = Vec::new();
+    for (nth, row) in output.as_mut_slice()?.iter_mut().zip(x.as_slice::<T>()?.chunks_exact(len)) {
+        first_in_order(&mut order, len, n + 1, &|a, b| total_order(row[a], row[b]));
+        *nth = row[order[n]];
+    }
+    Ok(output)
+}
+
+/// A NaN counts as the greatest.
+fn total_order<T: Number>(a: T, b: T) -> Ordering {
+    let is_nan = |x: T| x.partial_cmp(&x).is_none();
+    a.partial_cmp(&b).unwrap_or_else(|| is_nan(a).cmp(&is_nan(b)))
 }
 
 /// Starts `order` with the first `k` of `len` positions. It is not generic, since sorting is much
@@ -176,8 +255,11 @@ enum Key {
 }
 
 fn keys(context: &Context, input: usize) -> Result<Vec<Key>> {
-    let x = context.input(input).clone();
-    args::dims::<1>(&x, "the input")?;
+    args::dims::<1>(context.input(input), "the input")?;
+    keys_of(context, context.input(input).clone(), input)
+}
+
+fn keys_of(context: &Context, x: Tensor, input: usize) -> Result<Vec<Key>> {
     let float = |(at, x): (usize, &f64)| {
         if x.is_nan() { Key::Nan(input, at) } else { Key::Bits((x + 0.0).to_bits()) }
     };
@@ -191,12 +273,29 @@ fn keys(context: &Context, input: usize) -> Result<Vec<Key>> {
 }
 
 fn unique(context: &mut Context, index: DType) -> Result<()> {
+    let x = context.input(0).clone();
+    let axis = match context
+        .inputs()
+        .nth(1)
+        .map(|axis| args::ints(axis, "the axis"))
+        .transpose()?
+        .as_deref()
+    {
+        Some(&[axis]) => args::axis(axis, x.rank())?,
+        None | Some([]) => args::dims::<1>(&x, "the input").map(|_| 0)?,
+        Some(_) => bail!(InvalidArgument, "at most one axis may be given"),
+    };
+    let swap = swapped(x.rank(), 0, axis);
+    let x = transpose(context, &x, &swap)?;
+    values::check_room(context, x.dims()[0], size_of::<usize>())?;
+    let keys = keys_of(context, x.clone(), 0)?;
+    let width = x.dims()[1..].iter().product::<usize>();
     let mut seen = HashMap::new();
     let mut firsts = Vec::new();
     let mut counts = Vec::new();
     let mut ids = Vec::new();
-    for (at, key) in keys(context, 0)?.into_iter().enumerate() {
-        let id = *seen.entry(key).or_insert(firsts.len());
+    for at in 0..x.dims()[0] {
+        let id = *seen.entry(&keys[at * width..][..width]).or_insert(firsts.len());
         if id == firsts.len() {
             firsts.push(at);
             counts.push(0);
@@ -204,7 +303,7 @@ fn unique(context: &mut Context, index: DType) -> Result<()> {
         counts[id] += 1;
         ids.push(id);
     }
-    context.set_output(0, take_rows(context, context.input(0), &firsts)?);
+    context.set_output(0, transpose(context, &take_rows(context, &x, &firsts)?, &swap)?);
     for (output, values) in [(1, ids), (2, counts)].into_iter().take(context.output_count() - 1) {
         context.set_output(output, args::size_vector(context, index, &values)?);
     }

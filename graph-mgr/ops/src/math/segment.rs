@@ -35,6 +35,12 @@ pub(super) fn define(ops: &mut Registry) {
             if mean { computed_in(spec, dtype, summed_in(dtype), inner) } else { inner }
         });
     }
+    for (kind, combine) in kinds {
+        let head = format!("Segment{kind}V2({inputs}, num_segments: Tnumsegments) -> (output: T)");
+        ops.define(&format!("{head} {{ {attrs}, Tnumsegments: type = int32 }}"), move |_| {
+            single(move |context| unsorted(context, combine))
+        });
+    }
 }
 
 fn unsorted(context: &Context, combine: Combine) -> Result<Tensor> {

@@ -1,5 +1,6 @@
 //! The layers of neural networks, with their gradients.
 
+mod argmax;
 mod bias;
 mod conv;
 mod fuse;
@@ -18,6 +19,7 @@ pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     softmax::define(ops);
     conv::define(ops);
     pool::define(ops);
+    argmax::define(ops);
     norm::define(ops);
     resize::define(ops);
     warp::define(ops);

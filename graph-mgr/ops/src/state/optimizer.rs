@@ -6,7 +6,7 @@ use rondel_kernel::VariableGuard;
 use super::variable::forward_reference;
 use crate::support::args::{Ints, List};
 use crate::support::cast::cast;
-use crate::support::number::{Number, vectorize, wide};
+use crate::support::number::{Number, Real, vectorize, wide};
 use crate::support::prelude::*;
 
 /// The loop of a rule over the variable and its slots, the gradient, the scalars and the rule's
@@ -56,7 +56,9 @@ macro_rules! rules {
 const NESTEROV: Option<(&str, bool)> = Some(("use_nesterov", false));
 const UPDATE_SLOTS: Option<(&str, bool)> = Some(("update_slots", true));
 
-const RULES: [Rule; 11] = rules! {
+const BY_RATE: Option<(&str, bool)> = Some(("multiply_linear_by_lr", false));
+
+const RULES: [Rule; 17] = rules! {
     "GradientDescent", "var alpha delta", None, |[var], g, [alpha], _| {
         *var -= alpha * g;
     }
@@ -114,14 +116,62 @@ const RULES: [Rule; 11] = rules! {
         *v = (beta2 * *v).max(g.abs());
         *var -= lr / (1.0 - power1) * (*m / (*v + epsilon));
     }
+    "ProximalGradientDescent", "var alpha l1 l2 delta", None, |[var], g, [alpha, l1, l2], _| {
+        *var = shrink(*var - alpha * g, alpha * l1) / (1.0 + alpha * l2);
+    }
+    "ProximalAdagrad", "var accum lr l1 l2 grad", None, |[var, accum], g, [lr, l1, l2], _| {
+        *accum += g * g;
+        let rate = lr / accum.sqrt();
+        *var = shrink(*var - rate * g, rate * l1) / (1.0 + rate * l2);
+    }
+    "Ftrl", "var accum linear grad lr l1 l2 lr_power", BY_RATE,
+    |[var, accum, linear], g, [lr, l1, l2, power], by_rate| {
+        follow_the_leader([var, accum, linear], g, [lr, l1, l2, 0.0, power], by_rate);
+    }
+    "FtrlV2", "var accum linear grad lr l1 l2 l2_shrinkage lr_power", BY_RATE,
+    |[var, accum, linear], g, [lr, l1, l2, shrinkage, power], by_rate| {
+        follow_the_leader([var, accum, linear], g, [lr, l1, l2, shrinkage, power], by_rate);
+    }
+    "AddSign", "var m lr alpha sign_decay beta grad", None, |[var, m], g, [lr, alpha, decay, beta], _| {
+        *m = *m * beta + g * (1.0 - beta);
+        *var -= lr * (alpha + decay * sign(g) * sign(*m)) * g;
+    }
+    "PowerSign", "var m lr logbase sign_decay beta grad", None, |[var, m], g, [lr, base, decay, beta], _| {
+        *m = *m * beta + g * (1.0 - beta);
+        *var -= lr * (base * decay * sign(g) * sign(*m)).exp() * g;
+    }
 };
+
+fn sign<T: Real>(x: T) -> T {
+    if x == T::ZERO { x } else { x.signum() }
+}
+
+/// Moves `x` towards zero.
+fn shrink<T: Real>(x: T, by: T) -> T {
+    sign(x) * (x.abs() - by).max(T::ZERO)
+}
+
+/// With `by_rate`, `linear` is kept multiplied by the learning rate.
+fn follow_the_leader<T: Real>(slots: [&mut T; 3], g: T, scalars: [T; 5], by_rate: bool) {
+    let [var, accum, linear] = slots;
+    let [rate, l1, l2, shrinkage, power] = scalars;
+    let scale = if by_rate { rate } else { T::ONE };
+    let before = accum.powf(-power);
+    *accum += g * g;
+    let after = accum.powf(-power);
+    *linear +=
+        scale * (g + (shrinkage + shrinkage) * *var) - (after - before) * scale / rate * *var;
+    *var = -shrink(*linear, l1 * scale) / (after * scale / rate + (l2 + l2) * scale);
+}
 
 pub(super) fn define(ops: &mut Registry) {
     for rule in RULES {
         // The forms that TensorFlow has.
         let by_reference = !matches!(rule.name, "KerasMomentum" | "AdamWithAmsgrad");
-        let by_rows =
-            !matches!(rule.name, "GradientDescent" | "Adam" | "AdamWithAmsgrad" | "AdaMax");
+        let by_rows = !matches!(
+            rule.name,
+            "GradientDescent" | "Adam" | "AdamWithAmsgrad" | "AdaMax" | "AddSign" | "PowerSign"
+        );
         for (resource, sparse) in [(true, false), (false, false), (true, true), (false, true)] {
             if (resource || by_reference) && (!sparse || by_rows) {
                 ops.define(&signature(&rule, resource, sparse), move |spec| make(spec, rule));
@@ -139,6 +189,7 @@ fn signature(rule: &Rule, resource: bool, sparse: bool) -> String {
         |(at, name)| format!("{name}: {}", if at < rule.variables { variable } else { "T" });
     let inputs = rule.arguments.split(' ').enumerate().map(typed).collect::<Vec<_>>().join(", ");
     let name = rule.name;
+    let inputs = if sparse { inputs.replace("delta", "grad") } else { inputs };
     let inputs = inputs.replace("grad: T", &format!("grad: T{indices}"));
     let flag =
         rule.flag.map_or(String::new(), |(flag, default)| format!(", {flag}: bool = {default}"));

@@ -5,16 +5,20 @@ use rondel_status::{Result, ensure, status};
 use rondel_tensor::{DType, Element, Shape, Tensor};
 use smallvec::SmallVec;
 
-pub(crate) type List<T> = SmallVec<[T; 8]>;
+/// A list that is mostly short.
+pub type List<T> = SmallVec<[T; 8]>;
 
 /// The elements of a tensor of any integer type. The usual types are borrowed.
-pub(crate) enum Ints<'a> {
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub enum Ints<'a> {
     Narrow(&'a [i32]),
     Wide(&'a [i64]),
     Converted(Vec<i64>),
 }
 
 impl<'a> Ints<'a> {
+    /// It fails on any other type.
     pub fn of(tensor: &'a Tensor) -> Result<Self> {
         match tensor.dtype() {
             DType::I32 => tensor.as_slice().map(Self::Narrow),
@@ -23,6 +27,7 @@ impl<'a> Ints<'a> {
         }
     }
 
+    /// The number of elements.
     #[inline]
     pub fn len(&self) -> usize {
         match self {
@@ -32,6 +37,12 @@ impl<'a> Ints<'a> {
         }
     }
 
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// One element.
     #[inline]
     pub fn get(&self, at: usize) -> i64 {
         match self {
@@ -41,6 +52,7 @@ impl<'a> Ints<'a> {
         }
     }
 
+    /// All elements.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = i64> + Clone {
         (0..self.len()).map(|at| self.get(at))
     }
@@ -78,7 +90,7 @@ fn convert(tensor: &Tensor) -> Result<Vec<i64>> {
 }
 
 /// One integer. Old graphs give it as a vector of one.
-pub(crate) fn int(tensor: &Tensor, what: &str) -> Result<i64> {
+pub fn int(tensor: &Tensor, what: &str) -> Result<i64> {
     ensure!(
         tensor.len() == 1,
         InvalidArgument,
@@ -89,14 +101,14 @@ pub(crate) fn int(tensor: &Tensor, what: &str) -> Result<i64> {
 }
 
 /// One integer that is not negative.
-pub(crate) fn size(tensor: &Tensor, what: &str) -> Result<usize> {
+pub fn size(tensor: &Tensor, what: &str) -> Result<usize> {
     let value = int(tensor, what)?;
     usize::try_from(value)
         .map_err(|_| status!(InvalidArgument, "{what} must not be negative, but is {value}"))
 }
 
 /// A vector of integers, or a scalar as a vector of one.
-pub(crate) fn ints(tensor: &Tensor, what: &str) -> Result<List<i64>> {
+pub fn ints(tensor: &Tensor, what: &str) -> Result<List<i64>> {
     ensure!(
         tensor.rank() <= 1,
         InvalidArgument,
@@ -107,7 +119,7 @@ pub(crate) fn ints(tensor: &Tensor, what: &str) -> Result<List<i64>> {
 }
 
 /// For each of `rank` axes, whether `axes` names it. None may be named twice.
-pub(crate) fn axis_set(axes: impl Iterator<Item = i64>, rank: usize) -> Result<List<bool>> {
+pub fn axis_set(axes: impl Iterator<Item = i64>, rank: usize) -> Result<List<bool>> {
     let mut named = List::from_elem(false, rank);
     for given in axes {
         let axis = axis(given, rank)?;
@@ -121,7 +133,7 @@ pub(crate) fn axis_set(axes: impl Iterator<Item = i64>, rank: usize) -> Result<L
 }
 
 /// A vector with an integer for each of `count` axes.
-pub(crate) fn per_axis(tensor: &Tensor, what: &str, count: usize) -> Result<List<i64>> {
+pub fn per_axis(tensor: &Tensor, what: &str, count: usize) -> Result<List<i64>> {
     let values = ints(tensor, what)?;
     ensure!(
         values.len() == count,
@@ -133,7 +145,7 @@ pub(crate) fn per_axis(tensor: &Tensor, what: &str, count: usize) -> Result<List
 }
 
 /// The amounts before and after each of `count` axes.
-pub(crate) fn margins(tensor: &Tensor, what: &str, count: usize) -> Result<List<[usize; 2]>> {
+pub fn margins(tensor: &Tensor, what: &str, count: usize) -> Result<List<[usize; 2]>> {
     expect_shape(tensor, what, &[count, 2])?;
     let values = Ints::of(tensor)?;
     let valid = values.iter().all(|value| (0..=Shape::MAX_ELEMENTS as i64).contains(&value));
@@ -143,12 +155,13 @@ pub(crate) fn margins(tensor: &Tensor, what: &str, count: usize) -> Result<List<
         .collect())
 }
 
-pub(crate) fn shape(tensor: &Tensor) -> Result<Shape> {
+/// A vector of sizes.
+pub fn shape(tensor: &Tensor) -> Result<Shape> {
     Shape::from_signed(&ints(tensor, "a shape")?)
 }
 
 /// An axis, counted from the end if it is negative.
-pub(crate) fn axis(axis: i64, rank: usize) -> Result<usize> {
+pub fn axis(axis: i64, rank: usize) -> Result<usize> {
     let count = rank as i64;
     ensure!(
         (-count..count).contains(&axis),
@@ -159,7 +172,7 @@ pub(crate) fn axis(axis: i64, rank: usize) -> Result<usize> {
 }
 
 /// The dimensions of a tensor that must have `N`.
-pub(crate) fn dims<const N: usize>(tensor: &Tensor, what: &str) -> Result<[usize; N]> {
+pub fn dims<const N: usize>(tensor: &Tensor, what: &str) -> Result<[usize; N]> {
     let wrong = |_| {
         status!(
             InvalidArgument,
@@ -170,7 +183,8 @@ pub(crate) fn dims<const N: usize>(tensor: &Tensor, what: &str) -> Result<[usize
     tensor.dims().try_into().map_err(wrong)
 }
 
-pub(crate) fn expect_rank(tensor: &Tensor, what: &str, least: usize) -> Result<()> {
+/// Fails unless the rank is at least `least`.
+pub fn expect_rank(tensor: &Tensor, what: &str, least: usize) -> Result<()> {
     let shape = tensor.shape();
     ensure!(
         shape.rank() >= least,
@@ -180,7 +194,8 @@ pub(crate) fn expect_rank(tensor: &Tensor, what: &str, least: usize) -> Result<(
     Ok(())
 }
 
-pub(crate) fn expect_shape(tensor: &Tensor, what: &str, dims: &[usize]) -> Result<()> {
+/// Fails unless the shape is `dims`.
+pub fn expect_shape(tensor: &Tensor, what: &str, dims: &[usize]) -> Result<()> {
     let same = tensor.rank() == dims.len() && tensor.dims().iter().zip(dims).all(|(a, b)| a == b);
     ensure!(
         same,
@@ -193,12 +208,12 @@ pub(crate) fn expect_shape(tensor: &Tensor, what: &str, dims: &[usize]) -> Resul
 }
 
 /// The elements before an axis, along it, and after it.
-pub(crate) fn around(dims: &[usize], axis: usize) -> [usize; 3] {
+pub fn around(dims: &[usize], axis: usize) -> [usize; 3] {
     [dims[..axis].iter().product(), dims[axis], dims[axis + 1..].iter().product()]
 }
 
 /// Several lists of sizes as one shape, checked against the limits.
-pub(crate) fn joined(parts: &[&[usize]]) -> Result<Shape> {
+pub fn joined(parts: &[&[usize]]) -> Result<Shape> {
     let mut shape = Shape::SCALAR;
     for part in parts {
         part.iter().for_each(|&size| shape.push(size));
@@ -208,7 +223,7 @@ pub(crate) fn joined(parts: &[&[usize]]) -> Result<Shape> {
 }
 
 /// The shape that two broadcast to.
-pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Shape> {
+pub fn broadcast(a: &[usize], b: &[usize]) -> Result<Shape> {
     let (long, short) = if a.len() < b.len() { (b, a) } else { (a, b) };
     let mut shape = Shape::from(long);
     for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
@@ -227,7 +242,7 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Shape> {
 }
 
 /// A tensor of the integer type `dtype` from as many values as `shape` holds.
-pub(crate) fn int_tensor(
+pub fn int_tensor(
     context: &Context,
     dtype: DType,
     shape: Shape,
@@ -254,6 +269,18 @@ pub(crate) fn int_tensor(
 }
 
 /// A vector of sizes or positions.
-pub(crate) fn size_vector(context: &Context, dtype: DType, sizes: &[usize]) -> Result<Tensor> {
+pub fn size_vector(context: &Context, dtype: DType, sizes: &[usize]) -> Result<Tensor> {
     int_tensor(context, dtype, [sizes.len()].into(), &mut sizes.iter().map(|&size| size as i64))
+}
+
+/// The bounds of a ragged tensor's rows, which must rise from 0 to `count`.
+pub fn splits(tensor: &Tensor, count: usize) -> Result<Vec<usize>> {
+    dims::<1>(tensor, "the row splits")?;
+    let splits = Vec::from_iter(Ints::of(tensor)?.iter().map(|split| split as usize));
+    ensure!(
+        splits.is_sorted() && splits.first() == Some(&0) && splits.last() == Some(&count),
+        InvalidArgument,
+        "the row splits must rise from 0 to the {count} values, but are {tensor:#}"
+    );
+    Ok(splits)
 }

@@ -6,7 +6,7 @@ use rondel_status::{Result, bail};
 use rondel_tensor::{DType, Element, Tensor, bf16, f16};
 
 /// The type, among those few, that holds every value of a type.
-pub(crate) fn wide(dtype: DType) -> DType {
+pub fn wide(dtype: DType) -> DType {
     match dtype {
         DType::F16 | DType::BF16 => DType::F32,
         DType::I8 | DType::I16 | DType::U8 | DType::U16 => DType::I32,
@@ -64,7 +64,7 @@ fn direct(from: DType, to: DType) -> Option<Conversion> {
 
 /// `tensor` as another type. Floats round to nearest, and saturate on their way to an integer;
 /// integers wrap.
-pub(crate) fn cast(context: &Context, tensor: Tensor, to: DType) -> Result<Tensor> {
+pub fn cast(context: &Context, tensor: Tensor, to: DType) -> Result<Tensor> {
     let from = tensor.dtype();
     if from == to {
         return Ok(tensor);

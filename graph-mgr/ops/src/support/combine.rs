@@ -7,8 +7,10 @@ use rondel_tensor::{DType, Tensor, bf16, f16};
 
 use super::copy::Mover;
 
+/// How an element is updated by another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Combine {
+#[allow(missing_docs)]
+pub enum Combine {
     Update,
     Add,
     Sub,
@@ -18,17 +20,23 @@ pub(crate) enum Combine {
     Max,
 }
 
-pub(crate) enum Combiner<'a> {
+/// A target and a source of one type.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub enum Combiner<'a> {
     Move(Mover<'a>),
     Compute { to: &'a mut [u8], from: &'a [u8], size: usize, how: How },
 }
 
-pub(crate) enum How {
+#[doc(hidden)]
+#[derive(Debug)]
+pub enum How {
     Reduce(Reducer),
     Loop(fn(&mut [u8], &[u8])),
 }
 
 impl<'a> Combiner<'a> {
+    /// It fails if the type has no such arithmetic.
     pub fn new(combine: Combine, to: &'a mut Tensor, from: &'a Tensor) -> Result<Self> {
         let dtype = to.dtype();
         ensure!(
@@ -37,8 +45,10 @@ impl<'a> Combiner<'a> {
             "cannot update {dtype} by {}",
             from.dtype()
         );
-        let reduce =
-            |merge| element_type(dtype).map(|element| How::Reduce(Reducer::new(element, merge)));
+        // Complex numbers are added part by part.
+        let is_linear = dtype.is_complex() && matches!(combine, Combine::Add | Combine::Sub);
+        let element = || element_type(if is_linear { dtype.part() } else { dtype });
+        let reduce = |merge| element().map(|element| How::Reduce(Reducer::new(element, merge)));
         let how = match combine {
             Combine::Update => return Mover::new(to, from).map(Self::Move),
             Combine::Add if dtype == DType::Bool => {
@@ -48,9 +58,7 @@ impl<'a> Combiner<'a> {
             Combine::Mul => reduce(Merge::Product)?,
             Combine::Min => reduce(Merge::Min)?,
             Combine::Max => reduce(Merge::Max)?,
-            Combine::Sub | Combine::Div => {
-                How::Loop(inverse(element_type(dtype)?, combine == Combine::Div))
-            }
+            Combine::Sub | Combine::Div => How::Loop(inverse(element()?, combine == Combine::Div)),
         };
         let size = dtype.size().unwrap_or(1);
         let from = from.as_bytes()?;

@@ -5,14 +5,14 @@ use rondel_kernel::Context;
 use rondel_status::{Result, ensure};
 use rondel_tensor::{ByteString, DType, Shape, Tensor};
 
-use super::args::List;
+use super::args::{List, joined};
 
 /// The most strings in a tensor that an op makes. They live outside the device's allocator and its
 /// limit.
-const MAX_STRINGS: usize = 1 << 26;
+pub(super) const MAX_STRINGS: usize = 1 << 26;
 
 /// A tensor of numbers, booleans or strings, all of which the caller writes.
-pub(crate) fn blank(context: &Context, dtype: DType, shape: Shape) -> Result<Tensor> {
+pub fn blank(context: &Context, dtype: DType, shape: Shape) -> Result<Tensor> {
     if dtype == DType::String {
         zeros(context, dtype, shape)
     } else {
@@ -20,7 +20,8 @@ pub(crate) fn blank(context: &Context, dtype: DType, shape: Shape) -> Result<Ten
     }
 }
 
-pub(crate) fn zeros(context: &Context, dtype: DType, shape: Shape) -> Result<Tensor> {
+/// A tensor of zeros or empty strings.
+pub fn zeros(context: &Context, dtype: DType, shape: Shape) -> Result<Tensor> {
     let fits = dtype != DType::String || shape.elements() <= MAX_STRINGS;
     ensure!(
         fits,
@@ -31,11 +32,14 @@ pub(crate) fn zeros(context: &Context, dtype: DType, shape: Shape) -> Result<Ten
 }
 
 /// A target and a source of one type.
-pub(crate) enum Mover<'a> {
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub enum Mover<'a> {
     One(&'a mut [u8], &'a [u8]),
     Two(&'a mut [u16], &'a [u16]),
     Four(&'a mut [u32], &'a [u32]),
     Eight(&'a mut [u64], &'a [u64]),
+    Sixteen(&'a mut [[u64; 2]], &'a [[u64; 2]]),
     Strings(&'a mut [ByteString], &'a [ByteString]),
 }
 
@@ -46,12 +50,14 @@ macro_rules! on_slices {
             Mover::Two($to, $from) => $body,
             Mover::Four($to, $from) => $body,
             Mover::Eight($to, $from) => $body,
+            Mover::Sixteen($to, $from) => $body,
             Mover::Strings($to, $from) => $body,
         }
     };
 }
 
 impl<'a> Mover<'a> {
+    /// It fails unless both have one type.
     pub fn new(to: &'a mut Tensor, from: &'a Tensor) -> Result<Self> {
         use bytemuck::{cast_slice, cast_slice_mut};
         let dtype = to.dtype();
@@ -70,6 +76,7 @@ impl<'a> Mover<'a> {
             Some(2) => Self::Two(cast_slice_mut(to), cast_slice(from)),
             Some(4) => Self::Four(cast_slice_mut(to), cast_slice(from)),
             Some(8) => Self::Eight(cast_slice_mut(to), cast_slice(from)),
+            Some(16) => Self::Sixteen(cast_slice_mut(to), cast_slice(from)),
             _ => Self::One(to, from),
         })
     }
@@ -156,9 +163,11 @@ fn copy_axes<T: Clone>(
 }
 
 /// Where the elements of a box lie in a tensor: the first, and the step along each axis.
-#[derive(Clone)]
-pub(crate) struct Layout {
+#[derive(Clone, Debug)]
+pub struct Layout {
+    /// The first element.
     pub start: usize,
+    /// By axis.
     pub strides: List<isize>,
 }
 
@@ -199,12 +208,7 @@ impl Layout {
 }
 
 /// A box of `from` as a tensor. If it is one run, it shares the buffer.
-pub(crate) fn extract(
-    context: &Context,
-    from: &Tensor,
-    layout: &Layout,
-    shape: Shape,
-) -> Result<Tensor> {
+pub fn extract(context: &Context, from: &Tensor, layout: &Layout, shape: Shape) -> Result<Tensor> {
     let count = shape.checked_elements()?;
     let dense = Layout::dense(&shape);
     if count > 0
@@ -223,7 +227,7 @@ pub(crate) fn extract(
 }
 
 /// `tensor` repeated to `shape`, to which it must broadcast.
-pub(crate) fn expand(context: &Context, tensor: &Tensor, shape: &Shape) -> Result<Tensor> {
+pub fn expand(context: &Context, tensor: &Tensor, shape: &Shape) -> Result<Tensor> {
     let fits = tensor
         .dims()
         .iter()
@@ -240,7 +244,7 @@ pub(crate) fn expand(context: &Context, tensor: &Tensor, shape: &Shape) -> Resul
 }
 
 /// `tensor` with its axes in another order, which must be a permutation.
-pub(crate) fn transpose(context: &Context, tensor: &Tensor, order: &[usize]) -> Result<Tensor> {
+pub fn transpose(context: &Context, tensor: &Tensor, order: &[usize]) -> Result<Tensor> {
     let dense = Layout::dense(tensor.dims());
     let (shape, strides) =
         order.iter().map(|&axis| (tensor.dims()[axis], dense.strides[axis])).unzip();
@@ -248,7 +252,7 @@ pub(crate) fn transpose(context: &Context, tensor: &Tensor, order: &[usize]) -> 
 }
 
 /// A tensor of `shape` that repeats the one element of `value`.
-pub(crate) fn filled(context: &Context, shape: Shape, value: &Tensor) -> Result<Tensor> {
+pub fn filled(context: &Context, shape: Shape, value: &Tensor) -> Result<Tensor> {
     ensure!(
         value.len() == 1,
         InvalidArgument,
@@ -259,7 +263,7 @@ pub(crate) fn filled(context: &Context, shape: Shape, value: &Tensor) -> Result<
 }
 
 /// The part `start..start + len` of an axis.
-pub(crate) fn narrow(
+pub fn narrow(
     context: &Context,
     tensor: &Tensor,
     axis: usize,
@@ -274,7 +278,18 @@ pub(crate) fn narrow(
 }
 
 /// Element `index` of the first axis, which must have it.
-pub(crate) fn row(tensor: &Tensor, index: usize) -> Result<Tensor> {
+pub fn row(tensor: &Tensor, index: usize) -> Result<Tensor> {
     let shape = Shape::from(&tensor.dims()[1..]);
     tensor.view(index * shape.elements(), shape)
+}
+
+/// Some elements of the first axis, which must have them.
+pub fn take_rows(context: &Context, x: &Tensor, rows: &[usize]) -> Result<Tensor> {
+    let mut output = blank(context, x.dtype(), joined(&[&[rows.len()], &x.dims()[1..]])?)?;
+    let mut mover = Mover::new(&mut output, x)?;
+    let width = x.dims()[1..].iter().product();
+    for (at, row) in rows.iter().enumerate() {
+        mover.run(at * width, row * width, width);
+    }
+    Ok(output)
 }

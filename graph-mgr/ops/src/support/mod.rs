@@ -1,10 +1,14 @@
-//! What the families of ops share.
+//! What the families of ops share, in this crate and in those beside it.
 
-pub(crate) mod args;
-pub(crate) mod cast;
-pub(crate) mod combine;
-pub(crate) mod copy;
+pub mod args;
+pub mod cast;
+pub mod combine;
+pub mod copy;
 pub(crate) mod number;
+pub mod philox;
+pub mod source;
+pub mod strings;
+pub mod values;
 
 use std::borrow::Cow;
 
@@ -14,22 +18,35 @@ use rondel_status::Result;
 use rondel_tensor::Tensor;
 
 /// What nearly every module needs.
-pub(crate) mod prelude {
-    pub(crate) use rondel_kernel::{Context, KernelSpec, Registry, kernel};
-    pub(crate) use rondel_status::{Result, bail, ensure, status};
-    pub(crate) use rondel_tensor::{DType, Shape, Tensor};
+pub mod prelude {
+    pub use rondel_kernel::{Context, KernelSpec, Registry, kernel};
+    pub use rondel_status::{Result, ResultExt, Status, bail, ensure, status};
+    pub use rondel_tensor::{DType, Shape, Tensor};
 
-    pub(crate) use super::{Made, args, single};
+    pub use super::{Made, args, several, single, values};
 }
 
 /// What a factory returns.
-pub(crate) type Made = Result<Box<dyn Kernel>>;
+pub type Made = Result<Box<dyn Kernel>>;
 
 /// A kernel with one output.
-pub(crate) fn single(
+pub fn single(
     compute: impl Fn(&mut Context<'_>) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Made {
     kernel(move |context| compute(context).map(|output| context.set_output(0, output)))
+}
+
+/// A kernel that returns its outputs in order. Any beyond those of its op are dropped, so that one
+/// function can serve an op's versions.
+pub fn several<I: IntoIterator<Item = Tensor>>(
+    compute: impl Fn(&Context<'_>) -> Result<I> + Send + Sync + 'static,
+) -> Made {
+    kernel(move |context| {
+        for (index, output) in (0..context.output_count()).zip(compute(context)?) {
+            context.set_output(index, output);
+        }
+        Ok(())
+    })
 }
 
 /// The elements of a simple loop that are worth a task of their own: ten microseconds or so, from
@@ -66,4 +83,18 @@ pub(crate) fn repeated<T: Copy>(channels: &[T], len: usize) -> Cow<'_, [T]> {
 /// The length of a piece of whole rows, where an element costs `cost` simple operations.
 pub(crate) fn rows_piece(row: usize, cost: usize) -> usize {
     (GRAIN / cost.max(1)).max(1).next_multiple_of(row.max(1))
+}
+
+/// Runs one op of a family on a device with 64 MiB of memory.
+#[cfg(feature = "test-util")]
+pub fn evaluate(
+    define: fn(&mut rondel_kernel::Registry),
+    op: &str,
+    attrs: rondel_graph::Attrs,
+    inputs: impl Into<Vec<Tensor>>,
+) -> Result<Vec<Tensor>> {
+    let mut ops = crate::registry();
+    define(&mut ops);
+    let client = rondel_device::Client::builder().threads(1).memory_limit(64 << 20).build()?;
+    ops.evaluate(&client.devices()[0], op, attrs, inputs.into())
 }

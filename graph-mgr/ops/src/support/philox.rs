@@ -8,10 +8,10 @@ use rondel_tensor::{Element, bf16, f16};
 use crate::support::prelude::*;
 
 /// A stream of blocks of four words. Any position in it can be reached at once.
-#[derive(Clone, Copy)]
-pub(super) struct Philox {
-    pub key: u64,
-    pub counter: u128,
+#[derive(Clone, Copy, Debug)]
+pub struct Philox {
+    pub(crate) key: u64,
+    pub(crate) counter: u128,
 }
 
 impl Philox {
@@ -28,10 +28,13 @@ impl Philox {
         Self { key: self.key ^ GOLDEN_RATIO.wrapping_mul(replica as u64), ..self }
     }
 
+    /// The stream from a later block on.
+    #[must_use]
     pub fn skip(self, blocks: u64) -> Self {
         Self { counter: self.counter.wrapping_add(blocks.into()), ..self }
     }
 
+    /// The first block.
     #[inline]
     pub fn block(self) -> [u32; 4] {
         let mut words = [0, 32, 64, 96].map(|shift| (self.counter >> shift) as u32);
@@ -61,22 +64,25 @@ fn join(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
 }
 
-fn unit_f32(word: u32) -> f32 {
+/// A number in `[0, 1)`.
+pub fn unit_f32(word: u32) -> f32 {
     f32::from_bits(127 << 23 | word & 0x7f_ffff) - 1.0
 }
 
-pub(super) fn unit_f64(high: u32, low: u32) -> f64 {
+/// A number in `[0, 1)`.
+pub fn unit_f64(high: u32, low: u32) -> f64 {
     f64::from_bits(1023 << 52 | join(low, high & 0xf_ffff)) - 1.0
 }
 
 /// The Box-Muller transform.
-fn normals_f32(a: u32, b: u32) -> [f32; 2] {
+pub fn normals_f32(a: u32, b: u32) -> [f32; 2] {
     let radius = (-2.0 * unit_f32(a).max(1e-7).ln()).sqrt();
     let angle = (TAU * f64::from(unit_f32(b))) as f32;
     [angle.sin() * radius, angle.cos() * radius]
 }
 
-fn normals_f64([a, b, c, d]: [u32; 4]) -> [f64; 2] {
+/// The Box-Muller transform.
+pub fn normals_f64([a, b, c, d]: [u32; 4]) -> [f64; 2] {
     let radius = (-2.0 * unit_f64(a, b).max(1e-7).ln()).sqrt();
     let angle = TAU * unit_f64(c, d);
     [angle.sin() * radius, angle.cos() * radius]
@@ -96,7 +102,7 @@ fn truncated<T: Copy + Default + Into<f64>, const N: usize>(
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Distribution {
+pub(crate) enum Distribution {
     Uniform,
     Normal,
     TruncatedNormal,
@@ -105,7 +111,7 @@ pub(super) enum Distribution {
 }
 
 /// Draws a tensor. Halves and bfloat16s of the normal distributions come as `f32`, to be rounded.
-pub(super) fn sample(
+pub(crate) fn sample(
     context: &Context,
     from: Philox,
     distribution: Distribution,
@@ -164,4 +170,10 @@ pub(super) fn sample(
         }
         _ => bail!(Unimplemented, "this distribution is not implemented for {dtype}"),
     }
+}
+
+/// A whole number below `count`, which must be positive, with no bias.
+pub fn below(count: u32, next: &mut impl FnMut() -> u32) -> u32 {
+    let least = if count.is_power_of_two() { 0 } else { u32::MAX % count + 1 };
+    std::iter::repeat_with(next).find(|&word| word >= least).unwrap_or(0) % count
 }

@@ -1,109 +1,21 @@
 //! Random numbers. Seeded and stateless ops draw the same sequences as TensorFlow's on a CPU.
 
-mod philox;
+use std::hash::{BuildHasher, RandomState};
 
-use std::hash::{BuildHasher, RandomState as Entropy};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
-use philox::{Distribution, Philox, sample, unit_f64};
-use rondel_kernel::RandomState;
-
-use crate::array::gather::take_rows;
 use crate::support::cast::cast;
+use crate::support::copy::take_rows;
+use crate::support::philox::{Distribution, Philox, sample, unit_f64};
 use crate::support::prelude::*;
-
-/// The numbers of the algorithms that mean Philox here: itself, and "any".
-const PHILOX: [i64; 2] = [1, 3];
-
-/// Where a node's numbers come from.
-struct Source {
-    seeding: Seeding,
-    replica: usize,
-}
-
-enum Seeding {
-    /// Its attributes, and how many blocks earlier runs have set aside.
-    Stateful(Philox, Arc<AtomicU64>),
-    /// The seeds in an input.
-    Seeds(usize),
-    /// The key, the counter and the algorithm in inputs 1 to 3.
-    Key,
-}
-
-impl Source {
-    fn new(spec: &KernelSpec) -> Result<Self> {
-        let replica = spec.node().replica().unwrap_or(0);
-        Ok(Self { seeding: Seeding::new(spec, replica)?, replica })
-    }
-
-    /// The generator for one run, which may use `blocks` of it.
-    fn take(&self, context: &Context, blocks: usize) -> Result<Philox> {
-        Ok(self.seeding.take(context, blocks)?.for_replica(self.replica))
-    }
-}
-
-impl Seeding {
-    fn new(spec: &KernelSpec, replica: usize) -> Result<Self> {
-        let node = spec.node();
-        let inputs = &spec.node().signature().inputs;
-        if !node.signature().stateful {
-            return Ok(inputs
-                .iter()
-                .position(|input| input.name == "seed")
-                .map_or(Self::Key, Self::Seeds));
-        }
-        let (key, stream) = match (spec.attr::<i64>("seed")?, spec.attr::<i64>("seed2")?) {
-            (0, 0) => (Entropy::new().hash_one(0), Entropy::new().hash_one(1)),
-            (seed, seed2) => (seed as u64, seed2 as u64),
-        };
-        let name = match replica {
-            0 => node.name.clone(),
-            _ => format!("{}/_replica_{replica}", node.name),
-        };
-        let drawn = spec.service::<RandomState>().map(|state| state.counter(&name));
-        let drawn = drawn.unwrap_or_default();
-        Ok(Self::Stateful(Philox { key, counter: u128::from(stream) << 64 }, drawn))
-    }
-
-    fn take(&self, context: &Context, blocks: usize) -> Result<Philox> {
-        match self {
-            Self::Stateful(start, drawn) => Ok(start.skip(drawn.fetch_add(blocks as u64, Relaxed))),
-            Self::Seeds(input) => from_seeds(context.input(*input)),
-            Self::Key => {
-                check_algorithm(context.input(3))?;
-                let &[low, high, ..] = context.input(2).as_slice::<u64>()? else {
-                    bail!(InvalidArgument, "the counter must have two elements")
-                };
-                Ok(Philox {
-                    key: context.input(1).item()?,
-                    counter: u128::from(low) | u128::from(high) << 64,
-                })
-            }
-        }
-    }
-}
-
-fn check_algorithm(input: &Tensor) -> Result<()> {
-    let algorithm = args::int(input, "the algorithm")?;
-    ensure!(
-        PHILOX.contains(&algorithm),
-        Unimplemented,
-        "only Philox is supported, not the algorithm {algorithm}"
-    );
-    Ok(())
-}
-
-fn from_seeds(seeds: &Tensor) -> Result<Philox> {
-    args::per_axis(seeds, "the seed", 2).map(|seeds| Philox::from_seeds([seeds[0], seeds[1]]))
-}
+use crate::support::source::{PHILOX, Source, advance_generator, check_algorithm, from_seeds};
 
 /// Without a distribution, it draws integers between its last two inputs.
 fn draw(spec: &KernelSpec, distribution: Option<Distribution>) -> Made {
     let source = Source::new(spec)?;
     let dtype = spec.node().output_types()[0];
+    let inputs = &spec.node().signature().inputs;
+    let shape_input = inputs.iter().position(|input| input.name == "shape").unwrap_or(0);
     single(move |context| {
-        let shape = args::shape(context.input(0))?;
+        let shape = args::shape(context.input(shape_input))?;
         let last = context.input_count() - 1;
         let distribution = match distribution {
             Some(distribution) => distribution,
@@ -159,6 +71,70 @@ pub(crate) fn define(ops: &mut Registry) {
     let head = "stateful RandomUniformInt(shape: T, minval: Tout, maxval: Tout) -> (output: Tout)";
     ops.define(&format!("{head} {{ {seeds}, Tout: type, T: type }}"), |spec| draw(spec, None));
 
+    for (signature, distribution) in [
+        (
+            "stateful StatefulUniform(resource: resource, algorithm: int64, \
+             shape: shape_dtype) -> (output: dtype) { dtype: type = float32, \
+             shape_dtype: type = int64 }",
+            Some(Distribution::Uniform),
+        ),
+        (
+            "stateful StatefulStandardNormal(resource: resource, shape: shape_dtype) \
+             -> (output: dtype) { dtype: type = float32, shape_dtype: type = int64 }",
+            Some(Distribution::Normal),
+        ),
+        (
+            "stateful StatefulStandardNormalV2(resource: resource, algorithm: int64, \
+             shape: shape_dtype) -> (output: dtype) { dtype: type = float32, \
+             shape_dtype: type = int64 }",
+            Some(Distribution::Normal),
+        ),
+        (
+            "stateful StatefulTruncatedNormal(resource: resource, algorithm: int64, \
+             shape: shape_dtype) -> (output: dtype) { dtype: type = float32, \
+             shape_dtype: type = int64 }",
+            Some(Distribution::TruncatedNormal),
+        ),
+        (
+            "stateful StatefulUniformFullInt(resource: resource, algorithm: int64, \
+             shape: shape_dtype) -> (output: dtype) { dtype: type = uint64, \
+             shape_dtype: type = int64 }",
+            Some(Distribution::Integers(0, 0)),
+        ),
+        (
+            "stateful StatefulUniformInt(resource: resource, algorithm: int64, \
+             shape: shape_dtype, minval: dtype, maxval: dtype) -> (output: dtype) \
+             { dtype: type = int64, shape_dtype: type = int64 }",
+            None,
+        ),
+    ] {
+        ops.define(signature, move |spec| draw(spec, distribution));
+    }
+    ops.define("stateful RngSkip(resource: resource, algorithm: int64, delta: int64)", |_| {
+        kernel(|context| {
+            check_algorithm(context.input(1))?;
+            let blocks = context.input(2).item::<i64>()?.cast_unsigned().wrapping_mul(256);
+            advance_generator(context, blocks).map(drop)
+        })
+    });
+    ops.define(
+        "stateful NonDeterministicInts(shape: shape_dtype) -> (output: dtype) \
+         { dtype: type = int64, shape_dtype: type = int64 }",
+        |spec| {
+            let dtype = spec.attr("dtype")?;
+            single(move |context| {
+                let from = Philox { key: RandomState::new().hash_one(0), counter: 0 };
+                sample(
+                    context,
+                    from,
+                    Distribution::Integers(0, 0),
+                    dtype,
+                    args::shape(context.input(0))?,
+                )
+            })
+        },
+    );
+
     ops.define(
         &format!("stateful RandomShuffle(value: T) -> (output: T) {{ {seeds}, T: type }}"),
         shuffle,
@@ -200,17 +176,9 @@ pub(crate) fn define(ops: &mut Registry) {
         |_| {
             single(|context| {
                 check_algorithm(context.input(1))?;
-                let [mut state] = context.lock_variables([0])?;
-                let [low, high, key, ..] = state.value_mut()?.as_mut_slice::<i64>()? else {
-                    bail!(InvalidArgument, "the generator's state must have three elements")
-                };
-                let before = [*low, *high, *key];
                 let blocks = context.input(2).item::<u64>()?.wrapping_mul(256);
-                let counter = (u128::from(*low as u64) | u128::from(*high as u64) << 64)
-                    .wrapping_add(blocks.into());
-                *low = counter as i64;
-                *high = (counter >> 64) as i64;
-                Ok(before.into())
+                let Philox { key, counter } = advance_generator(context, blocks)?;
+                Ok([counter as i64, (counter >> 64) as i64, key as i64].into())
             })
         },
     );

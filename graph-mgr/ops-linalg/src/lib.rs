@@ -1,0 +1,21 @@
+//! TensorFlow's linear algebra, on batches of real or complex matrices.
+//!
+//! Every kernel computes in double precision, and rounds once. Eigenvectors and singular vectors
+//! are unique only up to their signs, so those may differ from TensorFlow's.
+#![forbid(unsafe_code)]
+
+mod batch;
+mod factor;
+mod functions;
+mod solve;
+mod spectral;
+#[cfg(test)]
+mod tests;
+
+/// Adds the ops.
+pub fn define(ops: &mut rondel_kernel::Registry) {
+    solve::define(ops);
+    factor::define(ops);
+    spectral::define(ops);
+    functions::define(ops);
+}
