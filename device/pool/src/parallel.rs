@@ -1,11 +1,13 @@
 //! Parallel loops that borrow from the caller's stack.
 //!
-//! The caller and its helpers claim indices from one counter, and count them in another when they
-//! are finished. The caller returns once all are. A helper that starts after that claims an index
-//! past the end, and so never touches the body.
+//! The caller and each helper have a *share* of the indices, so that in a series of loops a thread
+//! meets the data that it left in its cache. One that has finished its share claims from the others.
+//! All count what they have finished, and the caller returns once that is everything. A helper that
+//! starts after that finds no index to claim, and so never touches the body.
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,12 +20,31 @@ use crate::Pool;
 /// How long the caller spins for the last indices, which helpers are already running.
 const SPIN: Duration = Duration::from_micros(200);
 
+/// The indices that are left of one thread's.
+#[repr(align(128))]
+struct Share {
+    next: AtomicUsize,
+    end: usize,
+}
+
+impl Share {
+    fn claim(&self) -> Option<usize> {
+        Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < self.end)
+    }
+}
+
+/// The start of a slice whose chunks go to several threads.
+struct Chunks<T>(*mut T);
+
+// SAFETY: each element is reached by one thread only, as if it had been sent there.
+unsafe impl<T: Send> Sync for Chunks<T> {}
+
 struct Loop {
     /// Dangles once `finished` reaches `count`.
     body: *const (dyn Fn(usize) + Sync),
     count: usize,
-    claimed: AtomicUsize,
-    /// Released after each index and acquired by the caller, which thereby sees the body's writes.
+    shares: Box<[Share]>,
+    /// Released by each thread after its indices and acquired by the caller, which thereby sees the body's writes.
     finished: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     all_finished: Condvar,
@@ -36,27 +57,27 @@ unsafe impl Send for Loop {}
 unsafe impl Sync for Loop {}
 
 impl Loop {
-    fn help(&self) {
-        loop {
-            let index = self.claimed.fetch_add(1, Ordering::Relaxed);
-            if index >= self.count {
-                return;
-            }
-            // SAFETY: `index` is claimed and not finished, so `for_each` is still waiting and its
-            // borrow is alive.
-            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| unsafe { (*self.body)(index) }))
-            {
-                let mut first = self.panic.lock();
-                match *first {
-                    None => *first = Some(payload),
-                    // It is leaked, since its destructor could unwind past the wait.
-                    Some(_) => std::mem::forget(payload),
+    fn help(&self, own: usize) {
+        let mut done = 0;
+        for share in self.shares[own..].iter().chain(&self.shares[..own]) {
+            while let Some(index) = share.claim() {
+                // SAFETY: `index` is claimed and not finished, so `for_each` is still waiting and
+                // its borrow is alive.
+                let call = || unsafe { (*self.body)(index) };
+                if let Err(payload) = catch_unwind(AssertUnwindSafe(call)) {
+                    let mut first = self.panic.lock();
+                    match *first {
+                        None => *first = Some(payload),
+                        // It is leaked, since its destructor could unwind past the wait.
+                        Some(_) => std::mem::forget(payload),
+                    }
                 }
+                done += 1;
             }
-            if self.finished.fetch_add(1, Ordering::Release) + 1 == self.count {
-                drop(self.panic.lock()); // The caller is now either before its check or asleep.
-                self.all_finished.notify_all();
-            }
+        }
+        if done > 0 && self.finished.fetch_add(done, Ordering::Release) + done == self.count {
+            drop(self.panic.lock()); // The caller is now either before its check or asleep.
+            self.all_finished.notify_all();
         }
     }
 }
@@ -66,12 +87,15 @@ impl Pool {
     /// waits for all.
     ///
     /// It never waits for a thread to become free, so it may be called from a task, under a lock,
-    /// or within itself. An index should be worth about ten microseconds or more. The first panic
+    /// or within itself. An index should be worth a few microseconds. The first panic
     /// in `body` is resumed here.
     pub fn for_each(&self, count: usize, body: impl Fn(usize) + Sync) {
-        match self.spare().min(self.threads() - 1).min(count.saturating_sub(1)) {
-            0 => (0..count).for_each(body),
-            helpers => self.share(helpers, count, &body),
+        for index in 0..count {
+            match self.spare().min(self.threads() - 1).min(count - index - 1) {
+                // A thread may be free by the next index.
+                0 => body(index),
+                helpers => return self.share(helpers, index..count, &body),
+            }
         }
     }
 
@@ -84,35 +108,44 @@ impl Pool {
         body: impl Fn(usize, &mut [T]) + Sync,
     ) {
         let chunk_len = chunk_len.max(1);
-        let count = data.len().div_ceil(chunk_len);
-        let chunks = Mutex::new(data.chunks_mut(chunk_len).enumerate());
-        self.for_each(count, |_| {
-            let (index, chunk) = chunks.lock().next().expect("a chunk for each index");
-            body(index * chunk_len, chunk);
+        let len = data.len();
+        let chunks = &Chunks(data.as_mut_ptr());
+        self.for_each(len.div_ceil(chunk_len), move |index| {
+            let start = index * chunk_len;
+            let chunk_len = chunk_len.min(len - start);
+            // SAFETY: the chunk lies in `data`, which stays borrowed, and no index comes twice.
+            body(start, unsafe { std::slice::from_raw_parts_mut(chunks.0.add(start), chunk_len) });
         });
     }
 
-    pub(crate) fn share(&self, helpers: usize, count: usize, body: &(dyn Fn(usize) + Sync)) {
+    pub(crate) fn share(
+        &self,
+        helpers: usize,
+        indices: Range<usize>,
+        body: &(dyn Fn(usize) + Sync),
+    ) {
         // SAFETY: this only erases a lifetime. `Loop::help` justifies each use of the pointer.
         let body = unsafe {
             std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(body)
         };
-        let claimed = AtomicUsize::new(0);
-        let finished = AtomicUsize::new(0);
+        let count = indices.len();
+        let bound = |thread: usize| indices.start + (count * thread).div_ceil(helpers + 1);
+        let share =
+            |thread| Share { next: AtomicUsize::new(bound(thread)), end: bound(thread + 1) };
         let shared = Arc::new(Loop {
             body,
             count,
-            claimed,
-            finished,
+            shares: (0..=helpers).map(share).collect(),
+            finished: AtomicUsize::new(0),
             panic: Mutex::new(None),
             all_finished: Condvar::new(),
         });
-        for _ in 0..helpers {
+        for thread in 1..=helpers {
             let shared = shared.clone();
             // Nothing may unwind before the wait, not even a failure to start a thread.
-            _ = catch_unwind(AssertUnwindSafe(|| self.spawn(move || shared.help())));
+            _ = catch_unwind(AssertUnwindSafe(|| self.spawn(move || shared.help(thread))));
         }
-        shared.help();
+        shared.help(0);
 
         let done = || shared.finished.load(Ordering::Acquire) == count;
         spin_until(SPIN, done);

@@ -55,7 +55,7 @@ fn the_first_panic_of_a_loop_is_the_one_that_is_resumed() {
     let pool = Pool::new(2);
     let third_has_begun = std::sync::Barrier::new(2);
     let shared = || {
-        pool.share(1, 3, &|index| {
+        pool.share(1, 0..3, &|index| {
             if index > 0 {
                 third_has_begun.wait();
             }
