@@ -10,7 +10,14 @@ use std::ops::{Add, Mul};
 pub(crate) trait Vector: Copy {
     type Lane: Copy + Default;
     const LANES: usize;
+    /// The vectors in a row of a panel: 4 with 32 registers, and 2 with 16.
+    const WIDEST: usize;
+    /// The columns of a panel.
+    const PANEL: usize = Self::WIDEST * Self::LANES;
 
+    /// Runs `work`, which must be inlined, with the instruction set. It is out of line, so that a
+    /// loop has the registers to itself.
+    unsafe fn enter(work: impl FnOnce());
     unsafe fn splat(value: Self::Lane) -> Self;
     unsafe fn load(from: *const Self::Lane) -> Self;
     /// The other lanes are zero.
@@ -18,6 +25,9 @@ pub(crate) trait Vector: Copy {
     unsafe fn store(self, to: *mut Self::Lane);
     unsafe fn store_first(self, to: *mut Self::Lane, count: usize);
     unsafe fn add(self, other: Self) -> Self;
+    unsafe fn mul(self, other: Self) -> Self;
+    /// A NaN stays.
+    unsafe fn clamp(self, least: Self, most: Self) -> Self;
     /// `self * factor + term`.
     unsafe fn mul_add(self, factor: Self, term: Self) -> Self;
     /// A lane of each in turn.
@@ -25,7 +35,9 @@ pub(crate) trait Vector: Copy {
 }
 
 /// A number whose multiply-add is fused wherever every processor of the target can do that.
-pub(crate) trait Scalar: Copy + Default + Add<Output = Self> + Mul<Output = Self> {
+pub(crate) trait Scalar:
+    Copy + Default + PartialOrd + Add<Output = Self> + Mul<Output = Self>
+{
     fn multiply_add(self, factor: Self, term: Self) -> Self;
 }
 
@@ -47,6 +59,12 @@ scalars!(f32, f64);
 impl<T: Scalar, const N: usize> Vector for [T; N] {
     type Lane = T;
     const LANES: usize = N;
+    const WIDEST: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
+
+    #[inline(never)]
+    unsafe fn enter(work: impl FnOnce()) {
+        work();
+    }
 
     #[inline(always)]
     unsafe fn splat(value: T) -> Self {
@@ -61,6 +79,10 @@ impl<T: Scalar, const N: usize> Vector for [T; N] {
 
     #[inline(always)]
     unsafe fn load_first(from: *const T, count: usize) -> Self {
+        if count == N {
+            // SAFETY: the caller vouches for that many elements.
+            return unsafe { Self::load(from) };
+        }
         std::array::from_fn(|lane| {
             // SAFETY: the caller vouches for `count` elements.
             if lane < count { unsafe { *from.add(lane) } } else { T::default() }
@@ -87,6 +109,19 @@ impl<T: Scalar, const N: usize> Vector for [T; N] {
     }
 
     #[inline(always)]
+    unsafe fn mul(self, other: Self) -> Self {
+        std::array::from_fn(|lane| self[lane] * other[lane])
+    }
+
+    #[inline(always)]
+    unsafe fn clamp(self, least: Self, most: Self) -> Self {
+        std::array::from_fn(|lane| {
+            let raised = if self[lane] < least[lane] { least[lane] } else { self[lane] };
+            if raised > most[lane] { most[lane] } else { raised }
+        })
+    }
+
+    #[inline(always)]
     unsafe fn mul_add(self, factor: Self, term: Self) -> Self {
         std::array::from_fn(|lane| self[lane].multiply_add(factor[lane], term[lane]))
     }
@@ -103,15 +138,34 @@ mod x86 {
 
     use super::Vector;
 
+    #[inline(never)]
+    #[target_feature(enable = "avx512f")]
+    fn with_avx512(work: impl FnOnce()) {
+        work();
+    }
+
+    #[inline(never)]
+    #[target_feature(enable = "avx2,fma")]
+    fn with_avx2(work: impl FnOnce()) {
+        work();
+    }
+
     macro_rules! vector {
         (
-            $type:ty, $lane:ty, $splat:ident, $load:ident, $store:ident, $add:ident, $mul_add:ident,
+            $type:ty, $lane:ty, $enter:ident, $widest:literal, $splat:ident, $load:ident, $store:ident,
+            $add:ident, $mul:ident, $max:ident, $min:ident, $mul_add:ident,
             |$from:ident, $to:ident, $count:ident, $a:ident, $b:ident| $load_first:expr, $store_first:expr, $interleave:expr
         ) => {
             #[allow(unsafe_op_in_unsafe_fn)] // Each body is an intrinsic that requires just what the method does.
             impl Vector for $type {
                 type Lane = $lane;
                 const LANES: usize = size_of::<Self>() / size_of::<$lane>();
+                const WIDEST: usize = $widest;
+
+                #[inline(always)]
+                unsafe fn enter(work: impl FnOnce()) {
+                    $enter(work);
+                }
 
                 #[inline(always)]
                 unsafe fn splat(value: $lane) -> Self {
@@ -145,6 +199,17 @@ mod x86 {
                 }
 
                 #[inline(always)]
+                unsafe fn mul(self, other: Self) -> Self {
+                    $mul(self, other)
+                }
+
+                #[inline(always)]
+                unsafe fn clamp(self, least: Self, most: Self) -> Self {
+                    // Both give their second operand if it is a NaN.
+                    $min(most, $max(least, self))
+                }
+
+                #[inline(always)]
                 unsafe fn mul_add(self, factor: Self, term: Self) -> Self {
                     $mul_add(self, factor, term)
                 }
@@ -159,7 +224,8 @@ mod x86 {
     }
 
     vector! {
-        __m512, f32, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_add_ps, _mm512_fmadd_ps,
+        __m512, f32, with_avx512, 4, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps,
+        _mm512_add_ps, _mm512_mul_ps, _mm512_max_ps, _mm512_min_ps, _mm512_fmadd_ps,
         |from, to, count, a, b|
         _mm512_maskz_loadu_ps(((1u32 << count) - 1) as u16, from),
         _mm512_mask_storeu_ps(to, ((1u32 << count) - 1) as u16, a),
@@ -171,7 +237,8 @@ mod x86 {
     }
 
     vector! {
-        __m512d, f64, _mm512_set1_pd, _mm512_loadu_pd, _mm512_storeu_pd, _mm512_add_pd, _mm512_fmadd_pd,
+        __m512d, f64, with_avx512, 4, _mm512_set1_pd, _mm512_loadu_pd, _mm512_storeu_pd,
+        _mm512_add_pd, _mm512_mul_pd, _mm512_max_pd, _mm512_min_pd, _mm512_fmadd_pd,
         |from, to, count, a, b|
         _mm512_maskz_loadu_pd(((1u32 << count) - 1) as u8, from),
         _mm512_mask_storeu_pd(to, ((1u32 << count) - 1) as u8, a),
@@ -195,7 +262,8 @@ mod x86 {
     }
 
     vector! {
-        __m256, f32, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_add_ps, _mm256_fmadd_ps,
+        __m256, f32, with_avx2, 2, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps,
+        _mm256_add_ps, _mm256_mul_ps, _mm256_max_ps, _mm256_min_ps, _mm256_fmadd_ps,
         |from, to, count, a, b|
         _mm256_maskload_ps(from, words(count)),
         _mm256_maskstore_ps(to, words(count), a),
@@ -207,7 +275,8 @@ mod x86 {
     }
 
     vector! {
-        __m256d, f64, _mm256_set1_pd, _mm256_loadu_pd, _mm256_storeu_pd, _mm256_add_pd, _mm256_fmadd_pd,
+        __m256d, f64, with_avx2, 2, _mm256_set1_pd, _mm256_loadu_pd, _mm256_storeu_pd,
+        _mm256_add_pd, _mm256_mul_pd, _mm256_max_pd, _mm256_min_pd, _mm256_fmadd_pd,
         |from, to, count, a, b|
         _mm256_maskload_pd(from, words(2 * count)),
         _mm256_maskstore_pd(to, words(2 * count), a),

@@ -1,4 +1,4 @@
-//! Elementary functions of `f32`, within 3 ulp over the whole range.
+//! Elementary functions of `f32`, within 3 ulp over the whole range, but for [`erfc`].
 //!
 //! The scalar forms have no branches and no calls, so a loop over them inside
 //! [`vectorize`](crate::vectorize) becomes vector code. They use fused multiply-add, which is slow
@@ -48,6 +48,15 @@ pub fn exp(x: f32) -> f32 {
     (1.0 + p) * power_of_two(n >> 1) * power_of_two(n - (n >> 1))
 }
 
+/// [`exp`] of a number that is not positive, in fewer steps.
+#[inline(always)]
+fn exp_of_negative(x: f32) -> f32 {
+    let (n, p) = split_exp(if x < -104.0 { -104.0 } else { x });
+    // The second factor reaches the subnormals.
+    let scale = power_of_two(n.wrapping_add(32));
+    scale.mul_add(p, scale) * power_of_two(-32)
+}
+
 /// The natural logarithm.
 #[inline(always)]
 pub fn ln(x: f32) -> f32 {
@@ -76,7 +85,7 @@ pub fn tanh(x: f32) -> f32 {
 /// The logistic function, `1 / (1 + exp(-x))`.
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
-    let small = exp(-x.abs());
+    let small = exp_of_negative(-x.abs());
     (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
 }
 
@@ -110,6 +119,28 @@ pub fn erf(x: f32) -> f32 {
     let (n, p) = split_exp(horner(a - 1.0, FAR));
     let far = (1.0 + p).mul_add(-power_of_two(n), 1.0);
     (if a < 1.0 { near } else { far }).copysign(x)
+}
+
+/// The complementary error function, of which exact GELU is made. Its relative error grows to 1e-5
+/// in the far tail.
+#[inline(always)]
+pub fn erfc(x: f32) -> f32 {
+    /// The Chebyshev interpolant of `exp(a²) erfc(a) / t` in `t = 1 / (1 + a / 2.5)`, up to
+    /// `a = 10.2`.
+    const SERIES: [f32; 9] = [
+        0.038923115,
+        -0.1295054,
+        0.062799565,
+        0.11077085,
+        0.06506127,
+        0.19917572,
+        0.2005351,
+        0.2266146,
+        0.22562522,
+    ];
+    let t = 1.0 / x.abs().mul_add(0.4, 1.0);
+    let tail = t * horner(t, SERIES) * exp_of_negative(-x * x);
+    if x < 0.0 { 2.0 - tail } else { tail }
 }
 
 /// A function for [`Simd::map`].

@@ -4,7 +4,7 @@
 //! to a [`Body`]. A host scalar of an [`Element`](crate::Element) type never has a body.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rondel_status::Result;
 // It has no weak references, so finding that it is unique takes a plain load, and dropping it one
@@ -109,6 +109,7 @@ pub(crate) enum Storage {
 pub(crate) struct HostBuffer {
     pub block: Block,
     pub allocator: Option<Arc<dyn Allocator>>,
+    pub attachment: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 impl Storage {
@@ -125,10 +126,9 @@ impl Storage {
     fn on_heap(bytes: usize, allocator: Option<&Arc<dyn Allocator>>) -> Result<Self> {
         let block = allocator
             .map_or_else(|| Block::zeroed(bytes), |allocator| allocator.allocate(bytes))?;
-        Ok(Self::Host {
-            buffer: Counted::new(HostBuffer { block, allocator: allocator.cloned() }),
-            offset: 0,
-        })
+        let buffer =
+            HostBuffer { block, allocator: allocator.cloned(), attachment: OnceLock::new() };
+        Ok(Self::Host { buffer: Counted::new(buffer), offset: 0 })
     }
 
     /// Whether no other body shares the elements.
@@ -163,7 +163,9 @@ impl Storage {
         Ok(match self {
             Self::Inline(words) => &mut bytemuck::bytes_of_mut(words)[..len],
             Self::Host { buffer, offset } => {
-                &mut Counted::get_mut(buffer).expect("no other owner").block[*offset..][..len]
+                let buffer = Counted::get_mut(buffer).expect("no other owner");
+                buffer.attachment.take();
+                &mut buffer.block[*offset..][..len]
             }
             _ => unreachable!("the caller has checked"),
         })

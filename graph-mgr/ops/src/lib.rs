@@ -30,6 +30,7 @@ mod math;
 mod nn;
 mod random;
 mod replicas;
+mod rewrite;
 mod state;
 pub mod support;
 #[cfg(test)]
@@ -47,7 +48,7 @@ pub fn registry() -> Registry {
     let mut ops = Registry::new();
     array::define(&mut ops);
     math::define(&mut ops);
-    nn::define(&mut ops); // After `math`, one of whose ops its rewrite makes.
+    nn::define(&mut ops);
     state::define(&mut ops);
     random::define(&mut ops);
     text::define(&mut ops);
@@ -55,6 +56,7 @@ pub fn registry() -> Registry {
     debug::define(&mut ops);
     collective::register(&mut ops);
     replicas::define(&mut ops);
+    rewrite::define(&mut ops); // After the ops that it makes.
     advise(&mut ops);
     ops
 }

@@ -83,6 +83,10 @@ impl Allocator for HostAllocator {
     fn stats(&self) -> AllocatorStats {
         self.heap.stats()
     }
+
+    fn limit(&self) -> usize {
+        self.heap.budget.limit()
+    }
 }
 
 pub(super) struct Heap {
@@ -231,5 +235,9 @@ impl Allocator for ThreadAllocator {
 
     fn stats(&self) -> AllocatorStats {
         self.heap.stats()
+    }
+
+    fn limit(&self) -> usize {
+        self.heap.budget.limit()
     }
 }

@@ -59,6 +59,11 @@ pub trait Allocator: Send + Sync + 'static {
 
     /// What has been handed out.
     fn stats(&self) -> AllocatorStats;
+
+    /// The most bytes that it hands out.
+    fn limit(&self) -> usize {
+        usize::MAX
+    }
 }
 
 /// An allocator's counts. Tensors of up to 64 bytes are stored inline and never appear in them.

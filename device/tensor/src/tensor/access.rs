@@ -20,6 +20,14 @@ impl Tensor {
         }
     }
 
+    /// A place for what is derived from the elements, such as a copy in another layout. It belongs
+    /// to the buffer, so all clones and views see it, and it is dropped when that is next written.
+    /// `None` if the elements are not in a host buffer, or if that already has another type's.
+    pub fn attachment<A: Any + Default + Send + Sync>(&self) -> Option<&A> {
+        let Storage::Host { buffer, .. } = self.storage()? else { return None };
+        buffer.attachment.get_or_init(|| Box::new(A::default())).downcast_ref()
+    }
+
     /// The value of a host scalar of type `T`, and otherwise `None`. It is the fast path of scalar
     /// kernels.
     #[inline]

@@ -96,17 +96,19 @@ pub(crate) fn gather(
     let batches = batch.iter().product::<usize>();
     let count = indices.len() / batches;
     let indices = Ints::of(indices)?;
-    let mut mover = Mover::new(&mut output, params)?;
-    for block in 0..outer {
-        let first = block / (outer / batches) * count;
-        for at in 0..count {
-            mover.run(
-                (block * count + at) * width,
-                (block * size + indices.index(first + at, size)?) * width,
-                width,
-            );
-        }
+    for at in 0..batches * count {
+        indices.index(at, size)?;
     }
+    Mover::new(&mut output, params)?.by_slabs(context.pool(), width, &|slabs, mover| {
+        for block in slabs.start / count..slabs.end.div_ceil(count) {
+            let first = block / (outer / batches) * count;
+            for slab in slabs.start.max(block * count)..slabs.end.min((block + 1) * count) {
+                let index =
+                    indices.index(first + slab - block * count, size).expect("checked above");
+                mover.run((slab - slabs.start) * width, (block * size + index) * width, width);
+            }
+        }
+    });
     Ok(output)
 }
 

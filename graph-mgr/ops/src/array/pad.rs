@@ -2,7 +2,7 @@
 
 use super::join::concat;
 use crate::support::combine::{Combine, combine_all};
-use crate::support::copy::{Layout, Mover, extract, filled, narrow, zeros};
+use crate::support::copy::{Layout, Mover, blank, extract, filled, narrow};
 use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
@@ -55,16 +55,35 @@ pub(super) fn pad(
 ) -> Result<Tensor> {
     let shape: Shape =
         x.dims().iter().zip(margins).map(|(size, [before, after])| before + size + after).collect();
-    let mut output = match value {
-        _ if shape == *x.shape() => return Ok(x.clone()),
-        Some(value) => filled(context, shape, value)?,
-        None => zeros(context, x.dtype(), shape)?,
-    };
-    let mut inside = Layout::dense(output.dims());
-    for (axis, [before, _]) in margins.iter().enumerate() {
-        inside.skip(axis, *before);
+    if shape == *x.shape() {
+        return Ok(x.clone());
     }
-    Mover::new(&mut output, x)?.copy(&inside, &Layout::dense(x.dims()), x.dims());
+    let mut output = match value {
+        Some(value) => filled(context, shape.clone(), value)?,
+        None => blank(context, x.dtype(), shape.clone())?,
+    };
+    if output.is_empty() {
+        return Ok(output);
+    }
+    // The slabs lie along the outermost axis that has several.
+    let axis = shape.iter().position(|&size| size > 1).unwrap_or(0);
+    let slab = output.len() / shape[axis];
+    let before = margins[axis][0];
+    Mover::new(&mut output, x)?.by_slabs(context.pool(), slab, &|slabs, mover| {
+        if value.is_none() {
+            mover.clear();
+        }
+        let inside = slabs.start.max(before)..slabs.end.min(before + x.dims()[axis]);
+        let mut to = Layout::dense(&shape);
+        for (other, [margin, _]) in margins.iter().enumerate() {
+            to.skip(other, if other == axis { inside.start - slabs.start } else { *margin });
+        }
+        let mut from = Layout::dense(x.dims());
+        from.skip(axis, inside.start - before);
+        let mut dims = x.shape().clone();
+        dims[axis] = inside.len();
+        mover.copy(&to, &from, &dims);
+    });
     Ok(output)
 }
 

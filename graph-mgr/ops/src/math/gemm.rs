@@ -1,75 +1,123 @@
-//! Matrix products of any [`Number`], in tiles over the pool.
+//! Matrix products in tiles over the pool.
 
 use rondel_device::Pool;
-pub(crate) use rondel_gemm::{Matrix, MatrixMut};
+use rondel_gemm::{Left, PANEL_COLUMNS, Product};
+pub(crate) use rondel_gemm::{Matrix, MatrixMut, Right, Step};
+use smallvec::SmallVec;
 
-use crate::support::number::Number;
+use crate::support::number::Real;
 
-/// The multiply-adds that are worth a task: about fifteen microseconds. Tuned on `train-digits`.
+/// The multiply-adds that are worth a task: a few microseconds. Tuned on `train-digits`.
 const TASK_WORK: usize = 1 << 19;
-/// The elements of a tile that stay in the second cache until it is finished.
+/// The elements of a tile, and of its rows of the left operand, that stay in the second cache.
 const TILE_ELEMENTS: usize = 1 << 15;
-/// Each tile copies its columns of the right operand, so it needs enough rows to pay for that.
-/// Fewer will do if the operand has at most [`SMALL_OPERAND`] elements, and so stays in the first
-/// cache.
+const BAND_ELEMENTS: usize = 1 << 16;
+/// A tile needs this many rows to pay for copying its columns of the right operand. Fewer will do
+/// if that has at most [`SMALL_OPERAND`] elements, and so stays in the first cache.
 const TILE_ROWS: usize = 96;
 const SMALL_OPERAND: usize = 1 << 13;
-/// Tiles start at multiples of this many columns, which fill the widest registers.
-const TILE_COLUMNS: usize = 64;
+/// With fewer rows than this, a product takes as long as reading its right operand does.
+const FEW_ROWS: usize = 8;
 
-/// Sets `output` to `a b`, in parallel if the product is large. While they are in the cache,
-/// `finish` sees all its elements, in whole rows or in parts of one, with the index of the first.
-pub(crate) fn multiply_on<T: Number>(
+pub(crate) type Steps<'a, T> = SmallVec<[Step<'a, T>; 6]>;
+
+/// A block of a product's output, with the row and the column at which it starts.
+pub(crate) struct Tile<'a, T> {
+    pub row: usize,
+    pub column: usize,
+    pub values: MatrixMut<'a, T>,
+}
+
+impl<T: Real> Tile<'_, T> {
+    /// Computes it from its own rows of the left operand, and all the columns of the right one.
+    pub fn write(&mut self, left: Left<T>, right: Right<T>, steps: &[Step<T>]) {
+        let right = right.slice_columns(self.column..self.column + self.values.columns());
+        let steps = &steps_at(steps, self.row, self.column);
+        Product { left, right, steps }.write(&mut self.values);
+    }
+}
+
+/// The steps for the block of a result that starts at a row and a column.
+pub(crate) fn steps_at<'a, T: Copy>(
+    steps: &[Step<'a, T>],
+    row: usize,
+    column: usize,
+) -> Steps<'a, T> {
+    steps.iter().map(|step| step.at(row, column)).collect()
+}
+
+/// Sets `output` to `a b` and applies the steps, in parallel if the product is large.
+pub(crate) fn multiply_on<T: Real>(
     pool: &Pool,
     output: &mut [T],
     a: Matrix<T>,
-    b: Matrix<T>,
-    finish: &(dyn Fn(usize, &mut [T]) + Sync),
+    b: Right<T>,
+    steps: &[Step<T>],
 ) {
-    let m = a.rows();
-    let k = a.columns();
-    let n = b.columns();
-    if m == 0 || n == 0 {
+    each_tile(pool, output, b, &|tile| {
+        tile.write(a.slice_rows(tile.row..tile.row + tile.values.rows()).into(), b, steps);
+    });
+}
+
+/// Cuts the output of a product with `right` into tiles, and computes them in parallel. How it is
+/// cut changes none of its bits.
+pub(crate) fn each_tile<T: Send>(
+    pool: &Pool,
+    output: &mut [T],
+    right: Right<T>,
+    compute: &(dyn Fn(&mut Tile<T>) + Sync),
+) {
+    if output.is_empty() {
         return;
     }
-    let compute = |&mut (row, column, ref mut tile): &mut (usize, usize, MatrixMut<T>)| {
-        let a = a.slice_rows(row..row + tile.rows());
-        let b = b.slice_columns(column..column + tile.columns());
-        T::multiply(tile, a, b, false);
-        match tile.as_dense() {
-            Some(rows) => finish(row * n, rows),
-            None => (0..tile.rows()).for_each(|at| finish((row + at) * n + column, tile.row(at))),
-        }
-    };
-    let [rows, columns] = tile_size(m, k, n, pool);
+    let [k, n] = right.size();
+    let m = output.len() / n;
+    let [rows, columns] = tile_size([m, k, n], matches!(right, Right::Packed(_)), pool);
     let mut rest = MatrixMut::new(output, m, n);
     if rows >= m && columns >= n {
-        return compute(&mut (0, 0, rest));
+        return compute(&mut Tile { row: 0, column: 0, values: rest });
     }
-    let mut tiles = Vec::new();
+    let mut tiles = Vec::with_capacity(m.div_ceil(rows) * n.div_ceil(columns));
     for row in (0..m).step_by(rows) {
         let mut band = rest.split_off_rows(rows);
-        tiles.extend(
-            (0..n).step_by(columns).map(|column| (row, column, band.split_off_columns(columns))),
-        );
+        for column in (0..n).step_by(columns) {
+            tiles.push(Tile { row, column, values: band.split_off_columns(columns) });
+        }
     }
     pool.for_each_chunk(&mut tiles, 1, |_, tile| compute(&mut tile[0]));
 }
 
-/// Tiles that fit the cache, and two or more for each free thread. How a product is cut changes
-/// none of its bits.
-fn tile_size(m: usize, k: usize, n: usize, pool: &Pool) -> [usize; 2] {
-    // A few rows take as long as reading the right operand does, and narrow ones as long as two
-    // vectors.
-    let worthwhile = m.max(8).saturating_mul(k).saturating_mul(n.max(32)) / TASK_WORK;
+/// The rows and the columns of tiles that fit the cache and keep the threads busy.
+fn tile_size([m, k, n]: [usize; 3], is_packed: bool, pool: &Pool) -> [usize; 2] {
+    // Narrow rows take as long as two vectors.
+    let worthwhile = m.max(FEW_ROWS).saturating_mul(k).saturating_mul(n.max(32)) / TASK_WORK;
     if worthwhile < 2 && m * n <= TILE_ELEMENTS {
         return [m, n];
     }
-    let threads = pool.threads().min(pool.spare() + 1);
-    let wanted = if threads == 1 { 1 } else { worthwhile.min(2 * threads) };
-    let tiles = wanted.max((m * n).div_ceil(TILE_ELEMENTS));
-    let rows = if k * n <= SMALL_OPERAND { TILE_ROWS / 4 } else { TILE_ROWS };
-    let across = tiles.div_ceil((m / rows).max(1)).min(n.div_ceil(TILE_COLUMNS));
-    let down = tiles.div_ceil(across).min(m.div_ceil(TILE_ROWS / 4));
-    [m.div_ceil(down).next_multiple_of(6), n.div_ceil(across).next_multiple_of(TILE_COLUMNS)]
+    let panels = n.div_ceil(PANEL_COLUMNS);
+    let [down, across] = if is_packed {
+        // Each thread keeps to its own rows if there are enough, since the ops before and after
+        // are cut by rows too. With few rows it keeps to its own weights, which then stay in its
+        // cache from one call to the next.
+        let threads = pool.threads();
+        let wanted = worthwhile.min(if m < FEW_ROWS { threads } else { 8 * threads });
+        let bands = m.div_ceil((BAND_ELEMENTS / k.max(1)).clamp(TILE_ROWS, 4 * TILE_ROWS));
+        let bands = bands.max(wanted / panels).next_multiple_of(threads);
+        let down = bands.min(m / (TILE_ROWS / 2)).max(1);
+        [down, wanted.div_ceil(down).clamp(1, panels)]
+    } else {
+        let threads = pool.threads().min(pool.spare() + 1);
+        let wanted = if threads == 1 { 1 } else { worthwhile.min(2 * threads) };
+        let tiles = wanted.max((m * n).div_ceil(TILE_ELEMENTS));
+        let rows = if k * n <= SMALL_OPERAND { TILE_ROWS / 4 } else { TILE_ROWS };
+        let across = tiles.div_ceil((m / rows).max(1)).min(panels);
+        [tiles.div_ceil(across).min(m.div_ceil(TILE_ROWS / 4)), across]
+    };
+    // The kernel takes 6 rows at a time in a whole panel, and 8 in a narrower one.
+    let rows = match m.div_ceil(down) {
+        rows @ 200.. => rows.next_multiple_of(24),
+        rows if n <= 48 => rows.next_multiple_of(8),
+        rows => rows.next_multiple_of(6),
+    };
+    [rows, panels.div_ceil(across) * PANEL_COLUMNS]
 }

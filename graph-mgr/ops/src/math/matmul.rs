@@ -1,10 +1,13 @@
 //! Products of matrices and of batches of them.
 
-use super::gemm::{Matrix, multiply_on};
+use rondel_device::Pool;
+
+use super::gemm::{Matrix, Right, multiply_on};
+use super::weights::Weights;
 use crate::nn::fused::Fusion;
 use crate::support::cast::cast;
 use crate::support::copy::Layout;
-use crate::support::number::{Number, floats, numbers, typed, wide};
+use crate::support::number::{Number, Real, floats, numbers, typed, wide};
 use crate::support::prelude::*;
 use crate::support::{pieces, rows_piece};
 
@@ -14,9 +17,7 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define(&format!("MatMul(a: T, b: T) -> (product: T) {{ {attrs}, {hints} }}"), |spec| {
         let transposes = [spec.attr("transpose_a")?, spec.attr("transpose_b")?];
         numbers!(spec, T => single(move |context| {
-            let (a, b, mut product) = matrices::<T>(context, transposes)?;
-            multiply_on(context.pool(), product.as_mut_slice()?, a, b, &|_, _| {});
-            Ok(product)
+            product::<T>(context, context.input(0), context.input(1), transposes)
         }))
     });
     let signature = format!(
@@ -27,10 +28,12 @@ pub(super) fn define(ops: &mut Registry) {
         let transposes = [spec.attr("transpose_a")?, spec.attr("transpose_b")?];
         let fusion = Fusion::new(spec)?;
         floats!(spec, T => single(move |context| {
-            let (a, b, mut product) = matrices::<T>(context, transposes)?;
-            let epilogue = fusion.bind::<T>(context, product.shape())?;
-            multiply_on(context.pool(), product.as_mut_slice()?, a, b, &|start, tile| epilogue.apply(start, tile));
-            epilogue.finish(context, product)
+            let [a, b] = matrices::<T>(context.input(0), context.input(1), transposes)?;
+            fusion.run(context, [a.rows(), b.columns()].into(), |output, steps| {
+                let weights = Weights::new(context, context.input(1), b);
+                multiply_on(context.pool(), output, a, weights.right(), steps);
+                Ok(())
+            })
         }))
     });
 
@@ -53,6 +56,56 @@ pub(super) fn define(ops: &mut Registry) {
                 batched::<T>(context, &cast(context, x, wide(dtype))?, &cast(context, y, wide(dtype))?, adjoints)
             }))
         });
+    }
+}
+
+/// A number whose matrices can be multiplied.
+pub(crate) trait Factor: Number {
+    /// Sets `output` to `a b`. Integers do so by the definition.
+    fn multiply(pool: &Pool, output: &mut [Self], a: Matrix<Self>, b: Matrix<Self>) {
+        let columns = b.columns();
+        pieces(pool, output, rows_piece(columns, a.columns()), &|start, rows| {
+            rows.fill(Self::ZERO);
+            for (i, row) in (start / columns..).zip(rows.chunks_exact_mut(columns)) {
+                for step in 0..a.columns() {
+                    let factor = *a.get(i, step);
+                    for (j, sum) in row.iter_mut().enumerate() {
+                        *sum = sum.plus(factor.times(*b.get(step, j)));
+                    }
+                }
+            }
+        });
+    }
+
+    /// The same where `b` is the whole of a tensor, which may be weights.
+    fn multiply_by_tensor(
+        context: &Context,
+        output: &mut [Self],
+        a: Matrix<Self>,
+        b: Matrix<Self>,
+        _tensor: &Tensor,
+    ) {
+        Self::multiply(context.pool(), output, a, b);
+    }
+}
+
+impl Factor for i32 {}
+impl Factor for i64 {}
+impl Factor for u64 {}
+
+impl<T: Real> Factor for T {
+    fn multiply(pool: &Pool, output: &mut [T], a: Matrix<T>, b: Matrix<T>) {
+        multiply_on(pool, output, a, Right::Matrix(b), &[]);
+    }
+
+    fn multiply_by_tensor(
+        context: &Context,
+        output: &mut [T],
+        a: Matrix<T>,
+        b: Matrix<T>,
+        tensor: &Tensor,
+    ) {
+        multiply_on(context.pool(), output, a, Weights::new(context, tensor, b).right(), &[]);
     }
 }
 
@@ -82,25 +135,34 @@ fn sizes(x: &Tensor, y: &Tensor, transposes: [bool; 2]) -> Result<[usize; 3]> {
     Ok([m, k, n])
 }
 
-/// The two inputs, and room for their product.
+/// Two tensors as matrices that can be multiplied.
 fn matrices<'a, T: Number>(
-    context: &'a Context,
+    x: &'a Tensor,
+    y: &'a Tensor,
     transposes: [bool; 2],
-) -> Result<(Matrix<'a, T>, Matrix<'a, T>, Tensor)> {
-    args::dims::<2>(context.input(0), "the first operand")?;
-    args::dims::<2>(context.input(1), "the second operand")?;
-    let [m, _, n] = sizes(context.input(0), context.input(1), transposes)?;
-    let operand = |at| {
-        context
-            .input(at)
-            .as_slice()
-            .map(|data| matrix(data, context.input(at).dims(), 0, transposes[at]))
-    };
-    Ok((operand(0)?, operand(1)?, context.allocate(T::DTYPE, [m, n])?))
+) -> Result<[Matrix<'a, T>; 2]> {
+    args::dims::<2>(x, "the first operand")?;
+    args::dims::<2>(y, "the second operand")?;
+    sizes(x, y, transposes)?;
+    let a = matrix(x.as_slice()?, x.dims(), 0, transposes[0]);
+    Ok([a, matrix(y.as_slice()?, y.dims(), 0, transposes[1])])
+}
+
+/// The product of two matrices.
+pub(crate) fn product<T: Factor>(
+    context: &Context,
+    x: &Tensor,
+    y: &Tensor,
+    transposes: [bool; 2],
+) -> Result<Tensor> {
+    let [a, b] = matrices(x, y, transposes)?;
+    let mut output = context.allocate(T::DTYPE, [a.rows(), b.columns()])?;
+    T::multiply_by_tensor(context, output.as_mut_slice()?, a, b, y);
+    Ok(output)
 }
 
 /// Multiplies the last two axes and broadcasts the others.
-pub(super) fn batched<T: Number>(
+pub(super) fn batched<T: Factor>(
     context: &Context,
     x: &Tensor,
     y: &Tensor,
@@ -123,7 +185,7 @@ pub(super) fn batched<T: Number>(
         // One right operand serves all, so the batch is just more rows.
         let a = Matrix::new(a, batch.elements() * m, k);
         let b = matrix(b, y.dims(), 0, transposes[1]);
-        multiply_on(pool, output.as_mut_slice()?, a, b, &|_, _| {});
+        T::multiply_by_tensor(context, output.as_mut_slice()?, a, b, y);
         return Ok(output);
     }
     let layouts = [x_batch, y_batch].map(|dims| Layout::broadcast(dims, batch.rank()));
@@ -139,7 +201,7 @@ pub(super) fn batched<T: Number>(
             };
             let a = matrix(a, x.dims(), at(0), transposes[0]);
             let b = matrix(b, y.dims(), at(1), transposes[1]);
-            multiply_on(pool, product, a, b, &|_, _| {});
+            T::multiply(pool, product, a, b);
         }
     });
     Ok(output)

@@ -4,14 +4,16 @@ mod binary;
 mod count;
 mod einsum;
 pub(crate) mod elementwise;
+pub(crate) mod formula;
 pub(crate) mod gemm;
 mod logic;
-mod matmul;
+pub(crate) mod matmul;
 pub(crate) mod reduce;
 mod search;
 mod segment;
 mod sorted;
 mod unary;
+pub(crate) mod weights;
 
 pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     unary::define(ops);
@@ -24,4 +26,5 @@ pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     count::define(ops);
     matmul::define(ops);
     einsum::define(ops);
+    formula::define(ops);
 }

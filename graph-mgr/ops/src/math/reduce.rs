@@ -133,6 +133,18 @@ impl<T: Element> Fold<T> {
         x.reshape(shape)
     }
 
+    /// Reduces the axes that a tensor lists. Also returns how many elements went into each result.
+    pub fn along(
+        &self,
+        context: &Context,
+        x: Tensor,
+        axes: &Tensor,
+        keep_dims: bool,
+    ) -> Result<(Tensor, usize)> {
+        let (reduced, shape, count) = plan(x.dims(), axes, keep_dims)?;
+        Ok((self.apply(context, x, &reduced, shape)?, count))
+    }
+
     fn pass(&self, context: &Context, x: &[T], len: usize, inner: usize) -> Result<Tensor> {
         let mut output = context.allocate(T::DTYPE, [x.len() / len])?;
         pieces(context.pool(), output.as_mut_slice()?, rows_piece(inner, len), &|start, totals| {
@@ -150,8 +162,7 @@ impl<T: Element> Fold<T> {
         let keep_dims = spec.attr("keep_dims")?;
         single(move |context| {
             let x = context.take_input(0);
-            let (reduced, shape, count) = plan(x.dims(), context.input(1), keep_dims)?;
-            let mut output = self.apply(context, x, &reduced, shape)?;
+            let (mut output, count) = self.along(context, x, context.input(1), keep_dims)?;
             if let Some(finish) = finish.filter(|_| count != 1) {
                 finish(output.as_mut_slice()?, count);
             }

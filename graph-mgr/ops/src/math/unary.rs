@@ -154,39 +154,13 @@ fn transcendental(ops: &mut Registry) {
     }
     ops.define(
         &map("Erfc"),
-        |spec| typed!(spec, spec.attr("T")?, T: f32 => unary::<T, T>(erfc), f64 => called::<T>(libm::erfc)),
+        |spec| typed!(spec, spec.attr("T")?, T: f32 => unary::<T, T>(math::erfc), f64 => called::<T>(libm::erfc)),
     );
-}
-
-/// The complementary error function without branches, to a relative error of 1e-5 even in its tail.
-/// Exact GELU is made of it.
-#[inline(always)]
-fn erfc(x: f32) -> f32 {
-    /// The Chebyshev interpolant of `ln(erfc(a) / t) + a²` in `t = 1 / (1 + a / 2)`, from 1/7 to 1.
-    const SERIES: [f32; 10] = [
-        0.16221651,
-        -0.77353084,
-        1.3710548,
-        -0.9757169,
-        0.14543767,
-        -0.115397915,
-        0.07304037,
-        0.37888607,
-        0.999499,
-        -1.2654887,
-    ];
-    let t = 1.0 / x.abs().mul_add(0.5, 1.0);
-    let mut series = 0.0f32;
-    for coefficient in &SERIES {
-        series = series.mul_add(t, *coefficient);
-    }
-    let tail = t * math::exp(x.mul_add(-x, series));
-    if x < 0.0 { 2.0 - tail } else { tail }
 }
 
 /// A NaN stays.
 #[inline(always)]
-fn relu<T: Number>(x: T) -> T {
+pub(super) fn relu<T: Number>(x: T) -> T {
     if x < T::ZERO { T::ZERO } else { x }
 }
 

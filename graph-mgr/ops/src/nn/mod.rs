@@ -3,7 +3,6 @@
 mod argmax;
 mod bias;
 mod conv;
-mod fuse;
 pub(crate) mod fused;
 mod norm;
 mod patches;
@@ -24,5 +23,4 @@ pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     resize::define(ops);
     warp::define(ops);
     patches::define(ops);
-    fuse::define(ops);
 }

@@ -111,7 +111,7 @@ impl Pooling {
                     let first = first / channels;
                     vectorize::<T>(
                         #[inline(always)]
-                        || window.fold(x, None, first, y, start, |folded, x, _| fold(folded, x)),
+                        || window.fold(x, first, y, start, &fold),
                     );
                     if let Some(finish) = finish {
                         window.spans(first, y.len() / channels, |at, position, len| {

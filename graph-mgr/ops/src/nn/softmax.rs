@@ -4,12 +4,14 @@ use rondel_simd::Simd;
 
 use crate::support::args::Ints;
 use crate::support::copy::expand;
-use crate::support::number::{Real, floats};
+use crate::support::number::{Real, floats, vectorize};
 use crate::support::prelude::*;
 use crate::support::{pieces, rows_piece};
 
 /// An exponential costs about this many additions.
 const EXP_COST: usize = 8;
+/// The elements that stay in the first cache from one pass to the next.
+const BLOCK: usize = 4096;
 
 pub(super) fn define(ops: &mut Registry) {
     ops.define(
@@ -54,6 +56,7 @@ fn sum<T: Real>(row: &[T]) -> T {
 
 /// Subtracts its maximum from each row. A NaN may be skipped, since it reaches the row's sum
 /// anyway.
+#[inline(always)]
 fn shift<T: Real>(values: &mut [T], classes: usize) {
     for row in values.chunks_exact_mut(classes) {
         let short = || row.iter().fold(T::LEAST, |max, &x| if x > max { x } else { max });
@@ -65,7 +68,7 @@ fn shift<T: Real>(values: &mut [T], classes: usize) {
 }
 
 /// Divides a row by its sum, and returns that.
-#[inline]
+#[inline(always)]
 fn normalise<T: Real>(row: &mut [T]) -> T {
     let total = sum(row);
     let scale = total.recip();
@@ -78,10 +81,17 @@ fn normalise<T: Real>(row: &mut [T]) -> T {
 fn softmax<T: Real>(context: &mut Context) -> Result<Tensor> {
     let (mut x, classes) = logits(context)?;
     pieces(context.pool(), x.as_mut_slice::<T>()?, rows_piece(classes, EXP_COST), &|_, rows| {
-        shift(rows, classes);
-        T::exp_in_place(rows);
-        for row in rows.chunks_exact_mut(classes) {
-            _ = normalise(row);
+        for rows in rows.chunks_mut(BLOCK.next_multiple_of(classes)) {
+            vectorize::<T>(
+                #[inline(always)]
+                || {
+                    shift(rows, classes);
+                    T::exp_in_place(rows);
+                    for row in rows.chunks_exact_mut(classes) {
+                        _ = normalise(row);
+                    }
+                },
+            );
         }
     });
     Ok(x)

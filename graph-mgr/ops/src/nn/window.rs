@@ -26,6 +26,23 @@ impl Axis {
         taps(self.before.saturating_sub(origin)).min(end)..end
     }
 
+    /// Those of some positions at which a tap falls inside the input.
+    #[inline(always)]
+    pub fn seeing(&self, tap: usize, positions: Range<usize>) -> Range<usize> {
+        let reaching = |place: usize| {
+            let distance = place.saturating_sub(tap * self.dilation);
+            if self.stride == 1 { distance } else { distance.div_ceil(self.stride) }
+        };
+        reaching(self.before).max(positions.start)
+            ..reaching(self.before + self.input).min(positions.end)
+    }
+
+    /// How far the windows reach, from the start of the margin before the input.
+    fn reach(&self) -> usize {
+        let starts = self.output.saturating_sub(1).saturating_mul(self.stride);
+        starts.saturating_add((self.taps - 1).saturating_mul(self.dilation)).saturating_add(1)
+    }
+
     /// Where a tap that falls inside the input lies.
     #[inline(always)]
     pub fn source(&self, position: usize, tap: usize) -> usize {
@@ -58,7 +75,7 @@ impl Window {
     }
 
     pub fn inputs(&self) -> usize {
-        self.axes.iter().map(|axis| axis.input).product()
+        self.axes.iter().fold(1, |pixels, axis| axis.input.saturating_mul(pixels))
     }
 
     pub fn taps(&self) -> usize {
@@ -73,6 +90,36 @@ impl Window {
     /// Whether each output pixel sees just its own input pixel.
     pub fn is_pointwise(&self) -> bool {
         self.axes.iter().all(|axis| axis.taps == 1 && axis.stride == 1 && axis.input == axis.output)
+    }
+
+    /// Whether every tap of every window falls inside the input.
+    pub fn is_inside(&self) -> bool {
+        self.axes.iter().all(|axis| axis.before == 0 && axis.reach() <= axis.input)
+    }
+
+    /// The same window over an input that includes the margins.
+    pub fn padded(&self) -> Self {
+        let widen = |axis: Axis| Axis {
+            input: axis.reach().max(axis.before + axis.input),
+            before: 0,
+            ..axis
+        };
+        Self { axes: self.axes.map(widen), ..*self }
+    }
+
+    /// Where an output pixel lies in the batch and along each axis.
+    #[inline(always)]
+    pub fn position(&self, pixel: usize) -> [usize; 4] {
+        let [depth, height, width] = self.axes.map(|axis| axis.output);
+        let line = pixel / width;
+        [line / height / depth, line / height % depth, line % height, pixel % width]
+    }
+
+    /// The input pixel under the first tap at a position, where that falls inside the input.
+    #[inline(always)]
+    pub fn origin(&self, [n, z, y, x]: [usize; 4]) -> usize {
+        let axes = self.axes.iter().zip([z, y, x]);
+        axes.fold(n, |pixel, (axis, at)| pixel * axis.input + axis.source(at, 0))
     }
 
     /// Cuts `pixels` output pixels from `first` on into *spans*: neighbours in a row whose windows
@@ -91,12 +138,7 @@ impl Window {
         let room = (axis.input + axis.before + axis.stride)
             .saturating_sub((axis.taps - 1) * axis.dilation + 1);
         let whole = axis.before.div_ceil(axis.stride)..(room / axis.stride).min(width);
-        let [mut n, mut z, mut y, mut x] = [
-            first / width / height / depth,
-            first / width / height % depth,
-            first / width % height,
-            first % width,
-        ];
+        let [mut n, mut z, mut y, mut x] = self.position(first);
         let mut done = 0;
         while done < pixels {
             let len = if whole.contains(&x) { (whole.end - x).min(pixels - done) } else { 1 };
@@ -169,8 +211,7 @@ impl Window {
     }
 
     /// Sets each channel of the output's pixels in `y`, from `first` on, by folding the input's
-    /// values under its taps into `start`. `fold` also gets the tap's value in `weights`, which has
-    /// one for each tap and channel, or none.
+    /// values under its taps into `start`.
     ///
     /// A block of channels at a time stays in registers. The last block may overlap the one before
     /// it.
@@ -178,22 +219,21 @@ impl Window {
     pub fn fold<T: Copy>(
         &self,
         x: &[T],
-        weights: Option<&[T]>,
         first: usize,
         y: &mut [T],
         start: T,
-        fold: impl Fn(T, T, T) -> T,
+        fold: impl Fn(T, T) -> T,
     ) {
         let channels = self.channels;
         let step = self.step();
-        let mut taps = smallvec::SmallVec::<[(usize, usize); 32]>::new();
+        let mut taps = smallvec::SmallVec::<[usize; 32]>::new();
         self.spans(
             first,
             y.len() / channels,
             #[inline(always)]
             |index, position, len| {
                 taps.clear();
-                self.each_tap(position, |tap, pixel| taps.push((tap * channels, pixel * channels)));
+                self.each_tap(position, |_, pixel| taps.push(pixel * channels));
                 let taps = &taps[..];
                 for at in 0..len {
                     let y = &mut y[(index + at) * channels..][..channels];
@@ -202,14 +242,11 @@ impl Window {
                         ($len:literal) => {{
                             let channel = done.min(channels - $len);
                             let mut folded = [start; $len];
-                            for &(tap, pixel) in taps {
+                            for &pixel in taps {
                                 let from = pixel + at * step + channel;
                                 let x = &x[from..from + $len];
-                                let weights = weights.map_or(x, |weights| {
-                                    &weights[tap + channel..tap + channel + $len]
-                                });
                                 for lane in 0..$len {
-                                    folded[lane] = fold(folded[lane], x[lane], weights[lane]);
+                                    folded[lane] = fold(folded[lane], x[lane]);
                                 }
                             }
                             y[channel..channel + $len].copy_from_slice(&folded);

@@ -4,6 +4,7 @@ mod container;
 mod list;
 mod optimizer;
 pub(crate) mod parts;
+mod products;
 mod stack;
 mod tensor_array;
 mod variable;
@@ -28,4 +29,5 @@ pub(crate) fn define(ops: &mut rondel_kernel::Registry) {
     tensor_array::define(ops);
     list::define(ops);
     variant::define(ops);
+    products::define(ops);
 }

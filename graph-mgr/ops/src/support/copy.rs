@@ -1,15 +1,22 @@
 //! Moving elements without looking at them, so that one copy of the code serves all types of a
 //! size.
 
+use std::ops::Range;
+
+use rondel_device::Pool;
 use rondel_kernel::Context;
 use rondel_status::{Result, ensure};
 use rondel_tensor::{ByteString, DType, Shape, Tensor};
 
 use super::args::{List, joined};
+use super::{pieces, rows_piece};
 
 /// The most strings in a tensor that an op makes. They live outside the device's allocator and its
 /// limit.
 pub(super) const MAX_STRINGS: usize = 1 << 26;
+
+/// A copy of fewer elements is not worth sharing.
+const PARALLEL_ABOVE: usize = 1 << 15;
 
 /// A tensor of numbers, booleans or strings, all of which the caller writes.
 pub fn blank(context: &Context, dtype: DType, shape: Shape) -> Result<Tensor> {
@@ -79,6 +86,33 @@ impl<'a> Mover<'a> {
             Some(16) => Self::Sixteen(cast_slice_mut(to), cast_slice(from)),
             _ => Self::One(to, from),
         })
+    }
+
+    /// Cuts the target into slabs of `slab` elements, and runs `body` on ranges of those, in
+    /// parallel if there are many. The mover that it gets has just that range as its target.
+    pub(crate) fn by_slabs(
+        self,
+        pool: &Pool,
+        slab: usize,
+        body: &(dyn Fn(Range<usize>, &mut Mover) + Sync),
+    ) {
+        /// A copy costs about this many additions for each element.
+        const COST: usize = 4;
+        macro_rules! each {
+            ($($size:ident)*) => {
+                match self {$(
+                    Self::$size(to, from) => pieces(pool, to, rows_piece(slab, COST), &|start, to| {
+                        body(start / slab..(start + to.len()) / slab, &mut Mover::$size(to, from));
+                    }),
+                )*}
+            };
+        }
+        each!(One Two Four Eight Sixteen Strings);
+    }
+
+    /// Sets the target to zeros or empty strings.
+    pub(crate) fn clear(&mut self) {
+        on_slices!(self, to, _from => to.fill(Default::default()));
     }
 
     /// Copies `len` elements, which must lie inside both tensors.
@@ -222,7 +256,21 @@ pub fn extract(context: &Context, from: &Tensor, layout: &Layout, shape: Shape) 
         };
     }
     let mut to = blank(context, from.dtype(), shape.clone())?;
-    Mover::new(&mut to, from)?.copy(&dense, layout, &shape);
+    let mut mover = Mover::new(&mut to, from)?;
+    // Slabs that shared cache lines of the source would each read all of those.
+    let outermost = shape.iter().position(|&size| size > 1);
+    match outermost
+        .filter(|&axis| count > PARALLEL_ABOVE && layout.strides[axis].unsigned_abs() >= 16)
+    {
+        Some(axis) => mover.by_slabs(context.pool(), count / shape[axis], &|slabs, mover| {
+            let mut layout = layout.clone();
+            let mut shape = shape.clone();
+            layout.skip(axis, slabs.start);
+            shape[axis] = slabs.len();
+            mover.copy(&dense, &layout, &shape);
+        }),
+        None => mover.copy(&dense, layout, &shape),
+    }
     Ok(to)
 }
 

@@ -4,6 +4,7 @@ pub mod args;
 pub mod cast;
 pub mod combine;
 pub mod copy;
+pub(crate) mod lanes;
 pub(crate) mod number;
 pub mod philox;
 pub mod source;
@@ -11,11 +12,12 @@ pub mod strings;
 pub mod values;
 
 use std::borrow::Cow;
+use std::sync::OnceLock;
 
 use rondel_device::Pool;
 use rondel_kernel::{Context, Kernel, kernel};
 use rondel_status::Result;
-use rondel_tensor::Tensor;
+use rondel_tensor::{Element, Tensor};
 
 /// What nearly every module needs.
 pub mod prelude {
@@ -67,6 +69,31 @@ pub(crate) fn pieces<T: Send>(
         len if len <= piece => body(0, data),
         _ => pool.for_each_chunk(data, piece, body),
     }
+}
+
+/// Takes the first index of a piece, the piece, and scratch memory.
+type ScratchTask<'a, T> = dyn Fn(usize, &mut [T], &mut [T]) + Sync + 'a;
+
+/// Like [`pieces`], but each also gets `scratch` elements of its own, with any contents.
+pub(crate) fn pieces_with_scratch<T: Element>(
+    context: &Context,
+    data: &mut [T],
+    piece: usize,
+    scratch: usize,
+    body: &ScratchTask<T>,
+) -> Result<()> {
+    let device = context.device();
+    let run = |start, piece: &mut [T]| {
+        body(start, piece, device.allocate(T::DTYPE, [scratch].into())?.as_mut_slice()?);
+        Ok(())
+    };
+    let failure = OnceLock::new();
+    pieces(context.pool(), data, piece, &|start, piece| {
+        if let Err(error) = run(start, piece) {
+            _ = failure.set(error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
 }
 
 /// A number for each channel, repeated if there are so few that a loop along them would not fill

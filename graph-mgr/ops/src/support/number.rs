@@ -2,7 +2,6 @@
 
 use std::ops::{AddAssign, MulAssign, SubAssign};
 
-use rondel_gemm::{Matrix, MatrixMut};
 use rondel_graph::ArgType;
 use rondel_kernel::{Kernel, KernelSpec, kernel};
 use rondel_simd::Accumulator;
@@ -24,13 +23,10 @@ pub(crate) trait Number: Element + Accumulator {
     const ONE: Self;
 
     fn from_f64(value: f64) -> Self;
-
-    /// Sets `output` to `a b`, or adds that to it, on this thread.
-    fn multiply(output: &mut MatrixMut<Self>, a: Matrix<Self>, b: Matrix<Self>, accumulate: bool);
 }
 
 macro_rules! number {
-    ($multiply:path: $($type:ty),*) => {$(
+    ($($type:ty),*) => {$(
         impl Number for $type {
             const ONE: Self = 1 as Self;
 
@@ -38,41 +34,15 @@ macro_rules! number {
             fn from_f64(value: f64) -> Self {
                 value as Self
             }
-
-            fn multiply(output: &mut MatrixMut<Self>, a: Matrix<Self>, b: Matrix<Self>, accumulate: bool) {
-                $multiply(output, a, b, accumulate);
-            }
         }
     )*};
 }
 
-number!(rondel_gemm::multiply: f32, f64);
-number!(multiply_plainly: i32, i64, u64);
-
-/// The product of integers, by its definition.
-pub(crate) fn multiply_plainly<T: Number>(
-    output: &mut MatrixMut<T>,
-    a: Matrix<T>,
-    b: Matrix<T>,
-    accumulate: bool,
-) {
-    for i in 0..output.rows() {
-        let row = output.row(i);
-        if !accumulate {
-            row.fill(T::ZERO);
-        }
-        for step in 0..a.columns() {
-            let factor = *a.get(i, step);
-            for (j, sum) in row.iter_mut().enumerate() {
-                *sum = sum.plus(factor.times(*b.get(step, j)));
-            }
-        }
-    }
-}
+number!(f32, f64, i32, i64, u64);
 
 /// A floating-point [`Number`].
 pub(crate) trait Real:
-    Number + num_traits::Float + AddAssign + SubAssign + MulAssign
+    Number + num_traits::Float + rondel_gemm::Float + AddAssign + SubAssign + MulAssign
 {
     fn exp_in_place(values: &mut [Self]);
 

@@ -2,14 +2,18 @@
 //! matrix product.
 
 use rondel_device::Pool;
+use rondel_gemm::{Stencil, Tap};
+use smallvec::SmallVec;
 
 use super::geometry::Conv;
-use crate::nn::fused::Epilogue;
-use crate::support::number::{Real, vectorize};
-use crate::support::{pieces, rows_piece};
+use crate::math::gemm::{MatrixMut, Step, steps_at};
+use crate::support::copy::expand;
+use crate::support::number::Real;
+use crate::support::prelude::*;
+use crate::support::{GRAIN, pieces, rows_piece};
 
-/// Adds the products of `a` and `b` to `sums`. The shortest of the three repeats each element
-/// `times`.
+/// Adds the products of `a` and `b` to `sums`. The shorter of `sums` and `a` repeats each
+/// element `times`.
 #[inline(always)]
 fn add_products<T: Real>(sums: &mut [T], a: &[T], b: &[T], times: usize) {
     if times == 1 {
@@ -28,44 +32,54 @@ fn add_products<T: Real>(sums: &mut [T], a: &[T], b: &[T], times: usize) {
 }
 
 pub(super) fn forward<T: Real>(
-    pool: &Pool,
+    context: &Context,
     conv: &Conv,
-    x: &[T],
-    filter: &[T],
+    x: &Tensor,
+    weights: &[T],
     y: &mut [T],
-    epilogue: &Epilogue<T>,
-) {
+    steps: &[Step<T>],
+) -> Result<()> {
     let window = &conv.window;
-    let channels = conv.groups;
     let filters = conv.filters;
-    let times = filters / channels;
-    pieces(pool, y, rows_piece(filters, window.taps() / 4), &|start, y| {
-        let first = start / filters;
-        if times == 1 {
-            vectorize::<T>(
-                #[inline(always)]
-                || {
-                    window.fold(x, Some(filter), first, y, T::ZERO, |sum, x, weight| {
-                        sum + x * weight
-                    });
-                },
-            );
-        } else {
-            y.fill(T::ZERO);
-            window.each_pixel(first, y.len() / filters, |at, position| {
-                let y = &mut y[at * filters..][..filters];
-                window.each_tap(position, |tap, pixel| {
-                    add_products(
-                        y,
-                        &x[pixel * channels..][..channels],
-                        &filter[tap * filters..][..filters],
-                        times,
-                    );
-                });
-            });
+    // Each filter gets an input channel of its own.
+    let channels = x.clone().reshape([x.len(), 1])?;
+    let x = expand(context, &channels, &[x.len(), filters / conv.groups].into())?;
+    let x = x.as_slice()?;
+    let [depth, height, width] = &window.axes;
+    let stride = width.stride.saturating_mul(filters);
+    // A line is cut only if it is long.
+    let unit = if width.output * filters <= GRAIN { width.output * filters } else { filters };
+    pieces(context.pool(), y, rows_piece(unit, window.taps() / 2), &|start, y| {
+        let mut pixel = start / filters;
+        let pixels = y.len() / filters;
+        let mut rest = MatrixMut::new(y, pixels, filters);
+        let mut taps = SmallVec::<[Tap; 64]>::new();
+        while rest.rows() > 0 {
+            let [item, z, y, first] = window.position(pixel);
+            let mut line = rest.split_off_rows(width.output - first);
+            taps.clear();
+            for i in depth.inside(z) {
+                for j in height.inside(y) {
+                    let row = (item * depth.input + depth.source(z, i)) * height.input
+                        + height.source(y, j);
+                    for k in 0..width.taps {
+                        let seen = width.seeing(k, first..first + line.rows());
+                        if !seen.is_empty() {
+                            taps.push(Tap {
+                                input: (row * width.input + width.source(seen.start, k)) * filters,
+                                weight: ((i * height.taps + j) * width.taps + k) * filters,
+                                rows: seen.start - first..seen.end - first,
+                            });
+                        }
+                    }
+                }
+            }
+            let steps = &steps_at(steps, pixel, 0);
+            Stencil { input: x, stride, weights, taps: &taps, steps }.write(&mut line);
+            pixel += line.rows();
         }
-        epilogue.apply(start, y);
     });
+    Ok(())
 }
 
 pub(super) fn input_gradient<T: Real>(

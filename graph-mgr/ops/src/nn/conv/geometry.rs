@@ -11,3 +11,9 @@ pub(super) struct Conv {
     /// The output's channels.
     pub filters: usize,
 }
+
+impl Conv {
+    pub fn is_depthwise(&self) -> bool {
+        self.groups == self.window.channels && self.groups > 1
+    }
+}

@@ -1,10 +1,14 @@
 //! The ops of convolutions and their gradients: their signatures and shapes.
 
 mod depthwise;
+mod forward;
 mod geometry;
+mod margins;
 mod tiles;
+mod winograd;
 
 use self::geometry::Conv;
+use self::winograd::Winograd;
 use super::fused::Fusion;
 use super::sliding::Sliding;
 use crate::support::number::{Real, as_doubles, floats};
@@ -101,20 +105,26 @@ fn make_for<T: Real>(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
     let fusion = Fusion::new(spec)?;
     let depthwise = spec.node().op().contains("Depthwise");
     single(move |context| {
-        let (conv, [first, second], mut result) = prepare(context, &sliding, depthwise, unknown)?;
+        let (conv, [first, second], shape) = prepare(context, &sliding, depthwise, unknown)?;
+        if unknown == Unknown::Output {
+            let result = match Winograd::new(&conv).filter(|_| T::DTYPE == DType::F32) {
+                Some(winograd) => fusion.run(context, shape, |y, steps| {
+                    winograd.forward(context, first.as_slice()?, &second, y, steps)
+                }),
+                None => fusion.run::<T>(context, shape, |y, steps| {
+                    conv.forward(context, &first, &second, y, steps)
+                }),
+            };
+            return sliding.format.restore(context, result?);
+        }
+        let mut result = context.zeros(T::DTYPE, shape)?;
         let first = first.as_slice::<T>()?;
         let second = second.as_slice::<T>()?;
-        let shape = result.shape().clone();
         let values = result.as_mut_slice::<T>()?;
         match unknown {
-            Unknown::Output => {
-                let epilogue = fusion.bind(context, &shape)?;
-                conv.forward(context, first, second, values, &epilogue)?;
-                result = epilogue.finish(context, result)?;
-            }
             _ if first.is_empty() || second.is_empty() || values.is_empty() => {}
             Unknown::Input => conv.input_gradient(context, first, second, values)?,
-            Unknown::Filter => conv.filter_gradient(context, first, second, values)?,
+            _ => conv.filter_gradient(context, first, second, values)?,
         }
         if unknown == Unknown::Filter {
             Ok(result)
@@ -124,14 +134,13 @@ fn make_for<T: Real>(spec: &KernelSpec, rank: usize, unknown: Unknown) -> Made {
     })
 }
 
-/// Checks the shapes. Returns the two known tensors, and room for the third, which for a gradient
-/// holds zeros.
+/// Checks the shapes. Returns the two known tensors, and the shape of the third.
 fn prepare(
     context: &Context,
     sliding: &Sliding,
     depthwise: bool,
     unknown: Unknown,
-) -> Result<(Conv, [Tensor; 2], Tensor)> {
+) -> Result<(Conv, [Tensor; 2], Shape)> {
     // The unknown's shape is given by a vector of sizes, or by a tensor like it.
     let shape_in = |index: usize| match context.input(index) {
         sizes if sizes.dtype().is_integer() => args::shape(sizes),
@@ -173,20 +182,13 @@ fn prepare(
     );
     let conv = Conv { window, groups, filters: if depthwise { depth * count } else { count } };
     let output = conv.window.output_shape(conv.filters)?;
-    let dtype = context.input(usize::from(unknown == Unknown::Input)).dtype();
     if unknown == Unknown::Output {
-        return Ok((
-            conv,
-            [format.read(context, 0)?, context.input(1).clone()],
-            context.allocate(dtype, output)?,
-        ));
+        return Ok((conv, [format.read(context, 0)?, context.input(1).clone()], output));
     }
     let gradient = format.read(context, 2)?;
     args::expect_shape(&gradient, "the output's gradient", &output)?;
     Ok(match unknown {
-        Unknown::Input => {
-            (conv, [context.input(1).clone(), gradient], context.zeros(dtype, input)?)
-        }
-        _ => (conv, [format.read(context, 0)?, gradient], context.zeros(dtype, filter)?),
+        Unknown::Input => (conv, [context.input(1).clone(), gradient], input),
+        _ => (conv, [format.read(context, 0)?, gradient], filter),
     })
 }

@@ -1,16 +1,18 @@
-//! Convolutions as matrix products.
+//! The gradients of convolutions as matrix products.
 //!
 //! A tile of output pixels at a time has its windows copied out as *patches*, the rows of a matrix
-//! that the filter multiplies. So scratch memory stays near the size of the second cache, whatever
+//! that is multiplied. So scratch memory stays near the size of the second cache, whatever
 //! the input's size.
+
+use rondel_gemm::multiply;
 
 use super::depthwise;
 use super::geometry::Conv;
-use crate::math::gemm::{Matrix, MatrixMut, multiply_on};
-use crate::nn::fused::Epilogue;
+use crate::math::gemm::{Matrix, MatrixMut};
+use crate::nn::window::Window;
 use crate::support::args::List;
 use crate::support::number::Real;
-use crate::support::pieces;
+use crate::support::pieces_with_scratch;
 use crate::support::prelude::*;
 
 /// The elements in a tile of patches, and the fewest pixels that pay for reading the filter once.
@@ -39,14 +41,7 @@ fn copy_run<T: Copy>(to: &mut [T], from: &[T]) {
     }
 }
 
-/// Takes the start of a piece, the piece, and scratch memory.
-type Task<'a, T> = dyn Fn(usize, &mut [T], &mut [T]) + Sync + 'a;
-
 impl Conv {
-    fn is_depthwise(&self) -> bool {
-        self.groups == self.window.channels && self.groups > 1
-    }
-
     /// The length of a patch, and the pixels in a tile out of `pixels`.
     fn sizes(&self, pixels: usize) -> (usize, usize) {
         let patch = self.window.taps() * (self.window.channels / self.groups);
@@ -73,18 +68,18 @@ impl Conv {
     /// Visits the runs that the patch at a position takes from the input: the start of each in
     /// both, and its length.
     #[inline(always)]
-    fn runs(
+    pub fn runs(
         &self,
+        window: &Window,
         position: [usize; 4],
         group: usize,
         depth: usize,
         mut visit: impl FnMut(usize, usize, usize),
     ) {
-        let Self { window, groups, .. } = self;
         let dilation = window.axes[2].dilation;
         window.lines(position, |tap, pixel, count| {
             let (runs, len) =
-                if *groups == 1 && dilation == 1 { (1, count * depth) } else { (count, depth) };
+                if self.groups == 1 && dilation == 1 { (1, count * depth) } else { (count, depth) };
             for run in 0..runs {
                 visit(
                     (tap + run) * depth,
@@ -96,7 +91,7 @@ impl Conv {
     }
 
     /// The patches of some pixels, in `scratch` unless the input already is that matrix.
-    fn patches<'a, T: Real>(
+    pub fn patches<'a, T: Real>(
         &self,
         x: &'a [T],
         first: usize,
@@ -118,80 +113,13 @@ impl Conv {
             if window.taps_inside(position) < taps {
                 patches.fill(T::ZERO);
             }
-            self.runs(position, group, depth, |to, from, len| {
+            self.runs(window, position, group, depth, |to, from, len| {
                 for at in 0..count {
                     copy_run(&mut patches[at * patch + to..][..len], &x[at * step + from..][..len]);
                 }
             });
         });
         Matrix::new(scratch, pixels, patch)
-    }
-
-    /// Runs `body` on pieces of `data` in parallel, each with `scratch` elements of its own.
-    fn tasks<T: Real>(
-        context: &Context,
-        data: &mut [T],
-        piece: usize,
-        scratch: usize,
-        body: &Task<T>,
-    ) -> Result<()> {
-        let device = context.device();
-        let failure = std::sync::OnceLock::new();
-        pieces(context.pool(), data, piece, &|start, piece| {
-            let scratch = device.allocate(T::DTYPE, [scratch].into());
-            if let Err(error) =
-                scratch.and_then(|mut it| it.as_mut_slice().map(|it| body(start, piece, it)))
-            {
-                _ = failure.set(error);
-            }
-        });
-        failure.into_inner().map_or(Ok(()), Err)
-    }
-
-    pub fn forward<T: Real>(
-        &self,
-        context: &Context,
-        x: &[T],
-        filter: &[T],
-        y: &mut [T],
-        epilogue: &Epilogue<T>,
-    ) -> Result<()> {
-        if y.is_empty() {
-            return Ok(());
-        }
-        if self.is_depthwise() {
-            depthwise::forward(context.pool(), self, x, filter, y, epilogue);
-            return Ok(());
-        }
-        let pool = context.pool();
-        let pixels = y.len() / self.filters;
-        let (patch, tile) = self.sizes(pixels);
-        let (tile, scratch) = if self.window.is_pointwise() {
-            (if self.groups == 1 { pixels } else { tile }, 0)
-        } else {
-            (tile, tile.saturating_mul(patch))
-        };
-        Self::tasks(context, y, tile * self.filters, scratch, &|start, y, scratch| {
-            let first = start / self.filters;
-            let pixels = y.len() / self.filters;
-            if self.groups == 1 {
-                let patches = self.patches(x, first, pixels, 0, scratch);
-                let filter = self.columns(filter, 0);
-                return multiply_on(pool, y, patches, filter, &|at, values| {
-                    epilogue.apply(start + at, values);
-                });
-            }
-            for group in 0..self.groups {
-                let patches = self.patches(x, first, pixels, group, scratch);
-                T::multiply(
-                    &mut self.columns_mut(y, group),
-                    patches,
-                    self.columns(filter, group),
-                    false,
-                );
-            }
-            epilogue.apply(start, y);
-        })
     }
 
     pub fn input_gradient<T: Real>(
@@ -211,7 +139,7 @@ impl Conv {
         let (patch, tile) = self.sizes(dy.len() / self.filters);
         let step = self.window.step();
         let depth = self.window.channels / self.groups;
-        Self::tasks(
+        pieces_with_scratch(
             context,
             dx,
             (tile / outputs).max(1) * item,
@@ -227,10 +155,10 @@ impl Conv {
                     let dy =
                         self.columns(&dy[first * self.filters..][..pixels * self.filters], group);
                     let filter = self.columns(filter, group).transposed();
-                    T::multiply(&mut MatrixMut::new(scratch, pixels, patch), dy, filter, false);
+                    multiply(&mut MatrixMut::new(scratch, pixels, patch), dy, filter, false);
                     self.window.spans(first, pixels, |index, position, count| {
                         let mut runs = List::new();
-                        self.runs(position, group, depth, |from, to, len| {
+                        self.runs(&self.window, position, group, depth, |from, to, len| {
                             runs.push((from, to - start, len));
                         });
                         for at in 0..count {
@@ -261,7 +189,7 @@ impl Conv {
         let (patch, tile) = self.sizes(pixels);
         let share = pixels.div_ceil(tile).div_ceil(FILTER_PARTS) * tile;
         let mut parts = context.zeros(T::DTYPE, [pixels.div_ceil(share), size])?;
-        Self::tasks(
+        pieces_with_scratch(
             context,
             parts.as_mut_slice()?,
             size,
@@ -286,7 +214,7 @@ impl Conv {
                     let dy =
                         self.columns(&dy[first * self.filters..][..pixels * self.filters], group);
                     let patches = self.patches(x, first, pixels, group, scratch).transposed();
-                    T::multiply(&mut self.columns_mut(sum, group), patches, dy, true);
+                    multiply(&mut self.columns_mut(sum, group), patches, dy, true);
                 }
             },
         )?;

@@ -1,0 +1,52 @@
+//! Loops over runs that may be only a few vectors long.
+
+/// The elements in the widest vector.
+pub(crate) const LANES: usize = 16;
+
+/// Sets each element of `output` to a function of those of the inputs, which are at least as long.
+///
+/// It goes by single vectors, since the compiler's own loop takes several at a time and is slow on
+/// what is left. The last vector may overlap the one before it.
+#[inline(always)]
+pub(crate) fn zip<const N: usize>(
+    output: &mut [f32],
+    mut inputs: [&[f32]; N],
+    f: impl Fn([f32; N]) -> f32,
+) {
+    let len = output.len();
+    for input in &mut inputs {
+        *input = &input[..len];
+    }
+    let mut start = 0;
+    while start < len && len - start >= LANES {
+        span::<N, LANES>(output, inputs, start, &f);
+        start += LANES;
+    }
+    if len < LANES {
+        (0..len).for_each(|at| span::<N, 1>(output, inputs, at, &f));
+    } else if start < len {
+        span::<N, LANES>(output, inputs, len - LANES, &f);
+    }
+}
+
+#[inline(always)]
+fn span<const N: usize, const LEN: usize>(
+    output: &mut [f32],
+    inputs: [&[f32]; N],
+    start: usize,
+    f: &impl Fn([f32; N]) -> f32,
+) {
+    let mut vectors = [[0.0; LEN]; N];
+    for (vector, input) in vectors.iter_mut().zip(inputs) {
+        vector.copy_from_slice(&input[start..][..LEN]);
+    }
+    for (lane, result) in output[start..][..LEN].iter_mut().enumerate() {
+        let mut operands = [0.0; N];
+        for (operand, vector) in operands.iter_mut().zip(&vectors) {
+            *operand = vector[lane];
+        }
+        *result = f(operands);
+    }
+    // Without this barrier the optimiser vectorises across spans, with gathers.
+    std::hint::black_box(());
+}
