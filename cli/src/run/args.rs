@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use rondel_records::Source;
 
 use crate::devices::GraphArgs;
 
@@ -22,9 +23,19 @@ pub struct Args {
     /// The number of steps [default: 1, or all the batches].
     #[arg(long, value_name = "N", help_heading = "Steps")]
     pub steps: Option<u64>,
-    /// A tensor's value, from a `.npy` or `.npz` file.
-    #[arg(long, value_name = "TENSOR=FILE", value_parser = OsStringValueParser::new().try_map(parse_feed), help_heading = "Steps")]
-    pub feed: Vec<(String, PathBuf)>,
+    /// A tensor's value: a file, a folder, or JSON such as `x=[[1,2]]`. A file alone feeds all the
+    /// inputs that it has columns, keys or arrays for.
+    ///
+    /// A file is `.npy`, `.npz`, `.csv`, `.tsv`, `.json`, `.jsonl`, `.txt` (a row on each line) or
+    /// TFRecord. Any other file, and each file of a folder, is one string of bytes.
+    ///
+    /// `FILE#NAME` takes that column, key or array, and `FILE#A,B` several columns.
+    ///
+    /// `FORMAT:FILE` says how to read a file, or `-` for standard input: `npy`, `csv`, `json`,
+    /// `jsonl`, `lines`, `tfrecord`, `bytes`, `rows` (each row of a CSV file below its header, as one
+    /// string) or `files` (a list of paths).
+    #[arg(long, value_name = "[TENSOR=]DATA", value_parser = OsStringValueParser::new().try_map(parse_feed), help_heading = "Steps")]
+    pub feed: Vec<FeedArg>,
     /// A node to run in each step.
     #[arg(long, value_name = "NODE", help_heading = "Steps")]
     pub target: Vec<String>,
@@ -54,7 +65,8 @@ pub struct Args {
     #[arg(long, value_name = "TENSOR", requires = "feed", help_heading = "Data")]
     pub last: Vec<String>,
 
-    /// Write the fetches to this `.npz`, `.npy` or `.json` file. `-` is JSON on standard output.
+    /// Write the fetches to this `.npz`, `.npy`, `.json`, `.jsonl` or `.csv` file. Standard output is
+    /// `-` for JSON, `jsonl:-` or `csv:-`.
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub out: Option<PathBuf>,
     /// A tensor to show from every step, while the run goes on.
@@ -77,11 +89,26 @@ pub struct Args {
     pub restore: Option<PathBuf>,
 }
 
-fn parse_feed(word: OsString) -> Result<(String, PathBuf), &'static str> {
+#[derive(Clone)]
+pub struct FeedArg {
+    /// Without one, the source names the inputs that it feeds.
+    pub tensor: Option<String>,
+    pub source: Source,
+}
+
+fn parse_feed(word: OsString) -> Result<FeedArg, &'static str> {
+    // Paths and literals may hold an `=` too.
+    let source = Source::parse(&word);
+    if source.exists() {
+        return Ok(FeedArg { tensor: None, source });
+    }
     let mut parts = word.as_bytes().splitn(2, |&byte| byte == b'=').filter(|part| !part.is_empty());
     match (parts.next().map(str::from_utf8), parts.next()) {
-        (Some(Ok(tensor)), Some(file)) => Ok((tensor.into(), OsStr::from_bytes(file).into())),
-        _ => Err("expected TENSOR=FILE.npy"),
+        (Some(Ok(tensor)), Some(data)) => {
+            let source = Source::parse(OsStr::from_bytes(data));
+            Ok(FeedArg { tensor: Some(tensor.into()), source })
+        }
+        _ => Err("expected TENSOR=FILE, TENSOR=VALUE, or a file that exists"),
     }
 }
 

@@ -3,14 +3,15 @@
 use std::sync::OnceLock;
 
 use rondel_graph_mgr::{Callable, StepOptions};
-use rondel_npy::{Array, Chunks};
+use rondel_npy::Chunks;
 use rondel_status::{Result, ResultExt, bail, ensure};
 use rondel_sync::CancelToken;
-use rondel_tensor::{DType, Tensor};
+use rondel_tensor::{DType, Shape, Tensor};
 
 use super::args::Args;
 use super::batches::Batches;
 use super::digest;
+use super::inputs::Inputs;
 
 pub struct Data {
     feeds: Vec<Feed>,
@@ -24,22 +25,36 @@ pub struct Data {
 pub struct Feed {
     pub name: String,
     /// The file from which each step takes its rows, unless the feed is given whole.
-    pub batched: Option<Array>,
+    pub batched: Option<rondel_records::Feed>,
+    /// Whether a step gets its one row as a scalar.
+    is_by_row: bool,
 }
 
 impl Data {
-    pub fn open(args: &Args) -> Result<Self> {
+    pub fn open(args: &Args, mut inputs: Inputs<'_>) -> Result<Self> {
+        if args.batch == Some(1) {
+            inputs.allow_rows_for_scalars();
+        }
         let mut feeds = Vec::new();
         let mut values = Vec::new();
-        for (name, file) in &args.feed {
-            let context = || format!("the feed '{name}'");
-            let array = Array::open_preferring(file, name).context(context)?;
-            let is_batched = args.batch.is_some() && array.shape().rank() > 0;
-            values.push(if is_batched { array.rows(0..0) } else { array.read() }.context(context)?);
-            feeds.push(Feed { name: name.clone(), batched: is_batched.then_some(array) });
+        for (name, file) in inputs.open(&args.feed)? {
+            let is_batched = args.batch.is_some() && file.shape().rank() > 0;
+            let is_by_row = file.shape().rank() == 1 && inputs.is_by_row(&name);
+            let value = match (is_batched, is_by_row) {
+                (_, true) => Tensor::zeros(file.dtype(), Shape::SCALAR),
+                (true, false) => file.take(&[]),
+                (false, false) => file.read(),
+            };
+            values.push(value.context(|| format!("the feed '{name}'"))?);
+            feeds.push(Feed { name, batched: is_batched.then_some(file), is_by_row });
         }
         let batches = args.batch.map(|size| batches(args, &feeds, size as usize)).transpose()?;
         Ok(Self { feeds, values, batches, digests: OnceLock::new() })
+    }
+
+    /// Whether the steps take rows as scalars, so that their fetches have no axis for rows either.
+    pub fn is_by_row(&self) -> bool {
+        self.feeds.iter().any(|feed| feed.is_by_row)
     }
 
     pub fn feeds(&self) -> &[Feed] {
@@ -88,6 +103,9 @@ impl Data {
         for (feed, value) in self.feeds.iter().zip(&mut self.values) {
             if let Some(file) = &feed.batched {
                 *value = file.take(own).context(|| format!("the feed '{}'", feed.name))?;
+                if feed.is_by_row {
+                    *value = value.view(0, Shape::SCALAR)?;
+                }
             }
         }
         Ok(rows)

@@ -10,8 +10,8 @@ mod compare;
 mod data;
 mod digest;
 mod effects;
+mod inputs;
 mod interrupt;
-mod json;
 mod monitor;
 mod naming;
 mod output;
@@ -123,7 +123,8 @@ fn run(
         announce(&workload, &schedule, epoch.as_ref());
     }
 
-    let results = Results::new(&fetches, &reports, epoch, output.as_ref());
+    let results =
+        Results::new(&fetches, &reports, epoch, output.as_ref(), workload.data.is_by_row());
     let saving = args.save.as_deref().zip(identity.as_ref());
     let saving = saving.map(|(prefix, identity)| Saving { prefix, identity });
     Steps { args, process, interrupt, options, workload, schedule, results, saving }.run()

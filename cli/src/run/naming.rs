@@ -14,10 +14,10 @@ pub fn signature<'a>(args: &'a Args, model: &Model) -> Outcome<Option<&'a str>> 
     if let Some(name) = &args.signature {
         return Ok(Some(name));
     }
-    let inputs = Vec::from_iter(args.feed.iter().map(|(name, _)| name));
+    let inputs = Vec::from_iter(args.feed.iter().filter_map(|feed| feed.tensor.as_ref()));
     let outputs = Vec::from_iter(args.fetch.iter().chain(&args.watch));
     let asks_nothing = outputs.is_empty() && args.target.is_empty();
-    if asks_nothing && inputs.is_empty() && (args.save.is_some() || !args.init.is_empty()) {
+    if asks_nothing && args.feed.is_empty() && (args.save.is_some() || !args.init.is_empty()) {
         return Ok(None);
     }
     let Some(default) = model.signatures.get(DEFAULT_SIGNATURE) else {

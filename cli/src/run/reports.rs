@@ -17,6 +17,10 @@ pub fn decide(args: &Args, workload: &Workload) -> Result<Vec<Report>> {
         let is_both = args.join.contains(name) && args.last.contains(name);
         ensure!(!is_both, InvalidArgument, "'{name}' is given to both --join and --last");
     }
+    if workload.data.is_by_row() {
+        let report = |name| if args.last.contains(name) { Report::Last } else { Report::Joined };
+        return Ok(fetches.iter().map(report).collect());
+    }
     let batches = workload.data.batches().filter(|batches| !batches.are_whole_files());
     let Some(batches) = batches.filter(|_| !fetches.is_empty()) else {
         return Ok(vec![Report::Last; fetches.len()]);

@@ -17,6 +17,8 @@ pub struct Results<'a> {
     output: Option<&'a Output>,
     /// Present if a fetch is joined.
     epoch: Option<LastEpoch>,
+    /// Whether a step's value of a joined fetch is a single row, with no axis for rows.
+    is_by_row: bool,
 }
 
 struct Fetch<'a> {
@@ -40,6 +42,7 @@ impl<'a> Results<'a> {
         reports: &[Report],
         epoch: Option<LastEpoch>,
         output: Option<&'a Output>,
+        is_by_row: bool,
     ) -> Self {
         let fetch = |(name, &report): (&'a String, _)| Fetch {
             name,
@@ -47,7 +50,7 @@ impl<'a> Results<'a> {
             row_shape: None,
             value: Value::Pending,
         };
-        Self { fetches: names.iter().zip(reports).map(fetch).collect(), output, epoch }
+        Self { fetches: names.iter().zip(reports).map(fetch).collect(), output, epoch, is_by_row }
     }
 
     /// Takes what the step at `position` fetched for these `rows` of the files. Every step is
@@ -59,6 +62,13 @@ impl<'a> Results<'a> {
         rows: &[usize],
         fetched: Vec<Tensor>,
     ) -> Result<()> {
+        if let Some(output) = self.output {
+            let joined_rows = self.epoch.as_ref().map(|epoch| epoch.row_count);
+            output.check_rows(self.fetches.iter().zip(&fetched).map(|(fetch, value)| {
+                let is_joined = fetch.report == Report::Joined;
+                (fetch.name, if is_joined { joined_rows } else { value.dims().first().copied() })
+            }))?;
+        }
         for (fetch, value) in self.fetches.iter_mut().zip(fetched) {
             if let Some(output) = self.output.filter(|_| is_last || fetch.report == Report::Joined)
             {
@@ -66,7 +76,7 @@ impl<'a> Results<'a> {
             }
             match (fetch.report, &self.epoch) {
                 (Report::Joined, Some(epoch)) => {
-                    let batch = fetch.as_rows(value, rows.len())?;
+                    let batch = fetch.as_rows(value, rows.len(), self.is_by_row)?;
                     if position >= epoch.start {
                         let joined = fetch.join(&batch, rows, epoch, self.output);
                         joined.context(|| format!("keeping the rows of '{}'", fetch.name))?;
@@ -104,10 +114,10 @@ impl<'a> Results<'a> {
 
 impl Fetch<'_> {
     /// Checks that `value` has `count` rows, each like those of the earlier batches.
-    fn as_rows(&mut self, mut value: Tensor, count: usize) -> Result<Tensor> {
+    fn as_rows(&mut self, mut value: Tensor, count: usize, is_row: bool) -> Result<Tensor> {
         let name = self.name;
         // A `Squeeze` without axes drops that of the rows too, if a short batch has only one.
-        if count == 1 && self.row_shape.as_ref() == Some(value.shape()) {
+        if is_row || count == 1 && self.row_shape.as_ref() == Some(value.shape()) {
             let mut shape = value.shape().clone();
             shape.insert(0, 1);
             value = value.reshape(shape)?;

@@ -40,7 +40,8 @@ impl Identity {
 
         // A scalar, such as a learning rate, may change on the way.
         let feeds = workload.data.feeds().iter().zip(workload.data.values()).zip(digests);
-        let with_rows = feeds.filter(|((_, value), _)| value.rank() > 0);
+        let with_rows =
+            feeds.filter(|((feed, value), _)| feed.batched.is_some() || value.rank() > 0);
         let mut data =
             Vec::from_iter(with_rows.map(|((feed, _), digest)| format!("{}={digest}", feed.name)));
         if args.target.is_empty() && workload.signature.is_none() {

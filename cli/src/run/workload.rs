@@ -13,6 +13,7 @@ use rondel_tensor::{DType, Tensor};
 
 use super::args::Args;
 use super::data::Data;
+use super::inputs::Inputs;
 use super::{compare, naming};
 use crate::failure::Outcome;
 use crate::processes::Process;
@@ -46,7 +47,7 @@ impl Workload {
         }
         let mut model = args.graph.load()?;
         let signature = naming::signature(args, &model)?;
-        let mut data = Data::open(args)?;
+        let mut data = Data::open(args, Inputs::of(&model, signature))?;
         if let Some(job) = process.job() {
             compare::files(args, &model, &data, job, interrupt)?;
         }
@@ -58,7 +59,7 @@ impl Workload {
         let watched = watched_tensors(&model, signature, &args.watch)?;
         let watcher = add_watcher(&mut model, &watched);
         let mut session = args.graph.session(args.graph.runtime(&model, process)?).open(model)?;
-        declare_rows(&mut session, args, &data);
+        declare_rows(&mut session, args, &data)?;
 
         let definition = signature.map(|name| session.signature(name).cloned()).transpose()?;
         let mut fetches = Vec::new();
@@ -151,7 +152,12 @@ impl Workload {
 }
 
 /// Tells the replicas what the options say of rows. A wrong name gets a better error later.
-fn declare_rows(session: &mut Session, args: &Args, data: &Data) {
+fn declare_rows(session: &mut Session, args: &Args, data: &Data) -> Result<()> {
+    if data.is_by_row() {
+        let why = "replicas cannot share steps that take one row as a scalar";
+        ensure!(session.replicas() == 1, InvalidArgument, "{why}");
+        return Ok(());
+    }
     let batched = data.feeds().iter().filter(|feed| feed.batched.is_some());
     for name in batched.map(|feed| &feed.name).chain(&args.join) {
         _ = session.declare_rows(name, true);
@@ -159,6 +165,7 @@ fn declare_rows(session: &mut Session, args: &Args, data: &Data) {
     for name in &args.last {
         _ = session.declare_rows(name, false);
     }
+    Ok(())
 }
 
 fn words(names: &[String]) -> Vec<&str> {

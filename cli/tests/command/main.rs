@@ -1,5 +1,6 @@
 //! The `rondel` command, as a user calls it.
 
+mod data;
 mod folder;
 #[cfg(target_os = "linux")]
 mod gpus;

@@ -122,8 +122,8 @@ fn a_file_is_what_its_name_says() {
     assert_eq!(write("-").into_bytes(), read("out.json"));
     assert!(!folder.path("-").exists());
 
-    let error = folder.fails(&format!("{BATCHES} --fetch double --out out.csv"), "", 2);
-    assert_has(&error, ".npz, .npy and .json");
+    let error = folder.fails(&format!("{BATCHES} --fetch double --out out.txt"), "", 2);
+    assert_has(&error, ".npz, .npy, .json, .jsonl and .csv");
     let error = folder.fails(&format!("{BATCHES} --fetch double --fetch x --out two.npy"), "", 1);
     assert_has(&error, "holds one array");
 }

@@ -1,7 +1,8 @@
 //! `.npz` files: zip archives of `.npy` files.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::{self, BufReader, Read, Write};
+use std::path::Path;
 
 use rondel_status::{Result, ResultExt, Status, ensure, status};
 use zip::result::ZipError;
@@ -13,22 +14,30 @@ use crate::source::Source;
 
 const READ_BYTES: usize = 256 << 10;
 
-pub(crate) struct Archive {
+/// An open `.npz` file.
+pub struct Archive {
     zip: ZipArchive<Source>,
     source: Source,
 }
 
 impl Archive {
-    pub fn new(source: Source) -> Result<Self> {
+    /// Reads the list of its arrays.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Source::open(path.as_ref()).and_then(Self::new).context(|| path.as_ref().display())
+    }
+
+    pub(crate) fn new(source: Source) -> Result<Self> {
         ensure!(source.head(2)? == b"PK", InvalidArgument, "this is not an .npz file");
         Ok(Self { zip: ZipArchive::new(source.clone()).map_err(zip_error)?, source })
     }
 
+    /// The names that `numpy.load` gives its arrays, in the file's order.
     pub fn names(&self) -> Vec<String> {
         let names = self.zip.file_names().flatten().filter(|name| !name.starts_with("__MACOSX/"));
         names.filter_map(|name| Some(name.strip_suffix(".npy")?.to_owned())).collect()
     }
 
+    /// Opens the array `name`. Its errors call the file `archive`.
     pub fn array(&mut self, archive: &dyn Display, name: &str) -> Result<Array> {
         let Some(index) = self.zip.index_for_name(&format!("{name}.npy")) else {
             return Err(status!(
@@ -61,6 +70,12 @@ impl Archive {
         let mut bytes = Vec::new();
         verify(member, size, &mut bytes)?;
         Ok(Source::memory(bytes))
+    }
+}
+
+impl fmt::Debug for Archive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Archive").field(&self.names()).finish()
     }
 }
 

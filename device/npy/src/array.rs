@@ -6,7 +6,7 @@ use std::ops::Range;
 use rondel_status::{Result, ResultExt, ensure, status};
 use rondel_tensor::{ByteString, DType, Shape, Tensor};
 
-use crate::chunks::{self, Chunks};
+use crate::chunks::Chunks;
 use crate::header::Header;
 use crate::source::Source;
 
@@ -179,14 +179,16 @@ impl Chunks for Array {
         &self.header.shape
     }
 
-    fn for_each_chunk(&self, visit: &mut dyn FnMut(&Tensor) -> Result<()>) -> Result<()> {
-        if self.shape().rank() == 0 {
-            return visit(&self.read()?);
-        }
-        for range in chunks::ranges(self.shape(), self.header.width) {
-            visit(&self.rows(range)?)?;
-        }
-        Ok(())
+    fn element_bytes(&self) -> usize {
+        self.header.width
+    }
+
+    fn rows(&self, range: Range<usize>) -> Result<Tensor> {
+        Array::rows(self, range)
+    }
+
+    fn whole(&self) -> Result<Tensor> {
+        self.read()
     }
 }
 

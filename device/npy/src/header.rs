@@ -150,7 +150,7 @@ fn foreign(head: &[u8]) -> &'static str {
         }
         [0x1f, 0x8b, ..] => "this is a gzip file, not a .npy file; unpack it first",
         _ if head.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace()) => {
-            "this is text, not a .npy file; write it with numpy.save"
+            "this is text, not a .npy file; its name should end in .csv, .json, .jsonl or .txt"
         }
         _ => "this is not a .npy file",
     }

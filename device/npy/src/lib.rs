@@ -36,10 +36,11 @@ mod write;
 
 use std::path::Path;
 
+pub use archive::Archive;
 pub use array::Array;
 pub use chunks::Chunks;
 pub use destination::Destination;
-use rondel_status::{Result, ResultExt};
+use rondel_status::Result;
 use rondel_tensor::Tensor;
 pub use source::MAX_INFLATED_BYTES;
 pub use spool::Spool;
@@ -59,8 +60,7 @@ pub fn decode(bytes: &[u8]) -> Result<Tensor> {
 /// them.
 pub fn read_npz(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     let label = path.as_ref().display();
-    let mut archive =
-        source::Source::open(path.as_ref()).and_then(archive::Archive::new).context(|| &label)?;
+    let mut archive = Archive::open(&path)?;
     let names = archive.names();
     let member = |name: String| Ok((name.clone(), archive.array(&label, &name)?.read()?));
     names.into_iter().map(member).collect()

@@ -14,8 +14,7 @@ impl Array {
 
     /// Opens the array `name` of an `.npz` file.
     pub fn open_member(path: impl AsRef<Path>, name: &str) -> Result<Self> {
-        let label = path.as_ref().display();
-        Source::open(path.as_ref()).and_then(Archive::new).context(|| &label)?.array(&label, name)
+        Archive::open(&path)?.array(&path.as_ref().display(), name)
     }
 
     /// As [`open`](Self::open), but from an archive of several arrays it takes the one called

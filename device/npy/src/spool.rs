@@ -8,7 +8,7 @@ use std::path::Path;
 use rondel_status::{Result, bail, ensure};
 use rondel_tensor::{ByteString, DType, Shape, Tensor};
 
-use crate::chunks::{self, Chunks};
+use crate::chunks::Chunks;
 
 /// A string's start in the file of text, and its length.
 type Span = [[u8; 8]; 2];
@@ -93,6 +93,20 @@ impl Spool {
         (&self.elements).seek(SeekFrom::Start(row as u64 * self.row_bytes() as u64))?;
         Ok(&self.elements)
     }
+}
+
+impl Chunks for Spool {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    fn element_bytes(&self) -> usize {
+        self.element_bytes + self.longest_string
+    }
 
     fn rows(&self, range: Range<usize>) -> Result<Tensor> {
         let mut shape = self.shape.clone();
@@ -114,21 +128,8 @@ impl Spool {
         }
         Tensor::from_strings(shape, strings)
     }
-}
 
-impl Chunks for Spool {
-    fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    fn shape(&self) -> &Shape {
-        &self.shape
-    }
-
-    fn for_each_chunk(&self, visit: &mut dyn FnMut(&Tensor) -> Result<()>) -> Result<()> {
-        for range in chunks::ranges(&self.shape, self.element_bytes + self.longest_string) {
-            visit(&self.rows(range)?)?;
-        }
-        Ok(())
+    fn whole(&self) -> Result<Tensor> {
+        self.rows(0..self.shape[0])
     }
 }

@@ -41,7 +41,7 @@ impl Sandbox {
             programs.extend(debug_binary()?.parent().map(PathBuf::from));
         }
         match &*page.path {
-            "docs/keras.md" | "docs/worker.md" => {
+            "docs/keras.md" | "docs/text.md" | "docs/worker.md" => {
                 programs.push(Venv::new("tensorflow", TENSORFLOW)?.bin());
             }
             "docs/pytorch.md" | "docs/python.md" => programs.push(Venv::with_torchrun()?.bin()),
@@ -87,6 +87,7 @@ impl Sandbox {
 fn readers_folder(page: &str) -> &str {
     match page {
         "docs/keras.md" => "examples/keras",
+        "docs/text.md" => "examples/text",
         _ => page.strip_suffix("/README.md").unwrap_or(""),
     }
 }

@@ -124,10 +124,31 @@ def _numpy_type(name: str) -> np.dtype[Any]:
         raise Error("Unimplemented", f"NumPy has no type {name}; `import ml_dtypes` adds bfloat16") from None
 
 
+def _converts(given: np.dtype[Any], declared: str) -> bool:
+    """Whether an input of the declared type takes an array of another numeric type."""
+    kinds = {"int": "iu", "uint": "iu", "float": "iuf", "bfloat": "iuf", "complex": "c"}
+    return given.name != declared and given.kind in kinds.get(declared.rstrip("0123456789"), "")
+
+
+def _convert(array: NDArray[Any], wanted: np.dtype[Any]) -> NDArray[Any]:
+    """A float is rounded, but must stay finite, and an integer must be exact."""
+    with np.errstate(over="ignore"):
+        converted = array.astype(wanted)
+    if wanted.kind in "iu":
+        misfits = (array < np.iinfo(wanted).min) | (array > np.iinfo(wanted).max)
+    else:
+        misfits = np.isinf(converted) & np.isfinite(array)
+    if misfits.any():
+        raise Error("InvalidArgument", f"{array[misfits][0]} does not fit {wanted.name}")
+    return converted
+
+
 def _pack(value: ArrayLike, declared: str | None) -> tuple[str, Sequence[int], Any]:
-    """An array keeps its type. Python's own numbers and lists take the declared one, unless that would drop fractions."""
+    """Values take the declared type, unless that would drop fractions or make numbers of text."""
     array = np.asarray(value)
-    if declared and not isinstance(value, (np.ndarray, np.generic)):
+    if declared and _converts(array.dtype, declared):
+        array = _convert(array, _numpy_type(declared))
+    elif declared and not isinstance(value, (np.ndarray, np.generic)):
         wanted = _numpy_type(declared)
         if array.dtype.kind != "f" or wanted.kind not in "iub" or array.size == 0:
             array = np.asarray(value, wanted)
