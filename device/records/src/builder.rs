@@ -60,8 +60,9 @@ impl<'a> Builder<'a> {
     }
 
     pub fn refuse_missing(&self) -> Result<()> {
-        let advice = if self.input.dtype.is_float() { "a number, or NaN" } else { "one" };
-        bail!(InvalidArgument, "the value is missing; write {advice}")
+        let is_float = self.input.dtype.is_float();
+        let advice = if is_float { " (an unknown number is \"NaN\")" } else { "" };
+        bail!(InvalidArgument, "the value is missing{advice}")
     }
 
     /// `shape` is that of what was pushed, which has two parts for each complex number.

@@ -114,8 +114,8 @@ fn what_is_wrong_or_ambiguous_is_named_with_its_line() {
         ("Ulm;1,234\nGraz;7", "line 2: \"1,234\" is ambiguous"),
         ("Ulm;1.234\nGraz;7", "line 2: \"1.234\" is ambiguous"),
         ("Ulm;1.234\nGraz;7,5", "different decimal marks"),
-        ("Ulm;1;2", "line 2 has 3 fields"),
-        ("Ulm", "line 2 has 1 fields"),
+        ("Ulm;1;2", "line 2: expected 2 fields, but found 3"),
+        ("Ulm", "line 2: expected 2 fields, but found 1"),
         ("\"Ulm;1\nGraz;2", "line 2: a quote is never closed"),
     ] {
         assert_has(&table(rows), part);
@@ -148,6 +148,15 @@ fn values_take_the_declared_shape_if_there_is_one_way() {
         ("@a.csv", ",a,b\n0,1.0,2\n", &[-1, 2], "int32[1,2] [[1 2]]"),
         ("@a.csv", "0,1\n1.0,2\n", &[-1, 2], "the names that pandas gives"),
         ("@a.csv", "a,b,c\n1,2,3", &[-1, 2], r#"choose among "a", "b", "c""#),
+        ("@a.csv", "Report\n\na;b\n1;2", &[-1, 2], "int32[1,2] [[1 2]]"),
+        (
+            "@a.csv",
+            "#DIV/0!,2\n3,4",
+            &[-1, 2],
+            r##"line 1, column 1: expected int32, but found "#"##,
+        ),
+        ("@a.csv", "n/a\n3", &[-1], "line 1, column 1: expected int32"),
+        ("@a.csv", "X\n1,0\n2", &[-1], "int32[2] [1 2]"),
         ("@a.csv#c,a", "a,b,c\n1,2,3", &[-1, 2], "int32[1,2] [[3 1]]"),
         ("@a.csv", "x,y\n5,1\n5,2", &[], "int32[] 5"),
         ("@a.csv", "x,y\n5,1\n6,2", &[], "takes a scalar"),
@@ -173,6 +182,7 @@ fn a_table_is_strings_by_column_by_row_or_by_line() {
     assert_eq!(strings("lines:@a.csv"), expected(&["a,b", "1,\"x,", "y\"", "2,\"Fine\" I said"]));
     assert_eq!(strings("bytes:@a.csv"), expected(&[table]));
     assert_has(&show("@a.csv", table, &text), "rows:FILE");
+    assert_eq!(show("@a.csv", "text\nyes, but; no\n", &text), r#"string[1] ["yes, but; no"]"#);
 }
 
 #[test]

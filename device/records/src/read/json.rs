@@ -6,7 +6,7 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read};
 
 use rondel_status::{Result, ResultExt, Status, ensure, status};
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
@@ -25,7 +25,8 @@ use crate::{Input, limits, names};
 pub(crate) fn read(stream: &Stream, inputs: &[Input], matching: Match) -> Result<Found> {
     let mut is_one_of_many = false;
     let found = read_in_passes(inputs, matching, Layout::Nested, |columns, pass| {
-        let mut json = Deserializer::from_reader(Metered { text: stream.text()?, pass });
+        let mut json =
+            Deserializer::from_reader(BufReader::new(Metered { text: stream.text()?, pass }));
         Value { columns, pass, depth: 0 }.deserialize(&mut json).map_err(invalid)?;
         let end = json.end();
         is_one_of_many = end.as_ref().is_err_and(serde_json::Error::is_syntax);
@@ -41,10 +42,7 @@ pub(crate) fn read_lines(stream: &Stream, inputs: &[Input], matching: Match) -> 
         lines::for_each(stream, |line| {
             let mut json = Deserializer::from_slice(line);
             let row = Value { columns, pass, depth: 1 }.deserialize(&mut json);
-            row.and_then(|()| json.end()).map_err(|error| {
-                // The library counts from the line's start.
-                status!(InvalidArgument, "{}", error.to_string().replace("at line 1 col", "at col"))
-            })?;
+            row.and_then(|()| json.end()).map_err(invalid_line)?;
             rows += 1;
             end_row(columns, rows)
         })?;
@@ -99,7 +97,23 @@ fn is_serving(key: &str) -> bool {
 }
 
 fn invalid(error: serde_json::Error) -> Status {
-    if error.is_io() { io::Error::from(error).into() } else { status!(InvalidArgument, "{error}") }
+    if error.is_io() {
+        return io::Error::from(error).into();
+    }
+    let lacks_value = error.to_string().starts_with("expected value");
+    let advice = "; JSON has no comments, and text, NaN and Infinity need double quotes";
+    status!(InvalidArgument, "{error}{}", if lacks_value { advice } else { "" })
+}
+
+/// The parser counts from the line's start.
+fn invalid_line(error: serde_json::Error) -> Status {
+    if error.is_eof() {
+        return status!(
+            InvalidArgument,
+            "it ends inside a value; json:FILE reads one over many lines"
+        );
+    }
+    status!(InvalidArgument, "{}", invalid(error).message().replace("at line 1 col", "at col"))
 }
 
 struct Column<'a> {
@@ -122,7 +136,7 @@ fn end_row(columns: &[Column<'_>], rows: usize) -> Result<()> {
         ensure!(
             [0, rows].contains(&column.nesting.rows),
             InvalidArgument,
-            "every row needs '{}' once, but the first {rows} have it {} times",
+            "every row needs '{}' once, but the first {rows} rows have {} of it",
             column.name(),
             column.nesting.rows
         );

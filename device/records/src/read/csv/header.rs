@@ -49,6 +49,13 @@ impl Header {
         }
 
         searched.drain(..searched.iter().take_while(|row| row.is_comment()).count());
+        let is_title = |row: &Row| row.filled_len() == 1 && !has_numbers(row);
+        let titles = searched.iter().take_while(|row| is_title(row)).count();
+        if searched.get(titles).is_some_and(|header| !has_numbers(header))
+            && inputs.iter().all(|input| input.dtype != DType::String)
+        {
+            searched.drain(..titles);
+        }
         let Some(first) = searched.first() else { bail!(InvalidArgument, "the file is empty") };
         let header = match (inputs, matching) {
             ([input], Match::OrAll) if input.dtype != DType::String => {
@@ -104,7 +111,7 @@ impl Header {
             list(&names)
         );
         let mut columns = Vec::from_iter(0..width);
-        if names.iter().any(|name| looks_numeric(name)) {
+        if has_numbers(first) {
             names.clear();
         } else {
             columns.retain(|&column| !names[column].is_empty()); // The index of pandas has no name.
@@ -118,8 +125,9 @@ impl Header {
         {
             bail!(
                 InvalidArgument,
-                "no column is called '{}', and all {} together do not fit {}{}; choose among {} \
+                "line {}: no column is called '{}', and all {} together do not fit {}{}; choose among {} \
                  with FILE#NAME or FILE#NAME,NAME",
+                first.line,
                 input.name,
                 columns.len(),
                 input.dtype,
@@ -204,10 +212,15 @@ fn flat(columns: usize) -> Shape {
     if columns == 1 { Shape::SCALAR } else { Shape::from([columns]) }
 }
 
-/// A mistyped number counts too, so that it gets an error and is not dropped as a name.
-fn looks_numeric(cell: &str) -> bool {
-    let digits = cell.trim_start_matches(['+', '-', '.', ',']);
-    Number::parse(cell, DType::F64).is_some() || digits.starts_with(|c: char| c.is_ascii_digit())
+/// A mistyped or missing number counts too, so that it gets an error and is not dropped as a name.
+fn has_numbers(row: &Row) -> bool {
+    names_in(row).iter().any(|cell| {
+        let digits = cell.trim_start_matches(['+', '-', '−', '.', ',']);
+        Number::parse(cell, DType::F64).is_some()
+            || digits.starts_with(char::is_numeric)
+            || ["n/a", "#n/a", "null"].contains(&&*cell.to_lowercase())
+            || cell.starts_with('#') && cell.ends_with(['!', '?'])
+    })
 }
 
 /// Whether the cells count from 0, and are unlike the row below.

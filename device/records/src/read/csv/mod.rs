@@ -18,7 +18,7 @@ use crate::stream::Stream;
 use crate::{Feed, Input, escape};
 
 pub(crate) fn read(stream: &Stream, inputs: &[Input], matching: Match) -> Result<Found> {
-    let mut rows = Rows::open(stream)?;
+    let mut rows = Rows::open(stream, inputs)?;
     let mut decimals = Decimals::new(rows.delimiter());
     let header = Header::read(&mut rows, inputs, matching)?;
     let mut builders = Vec::new();
@@ -51,7 +51,7 @@ pub(crate) fn read(stream: &Stream, inputs: &[Input], matching: Match) -> Result
 
 /// Each row below the first as it is written, for a model that parses CSV itself.
 pub(crate) fn read_rows(stream: &Stream, input: &Input) -> Result<Feed> {
-    let mut rows = Rows::open(stream)?;
+    let mut rows = Rows::open(stream, &[])?;
     let mut builder = Builder::new(input)?;
     let mut row = Row::default();
     ensure!(rows.read(&mut row)?, InvalidArgument, "the file is empty");
@@ -68,7 +68,7 @@ fn check_width(row: &Row, width: usize) -> Result<()> {
     ensure!(
         fields == width,
         InvalidArgument,
-        "line {} has {fields} fields, but the table has {width} columns; a value that holds the \
+        "line {}: expected {width} fields, but found {fields}; a value that holds the \
          separator needs double quotes",
         row.line
     );

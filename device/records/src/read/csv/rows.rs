@@ -6,11 +6,14 @@ use std::io::BufRead;
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 use rondel_status::{Result, ResultExt, bail};
 
-use crate::limits;
+use crate::names::are_alike;
 use crate::stream::{Stream, head};
+use crate::{Input, limits};
 
 /// Numbers may hold commas, so that comes last.
 const DELIMITERS: [u8; 4] = *b"\t;|,";
+/// No UTF-8 has this byte.
+const NO_DELIMITER: u8 = 0xff;
 
 #[derive(Default)]
 pub(super) struct Row {
@@ -43,8 +46,9 @@ impl Row {
         &self.written
     }
 
+    /// A spreadsheet's `#DIV/0!` is none.
     pub fn is_comment(&self) -> bool {
-        self.written.starts_with(b"#")
+        matches!(self.written[..], [b'#'] | [b'#', b' ', ..])
     }
 }
 
@@ -73,7 +77,8 @@ impl Place {
 
 impl<'a> Rows<'a> {
     /// The delimiter is the one that Excel's `sep=` line states, or else one that the first rows have.
-    pub fn open(stream: &'a Stream) -> Result<Self> {
+    /// Under a header that is just the name of one of `inputs`, there is none.
+    pub fn open(stream: &'a Stream, inputs: &[Input]) -> Result<Self> {
         let start = head(stream.text()?, 7)?;
         if let [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..]
         | [b'"', b's', b'e', b'p', b'=', delimiter, b'"'] = start[..]
@@ -82,9 +87,17 @@ impl<'a> Rows<'a> {
             rows.read(&mut Row::default())?;
             return Ok(rows);
         }
-        for delimiter in DELIMITERS {
-            if Self::new(stream, delimiter)?.starts_with_columns() {
-                return Self::new(stream, delimiter);
+        let header = Self::new(stream, NO_DELIMITER)?.first_rows(1).pop();
+        let is_input = |name: &str| inputs.iter().any(|input| are_alike(&input.name, name));
+        if header.is_some_and(|row| str::from_utf8(row.cell(0)).is_ok_and(is_input)) {
+            return Self::new(stream, NO_DELIMITER);
+        }
+        // The first row may be a title.
+        for count in [1, 2] {
+            for delimiter in DELIMITERS {
+                if Self::new(stream, delimiter)?.first_rows(count).iter().any(|row| row.len() > 1) {
+                    return Self::new(stream, delimiter);
+                }
             }
         }
         Self::new(stream, b',')
@@ -100,14 +113,16 @@ impl<'a> Rows<'a> {
         })
     }
 
-    fn starts_with_columns(mut self) -> bool {
+    /// Up to `count` rows that are no comments. An error ends them, as the delimiter may be wrong.
+    fn first_rows(mut self, count: usize) -> Vec<Row> {
+        let mut rows = Vec::new();
         let mut row = Row::default();
-        while self.read(&mut row).unwrap_or(false) {
+        while rows.len() < count && self.read(&mut row).unwrap_or(false) {
             if !row.is_comment() {
-                return row.len() > 1;
+                rows.push(std::mem::take(&mut row));
             }
         }
-        false
+        rows
     }
 
     pub fn delimiter(&self) -> u8 {
