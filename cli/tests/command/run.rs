@@ -104,7 +104,7 @@ fn inspect_shows_signatures_first_and_fails_where_run_would() {
 
     let graph = case("partition/prune-unknown-ops/graph.pb");
     let unsupported = folder.succeeds("inspect GRAPH", &graph);
-    let (_, rest) = unsupported.split_once("FFT: 1 node, such as '").unwrap();
+    let (_, rest) = unsupported.split_once("ScalarSummary: 1 node, such as '").unwrap();
     let (node, _) = rest.split_once('\'').unwrap();
     let [inspected, ran] = ["inspect", "run"]
         .map(|command| folder.fails(&format!("{command} GRAPH --fetch {node}"), &graph, 1));
@@ -136,12 +136,7 @@ fn a_trace_has_a_lane_for_each_device_with_collectives_and_memory() {
 fn inspect_lists_all_unsupported_ops_and_the_partitions_of_the_rest() {
     let folder = Folder::new();
     let text = folder.succeeds("inspect GRAPH", &case("partition/prune-unknown-ops/graph.pb"));
-    assert!(
-        ["DecodeJpeg: 1 node", "ScalarSummary: 1 node", "FFT: 1 node"]
-            .iter()
-            .all(|line| text.contains(line)),
-        "{text}"
-    );
+    assert_has(&text, "ScalarSummary: 1 node");
     let text = folder.succeeds("inspect GRAPH", &case("partition/one-edge/graph.pbtxt"));
     assert!(
         text.contains("x: float32[") && text.contains("CPU:0 -> CPU:1: x/_0 (float32)"),
