@@ -41,7 +41,7 @@ pub use matrix::{Matrix, MatrixMut};
 pub use panel::{PANEL_COLUMNS, Packed, Right};
 pub use product::Product;
 use rondel_simd::Simd;
-pub use stencil::{Stencil, Tap};
+pub use stencil::{Line, Slide, Stencil};
 pub use tile::Step;
 
 /// `f32` or `f64`.

@@ -129,7 +129,9 @@ impl<'a, T: Copy> Panel<'a, T> {
                 let next = match &data[rows.len() * stride..] {
                     [] => Next::Nothing,
                     rest => {
-                        let pace = (stride * size_of::<T>()).div_ceil(passing.div_ceil(TALLEST));
+                        // One or two rows that are left over make no tile.
+                        let pace =
+                            (stride * size_of::<T>()).div_ceil(((passing + 3) / TALLEST).max(1));
                         Next::Packed { start: rest.as_ptr(), pace: pace.min(LINE) }
                     }
                 };
@@ -241,7 +243,9 @@ impl<V: Vector> Pass<'_, V> {
         mut ahead: Option<Ahead<V::Lane>>,
     ) {
         let left = self.left;
-        tile.fetch(&self.strip);
+        if const { ROWS > 1 } && self.strip.is_far() {
+            tile.fetch(&self.strip);
+        }
         let mut rows = [left.data.as_ptr(); ROWS];
         unrolled!(index in ROWS => { rows[index] = rows[index].wrapping_add(left.start(tile.row(index))) });
         let mut panel = self.panel.start;

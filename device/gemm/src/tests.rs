@@ -120,20 +120,23 @@ proptest! {
 
     #[test]
     fn stencils_equal_their_definition(
-        rows in 0..16usize, stride in 0..50usize, taps in vec((0..900usize, 0..900usize, 0..8usize, 0..18usize), 0..10),
-        columns in 0..150usize, kinds in vec(0..4usize, 0..4),
+        [rows, pixels, taps, stride] in [0..20usize, 0..30usize, 0..9usize, 1..4usize],
+        [dilation, margin, first] in [1..3usize, 0..5usize, 0..3usize],
+        lines in vec([0..900usize, 0..900usize], 0..4), columns in 0..80usize, kinds in vec(0..4usize, 0..4),
     ) {
-        let data = values(2000);
-        let taps = Vec::from_iter(taps.into_iter().map(|(input, weight, first, end)| Tap { input, weight, rows: first..end }));
-        let stencil = Stencil { input: &data, stride, weights: &data, taps: &taps, steps: &[] };
+        let data = values(4000);
+        let lines = Vec::from_iter(lines.into_iter().map(|[input, weights]| Line { input, weights }));
+        let slide = Slide { pixels, taps, stride, dilation, margin, first };
+        let stencil = Stencil { input: &data, weights: &data, lines: &lines, slide, steps: &[] };
         check_steps(
-            [rows, taps.len(), columns],
+            [rows, lines.len() * taps, columns],
             &kinds,
-            |row, at, column| match &taps[at] {
-                tap if tap.rows.contains(&row) => {
-                    data[tap.input + (row - tap.rows.start) * stride + column] * data[tap.weight + column]
-                }
-                _ => 0.0,
+            |row, at, column| {
+                let Line { input, weights } = lines[at / taps];
+                let pixel = ((first + row) * stride + at % taps * dilation).checked_sub(margin);
+                pixel.filter(|&pixel| pixel < pixels).map_or(0.0, |pixel| {
+                    data[input + pixel * columns + column] * data[weights + at % taps * columns + column]
+                })
             },
             |level, steps, output| f32::stencil(level, &Stencil { steps, ..stencil }, output),
         );

@@ -54,7 +54,7 @@ macro_rules! unrolled {
         $crate::tile::unrolled!($index, $count, $body, 0 1 2 3 4 5 6 7)
     };
     ($index:ident, $count:expr, $body:block, $($value:literal)*) => {{
-        const { assert!($count <= 8) };
+        const { assert!($count <= [$($value),*].len()) };
         $(if const { $value < $count } {
             let $index: usize = $value;
             $body
@@ -73,6 +73,14 @@ pub(crate) struct Strip<'a, T> {
     /// Whether the sums are added to what the output holds.
     pub accumulate: bool,
     pub steps: &'a [Step<'a, T>],
+}
+
+impl<T> Strip<'_, T> {
+    /// Whether the memory that its tiles end with may be worth asking for at their start.
+    #[inline(always)]
+    pub fn is_far(&self) -> bool {
+        !self.accumulate || !self.steps.is_empty()
+    }
 }
 
 /// The sums of `ROWS` rows from `first` on. Those from `end` on repeat the row before it, and are
@@ -116,19 +124,22 @@ impl<V: Vector, const ROWS: usize, const VECTORS: usize> Tile<V, ROWS, VECTORS> 
         from.cast::<[V; VECTORS]>().read_unaligned()
     }
 
-    /// Asks for the memory that [`finish`](Self::finish) reads, so that it comes during the sums.
+    /// Asks for the memory that [`finish`](Self::finish) uses, so that it comes during the sums.
     #[inline(always)]
     pub fn fetch(&self, strip: &Strip<V::Lane>) {
+        self.fetch_rows(strip.output, strip.stride, strip);
         for step in strip.steps {
             if let Step::Add(terms) = step {
-                unrolled!(index in ROWS => {
-                    let row = terms.data.as_ptr().wrapping_add(self.row(index) * terms.strides[0] + strip.column);
-                    for at in (0..VECTORS * size_of::<V>()).step_by(LINE) {
-                        fetch(row.wrapping_byte_add(at));
-                    }
-                });
+                self.fetch_rows(terms.data.as_ptr(), terms.strides[0], strip);
             }
         }
+    }
+
+    #[inline(always)]
+    fn fetch_rows(&self, matrix: *const V::Lane, stride: usize, strip: &Strip<V::Lane>) {
+        unrolled!(index in ROWS => {
+            prefetch(matrix.wrapping_add(self.row(index) * stride + strip.column), VECTORS * V::LANES);
+        });
     }
 
     #[inline(always)]
@@ -198,6 +209,14 @@ pub(crate) const TALLEST: usize = 6;
 #[inline(always)]
 pub(crate) fn tiled(rows: usize, height: usize) -> usize {
     if rows % height <= 2 { rows - rows % height } else { rows }
+}
+
+/// Asks for `len` elements in the second cache.
+#[inline(always)]
+fn prefetch<T>(start: *const T, len: usize) {
+    for offset in (0..len * size_of::<T>()).step_by(LINE) {
+        fetch(start.wrapping_byte_add(offset));
+    }
 }
 
 /// Asks for a line in the second cache.

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rondel_sync::atomic::Ordering::Relaxed;
-use workers::Workers;
+use workers::{Task, Workers};
 
 /// A handle to a pool. Workers start when there is work for them, and an idle pool uses no CPU.
 ///
@@ -65,7 +65,7 @@ impl Pool {
 
     /// Runs `task` on a worker. A task should not wait for another. A panic ends only that task.
     pub fn spawn(&self, task: impl FnOnce() + Send + 'static) {
-        self.workers().push(Box::new(task));
+        self.workers().push(Task::Call(Box::new(task)));
     }
 
     /// Runs `task` on the first worker that is free after `when`, unless the timer is dropped

@@ -16,15 +16,23 @@ use rondel_sync::atomic::{AtomicUsize, Ordering};
 use rondel_sync::{Condvar, Deadline, Mutex, spin_until};
 
 use crate::Pool;
+use crate::workers::Task;
 
 /// How long the caller spins for the last indices, which helpers are already running.
 const SPIN: Duration = Duration::from_micros(200);
 
+/// The caller sleeps, or is about to.
+const WAITING: usize = 1 << (usize::BITS - 1);
+/// A call of the body has panicked.
+const PANICKED: usize = WAITING >> 1;
+const COUNT: usize = PANICKED - 1;
+
 /// The indices that are left of one thread's.
-#[repr(align(128))]
 struct Share {
     next: AtomicUsize,
     end: usize,
+    /// Keeps the counters in cache lines apart. Alignment would make the allocation slow.
+    _gap: [u8; 112],
 }
 
 impl Share {
@@ -39,12 +47,13 @@ struct Chunks<T>(*mut T);
 // SAFETY: each element is reached by one thread only, as if it had been sent there.
 unsafe impl<T: Send> Sync for Chunks<T> {}
 
-struct Loop {
+pub(crate) struct Loop {
     /// Dangles once `finished` reaches `count`.
     body: *const (dyn Fn(usize) + Sync),
     count: usize,
     shares: Box<[Share]>,
     /// Released by each thread after its indices and acquired by the caller, which thereby sees the body's writes.
+    /// It also holds the flags [`WAITING`] and [`PANICKED`].
     finished: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     all_finished: Condvar,
@@ -57,7 +66,7 @@ unsafe impl Send for Loop {}
 unsafe impl Sync for Loop {}
 
 impl Loop {
-    fn help(&self, own: usize) {
+    pub fn help(&self, own: usize) {
         let mut done = 0;
         for share in self.shares[own..].iter().chain(&self.shares[..own]) {
             while let Some(index) = share.claim() {
@@ -65,6 +74,7 @@ impl Loop {
                 // its borrow is alive.
                 let call = || unsafe { (*self.body)(index) };
                 if let Err(payload) = catch_unwind(AssertUnwindSafe(call)) {
+                    self.finished.fetch_or(PANICKED, Ordering::Relaxed);
                     let mut first = self.panic.lock();
                     match *first {
                         None => *first = Some(payload),
@@ -75,7 +85,8 @@ impl Loop {
                 done += 1;
             }
         }
-        if done > 0 && self.finished.fetch_add(done, Ordering::Release) + done == self.count {
+        let before = self.finished.fetch_add(done, Ordering::Release);
+        if before & WAITING != 0 && (before & COUNT) + done == self.count {
             drop(self.panic.lock()); // The caller is now either before its check or asleep.
             self.all_finished.notify_all();
         }
@@ -129,9 +140,13 @@ impl Pool {
             std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(body)
         };
         let count = indices.len();
+        assert!(count <= COUNT / (helpers + 1), "a loop of {count} indices would never end");
         let bound = |thread: usize| indices.start + (count * thread).div_ceil(helpers + 1);
-        let share =
-            |thread| Share { next: AtomicUsize::new(bound(thread)), end: bound(thread + 1) };
+        let share = |thread| Share {
+            next: AtomicUsize::new(bound(thread)),
+            end: bound(thread + 1),
+            _gap: [0; _],
+        };
         let shared = Arc::new(Loop {
             body,
             count,
@@ -143,12 +158,15 @@ impl Pool {
         for thread in 1..=helpers {
             let shared = shared.clone();
             // Nothing may unwind before the wait, not even a failure to start a thread.
-            _ = catch_unwind(AssertUnwindSafe(|| self.spawn(move || shared.help(thread))));
+            _ = catch_unwind(AssertUnwindSafe(|| self.workers().push(Task::Help(shared, thread))));
         }
         shared.help(0);
 
-        let done = || shared.finished.load(Ordering::Acquire) == count;
-        spin_until(SPIN, done);
+        let done = || shared.finished.load(Ordering::Acquire) & COUNT == count;
+        if spin_until(SPIN, done) && shared.finished.load(Ordering::Relaxed) & PANICKED == 0 {
+            return;
+        }
+        shared.finished.fetch_or(WAITING, Ordering::Relaxed);
         let mut panic = shared.panic.lock();
         while !done() {
             panic = shared.all_finished.wait(panic, Deadline::NEVER).0;

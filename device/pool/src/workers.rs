@@ -12,7 +12,24 @@ use std::time::{Duration, Instant};
 use rondel_sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use rondel_sync::{Condvar, Deadline, Mutex, MutexGuard, spin_until, thread};
 
-type Task = Box<dyn FnOnce() + Send>;
+use crate::parallel::Loop;
+
+type Closure = Box<dyn FnOnce() + Send>;
+
+pub(crate) enum Task {
+    Call(Closure),
+    /// A parallel loop, and the helper's number in it.
+    Help(Arc<Loop>, usize),
+}
+
+impl Task {
+    fn run(self) {
+        match self {
+            Self::Call(closure) => closure(),
+            Self::Help(shared, thread) => shared.help(thread),
+        }
+    }
+}
 
 /// How long an idle worker stays awake. It bridges the gaps within and between steps such as those
 /// of `train-digits`.
@@ -31,7 +48,7 @@ pub(crate) struct Workers {
 #[derive(Default)]
 struct State {
     tasks: VecDeque<Task>,
-    timers: BTreeMap<(Instant, u64), Task>,
+    timers: BTreeMap<(Instant, u64), Closure>,
     timers_made: u64,
     started: usize,
     looking: usize,
@@ -58,7 +75,7 @@ impl Workers {
         }
     }
 
-    pub fn add_timer(self: &Arc<Self>, when: Instant, task: Task) -> (Instant, u64) {
+    pub fn add_timer(self: &Arc<Self>, when: Instant, task: Closure) -> (Instant, u64) {
         let mut state = self.state.lock();
         state.timers_made += 1;
         let key = (when, state.timers_made);
@@ -112,7 +129,7 @@ impl Workers {
                 } else {
                     drop(state);
                 }
-                _ = catch_unwind(AssertUnwindSafe(task)); // The panic hook has reported it.
+                _ = catch_unwind(AssertUnwindSafe(|| task.run())); // The panic hook has reported it.
                 state = self.state.lock();
                 state.looking += 1;
                 self.busy.fetch_sub(1, Relaxed);
@@ -142,7 +159,7 @@ impl Workers {
     fn take(&self, state: &mut State) -> Option<Task> {
         if state.next_timer().has_passed() {
             self.busy.fetch_add(1, Relaxed);
-            return state.timers.pop_first().map(|(_, task)| task);
+            return state.timers.pop_first().map(|(_, closure)| Task::Call(closure));
         }
         let task = state.tasks.pop_front();
         self.has_tasks.store(!state.tasks.is_empty(), Relaxed);

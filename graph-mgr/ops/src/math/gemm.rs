@@ -16,8 +16,12 @@ const BAND_ELEMENTS: usize = 1 << 16;
 /// if that has at most [`SMALL_OPERAND`] elements, and so stays in the first cache.
 const TILE_ROWS: usize = 96;
 const SMALL_OPERAND: usize = 1 << 13;
+/// Each thread may as well read all of a packed operand of up to this many elements.
+const NEAR_OPERAND: usize = 1 << 19;
 /// With fewer rows than this, a product takes as long as reading its right operand does.
 const FEW_ROWS: usize = 8;
+/// The weights that a thread reads in the time that another takes to join it.
+const HEAD_START: usize = 1 << 15;
 
 pub(crate) type Steps<'a, T> = SmallVec<[Step<'a, T>; 6]>;
 
@@ -103,7 +107,8 @@ fn tile_size([m, k, n]: [usize; 3], is_packed: bool, pool: &Pool) -> [usize; 2] 
         let wanted = worthwhile.min(if m < FEW_ROWS { threads } else { 8 * threads });
         let bands = m.div_ceil((BAND_ELEMENTS / k.max(1)).clamp(TILE_ROWS, 4 * TILE_ROWS));
         let bands = bands.max(wanted / panels).next_multiple_of(threads);
-        let down = bands.min(m / (TILE_ROWS / 2)).max(1);
+        let is_near = k * n <= NEAR_OPERAND || panels < 4 * threads;
+        let down = bands.min(m / if is_near { TILE_ROWS / 4 } else { TILE_ROWS / 2 }).max(1);
         [down, wanted.div_ceil(down).clamp(1, panels)]
     } else {
         let threads = pool.threads().min(pool.spare() + 1);
@@ -113,11 +118,15 @@ fn tile_size([m, k, n]: [usize; 3], is_packed: bool, pool: &Pool) -> [usize; 2] 
         let across = tiles.div_ceil((m / rows).max(1)).min(panels);
         [tiles.div_ceil(across).min(m.div_ceil(TILE_ROWS / 4)), across]
     };
-    // The kernel takes 6 rows at a time in a whole panel, and 8 in a narrower one.
+    // The kernel takes 6 rows at a time in a whole panel, and 8 in a narrower one. One or two
+    // more cost it little.
     let rows = match m.div_ceil(down) {
         rows @ 200.. => rows.next_multiple_of(24),
         rows if n <= 48 => rows.next_multiple_of(8),
+        rows if rows % 6 <= 2 && down <= 2 => rows,
         rows => rows.next_multiple_of(6),
     };
-    [rows, panels.div_ceil(across) * PANEL_COLUMNS]
+    // The caller takes the first tile, and has a head start on the threads that help.
+    let head_start = if m < FEW_ROWS { HEAD_START / (k * PANEL_COLUMNS).max(1) } else { 0 };
+    [rows, (panels + head_start).div_ceil(across) * PANEL_COLUMNS]
 }

@@ -1,15 +1,16 @@
 //! Reductions and running totals along axes.
 
+use rondel_device::Pool;
 use rondel_simd::{Accumulator, Simd};
 use rondel_tensor::Element;
 
 use crate::support::args::{Ints, List};
 use crate::support::number::{Number, computed_in, floats, numbers, summed_in, typed, vectorize};
 use crate::support::prelude::*;
-use crate::support::{pieces, rows_piece};
+use crate::support::{GRAIN, pieces, rows_piece};
 
 /// Sums of more rows than this are taken in halves, so that rounding errors grow with the logarithm
-/// of the count.
+/// of the count. So are long ones, whose halves can go to two threads.
 const PAIRWISE_ROWS: usize = 256;
 
 /// Rows shorter than this would not fill the vectors, so [`ROWS_ABREAST`] of them are first taken
@@ -74,29 +75,34 @@ impl<T: Number> Fold<T> {
 
 impl<T: Element> Fold<T> {
     /// Overwrites `totals` by the reduction of rows of its length, which is not zero.
-    fn rows(&self, totals: &mut [T], rows: &[T]) {
+    fn rows(&self, pool: &Pool, totals: &mut [T], rows: &[T]) {
         let count = rows.len() / totals.len();
         if totals.len() < SHORT_ROW && count >= 4 * ROWS_ABREAST {
             let mut abreast = [self.start; SHORT_ROW * ROWS_ABREAST];
             let abreast = &mut abreast[..totals.len() * ROWS_ABREAST];
             let (whole, rest) = rows.split_at(rows.len() - rows.len() % abreast.len());
-            self.pairwise(abreast, whole);
-            self.pairwise(totals, abreast);
+            self.pairwise(pool, abreast, whole);
+            self.pairwise(pool, totals, abreast);
             return (self.across)(totals, rest);
         }
-        self.pairwise(totals, rows);
+        self.pairwise(pool, totals, rows);
     }
 
-    fn pairwise(&self, totals: &mut [T], rows: &[T]) {
+    fn pairwise(&self, pool: &Pool, totals: &mut [T], rows: &[T]) {
         let count = rows.len() / totals.len();
-        if count <= PAIRWISE_ROWS {
+        let is_long = count > 1 && rows.len() > GRAIN / 2;
+        if count <= PAIRWISE_ROWS && !is_long {
             totals.fill(self.start);
             return (self.across)(totals, rows);
         }
         let (first, second) = rows.split_at(count / 2 * totals.len());
         let mut rest = smallvec::SmallVec::<[T; 64]>::from_elem(self.start, totals.len());
-        self.pairwise(totals, first);
-        self.pairwise(&mut rest, second);
+        let halves = &mut [(&mut *totals, first), (&mut rest, second)];
+        pieces(pool, halves, if is_long { 1 } else { 2 }, &|_, halves| {
+            for (totals, rows) in halves {
+                self.pairwise(pool, totals, rows);
+            }
+        });
         (self.across)(totals, &rest);
     }
 
@@ -147,11 +153,12 @@ impl<T: Element> Fold<T> {
 
     fn pass(&self, context: &Context, x: &[T], len: usize, inner: usize) -> Result<Tensor> {
         let mut output = context.allocate(T::DTYPE, [x.len() / len])?;
-        pieces(context.pool(), output.as_mut_slice()?, rows_piece(inner, len), &|start, totals| {
+        let pool = context.pool();
+        pieces(pool, output.as_mut_slice()?, rows_piece(inner, len), &|start, totals| {
             for (totals, x) in
                 totals.chunks_exact_mut(inner).zip(x[start * len..].chunks_exact(len * inner))
             {
-                if inner == 1 { totals[0] = (self.along)(x) } else { self.rows(totals, x) }
+                if inner == 1 { totals[0] = (self.along)(x) } else { self.rows(pool, totals, x) }
             }
         });
         Ok(output)

@@ -59,8 +59,7 @@ fn sum<T: Real>(row: &[T]) -> T {
 #[inline(always)]
 fn shift<T: Real>(values: &mut [T], classes: usize) {
     for row in values.chunks_exact_mut(classes) {
-        let short = || row.iter().fold(T::LEAST, |max, &x| if x > max { x } else { max });
-        let max = if classes <= SHORT { short() } else { Simd::best().max(row) };
+        let max = T::peak(row);
         for x in row.iter_mut() {
             *x -= max;
         }

@@ -26,17 +26,6 @@ impl Axis {
         taps(self.before.saturating_sub(origin)).min(end)..end
     }
 
-    /// Those of some positions at which a tap falls inside the input.
-    #[inline(always)]
-    pub fn seeing(&self, tap: usize, positions: Range<usize>) -> Range<usize> {
-        let reaching = |place: usize| {
-            let distance = place.saturating_sub(tap * self.dilation);
-            if self.stride == 1 { distance } else { distance.div_ceil(self.stride) }
-        };
-        reaching(self.before).max(positions.start)
-            ..reaching(self.before + self.input).min(positions.end)
-    }
-
     /// How far the windows reach, from the start of the margin before the input.
     fn reach(&self) -> usize {
         let starts = self.output.saturating_sub(1).saturating_mul(self.stride);

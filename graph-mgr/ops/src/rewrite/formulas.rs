@@ -8,15 +8,15 @@ use std::collections::HashMap;
 
 use rondel_graph::{Attrs, Endpoint, Graph, Node, NodeId};
 
-use super::{Passes, constant_ints, is_plain, users, wait_for};
+use super::{Passes, constant, constant_ints, is_plain, users, wait_for};
 use crate::math::formula::{MAX_INSTRUCTIONS, Operator};
 use crate::support::prelude::*;
 
 /// What a node is in a formula.
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
-    /// It passes on its first input, and waits for any others.
-    Alias,
+    /// It passes on one of its inputs, and waits for any others.
+    Alias(usize),
     Elementwise,
     Reduction {
         axis: i64,
@@ -29,7 +29,13 @@ impl Part {
         if matches!(node.op(), "Identity" | "IdentityN" | "StopGradient") {
             let mut edges = users.iter().flat_map(|&user| &graph[user].inputs);
             let gives_more = edges.any(|input| input.node == id && input.output > 0);
-            return (!gives_more).then_some(Self::Alias);
+            return (!gives_more).then_some(Self::Alias(0));
+        }
+        // Swish multiplies by a factor that is usually 1.
+        if node.op() == "Mul"
+            && let Some(one) = node.inputs.iter().position(|&input| is_one(graph, input))
+        {
+            return Some(Self::Alias(1 - one));
         }
         let Operator::Reduce(_) = Operator::named(node.op())? else {
             return Some(Self::Elementwise);
@@ -44,8 +50,15 @@ impl Part {
 
     /// Whether a user of `from` that is this part computes with its result.
     fn takes(self, node: &Node, from: NodeId) -> bool {
-        self != Self::Alias || node.inputs[0].node == from
+        match self {
+            Self::Alias(input) => node.inputs[input].node == from,
+            _ => true,
+        }
     }
+}
+
+fn is_one(graph: &Graph, tensor: Endpoint) -> bool {
+    constant(graph, tensor).is_some_and(|value| value.as_scalar() == Some(1f32))
 }
 
 pub(super) fn rewrite(passes: &Passes, graph: &mut Graph) -> Result<()> {
@@ -71,7 +84,7 @@ pub(super) fn rewrite(passes: &Passes, graph: &mut Graph) -> Result<()> {
 
     let mut kept = vec![true; users.len()];
     for (root, mut members) in members.into_iter().enumerate() {
-        if members.iter().filter(|(_, part)| *part != Part::Alias).count() > 1 {
+        if members.iter().filter(|(_, part)| !matches!(part, Part::Alias(_))).count() > 1 {
             members.reverse();
             graph[root] = formula(passes, graph, &members)?;
             for (id, _) in members {
@@ -108,10 +121,9 @@ fn formula(passes: &Passes, graph: &Graph, members: &[(NodeId, Part)]) -> Result
     let mut names = Vec::new();
     for &(id, part) in members {
         let node = &graph[id];
-        let first = values[&node.inputs[0]];
         let second = match part {
-            Part::Alias => {
-                values.insert(Endpoint::new(id, 0), first);
+            Part::Alias(input) => {
+                values.insert(Endpoint::new(id, 0), values[&node.inputs[input]]);
                 continue;
             }
             Part::Elementwise => node.inputs.get(1).map_or(0, |input| values[input]),
@@ -119,7 +131,7 @@ fn formula(passes: &Passes, graph: &Graph, members: &[(NodeId, Part)]) -> Result
         };
         values.insert(Endpoint::new(id, 0), (inputs.len() + operators.len()) as i64);
         operators.push(node.op());
-        operands.extend([first, second]);
+        operands.extend([values[&node.inputs[0]], second]);
         names.push(node.to_string());
     }
 

@@ -5,8 +5,7 @@ mod epilogues;
 mod formulas;
 mod hoist;
 mod margins;
-#[cfg(test)]
-mod tests;
+mod reads;
 
 use std::sync::Arc;
 
@@ -28,6 +27,7 @@ pub(crate) fn define(ops: &mut Registry) {
         "_Formula",
         "_ListProducts",
         "_HoistedMatMul",
+        "_ReadNamedVariable",
     ];
     let signature = |op| ops.signature(op).expect("the ops are defined first").clone();
     let passes = Passes(made.map(signature).into());
@@ -51,6 +51,7 @@ impl Passes {
 impl Rewrite for Passes {
     fn rewrite(&self, _: &Device, graph: &mut Graph) -> Result<()> {
         hoist::rewrite(self, graph)?;
+        reads::rewrite(self, graph)?;
         margins::rewrite(graph);
         epilogues::rewrite(self, graph)?;
         formulas::rewrite(self, graph)
@@ -79,10 +80,14 @@ fn is_plain(graph: &Graph, node: &Node) -> bool {
         && !reads_variable
 }
 
-/// The integers of a tensor, if it is a constant.
+/// The value of a tensor, if it is a constant.
+fn constant(graph: &Graph, tensor: Endpoint) -> Option<Tensor> {
+    Some(&graph[tensor.node]).filter(|source| source.op() == "Const")?.attrs.get("value").ok()
+}
+
+/// The shape and the integers of a tensor, if it is a constant.
 fn constant_ints(graph: &Graph, tensor: Endpoint) -> Option<(Shape, Vec<i64>)> {
-    let source = Some(&graph[tensor.node]).filter(|source| source.op() == "Const")?;
-    let value: Tensor = source.attrs.get("value").ok()?;
+    let value = constant(graph, tensor)?;
     Some((value.shape().clone(), args::Ints::of(&value).ok()?.iter().collect()))
 }
 

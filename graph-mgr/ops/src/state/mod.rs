@@ -7,7 +7,7 @@ pub(crate) mod parts;
 mod products;
 mod stack;
 mod tensor_array;
-mod variable;
+pub(crate) mod variable;
 pub(crate) mod variant;
 
 /// The most elements in a stack, a TensorArray or a TensorList.

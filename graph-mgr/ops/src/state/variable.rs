@@ -12,7 +12,7 @@ use crate::support::combine::{Combine, combine_all};
 use crate::support::prelude::*;
 
 /// The shared name by which TensorFlow asks for a new variable each time.
-const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
+pub(crate) const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
 
 pub(super) fn define(ops: &mut Registry) {
     let naming = "container: string = '', shared_name: string = '', dtype: type, shape: shape";
@@ -20,6 +20,13 @@ pub(super) fn define(ops: &mut Registry) {
     ops.define(
         &format!("stateful VarHandleOp() -> (resource: resource) {{ {naming}, {extras} }}"),
         handle,
+    );
+    ops.define(
+        &format!("stateful _ReadNamedVariable() -> (value: dtype) {{ {naming}, {extras} }}"),
+        |spec| {
+            let variable = named(spec)?;
+            single(move |context| context.to_host(variable.read()?))
+        },
     );
     for name in ["Variable", "VariableV2"] {
         ops.define(&format!("stateful {name}() -> (ref: ref dtype) {{ {naming} }}"), handle);
@@ -36,13 +43,20 @@ fn handle(spec: &KernelSpec) -> Made {
         let name = spec.node().name.clone();
         return single(move |_| Ok(Tensor::resource(Arc::new(Variable::new(&name, dtype)))));
     }
+    let handle = Tensor::resource(named(spec)?);
+    single(move |_| Ok(handle.clone()))
+}
+
+/// The variable that a node's attributes name.
+fn named(spec: &KernelSpec) -> Result<Arc<Variable>> {
+    let shared: &str = spec.attr("shared_name")?;
+    let dtype: DType = spec.attr("dtype")?;
     let name = if shared.is_empty() { &spec.node().name } else { shared };
     let variable = spec
         .resources()
         .get_or_create(spec.attr("container")?, name, || Ok(Variable::new(name, dtype)))?;
     check_type(&variable, dtype)?;
-    let handle = Tensor::resource(variable);
-    single(move |_| Ok(handle.clone()))
+    Ok(variable)
 }
 
 #[inline]

@@ -1,17 +1,30 @@
-//! Loops over runs that may be only a few vectors long.
+//! Loops over runs that may be only a few vectors long. They go by single vectors, since the
+//! compiler's own loop takes several at a time and is slow on what is left.
 
 /// The elements in the widest vector.
 pub(crate) const LANES: usize = 16;
 
 /// Sets each element of `output` to a function of those of the inputs, which are at least as long.
-///
-/// It goes by single vectors, since the compiler's own loop takes several at a time and is slow on
-/// what is left. The last vector may overlap the one before it.
 #[inline(always)]
 pub(crate) fn zip<const N: usize>(
     output: &mut [f32],
-    mut inputs: [&[f32]; N],
+    inputs: [&[f32]; N],
     f: impl Fn([f32; N]) -> f32,
+) {
+    update(
+        output,
+        inputs,
+        #[inline(always)]
+        |_, operands| f(operands),
+    );
+}
+
+/// The same with a function that also takes the element itself.
+#[inline(always)]
+pub(crate) fn update<const N: usize>(
+    output: &mut [f32],
+    mut inputs: [&[f32]; N],
+    f: impl Fn(f32, [f32; N]) -> f32,
 ) {
     let len = output.len();
     for input in &mut inputs {
@@ -22,10 +35,12 @@ pub(crate) fn zip<const N: usize>(
         span::<N, LANES>(output, inputs, start, &f);
         start += LANES;
     }
-    if len < LANES {
-        (0..len).for_each(|at| span::<N, 1>(output, inputs, at, &f));
-    } else if start < len {
-        span::<N, LANES>(output, inputs, len - LANES, &f);
+    while start < len && len - start >= 4 {
+        span::<N, 4>(output, inputs, start, &f);
+        start += 4;
+    }
+    for at in start..len {
+        span::<N, 1>(output, inputs, at, &f);
     }
 }
 
@@ -34,7 +49,7 @@ fn span<const N: usize, const LEN: usize>(
     output: &mut [f32],
     inputs: [&[f32]; N],
     start: usize,
-    f: &impl Fn([f32; N]) -> f32,
+    f: &impl Fn(f32, [f32; N]) -> f32,
 ) {
     let mut vectors = [[0.0; LEN]; N];
     for (vector, input) in vectors.iter_mut().zip(inputs) {
@@ -45,7 +60,7 @@ fn span<const N: usize, const LEN: usize>(
         for (operand, vector) in operands.iter_mut().zip(&vectors) {
             *operand = vector[lane];
         }
-        *result = f(operands);
+        *result = f(*result, operands);
     }
     // Without this barrier the optimiser vectorises across spans, with gathers.
     std::hint::black_box(());

@@ -14,7 +14,7 @@ pub mod values;
 use std::borrow::Cow;
 use std::sync::OnceLock;
 
-use rondel_device::Pool;
+use rondel_device::{Device, Pool};
 use rondel_kernel::{Context, Kernel, kernel};
 use rondel_status::Result;
 use rondel_tensor::{Element, Tensor};
@@ -76,20 +76,31 @@ type ScratchTask<'a, T> = dyn Fn(usize, &mut [T], &mut [T]) + Sync + 'a;
 
 /// Like [`pieces`], but each also gets `scratch` elements of its own, with any contents.
 pub(crate) fn pieces_with_scratch<T: Element>(
-    context: &Context,
+    device: &Device,
     data: &mut [T],
     piece: usize,
     scratch: usize,
     body: &ScratchTask<T>,
 ) -> Result<()> {
-    let device = context.device();
-    let run = |start, piece: &mut [T]| {
+    try_pieces(device.pool(), data, piece, &|start, piece| {
         body(start, piece, device.allocate(T::DTYPE, [scratch].into())?.as_mut_slice()?);
         Ok(())
-    };
+    })
+}
+
+/// Takes the first index of a piece, and the piece.
+type FallibleTask<'a, T> = dyn Fn(usize, &mut [T]) -> Result<()> + Sync + 'a;
+
+/// Like [`pieces`], and returns the first failure.
+pub(crate) fn try_pieces<T: Send>(
+    pool: &Pool,
+    data: &mut [T],
+    piece: usize,
+    body: &FallibleTask<T>,
+) -> Result<()> {
     let failure = OnceLock::new();
-    pieces(context.pool(), data, piece, &|start, piece| {
-        if let Err(error) = run(start, piece) {
+    pieces(pool, data, piece, &|start, piece| {
+        if let Err(error) = body(start, piece) {
             _ = failure.set(error);
         }
     });
@@ -110,6 +121,17 @@ pub(crate) fn repeated<T: Copy>(channels: &[T], len: usize) -> Cow<'_, [T]> {
 /// The length of a piece of whole rows, where an element costs `cost` simple operations.
 pub(crate) fn rows_piece(row: usize, cost: usize) -> usize {
     (GRAIN / cost.max(1)).max(1).next_multiple_of(row.max(1))
+}
+
+/// Like [`rows_piece`], but such that the threads get equal shares of `len` elements. Each then
+/// finds in its own cache what the op before has left there, which pays for smaller pieces.
+pub(crate) fn even_piece(pool: &Pool, len: usize, row: usize, cost: usize) -> usize {
+    let work = len.saturating_mul(cost.max(1));
+    if work <= GRAIN / 2 {
+        return len;
+    }
+    let count = (work / GRAIN).max(1).next_multiple_of(pool.threads());
+    len.div_ceil(row).div_ceil(count.min(work / (GRAIN / 4))) * row
 }
 
 /// Runs one op of a family on a device with 64 MiB of memory.

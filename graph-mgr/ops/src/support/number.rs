@@ -46,12 +46,26 @@ pub(crate) trait Real:
 {
     fn exp_in_place(values: &mut [Self]);
 
+    /// The maximum, for a caller who does not care whether a NaN counts.
+    #[inline(always)]
+    fn peak(values: &[Self]) -> Self {
+        values.iter().fold(Self::LEAST, |max, &x| if x > max { x } else { max })
+    }
+
     fn from_count(count: usize) -> Self {
         Self::from_f64(count as f64)
     }
 }
 
 impl Real for f32 {
+    /// It compares integers of the same order, since the compiler vectorises a maximum of those.
+    #[inline(always)]
+    fn peak(values: &[Self]) -> Self {
+        let ordered = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
+        let keys = values.iter().map(|x| ordered(x.to_bits().cast_signed()));
+        Self::from_bits(ordered(keys.fold(i32::MIN, i32::max)).cast_unsigned())
+    }
+
     fn exp_in_place(values: &mut [Self]) {
         rondel_simd::Simd::best().map_in_place(rondel_simd::Function::Exp, values);
     }

@@ -3,11 +3,11 @@
 
 use smallvec::SmallVec;
 
-use super::operator::Operand;
+use super::operator::{Binary, Operand};
 use super::{Formula, Instruction};
 use crate::support::lanes::LANES;
 use crate::support::prelude::*;
-use crate::support::{pieces_with_scratch, rows_piece};
+use crate::support::{even_piece, pieces_with_scratch};
 
 /// The elements of a block. A reduction's short results need more rows to pay for their calls.
 const BLOCK: usize = 1024;
@@ -132,30 +132,26 @@ impl<'a> Blocks<'a> {
                 Some(context.input(index).as_slice()?)
             });
         }
-        let piece =
-            if output.len() == self.block { self.block } else { rows_piece(self.block, self.cost) };
-        let scratch = self.slot() * self.formula.instructions.len();
-        pieces_with_scratch(
-            context,
-            output.as_mut_slice()?,
-            piece,
-            scratch,
-            &|start, piece, scratch| {
-                for (index, output) in piece.chunks_mut(self.block).enumerate() {
-                    if donor.is_some() {
-                        scratch[..output.len()].copy_from_slice(output);
-                    }
-                    self.run(
-                        &inputs,
-                        (start + index * self.block) / self.row,
-                        index == 0,
-                        output,
-                        scratch,
-                    );
-                }
-            },
-        )?;
+        let piece = even_piece(context.pool(), output.len(), self.row.max(LANES), self.cost);
+        let scratch = self.slot() * (self.formula.instructions.len() - 1);
+        let task =
+            |start, piece: &mut _, scratch: &mut _| self.piece(&inputs, start, piece, scratch);
+        pieces_with_scratch(context.device(), output.as_mut_slice()?, piece, scratch, &task)?;
         Ok(output)
+    }
+
+    /// Computes whole rows from the element `start` on. If an input is missing, `piece` holds it.
+    fn piece(
+        &self,
+        inputs: &[Option<&[f32]>],
+        start: usize,
+        piece: &mut [f32],
+        scratch: &mut [f32],
+    ) {
+        for (index, output) in piece.chunks_mut(self.block).enumerate() {
+            let first_row = (start + index * self.block) / self.row;
+            self.run(inputs, first_row, index == 0, output, scratch);
+        }
     }
 
     /// The room for a value. The gap keeps the slots out of each other's sets in the cache.
@@ -163,9 +159,8 @@ impl<'a> Blocks<'a> {
         self.block.next_multiple_of(LANES) + LANES
     }
 
-    /// Computes a block that starts at `first_row`. The first slot of `scratch` holds the input that
-    /// is missing, and the others get the results. Those that are the same for all rows are kept
-    /// from the `is_first` block.
+    /// Computes a block that starts at `first_row`, with a slot of `scratch` for each result but the
+    /// last. Those that are the same for all rows are kept from the `is_first` block.
     fn run(
         &self,
         inputs: &[Option<&[f32]>],
@@ -174,44 +169,62 @@ impl<'a> Blocks<'a> {
         output: &mut [f32],
         scratch: &mut [f32],
     ) {
-        let slot = self.slot();
         let rows = output.len() / self.row;
-        let width = |extent: Extent| if extent.along { self.row } else { 1 };
         for (index, instruction) in self.formula.instructions.iter().enumerate() {
             let extent = self.extents[inputs.len() + index];
             if !extent.down && !is_first {
                 continue;
             }
-            let (known, free) = scratch.split_at_mut((index + 1) * slot);
-            let len = width(extent) * if extent.down { rows } else { 1 };
-            let result = if free.is_empty() { &mut *output } else { &mut free[..len] };
+            let (known, free) = scratch.split_at_mut(index * self.slot());
+            let len = self.width(extent) * if extent.down { rows } else { 1 };
+            let (result, donor) = match free {
+                [] => (&mut *output, None),
+                free => (&mut free[..len], Some(&*output)),
+            };
+            // It is `None` if the result still holds it.
             let operand = |value: usize| {
                 let extent = self.extents[value];
-                let stride = if extent.down { width(extent) } else { 0 };
+                let stride = if extent.down { self.width(extent) } else { 0 };
                 let values = match inputs.get(value) {
                     Some(Some(input)) => &input[first_row * stride..],
-                    Some(None) => known,
-                    None => &known[(value - inputs.len() + 1) * slot..],
+                    Some(None) => donor?,
+                    None => &known[(value - inputs.len()) * self.slot()..],
                 };
-                Operand { values, stride, varies_along: extent.along }
+                Some(Operand { values, stride, varies_along: extent.along })
             };
             match *instruction {
-                Instruction::Unary(unary, x) => (unary.apply)(result, operand(x).values),
-                Instruction::Binary(binary, values) => {
-                    if values.iter().all(|&value| self.extents[value].is_flat_beside(extent)) {
-                        let [x, y] = values.map(|value| Operand {
-                            varies_along: self.extents[value] == extent,
-                            ..operand(value)
-                        });
-                        (binary.apply)(result, len, x, y);
-                    } else {
-                        (binary.apply)(result, self.row, operand(values[0]), operand(values[1]));
-                    }
+                Instruction::Unary(unary, x) => (unary.apply)(result, operand(x).map(|x| x.values)),
+                Instruction::Binary(binary, [x, y]) => {
+                    self.binary(binary, extent, result, [(x, operand(x)), (y, operand(y))]);
                 }
                 Instruction::Reduce { reduction, value, .. } => {
-                    reduction.apply(result, operand(value).values, self.row);
+                    let rows = operand(value).expect("a reduction is never last").values;
+                    reduction.apply(result, rows, self.row);
                 }
             }
         }
+    }
+
+    /// It takes the block as one row unless an operand needs the real ones.
+    fn binary(
+        &self,
+        binary: Binary,
+        extent: Extent,
+        result: &mut [f32],
+        operands: [(usize, Option<Operand>); 2],
+    ) {
+        if operands.iter().all(|&(value, _)| self.extents[value].is_flat_beside(extent)) {
+            let flat = operands.map(|(value, operand)| {
+                operand.map(|it| Operand { varies_along: self.extents[value] == extent, ..it })
+            });
+            (binary.apply)(result, result.len(), flat);
+        } else {
+            (binary.apply)(result, self.row, operands.map(|(_, operand)| operand));
+        }
+    }
+
+    /// The elements that a value has for a row.
+    fn width(&self, extent: Extent) -> usize {
+        if extent.along { self.row } else { 1 }
     }
 }

@@ -128,7 +128,7 @@ impl Instruction {
                     y.as_mut_slice()?,
                     rows_piece(1, unary.cost),
                     &|start, y| {
-                        (unary.apply)(y, &x[start..]);
+                        (unary.apply)(y, Some(&x[start..]));
                     },
                 );
                 Ok(y)

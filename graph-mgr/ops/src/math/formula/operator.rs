@@ -11,7 +11,8 @@ use crate::support::prelude::*;
 /// A function of one element.
 #[derive(Clone, Copy)]
 pub(crate) struct Unary {
-    pub(super) apply: fn(&mut [f32], &[f32]),
+    /// Without an operand, the output holds it.
+    pub(super) apply: fn(&mut [f32], Option<&[f32]>),
     /// How many additions take as long.
     pub(super) cost: usize,
 }
@@ -19,8 +20,8 @@ pub(crate) struct Unary {
 /// A function of two elements.
 #[derive(Clone, Copy)]
 pub(crate) struct Binary {
-    /// Takes the length of a row.
-    pub(super) apply: fn(&mut [f32], usize, Operand, Operand),
+    /// Takes the length of a row. The output holds an operand that is missing.
+    pub(super) apply: fn(&mut [f32], usize, [Option<Operand>; 2]),
     /// The same with any broadcasting.
     pub(super) whole: fn(&Context, Tensor, Tensor) -> Result<Tensor>,
     /// Whether the second operand must be a vector that fits the first.
@@ -72,7 +73,7 @@ impl Operator {
         macro_rules! binary {
             ($function:expr) => {
                 Self::Binary(Binary {
-                    apply: |output, len, x, y| zip(output, len, [x, y], $function),
+                    apply: |output, len, operands| zip(output, len, operands, $function),
                     whole: |context, x, y| {
                         elementwise::Binary::<f32, f32>::new($function).apply(context, x, y)
                     },
@@ -138,32 +139,61 @@ impl Reduction {
 }
 
 #[inline(always)]
-fn map(output: &mut [f32], x: &[f32], f: impl Fn(f32) -> f32) {
-    let x = &x[..output.len()];
+fn map(output: &mut [f32], x: Option<&[f32]>, f: impl Fn(f32) -> f32) {
     vectorize(
         #[inline(always)]
-        || {
-            for (y, x) in output.iter_mut().zip(x) {
-                *y = f(*x);
+        || match x {
+            Some(x) => {
+                for (y, x) in output.iter_mut().zip(x) {
+                    *y = f(*x);
+                }
+            }
+            None => {
+                for y in output {
+                    *y = f(*y);
+                }
             }
         },
     );
 }
 
+/// An [`Operand`] in one row.
+enum Row<'a> {
+    Output,
+    Same(f32),
+    Each(&'a [f32]),
+}
+
+impl<'a> Row<'a> {
+    #[inline(always)]
+    fn of(operand: Option<Operand<'a>>, index: usize) -> Self {
+        match operand {
+            None => Self::Output,
+            Some(Operand { values, stride, varies_along: true }) => {
+                Self::Each(&values[index * stride..])
+            }
+            Some(Operand { values, stride, .. }) => Self::Same(values[index * stride]),
+        }
+    }
+}
+
 #[inline(always)]
-fn zip(output: &mut [f32], len: usize, [x, y]: [Operand; 2], f: impl Fn(f32, f32) -> f32 + Copy) {
+fn zip(output: &mut [f32], len: usize, [x, y]: [Option<Operand>; 2], f: impl Fn(f32, f32) -> f32) {
+    use Row::{Each, Output, Same};
     vectorize(
         #[inline(always)]
         || {
             for (index, row) in output.chunks_exact_mut(len).enumerate() {
-                let xs = &x.values[index * x.stride..];
-                let ys = &y.values[index * y.stride..];
-                let [x0, y0] = [xs[0], ys[0]];
-                match (x.varies_along, y.varies_along) {
-                    (true, true) => lanes::zip(row, [xs, ys], |[x, y]| f(x, y)),
-                    (true, false) => lanes::zip(row, [xs], |[x]| f(x, y0)),
-                    (false, true) => lanes::zip(row, [ys], |[y]| f(x0, y)),
-                    (false, false) => row.fill(f(x0, y0)),
+                match (Row::of(x, index), Row::of(y, index)) {
+                    (Each(x), Each(y)) => lanes::zip(row, [x, y], |[x, y]| f(x, y)),
+                    (Each(x), Same(y)) => lanes::zip(row, [x], |[x]| f(x, y)),
+                    (Same(x), Each(y)) => lanes::zip(row, [y], |[y]| f(x, y)),
+                    (Same(x), Same(y)) => row.fill(f(x, y)),
+                    (Output, Each(y)) => lanes::update(row, [y], |x, [y]| f(x, y)),
+                    (Each(x), Output) => lanes::update(row, [x], |y, [x]| f(x, y)),
+                    (Output, Same(y)) => lanes::update(row, [], |x, []| f(x, y)),
+                    (Same(x), Output) => lanes::update(row, [], |y, []| f(x, y)),
+                    (Output, Output) => lanes::update(row, [], |x, []| f(x, x)),
                 }
             }
         },

@@ -2,15 +2,16 @@
 //! matrix product.
 
 use rondel_device::Pool;
-use rondel_gemm::{Stencil, Tap};
+use rondel_gemm::{Line, Slide, Stencil};
 use smallvec::SmallVec;
 
 use super::geometry::Conv;
 use crate::math::gemm::{MatrixMut, Step, steps_at};
+use crate::nn::window::Axis;
 use crate::support::copy::expand;
 use crate::support::number::Real;
 use crate::support::prelude::*;
-use crate::support::{GRAIN, pieces, rows_piece};
+use crate::support::{GRAIN, even_piece, pieces, rows_piece};
 
 /// Adds the products of `a` and `b` to `sums`. The shorter of `sums` and `a` repeats each
 /// element `times`.
@@ -46,36 +47,32 @@ pub(super) fn forward<T: Real>(
     let x = expand(context, &channels, &[x.len(), filters / conv.groups].into())?;
     let x = x.as_slice()?;
     let [depth, height, width] = &window.axes;
-    let stride = width.stride.saturating_mul(filters);
+    let Axis { input: pixels, taps, stride, dilation, before: margin, .. } = *width;
+    let slide = Slide { pixels, taps, stride, dilation, margin, first: 0 };
     // A line is cut only if it is long.
     let unit = if width.output * filters <= GRAIN { width.output * filters } else { filters };
-    pieces(context.pool(), y, rows_piece(unit, window.taps() / 2), &|start, y| {
+    let piece = even_piece(context.pool(), y.len(), unit, window.taps() / 4);
+    pieces(context.pool(), y, piece, &|start, y| {
         let mut pixel = start / filters;
         let pixels = y.len() / filters;
         let mut rest = MatrixMut::new(y, pixels, filters);
-        let mut taps = SmallVec::<[Tap; 64]>::new();
+        let mut lines = SmallVec::<[Line; 8]>::new();
         while rest.rows() > 0 {
             let [item, z, y, first] = window.position(pixel);
             let mut line = rest.split_off_rows(width.output - first);
-            taps.clear();
+            lines.clear();
             for i in depth.inside(z) {
                 for j in height.inside(y) {
                     let row = (item * depth.input + depth.source(z, i)) * height.input
                         + height.source(y, j);
-                    for k in 0..width.taps {
-                        let seen = width.seeing(k, first..first + line.rows());
-                        if !seen.is_empty() {
-                            taps.push(Tap {
-                                input: (row * width.input + width.source(seen.start, k)) * filters,
-                                weight: ((i * height.taps + j) * width.taps + k) * filters,
-                                rows: seen.start - first..seen.end - first,
-                            });
-                        }
-                    }
+                    let taps = (i * height.taps + j) * width.taps;
+                    lines
+                        .push(Line { input: row * width.input * filters, weights: taps * filters });
                 }
             }
+            let slide = Slide { first, ..slide };
             let steps = &steps_at(steps, pixel, 0);
-            Stencil { input: x, stride, weights, taps: &taps, steps }.write(&mut line);
+            Stencil { input: x, weights, lines: &lines, slide, steps }.write(&mut line);
             pixel += line.rows();
         }
     });

@@ -140,7 +140,7 @@ impl Conv {
         let step = self.window.step();
         let depth = self.window.channels / self.groups;
         pieces_with_scratch(
-            context,
+            context.device(),
             dx,
             (tile / outputs).max(1) * item,
             tile.saturating_mul(patch),
@@ -190,7 +190,7 @@ impl Conv {
         let share = pixels.div_ceil(tile).div_ceil(FILTER_PARTS) * tile;
         let mut parts = context.zeros(T::DTYPE, [pixels.div_ceil(share), size])?;
         pieces_with_scratch(
-            context,
+            context.device(),
             parts.as_mut_slice()?,
             size,
             tile.saturating_mul(patch),

@@ -5,27 +5,28 @@
 //! point is one matrix product over the channels, and the 16 results are transformed back. The
 //! transforms only add and halve, so the rounding is close to that of the plain sum.
 
-use rondel_gemm::{Packed, Stencil, Tap};
+use std::ops::Range;
+
+use rondel_device::Device;
+use rondel_gemm::{Line, Packed, Product, Slide, Stencil};
 use rondel_simd::vectorize;
 
 use super::geometry::Conv;
 use super::margins::pad;
-use crate::math::gemm::{Matrix, MatrixMut, Right, Step, multiply_on, steps_at};
+use crate::math::gemm::{Matrix, MatrixMut, Right, Step, steps_at};
 use crate::math::weights::{Form, derived};
 use crate::nn::window::Window;
 use crate::support::lanes::{LANES, zip};
 use crate::support::prelude::*;
-use crate::support::{pieces, pieces_with_scratch, rows_piece};
+use crate::support::{pieces, pieces_with_scratch, rows_piece, try_pieces};
 
 const POINTS: usize = 16;
 /// With fewer channels the transforms take more than they save, and with fewer squares reading the
 /// larger filter does.
 const MIN_CHANNELS: usize = 32;
 const MIN_SQUARES: usize = 24;
-/// The elements of a round's points, which should stay in the second caches.
-const ROUND_ELEMENTS: usize = 1 << 18;
-/// A round has at least this many squares, which pay for reading the filter.
-const ROUND_SQUARES: usize = 96;
+/// The elements of a round's points, which should stay in the second cache.
+const ROUND_ELEMENTS: usize = 1 << 16;
 
 /// A convolution in *lines* of squares, each of which is two rows of an image.
 pub(super) struct Winograd<'a> {
@@ -83,26 +84,55 @@ impl<'a> Winograd<'a> {
         even.axes[2].output = 2 * self.squares;
         let padded = even.padded();
         let x = pad(context, window, &padded, x)?;
+        let x = x.as_slice()?;
 
-        let all = window.batch * self.lines;
-        let squares = ROUND_SQUARES.max(ROUND_ELEMENTS / POINTS / self.channels.max(*filters));
-        let round = all.div_ceil((all * self.squares / squares).clamp(1, all));
-        for first in (0..all).step_by(round) {
-            let lines = first..all.min(first + round);
-            let count = lines.len() * self.squares;
-            let points = self.transform_input(context, x.as_slice()?, &padded, first, count)?;
-            let points = Matrix::new(points.as_slice()?, count, self.square_stride());
-            let mut products = context.allocate(DType::F32, [POINTS, count, *filters])?;
-            let pool = context.pool();
-            pieces(pool, products.as_mut_slice()?, count * filters, &|start, product| {
-                let point = start / product.len();
-                let a = points.slice_columns(point * self.channels..(point + 1) * self.channels);
-                let b = Packed::new(&weights[point * room..], self.channels, *filters);
-                multiply_on(pool, product, a, Right::Packed(b), &[]);
-            });
-            self.transform_output(context, products.as_slice()?, lines, y, steps)?;
+        let device = context.device();
+        let mut rest = y;
+        let mut rounds = Vec::new();
+        for lines in self.rounds(device.pool().threads()) {
+            let rows = self.first_row(lines.end) - self.first_row(lines.start);
+            let y = rest.split_off_mut(..rows * window.axes[2].output * filters);
+            rounds.push((lines, y.expect("the lines make up the output")));
         }
-        Ok(())
+        try_pieces(device.pool(), &mut rounds, 1, &|_, round| {
+            let (lines, y) = &mut round[0];
+            let points = self.transform_input(device, x, &padded, lines)?;
+            let products = self.multiply(device, &points, weights)?;
+            self.transform_output(device, products.as_slice()?, lines, y, steps)
+        })
+    }
+
+    /// Cuts the lines into *rounds*, each of which a thread takes through all three stages.
+    fn rounds(&self, threads: usize) -> impl Iterator<Item = Range<usize>> {
+        let lines = self.conv.window.batch * self.lines;
+        let squares = lines * self.squares;
+        let fitting = ROUND_ELEMENTS / POINTS / self.channels.max(self.conv.filters);
+        let wanted = squares.div_ceil(fitting.max(3 * MIN_SQUARES)).next_multiple_of(threads);
+        let count = wanted.min(squares / MIN_SQUARES).min(lines);
+        let bound = move |round: usize| (lines * round).div_ceil(count);
+        (0..count).map(move |round| bound(round)..bound(round + 1))
+    }
+
+    /// The output's row at which a line starts, counted through the batch.
+    fn first_row(&self, line: usize) -> usize {
+        line / self.lines * self.conv.window.axes[1].output + line % self.lines * 2
+    }
+
+    /// For each point, its product with the filter's.
+    fn multiply(&self, device: &Device, points: &Tensor, weights: &[f32]) -> Result<Tensor> {
+        let filters = self.conv.filters;
+        let squares = points.dims()[0];
+        let points = Matrix::new(points.as_slice()?, squares, self.square_stride());
+        let mut products = device.allocate(DType::F32, [POINTS, squares, filters].into())?;
+        pieces(device.pool(), products.as_mut_slice()?, squares * filters, &|start, product| {
+            let point = start / product.len();
+            let left = points.slice_columns(point * self.channels..(point + 1) * self.channels);
+            let weights = &weights[point * weights.len() / POINTS..];
+            let right = Right::Packed(Packed::new(weights, self.channels, filters));
+            let product = &mut MatrixMut::new(product, squares, filters);
+            Product { left: left.into(), right, steps: &[] }.write(product);
+        });
+        Ok(products)
     }
 
     /// A packed matrix for each point.
@@ -112,35 +142,42 @@ impl<'a> Winograd<'a> {
         let len = self.channels * self.conv.filters;
         let room = Packed::<f32>::room(self.channels, self.conv.filters);
         let mut packed = context.allocate(DType::F32, [POINTS, room])?;
-        pieces_with_scratch(context, packed.as_mut_slice()?, room, len, &|start, packed, sums| {
-            let point = start / room;
-            sums.fill(0.0);
-            for (tap, values) in filter.chunks_exact(len).enumerate() {
-                let weight = WEIGHTS[point / 4][tap / 3] * WEIGHTS[point % 4][tap % 3];
-                if weight != 0.0 {
-                    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
+        pieces_with_scratch(
+            context.device(),
+            packed.as_mut_slice()?,
+            room,
+            len,
+            &|start, packed, sums| {
+                let point = start / room;
+                sums.fill(0.0);
+                for (tap, values) in filter.chunks_exact(len).enumerate() {
+                    let weight = WEIGHTS[point / 4][tap / 3] * WEIGHTS[point % 4][tap % 3];
+                    if weight != 0.0 {
+                        sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
+                    }
                 }
-            }
-            Packed::pack(Matrix::new(sums, self.channels, self.conv.filters), packed);
-        })?;
+                Packed::pack(Matrix::new(sums, self.channels, self.conv.filters), packed);
+            },
+        )?;
         Ok(packed)
     }
 
-    /// The points of `count` squares from the line `first` on. `window` lies inside `x`.
+    /// The points of the squares of some lines. `window` lies inside `x`.
     fn transform_input(
         &self,
-        context: &Context,
+        device: &Device,
         x: &[f32],
         window: &Window,
-        first: usize,
-        count: usize,
+        lines: &Range<usize>,
     ) -> Result<Tensor> {
         let channels = self.channels;
         let row = window.axes[2].input * channels;
         let line = self.squares * self.square_stride();
-        let mut points = context.allocate(DType::F32, [count, self.square_stride()])?;
+        let mut points = device
+            .allocate(DType::F32, [lines.len() * self.squares, self.square_stride()].into())?;
         let transform = |start: usize, points: &mut [f32], mixed: &mut [f32]| {
-            for (index, points) in (first + start / line..).zip(points.chunks_exact_mut(line)) {
+            for (index, points) in (lines.start + start / line..).zip(points.chunks_exact_mut(line))
+            {
                 let origin = window.origin([index / self.lines, 0, index % self.lines * 2, 0]);
                 vectorize(
                     #[inline(always)]
@@ -159,27 +196,29 @@ impl<'a> Winograd<'a> {
                 );
             }
         };
-        pieces_with_scratch(context, points.as_mut_slice()?, rows_piece(line, 2), row, &transform)?;
+        pieces_with_scratch(device, points.as_mut_slice()?, rows_piece(line, 2), row, &transform)?;
         Ok(points)
     }
 
-    /// Writes the rows of `y` that belong to some lines, from the products of their points.
+    /// Writes the rows of some lines, from the products of their points.
     fn transform_output(
         &self,
-        context: &Context,
+        device: &Device,
         products: &[f32],
-        lines: std::ops::Range<usize>,
+        lines: &Range<usize>,
         y: &mut [f32],
         steps: &[Step<f32>],
     ) -> Result<()> {
         let filters = self.conv.filters;
         let [_, height, width] = self.conv.window.axes.map(|axis| axis.output);
-        let first_row = |line: usize| line / self.lines * height + line % self.lines * 2;
-        let first = first_row(lines.start);
+        let first = self.first_row(lines.start);
         let row = width * filters;
         let point = products.len() / POINTS;
         let line = self.squares * filters;
+        // A stencil of one tap applies the steps.
         let ones = &vec![1.0; filters];
+        let only = &[Line { input: 0, weights: 0 }];
+        let slide = Slide { pixels: width, taps: 1, stride: 1, dilation: 1, margin: 0, first: 0 };
         let transform = |start: usize, y: &mut [f32], scratch: &mut [f32]| {
             let (mixed, pixels) = scratch.split_at_mut(4 * line);
             for (index, y) in (first + start / row..).zip(y.chunks_exact_mut(row)) {
@@ -200,16 +239,12 @@ impl<'a> Winograd<'a> {
                         }
                     },
                 );
-                // A stencil of one tap applies the steps.
-                let taps = &[Tap { input: 0, weight: 0, rows: 0..width }];
                 let steps = &steps_at(steps, index * width, 0);
-                let stencil =
-                    Stencil { input: pixels, stride: filters, weights: ones, taps, steps };
+                let stencil = Stencil { input: pixels, weights: ones, lines: only, slide, steps };
                 stencil.write(&mut MatrixMut::new(y, width, filters));
             }
         };
-        let y = &mut y[first * row..first_row(lines.end) * row];
-        pieces_with_scratch(context, y, rows_piece(2 * row, 8), 6 * line, &transform)
+        pieces_with_scratch(device, y, rows_piece(2 * row, 8), 6 * line, &transform)
     }
 }
 
