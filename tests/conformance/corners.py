@@ -22,12 +22,13 @@ import numpy as np
 import tensorflow as tf
 
 from check import difference
-from recipes import RECIPES, TYPES, Arguments, Draw, tensors
+from recipes import RECIPES, TYPES, Arguments, Draw, family, tensors
 
 TOLERANCE = {tf.float64: 1e-9, tf.float32: 2e-4, tf.float16: 2e-2, tf.bfloat16: 1.5e-1}
+TOLERANCE |= {tf.complex128: TOLERANCE[tf.float64], tf.complex64: TOLERANCE[tf.float32]}
 
 # Outputs whose values TensorFlow does not specify.
-SPECIFIED_OUTPUTS = {"FusedBatchNormV3": 3, "FusedBatchNormGradV3": 3}
+SPECIFIED_OUTPUTS = {"FusedBatchNormV3": 3, "FusedBatchNormGradV3": 3, "Svd": 1, "SelfAdjointEigV2": 1, "Eig": 1}
 
 # What TensorFlow's kernels for a CPU refuse, though the op has a meaning there. A binary may answer.
 GAPS = ("do not yet support dilation", "only support NHWC", "Unhandled input dimensions", "No WhereOp", "currently supported")
@@ -43,29 +44,37 @@ def hidden(value: np.ndarray) -> tf.Tensor:
     return tf.compat.v1.placeholder_with_default(value, None)
 
 
+def outputs_of(op: str, arguments: Arguments) -> list[tf.Tensor]:
+    """A quantised output comes as the integers that it holds, since NumPy has no such type."""
+    outputs = tf.nest.flatten(getattr(tf.raw_ops, op)(**arguments))
+    return [tf.bitcast(it, it.dtype.name.removeprefix("q")) if it.dtype.is_quantized else it for it in outputs]
+
+
 def mismatch(op: str, got: np.ndarray, want: tf.Tensor) -> str | None:
     tolerance = TOLERANCE.get(tf.float32 if op in SINGLE_PRECISION and want.dtype == tf.float64 else want.dtype, 0)
     expected = np.asarray((tf.cast(want, tf.float32) if want.dtype == tf.bfloat16 else want).numpy())
     if want.dtype == tf.string:
-        got, expected = got.astype("S99"), expected.astype("S99")
+        got, expected = got.astype("S9999"), expected.astype("S9999")
     return difference(got, expected, tolerance, tolerance)
 
 
 def faults(op: str, args: argparse.Namespace, folder: Path) -> Iterator[tuple[str, Arguments]]:
-    rng, function, graph = np.random.default_rng([args.seed, *op.encode()]), getattr(tf.raw_ops, op), tf.Graph()
+    rng, graph = np.random.default_rng([args.seed, *op.encode()]), tf.Graph()
     accepted, refused = [], []
-    for dtype in [*TYPES, *[tf.float32] * 8] * args.calls:
+    for dtype in (args.type or [*TYPES, *[tf.float32] * 8]) * args.calls:
         try:
             arguments = RECIPES[op](Draw(rng, dtype), op)
             with graph.as_default():
-                outputs = tf.nest.flatten(function(**tensors(arguments, hidden)))
+                outputs = outputs_of(op, tensors(arguments, hidden))
             names = [output.name for output in outputs[: SPECIFIED_OUTPUTS.get(op)]]
-            accepted.append((names, arguments, tf.nest.flatten(function(**tensors(arguments, tf.constant)))))
+            accepted.append((names, arguments, outputs_of(op, tensors(arguments, tf.constant))))
         except (TypeError, ValueError, tf.errors.NotFoundError):
             continue
         except tf.errors.OpError as error:
             if not any(words in error.message for words in ("allowed values", *GAPS)):
                 refused.append((names, arguments, error))
+    if not accepted and not args.type:
+        yield "was not compared: TensorFlow accepted no call", {}
     (folder / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
 
     def run(names: list[str]) -> subprocess.CompletedProcess[str]:
@@ -107,10 +116,14 @@ def main() -> int:
     parser.add_argument("--bin", required=True, metavar="PATH", help="the binary under test")
     parser.add_argument("--seed", type=int, default=1, metavar="N")
     parser.add_argument("--calls", type=int, default=2, metavar="N", help="for each op and type")
-    parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op that has a recipe")
+    parser.add_argument("--type", type=tf.as_dtype, action="append", metavar="TYPE", help="default: every type")
+    parser.add_argument("ops", nargs="*", metavar="OP", help="or a module of recipes; default: every op")
     args = parser.parse_intermixed_args()
 
-    agreed, names = 0, args.ops or sorted(RECIPES)
+    names = sorted(op for op, recipe in RECIPES.items() if not args.ops or {op, family(recipe)} & set(args.ops))
+    if unknown := set(args.ops) - set(RECIPES) - set(map(family, RECIPES.values())):
+        parser.error(f"no recipe is for {', '.join(sorted(unknown))}")
+    agreed = 0
     for op in names:
         # TensorFlow aborts on some arguments, so each op has a process of its own.
         process = multiprocessing.get_context("fork").Process(target=report, args=(op, args))

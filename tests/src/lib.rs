@@ -28,6 +28,11 @@ pub fn cases() -> Vec<Case> {
     cases_below(&std::env::var_os("RONDEL_CASES").map_or_else(own, PathBuf::from))
 }
 
+/// The SavedModels of the kinds that people deploy.
+pub fn deployed() -> Vec<Case> {
+    cases_below(&Path::new(env!("CARGO_MANIFEST_DIR")).join("conformance/deployed"))
+}
+
 /// The cases anywhere below `folder`, in the order of their paths.
 pub fn cases_below(folder: &Path) -> Vec<Case> {
     if let Ok(text) = std::fs::read(folder.join("case.json")) {
@@ -186,7 +191,8 @@ impl Case {
         self.folder.join(file.as_str().expect("a file's name"))
     }
 
-    fn feeds(&self) -> impl Iterator<Item = (&str, PathBuf)> {
+    /// The name and the file of each feed.
+    pub fn feeds(&self) -> impl Iterator<Item = (&str, PathBuf)> {
         self.spec["feeds"]
             .as_object()
             .into_iter()

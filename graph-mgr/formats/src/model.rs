@@ -53,10 +53,13 @@ pub struct SignatureDef {
 }
 
 /// An input or output of a [`SignatureDef`].
+///
+/// A sparse tensor `x` is three of these: `x.indices`, `x.values` and `x.dense_shape`. A ragged one
+/// is `x.values` and `x.row_splits`, with `x.row_splits_1` and so on for its inner levels.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TensorInfo {
-    /// The tensor's name in the graph. It is empty for a sparse or ragged tensor, which is several.
+    /// The tensor's name in the graph.
     pub name: String,
     /// The element type.
     pub dtype: DType,

@@ -10,8 +10,8 @@ use rondel_tensor::{DType, PartialShape};
 use crate::decode::Decoder;
 use crate::model::{Asset, Model, Saver, SignatureDef, TensorInfo};
 use crate::schema::{
-    any, any_list, asset_file, collection_def, meta_graph, meta_info, node_list, saved_model,
-    saver_def, signature_def, tensor_info,
+    any, any_list, asset_file, collection_def, composite_tensor, coo_sparse, meta_graph, meta_info,
+    node_list, saved_model, saver_def, signature_def, tensor_info, type_spec,
 };
 use crate::{keras, tensor, wire};
 
@@ -134,10 +134,15 @@ fn map(message: &[u8], number: u32) -> Result<BTreeMap<&str, &[u8]>> {
 
 fn decode_signature(message: &[u8], decoder: &mut Decoder) -> Result<SignatureDef> {
     let infos = |number| -> Result<_> {
-        map(message, number)?
-            .into_iter()
-            .map(|(key, info)| Ok((key.into(), decode_info(info)?)))
-            .collect()
+        let mut infos = BTreeMap::new();
+        for (key, message) in map(message, number)? {
+            let parts = decode_parts(message)?;
+            if parts.is_empty() {
+                infos.insert(key.into(), decode_info(message)?);
+            }
+            infos.extend(parts.into_iter().map(|(part, info)| (format!("{key}.{part}"), info)));
+        }
+        Ok(infos)
     };
     let mut signature = SignatureDef {
         inputs: infos(signature_def::INPUTS)?,
@@ -162,6 +167,41 @@ fn decode_info(message: &[u8]) -> Result<TensorInfo> {
         dtype: DType::from_number(wire::int(message, tensor_info::DTYPE)? as i32),
         shape: shape.map_or(Ok(PartialShape::UNKNOWN), tensor::decode_shape)?,
     })
+}
+
+/// The plain tensors that make up a sparse, ragged or other composite one, with their names.
+fn decode_parts(message: &[u8]) -> Result<Vec<(String, TensorInfo)>> {
+    if let Some(names) = wire::optional(message, tensor_info::COO_SPARSE)? {
+        let whole = decode_info(message)?;
+        let rank = whole.shape.dims().map(<[_]>::len);
+        let part = |part: &str, field, dtype, dims: &[Option<usize>]| -> Result<_> {
+            let name = wire::text(names, field)?.into();
+            Ok((
+                part.into(),
+                TensorInfo { name, dtype, shape: PartialShape::new(dims.iter().copied()) },
+            ))
+        };
+        return Ok(vec![
+            part("indices", coo_sparse::INDICES_TENSOR_NAME, DType::I64, &[None, rank])?,
+            part("values", coo_sparse::VALUES_TENSOR_NAME, whole.dtype, &[None])?,
+            part("dense_shape", coo_sparse::DENSE_SHAPE_TENSOR_NAME, DType::I64, &[rank])?,
+        ]);
+    }
+    let composite = wire::bytes(message, tensor_info::COMPOSITE_TENSOR)?;
+    let spec = wire::bytes(composite, composite_tensor::TYPE_SPEC)?;
+    let class = wire::text(spec, type_spec::TYPE_SPEC_CLASS_NAME)?;
+    let mut parts = Vec::new();
+    for (index, component) in wire::repeated(composite, composite_tensor::COMPONENTS).enumerate() {
+        let name = match (class, index) {
+            ("RaggedTensorSpec", 0) => "values".into(),
+            ("RaggedTensorSpec", 1) => "row_splits".into(),
+            ("RaggedTensorSpec", _) => format!("row_splits_{}", index - 1),
+            ("SparseTensorSpec", 0..3) => ["indices", "values", "dense_shape"][index].into(),
+            _ => index.to_string(),
+        };
+        parts.push((name, decode_info(component?)?));
+    }
+    Ok(parts)
 }
 
 fn decode_asset(message: &[u8], folder: &Path) -> Result<Asset> {

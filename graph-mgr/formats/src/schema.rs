@@ -212,7 +212,26 @@ messages! {
     }
 
     /// `TensorInfo`.
-    tensor_info { NAME = 1: Bytes, DTYPE = 2: DataType, TENSOR_SHAPE = 3: Message(shape) }
+    tensor_info {
+        NAME = 1: Bytes,
+        DTYPE = 2: DataType,
+        TENSOR_SHAPE = 3: Message(shape),
+        COO_SPARSE = 4: Message(coo_sparse),
+        COMPOSITE_TENSOR = 5: Message(composite_tensor),
+    }
+
+    /// `TensorInfo.CooSparse`.
+    coo_sparse {
+        VALUES_TENSOR_NAME = 1: Bytes,
+        INDICES_TENSOR_NAME = 2: Bytes,
+        DENSE_SHAPE_TENSOR_NAME = 3: Bytes,
+    }
+
+    /// `TensorInfo.CompositeTensor`.
+    composite_tensor { TYPE_SPEC = 1: Message(type_spec), COMPONENTS = 2: Message(tensor_info) }
+
+    /// `TypeSpecProto`.
+    type_spec { TYPE_SPEC_CLASS_NAME = 3: Bytes }
 
     /// `AssetFileDef`.
     asset_file { TENSOR_INFO = 1: Message(tensor_info), FILENAME = 2: Bytes }

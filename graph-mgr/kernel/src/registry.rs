@@ -103,6 +103,18 @@ impl Registry {
             Arc::new(move |spec| if applies(spec.node()) { factory(spec) } else { usual(spec) });
     }
 
+    /// Defines `name` as another name for `op`, with its CPU kernel.
+    ///
+    /// # Panics
+    /// If the op is not defined.
+    #[track_caller]
+    pub fn alias(&mut self, name: &str, op: &str) {
+        let Some(known) = self.ops.get(op) else { panic!("the op {op} is not defined") };
+        let mut signature = Signature::clone(&known.signature);
+        signature.name = name.into();
+        self.insert(Arc::new(signature), known.cpu.clone());
+    }
+
     /// Adds a rewrite for the partitions of a kind of device.
     pub fn add_rewrite(&mut self, kind: &str, rewrite: impl Rewrite) {
         self.rewrites.push((kind.into(), Arc::new(rewrite)));

@@ -13,6 +13,8 @@ use rondel_ops::support::copy::narrow;
 use rondel_ops::support::prelude::*;
 use rondel_ops::support::strings::{self, quoted};
 
+use crate::jpeg::Jpeg;
+
 /// The most values in a decoded file: pixels times channels, over all its frames.
 const MAX_VALUES: usize = 1 << 29;
 
@@ -46,16 +48,7 @@ pub fn define(ops: &mut Registry) {
         |spec| {
             let dtype = spec.attr("output_type")?;
             single(move |context| {
-                let (format, decoder) = open(contents(context)?)?;
-                ensure!(
-                    format == ImageFormat::Jpeg,
-                    InvalidArgument,
-                    "it is a {format:?} file, not a JPEG"
-                );
-                let (width, height) = decoder.dimensions();
-                let shape =
-                    [height as usize, width as usize, decoder.color_type().channel_count().into()];
-                args::size_vector(context, dtype, &shape)
+                args::size_vector(context, dtype, &Jpeg::open(contents(context)?)?.shape())
             })
         },
     );
@@ -83,19 +76,20 @@ fn limits() -> Limits {
     limits
 }
 
-fn open(bytes: &[u8]) -> Result<(ImageFormat, impl ImageDecoder)> {
-    let unknown = || {
-        status!(
-            InvalidArgument,
-            "{} starts no JPEG, PNG, GIF, BMP or WebP file",
-            quoted(&bytes[..bytes.len().min(12)])
-        )
-    };
-    let format =
-        image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled).ok_or_else(unknown)?;
-    let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
-    reader.limits(limits());
-    Ok((format, reader.into_decoder().map_err(failed)?))
+fn format_of(bytes: &[u8]) -> Result<ImageFormat> {
+    image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled).ok_or_else(|| {
+        let start = quoted(&bytes[..bytes.len().min(12)]);
+        status!(InvalidArgument, "{start} starts no JPEG, PNG, GIF, BMP or WebP file")
+    })
+}
+
+/// Fails unless there is room for so many values as the product of `sizes`.
+fn check_room(context: &Context, sizes: &[usize]) -> Result<()> {
+    let count = sizes.iter().copied().fold(1, usize::saturating_mul);
+    if count > MAX_VALUES {
+        return Err(too_large());
+    }
+    values::check_room(context, count, 1)
 }
 
 /// When the result has an axis for frames.
@@ -113,14 +107,14 @@ struct Request {
     dtype: DType,
     animation: Animation,
     /// By how much a JPEG is shrunk.
-    ratio: usize,
+    ratio: u16,
 }
 
 impl Request {
     fn new(spec: &KernelSpec) -> Result<Self> {
         let channels = spec.attr("channels").unwrap_or(3);
         ensure!([0, 1, 3, 4].contains(&channels), InvalidArgument, "channels must be 0, 1, 3 or 4");
-        let ratio = spec.attr("ratio").unwrap_or(1);
+        let ratio: i64 = spec.attr("ratio").unwrap_or(1);
         ensure!([1, 2, 4, 8].contains(&ratio), InvalidArgument, "ratio must be 1, 2, 4 or 8");
         let dtype = spec.node().output_types()[0];
         if ![DType::U8, DType::U16, DType::F32].contains(&dtype) {
@@ -132,44 +126,20 @@ impl Request {
             "DecodeImage" => Animation::FirstFrame,
             _ => Animation::Refused,
         };
-        Ok(Self { channels, dtype, animation, ratio })
+        Ok(Self { channels, dtype, animation, ratio: ratio as u16 })
     }
 
     fn decode(&self, context: &Context) -> Result<Tensor> {
         let bytes = contents(context)?;
-        let (format, decoder) = open(bytes)?;
-        let (width, height) = decoder.dimensions();
-        let own = if format == ImageFormat::Gif {
-            3
-        } else {
-            decoder.color_type().channel_count().into()
+        let format = format_of(bytes)?;
+        let frames = self.frames(context, format, bytes)?;
+        let Some(first) = frames.first() else { bail!(InvalidArgument, "the file has no frames") };
+        let channels = match self.channels {
+            0 if format == ImageFormat::Gif => 3,
+            0 => first.color().channel_count().into(),
+            wanted => wanted,
         };
-        let channels = if self.channels == 0 { own } else { self.channels };
-        let frame_len = (width as usize * height as usize).saturating_mul(channels.max(own));
-        let check_room = |frames: usize| {
-            ensure!(
-                frame_len.saturating_mul(frames) <= MAX_VALUES,
-                ResourceExhausted,
-                "{}",
-                too_large().message()
-            );
-            values::check_room(context, frame_len * frames, 1)
-        };
-        check_room(1)?;
-
-        let mut frames = Vec::new();
-        match animation(format, bytes).map_err(failed)? {
-            None => frames.push(DynamicImage::from_decoder(decoder).map_err(failed)?),
-            Some(all) => {
-                for frame in
-                    all.take(if self.animation == Animation::FirstFrame { 1 } else { usize::MAX })
-                {
-                    frames.push(frame.map_err(failed)?.into_buffer().into());
-                    check_room(frames.len())?;
-                }
-            }
-        }
-        let mut shape = Shape::from([height as usize, width as usize, channels]);
+        let mut shape = Shape::from([first.height() as usize, first.width() as usize, channels]);
         let may_move = matches!(format, ImageFormat::Gif | ImageFormat::WebP);
         if self.animation == Animation::Always
             || self.animation == Animation::IfFormatHasIt && may_move
@@ -183,14 +153,46 @@ impl Request {
                 "the file has {count} frames; use DecodeGif or DecodeImage"
             );
         }
-        let mut pixels = self.convert(context, frames, shape, format)?;
-        if format == ImageFormat::Jpeg && self.ratio > 1 {
-            pixels = shrink(context, &pixels, self.ratio)?;
+        let pixels = self.convert(context, frames, shape, format)?;
+        match context.inputs().nth(1) {
+            Some(window) if format == ImageFormat::Jpeg => crop(context, pixels, window),
+            Some(_) => bail!(InvalidArgument, "it is a {format:?} file, not a JPEG"),
+            None => Ok(pixels),
         }
-        if let Some(window) = context.inputs().nth(1) {
-            pixels = crop(context, pixels, window)?;
+    }
+
+    /// The size that the header declares is checked before any pixel is decoded.
+    fn frames(
+        &self,
+        context: &Context,
+        format: ImageFormat,
+        bytes: &[u8],
+    ) -> Result<Vec<DynamicImage>> {
+        if format == ImageFormat::Jpeg {
+            let jpeg = Jpeg::open(bytes)?;
+            let [height, width, own] = jpeg.shape();
+            check_room(context, &[height, width, own.max(self.channels)])?;
+            return Ok(vec![jpeg.decode(self.ratio)?]);
         }
-        Ok(pixels)
+        let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+        reader.limits(limits());
+        let decoder = reader.into_decoder().map_err(failed)?;
+        let (width, height) = decoder.dimensions();
+        let channels = self.channels.max(decoder.color_type().channel_count().into());
+        let check_frames =
+            |count| check_room(context, &[count, height as usize, width as usize, channels]);
+        check_frames(1)?;
+
+        let Some(all) = animation(format, bytes).map_err(failed)? else {
+            return Ok(vec![DynamicImage::from_decoder(decoder).map_err(failed)?]);
+        };
+        let wanted = if self.animation == Animation::FirstFrame { 1 } else { usize::MAX };
+        let mut frames = Vec::new();
+        for frame in all.take(wanted) {
+            frames.push(frame.map_err(failed)?.into_buffer().into());
+            check_frames(frames.len())?;
+        }
+        Ok(frames)
     }
 
     fn convert(
@@ -270,21 +272,6 @@ fn grey(rgb: [u16; 3], is_deep: bool, format: ImageFormat) -> u16 {
         ImageFormat::Png => (weighted(8) >> 15) as u16 * 257,
         _ => ((weighted(8) + half) >> 15) as u16 * 257,
     }
-}
-
-/// The mean of each square of `ratio` pixels.
-fn shrink(context: &Context, pixels: &Tensor, ratio: usize) -> Result<Tensor> {
-    let [height, width, channels] = args::dims(pixels, "the image")?;
-    let shape = [height.div_ceil(ratio), width.div_ceil(ratio), channels];
-    let mut sums = vec![[0u32; 2]; shape.iter().product()];
-    for (at, &level) in pixels.as_slice::<u8>()?.iter().enumerate() {
-        let [y, x] = [at / channels / width, at / channels % width].map(|it| it / ratio);
-        let [sum, count] = &mut sums[(y * shape[1] + x) * channels + at % channels];
-        *sum += u32::from(level);
-        *count += 1;
-    }
-    let means = sums.iter().map(|[sum, count]| ((sum + count / 2) / count) as u8);
-    values::tensor(context, shape, &Vec::from_iter(means))
 }
 
 fn crop(context: &Context, mut pixels: Tensor, window: &Tensor) -> Result<Tensor> {

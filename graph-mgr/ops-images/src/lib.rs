@@ -8,6 +8,7 @@ mod colour;
 mod crop;
 mod decode;
 mod encode;
+mod jpeg;
 mod random_crop;
 mod resample;
 mod suppress;

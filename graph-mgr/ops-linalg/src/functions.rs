@@ -1,7 +1,11 @@
-//! The square root, the logarithm and the exponential of a matrix, and the cross product.
+//! The square root, the logarithm and the exponential of a matrix, the cross product, and norms.
+
+use std::sync::Arc;
 
 use nalgebra::DMatrix;
 use num_complex::Complex64;
+use rondel_graph::Attrs;
+use rondel_ops::support::cast::cast;
 use rondel_ops::support::prelude::*;
 
 use crate::batch::{Results, Routine, Scalar, Size, batched, square};
@@ -20,31 +24,46 @@ pub fn define(ops: &mut Registry) {
         batched(spec, Function(exponential))
     });
     ops.define("Cross(a: T, b: T) -> (product: T) { T: type }", |_| {
-        single(|context| {
-            let shape = context.input(0).shape();
-            ensure!(
-                shape.ends_with(&[3]),
-                InvalidArgument,
-                "the shape {shape} holds no vectors of 3"
-            );
-            args::expect_shape(context.input(1), "b", shape)?;
-            let a = values::read::<f64>(context, context.input(0))?;
-            let b = values::read::<f64>(context, context.input(1))?;
-            let product = |at: usize| {
-                let [next, last] = [1, 2].map(|step| at / 3 * 3 + (at + step) % 3);
-                a[next] * b[last] - a[last] * b[next]
-            };
-            let products = Vec::from_iter((0..a.len()).map(product));
-            let dtype = context.input(0).dtype();
-            let wide = values::tensor_as(
-                context,
-                if dtype.is_integer() { DType::I64 } else { dtype },
-                shape,
-                &products,
-            )?;
-            rondel_ops::support::cast::cast(context, wide, dtype)
-        })
+        single(|context| cross(context))
     });
+    let core = Arc::new(ops.clone());
+    ops.define(
+        "EuclideanNorm(input: T, reduction_indices: Tidx) -> (output: T) \
+         { keep_dims: bool = false, T: type, Tidx: type = int32 }",
+        move |spec| {
+            let core = core.clone();
+            let keeps_axes = spec.attr("keep_dims")?;
+            single(move |context| norms(&core, context, keeps_axes))
+        },
+    );
+}
+
+fn cross(context: &Context) -> Result<Tensor> {
+    let shape = context.input(0).shape();
+    ensure!(shape.ends_with(&[3]), InvalidArgument, "the shape {shape} holds no vectors of 3");
+    args::expect_shape(context.input(1), "b", shape)?;
+    let a = values::read::<f64>(context, context.input(0))?;
+    let b = values::read::<f64>(context, context.input(1))?;
+    let product = |at: usize| {
+        let [next, last] = [1, 2].map(|step| at / 3 * 3 + (at + step) % 3);
+        a[next] * b[last] - a[last] * b[next]
+    };
+    let products = Vec::from_iter((0..a.len()).map(product));
+    // Narrow integers wrap round.
+    let dtype = context.input(0).dtype();
+    let wide = if dtype.is_integer() { DType::I64 } else { dtype };
+    cast(context, values::tensor_as(context, wide, shape, &products)?, dtype)
+}
+
+fn norms(core: &Registry, context: &Context, keeps_axes: bool) -> Result<Tensor> {
+    let x = context.input(0);
+    let squares = values::read_complex(context, x)?.into_iter().map(|[re, im]| re * re + im * im);
+    let squares = values::tensor(context, x.shape(), &Vec::from_iter(squares))?;
+    let attrs = Attrs::new().with("keep_dims", keeps_axes);
+    let inputs = vec![squares, context.input(1).clone()];
+    let sums = core.evaluate(context.device(), "Sum", attrs, inputs)?.remove(0);
+    let roots = Vec::from_iter(sums.as_slice::<f64>()?.iter().map(|sum| [sum.sqrt(), 0.0]));
+    values::complex_tensor(context, x.dtype(), sums.shape(), &roots)
 }
 
 /// A function of upper triangular matrices, which Schur's decomposition extends to all.

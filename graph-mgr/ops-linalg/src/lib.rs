@@ -12,10 +12,17 @@ mod spectral;
 #[cfg(test)]
 mod tests;
 
-/// Adds the ops.
+/// The ops that took batches under another name before TensorFlow 1.
+const ONCE_BATCHED: &str = "Cholesky CholeskyGrad MatrixDeterminant MatrixInverse MatrixSolve \
+    MatrixSolveLs MatrixTriangularSolve SelfAdjointEig SelfAdjointEigV2 Svd";
+
+/// Adds the ops. `ops` must have those of `rondel-ops`.
 pub fn define(ops: &mut rondel_kernel::Registry) {
     solve::define(ops);
     factor::define(ops);
     spectral::define(ops);
     functions::define(ops);
+    for op in ONCE_BATCHED.split(' ') {
+        ops.alias(&format!("Batch{op}"), op);
+    }
 }

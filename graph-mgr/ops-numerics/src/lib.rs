@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod candidates;
+mod cells;
 mod distributions;
 mod fake_quant;
 mod quantize;
@@ -17,4 +18,5 @@ pub fn define(ops: &mut rondel_kernel::Registry) {
     quantize::define(ops);
     distributions::define(ops);
     candidates::define(ops);
+    cells::define(ops);
 }

@@ -43,6 +43,9 @@ pub fn define(ops: &mut Registry) {
                 };
                 single(move |context| transform.apply(context))
             });
+            if input == output && rank.is_some() {
+                ops.alias(&format!("Batch{prefix}FFT{suffix}"), &format!("{prefix}FFT{suffix}"));
+            }
         }
     }
 }

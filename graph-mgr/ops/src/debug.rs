@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::UNIX_EPOCH;
 
 use crate::support::number::floats;
 use crate::support::prelude::*;
@@ -46,6 +47,9 @@ pub(crate) fn define(ops: &mut Registry) {
             })
         },
     );
+    ops.define("stateful Timestamp() -> (ts: float64)", |_| {
+        single(|_| Ok(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64().into()))
+    });
     for name in ["CheckNumerics", "CheckNumericsV2"] {
         ops.define(&format!("stateful {name}(tensor: T) -> (output: T) {{ T: type, message: string }}"), |spec| {
             let message: String = spec.attr("message")?;

@@ -42,21 +42,31 @@ pub use files::{OpenCheckpoints, Pin};
 use rondel_kernel::Registry;
 pub use state::parts::{variant_from_parts, variant_parts};
 
+/// Adds a family of ops.
+pub type Define = fn(&mut Registry);
+
+/// This crate's families of ops, by their titles.
+pub const FAMILIES: [(&str, Define); 11] = [
+    ("Arrays", array::define),
+    ("Arithmetic", math::define),
+    ("Neural networks", nn::define),
+    ("State and containers", state::define),
+    ("Random numbers", random::define),
+    ("Collectives", collective::register),
+    ("What replicas add to a step", replicas::define),
+    ("What rewrites make", rewrite::define), // After the ops that it makes.
+    ("Strings", text::define),
+    ("Files", files::define),
+    ("Checks and prints", debug::define),
+];
+
 /// Every op of this crate. Control flow, function calls and transfers belong to the runtime, which
 /// adds them.
 pub fn registry() -> Registry {
     let mut ops = Registry::new();
-    array::define(&mut ops);
-    math::define(&mut ops);
-    nn::define(&mut ops);
-    state::define(&mut ops);
-    random::define(&mut ops);
-    text::define(&mut ops);
-    files::define(&mut ops);
-    debug::define(&mut ops);
-    collective::register(&mut ops);
-    replicas::define(&mut ops);
-    rewrite::define(&mut ops); // After the ops that it makes.
+    for (_, define) in FAMILIES {
+        define(&mut ops);
+    }
     advise(&mut ops);
     ops
 }

@@ -164,7 +164,16 @@ pub fn is_in_backward_pass(node: &Node) -> bool {
 
 fn is_random(node: &Node) -> bool {
     let op = node.op();
-    let draws = ["Random", "TruncatedNormal", "Multinomial", "Shuffle", "CandidateSampler"];
+    let draws = [
+        "Random",
+        "TruncatedNormal",
+        "Multinomial",
+        "Shuffle",
+        "CandidateSampler",
+        "SampleDistorted",
+        "StatefulUniform",
+        "StatefulStandardNormal",
+    ];
     draws.iter().any(|word| op.contains(word)) && !op.starts_with("StatelessRandomGet")
 }
 

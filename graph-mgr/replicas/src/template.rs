@@ -92,7 +92,7 @@ fn check_gradients_are_shown(graph: &Graph, analysis: &Analysis) -> Result<()> {
         _ => is_mark(node),
     };
     let is_harmless = |node: &&Node| match Write::of(node) {
-        None | Some(Write::Skip) => true,
+        None | Some(Write::Skip | Write::Entries | Write::Import) => true,
         Some(Write::Assign) => {
             let origin = analysis.origin(node.inputs[1]);
             origin.spread < Spread::Batch && !origin.has_own_gradient
@@ -121,7 +121,9 @@ impl Pass<'_> {
     fn visit(&mut self, id: NodeId, replication: &Replication) -> Result<Vec<Endpoint>> {
         let node = &self.editor.graph[id];
         let mut inputs = node.inputs.to_vec();
-        if let Some(write) = Write::of(node) {
+        if let Some(write @ (Write::Entries | Write::Import)) = Write::of(node) {
+            self.equalise_table(id, write, &mut inputs[1..])?;
+        } else if let Some(write) = Write::of(node) {
             self.equalise_write(id, write, &mut inputs)?;
         } else if is_mark(node) {
             for input in &mut inputs {
@@ -184,6 +186,25 @@ impl Pass<'_> {
                 ),
                 _ => self.statistics.whole(&mut self.editor, *input, id)?,
             };
+        }
+        Ok(())
+    }
+
+    /// Every replica's table takes the entries of all rows.
+    fn equalise_table(&mut self, id: NodeId, write: Write, entries: &mut [Endpoint]) -> Result<()> {
+        if entries.iter().all(|&column| self.analysis.spread(column) == Spread::Same) {
+            return Ok(());
+        }
+        let has_rows = |&column: &Endpoint| self.analysis.rows.rows(column) == Rows::Along(0);
+        ensure!(
+            write == Write::Entries && entries.iter().all(has_rows),
+            InvalidArgument,
+            "{} would leave each replica with another table; replicas can share only insertions \
+             and removals that have a key and a value for each row of the batch",
+            self.editor.graph[id]
+        );
+        for column in entries {
+            *column = self.editor.exchange(*column, Exchange::JoinInAll)?;
         }
         Ok(())
     }

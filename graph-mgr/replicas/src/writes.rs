@@ -1,9 +1,10 @@
-//! The ops that change variables.
+//! The ops that change variables and tables.
 
 use rondel_graph::Node;
 use rondel_tensor::DType;
 
-/// How a node changes the variable behind its first input. Fields are positions among its inputs.
+/// How a node changes the variable or the table behind its first input. Fields are positions among
+/// its inputs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Write {
     /// It replaces the value.
@@ -16,6 +17,10 @@ pub enum Write {
     Scatter { indices: usize, updates: usize },
     /// It advances a random generator.
     Skip,
+    /// It inserts or removes some keys of a table.
+    Entries,
+    /// It replaces all entries of a table.
+    Import,
 }
 
 impl Write {
@@ -30,7 +35,11 @@ impl Write {
         Some(match op {
             "Assign" | "AssignVariableOp" => Self::Assign,
             "StridedSliceAssign" | "CountUpTo" => Self::Update,
-            "RngReadAndSkip" => Self::Skip,
+            "RngReadAndSkip" | "RngSkip" => Self::Skip,
+            "LookupTableInsert" | "LookupTableInsertV2" | "LookupTableRemoveV2" => Self::Entries,
+            _ if op.starts_with("LookupTableImport") || op.starts_with("InitializeTable") => {
+                Self::Import
+            }
             _ if op.starts_with("Assign") => Self::Update,
             _ if op.starts_with("Apply") || op.starts_with("SparseApply") => Self::Apply {
                 gradient: position(&["grad", "delta"])?,

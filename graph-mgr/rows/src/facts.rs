@@ -45,12 +45,18 @@ pub struct Facts {
     /// A list of tensors counts as the stack of its elements.
     pub rank: Option<usize>,
     pub entries: Option<Vec<Entry>>,
+    /// Whether it is the row splits of a ragged tensor that has the rows of the batch.
+    pub splits_rows: bool,
 }
 
 impl Facts {
     pub fn new(rows: Rows, rank: Option<usize>) -> Self {
         let entries = (rank == Some(0)).then(|| vec![Entry::Unknown]);
-        Self { rows, rank, entries }
+        Self { rows, rank, entries, splits_rows: false }
+    }
+
+    pub fn row_splits() -> Self {
+        Self { splits_rows: true, ..Self::new(Rows::Unknown, Some(1)) }
     }
 
     pub fn of_constant(value: &Tensor) -> Self {

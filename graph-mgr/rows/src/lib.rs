@@ -30,6 +30,7 @@
 mod arrays;
 mod facts;
 mod products;
+mod records;
 mod report;
 mod rules;
 #[cfg(test)]

@@ -4,7 +4,7 @@ use rondel_graph::{Node, Role};
 use rondel_tensor::{PartialShape, Tensor};
 
 use crate::facts::{Entry, Facts, Rows};
-use crate::{arrays, products};
+use crate::{arrays, products, records};
 
 /// Ops whose outputs are their first input.
 const FORWARDING: &str = "Identity RefIdentity StopGradient PreventGradient Snapshot DeepCopy \
@@ -20,11 +20,20 @@ const ELEMENTWISE: &str = "Abs AccumulateNV2 Acos Acosh Add AddN AddV2 Asin Asin
     RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad RightShift Rint Round Rsqrt \
     RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad \
     Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference StaticRegexFullMatch StringJoin \
-    Sub Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy Xlog1py Xlogy ZerosLike";
+    Sub Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy Xlog1py Xlogy ZerosLike \
+    Angle ApproximateEqual AsString BesselI0 BesselI0e BesselI1 BesselI1e Betainc Complex ComplexAbs \
+    Conj DecodeBase64 DecodeCompressed DecodeJSONExample Digamma EncodeBase64 Erfinv Igamma Igammac \
+    Imag Ndtri NextAfter Polygamma PopulationCount Real RegexFullMatch RegexReplace \
+    StaticRegexReplace StringLength StringLower StringStrip StringToHashBucket \
+    StringToHashBucketFast StringToHashBucketStrong StringToNumber StringUpper Substr UnicodeScript \
+    UnicodeTranscode Zeta";
 
 /// Ops that leave each position of their first input where it is.
 const POSITIONAL: &str = "Softmax LogSoftmax Cumsum Cumprod MatrixBandPart MatrixSetDiag \
-    MatrixSetDiagV2 MatrixSetDiagV3 CollectiveReduce CollectiveReduceV2";
+    MatrixSetDiagV2 MatrixSetDiagV3 CollectiveReduce CollectiveReduceV2 AdjustContrastv2 AdjustHue \
+    AdjustSaturation HSVToRGB RGBToHSV DecodeCSV Dequantize FakeQuantWithMinMaxArgs \
+    FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel QuantizeAndDequantize \
+    QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4";
 
 /// Ops whose first input and output have an example at each position of their first axis. A dilated
 /// convolution regroups the examples, and then undoes that.
@@ -32,7 +41,8 @@ const BATCHED: &str = "Conv Conv2D Conv3D DepthwiseConv2dNative AvgPool AvgPool3
     MaxPoolV2 LRN ResizeBicubic ResizeBilinear ResizeNearestNeighbor ExtractImagePatches \
     ImageProjectiveTransformV2 ImageProjectiveTransformV3 DepthToSpace SpaceToDepth SpaceToBatch \
     SpaceToBatchND BatchToSpace BatchToSpaceND BatchNormWithGlobalNormalization Multinomial \
-    StatelessMultinomial";
+    StatelessMultinomial Dilation2D DrawBoundingBoxes DrawBoundingBoxesV2 ExtractGlimpse \
+    ExtractGlimpseV2 MaxPoolWithArgmax ResizeArea ScaleAndTranslate";
 
 /// Ops whose first input is the shape of their output.
 const FILLING: &str = "Fill Empty RandomUniform RandomUniformInt RandomStandardNormal \
@@ -49,6 +59,7 @@ const SELECTING: &str = "Where Unique UniqueWithCounts ListDiff DynamicPartition
 pub fn outputs(node: &Node, inputs: &[&Facts], batch_size: Option<usize>) -> Vec<Facts> {
     let count = node.output_types().len();
     let mut outputs = several(node, inputs)
+        .or_else(|| records::rule(node, inputs))
         .or_else(|| Some(vec![single(node, inputs, batch_size)?; count]))
         .unwrap_or_default();
     outputs.resize(count, without_rule(node, inputs));
@@ -130,6 +141,9 @@ fn several(node: &Node, inputs: &[&Facts]) -> Option<Vec<Facts>> {
         "SoftmaxCrossEntropyWithLogits" | "SparseSoftmaxCrossEntropyWithLogits" => {
             vec![first.remove(1), first.alike()]
         }
+        "CombinedNonMaxSuppression" if inputs.get(1)?.rows == Rows::Along(0) => {
+            [3, 2, 2, 1].map(|rank| Facts::new(Rows::Along(0), Some(rank))).into()
+        }
         _ => return None,
     })
 }
@@ -177,11 +191,28 @@ fn single(node: &Node, inputs: &[&Facts], batch_size: Option<usize>) -> Option<F
             let values = broadcast(&inputs[1..])?;
             Facts::new(values.rows.and(input(0)?.rows), values.rank)
         }
-        "Sum" | "Mean" | "Max" | "Min" | "Prod" | "All" | "Any" | "ArgMax" | "ArgMin" => {
+        "Sum" | "Mean" | "Max" | "Min" | "Prod" | "All" | "Any" | "ArgMax" | "ArgMin"
+        | "ReduceJoin" | "EuclideanNorm" => {
             reduce(input(0)?, &input(1)?.numbers()?, node.attrs.get("keep_dims").unwrap_or(false))?
         }
         "InTopK" | "InTopKV2" => input(0)?.remove(1),
         "TopK" | "TopKV2" => input(0)?.rearrange(input(0)?.axis(-1)?),
+        "NthElement" | "MatrixDeterminant" | "LogMatrixDeterminant" => {
+            let count = if op == "NthElement" { 1 } else { 2 };
+            reduce(input(0)?, &[-1, -2][..count], false)?
+        }
+        "LowerBound" | "UpperBound" => input(1)?.alike(),
+        "DenseBincount" if input(0)?.rank == Some(2) => input(0)?.rearrange(1),
+        "DecodeRaw" | "DecodePaddedRaw" => input(0)?.insert(input(0)?.rank?, 1),
+        "FFT" | "IFFT" | "RFFT" | "IRFFT" => transformed(input(0)?, 1)?,
+        "FFT2D" | "IFFT2D" | "RFFT2D" | "IRFFT2D" | "Cholesky" | "MatrixInverse" | "Qr"
+        | "MatrixSquareRoot" => transformed(input(0)?, 2)?,
+        "FFT3D" | "IFFT3D" | "RFFT3D" | "IRFFT3D" => transformed(input(0)?, 3)?,
+        "MatrixSolve" | "MatrixTriangularSolve" => {
+            // Each column of the right side is solved by itself.
+            let right = input(1)?;
+            broadcast(&[&transformed(input(0)?, 2)?, &right.rearrange(right.axis(-2)?)])?
+        }
         "MatMul" | "BatchMatMul" | "BatchMatMulV2" | "BatchMatMulV3" => {
             products::matmul(node, inputs)?
         }
@@ -229,6 +260,14 @@ fn broadcast(operands: &[&Facts]) -> Option<Facts> {
         }
     }
     Some(result)
+}
+
+/// The result of an op that mixes the elements along the last `count` axes.
+fn transformed(input: &Facts, count: usize) -> Option<Facts> {
+    let rank = input.rank?;
+    Some(
+        (rank.checked_sub(count)?..rank).fold(input.alike(), |result, axis| result.rearrange(axis)),
+    )
 }
 
 fn batched(examples: &Facts, parameters: &[&Facts]) -> Option<Facts> {

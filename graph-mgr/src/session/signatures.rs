@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rondel_formats::SignatureDef;
 use rondel_graph::{NodeDef, TensorName, did_you_mean};
-use rondel_status::{Result, bail, ensure, status};
+use rondel_status::{Result, bail, status};
 use rondel_tensor::{DType, Tensor};
 
 use super::{Callable, Session, types_and_values};
@@ -108,13 +108,7 @@ impl Session {
                     choices(key, infos)
                 )
             };
-            let info = infos.get(key).ok_or_else(missing)?;
-            ensure!(
-                !info.name.is_empty(),
-                Unimplemented,
-                "the {what} '{key}' is a sparse or ragged tensor"
-            );
-            Ok(&*info.name)
+            infos.get(key).map(|info| &*info.name).ok_or_else(missing)
         };
         let mut feeds = inputs
             .iter()

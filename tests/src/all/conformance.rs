@@ -1,5 +1,5 @@
 use rondel_graph_mgr::{Algorithm, Client, Runtime, Session};
-use rondel_tests::{assert_all, cases};
+use rondel_tests::{assert_all, cases, deployed};
 
 #[test]
 fn optimised() {
@@ -13,4 +13,14 @@ fn as_written_on_the_ring_with_delayed_recvs_and_one_thread() {
             .algorithm(Algorithm::Ring);
         Session::builder().runtime(runtime.build().unwrap()).optimize(false).delay_recvs(true)
     });
+}
+
+#[test]
+fn deployed_models_optimised() {
+    assert_all(&deployed(), |_| Session::builder());
+}
+
+#[test]
+fn deployed_models_as_written() {
+    assert_all(&deployed(), |_| Session::builder().optimize(false));
 }

@@ -14,7 +14,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use rondel_graph_mgr::{Client, Runtime, Session};
 use rondel_status::{Code, Result};
-use rondel_tests::{Case, cases, cases_below};
+use rondel_tests::{Case, cases, cases_below, deployed};
 
 /// A mutant's loop may be endless, so its steps are stopped after this.
 const STEP_TIME: Duration = Duration::from_millis(300);
@@ -260,7 +260,8 @@ fn fault(case: Case, optimize: bool) -> Option<String> {
     }
 }
 
-static CASES: LazyLock<Vec<Case>> = LazyLock::new(cases);
+static CASES: LazyLock<Vec<Case>> =
+    LazyLock::new(|| cases().into_iter().chain(deployed()).collect());
 
 fn survives(
     cases: &[&Case],

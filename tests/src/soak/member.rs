@@ -25,7 +25,7 @@ fn work(group: &mut Group, state: &mut State) -> Result<()> {
         let mut values = group.alloc::<u64>(LENGTHS[step as usize % LENGTHS.len()])?;
         values.fill(step + rank as u64);
         group.all_reduce(&mut values, ReduceOp::Sum)?;
-        let sum = (0..size as u64).map(|rank| step + rank).sum();
+        let sum: u64 = (0..size as u64).map(|rank| step + rank).sum();
         assert!(values.iter().all(|&value| value == sum), "step {step} has a wrong sum");
         *state = [step + 1, BuildHasherDefault::<DefaultHasher>::new().hash_one((digest, sum))];
 

@@ -4,11 +4,13 @@
 use std::sync::Arc;
 
 use rondel_kernel::Variable;
+use rondel_tensor::PartialShape;
 
 use crate::array::gather::{Points, gather, gather_points};
 use crate::array::scatter::{POINT_KINDS, scatter_points, scatter_rows};
 use crate::array::slice::Masks;
 use crate::support::combine::{Combine, combine_all};
+use crate::support::copy::zeros;
 use crate::support::prelude::*;
 
 /// The shared name by which TensorFlow asks for a new variable each time.
@@ -27,6 +29,56 @@ pub(super) fn define(ops: &mut Registry) {
     reads(ops);
     assignments(ops);
     scatters(ops);
+    temporaries(ops);
+    counters(ops);
+}
+
+fn temporaries(ops: &mut Registry) {
+    ops.define(
+        "stateful TemporaryVariable() -> (ref: ref dtype) { shape: shape, dtype: type, \
+         var_name: string = '' }",
+        |spec| {
+            let name = spec.node().name.clone();
+            let dtype = spec.attr("dtype")?;
+            let shape = spec.attr::<PartialShape>("shape")?.to_shape();
+            single(move |context| {
+                let variable = Variable::new(&name, dtype);
+                if let Some(shape) = &shape {
+                    variable.lock().set(zeros(context, dtype, shape.clone())?);
+                }
+                Ok(Tensor::resource(Arc::new(variable)))
+            })
+        },
+    );
+    ops.define(
+        "stateful DestroyTemporaryVariable(ref: ref T) -> (value: T) { T: type, var_name: string }",
+        |spec| {
+            let dtype = spec.attr("T")?;
+            single(move |context| read(context, 0, dtype))
+        },
+    );
+}
+
+fn counters(ops: &mut Registry) {
+    for signature in [
+        "stateful CountUpTo(ref: ref T) -> (output: T) { limit: int, T: type }",
+        "stateful ResourceCountUpTo(resource: resource) -> (output: T) { limit: int, T: type }",
+    ] {
+        ops.define(signature, |spec| {
+            let limit: i64 = spec.attr("limit")?;
+            let dtype = spec.attr("T")?;
+            single(move |context| {
+                check_type(context.variable(0)?, dtype)?;
+                let [mut counter] = context.lock_variables([0])?;
+                let before = counter.value()?.clone();
+                args::expect_shape(&before, "the counter", &[])?;
+                let count = args::int(&before, "the counter")?;
+                ensure!(count < limit, OutOfRange, "the counter has reached its limit of {limit}");
+                counter.set(values::tensor_as(context, dtype, Shape::SCALAR, &[count + 1])?);
+                Ok(before)
+            })
+        });
+    }
 }
 
 fn handle(spec: &KernelSpec) -> Made {

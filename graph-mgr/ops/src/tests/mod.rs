@@ -1,9 +1,7 @@
 //! What TensorFlow's answers cannot check. Those are the conformance cases, in the workspace's
 //! `tests`.
 
-mod arbitrary;
 mod corners;
-mod listing;
 
 use std::sync::{Arc, LazyLock};
 
@@ -109,10 +107,10 @@ fn channels_first_is_channels_last_transposed() {
 }
 
 #[test]
-fn a_complex_tensor_cannot_be_cast() {
-    let complex = Tensor::zeros(DType::COMPLEX64, [2]).unwrap();
+fn a_complex_tensor_cannot_be_cast_without_the_family_of_signals() {
+    let complex = Tensor::zeros(DType::C64, [2]).unwrap();
     let real = noise([2]);
-    for (x, to) in [(complex, DType::F32), (real, DType::COMPLEX64)] {
+    for (x, to) in [(complex, DType::F32), (real, DType::C64)] {
         let error = run_with(&Services::default(), "Cast", Attrs::new().with("DstT", to), vec![x])
             .unwrap_err();
         assert_eq!(error.code(), Code::Unimplemented);

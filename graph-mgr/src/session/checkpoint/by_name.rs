@@ -79,20 +79,25 @@ impl Session {
         step.call_with(&[], &self.transfer_options(options)).map(drop)
     }
 
+    /// The nodes of one kind that the saver, if there is one, does not reach, with their keys.
+    pub(super) fn uncovered(
+        &self,
+        is_wanted: impl Fn(&NodeDef) -> bool,
+    ) -> Vec<(&NodeDef, String)> {
+        let covered = ancestors(self.graph(), self.saver.iter().map(|saver| &*saver.save_tensor));
+        let key_start = if self.saver.is_some() { BESIDE_SAVER } else { "" };
+        let nodes = self.graph().nodes.iter();
+        let nodes = nodes.filter(|node| is_wanted(node) && !covered.contains(&*node.name));
+        nodes.map(|node| (node, format!("{key_start}{}", node.name))).collect()
+    }
+
     fn uncovered_variables(&self) -> Result<Vec<Variable<'_>>> {
-        let (covered, key_start) = match &self.saver {
-            Some(saver) => (ancestors(self.graph(), &saver.save_tensor), BESIDE_SAVER),
-            None => (HashSet::new(), ""),
-        };
         let mut variables = Vec::new();
-        for node in &self.graph().nodes {
-            if !node.is_variable() || covered.contains(&*node.name) {
-                continue;
-            }
+        for (node, key) in self.uncovered(NodeDef::is_variable) {
             let dtype = node.attrs.get("dtype")?;
             // No op can give a value to one of a foreign type.
             if !matches!(dtype, DType::Foreign(_)) {
-                variables.push(Variable { node, key: format!("{key_start}{}", node.name), dtype });
+                variables.push(Variable { node, key, dtype });
             }
         }
         Ok(variables)
@@ -170,12 +175,15 @@ fn graph_of(variables: &[Variable]) -> GraphBuilder {
     graph.into()
 }
 
-/// The names of the nodes that a tensor depends on.
-fn ancestors<'a>(graph: &'a GraphDef, tensor: &'a str) -> HashSet<&'a str> {
+/// The names of the nodes that some tensors depend on.
+pub(super) fn ancestors<'a>(
+    graph: &'a GraphDef,
+    tensors: impl Iterator<Item = &'a str>,
+) -> HashSet<&'a str> {
     let nodes: HashMap<&str, &NodeDef> =
         graph.nodes.iter().map(|node| (&*node.name, node)).collect();
     let mut found = HashSet::new();
-    let mut stack = vec![TensorName::parse(tensor).node];
+    let mut stack = Vec::from_iter(tensors.map(|tensor| TensorName::parse(tensor).node));
     while let Some(name) = stack.pop() {
         if let Some(node) = nodes.get(name)
             && found.insert(name)

@@ -7,6 +7,7 @@
 mod by_name;
 mod by_saver;
 mod processes;
+mod tables;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -30,8 +31,8 @@ const RANDOM: &str = "_rondel/random/";
 const NOTES: &str = "_rondel/notes/";
 
 impl Session {
-    /// Writes every variable to a checkpoint that TensorFlow reads. A failure or a kill leaves the
-    /// previous one whole, and others may read or write the same prefix meanwhile.
+    /// Writes every variable and mutable table to a checkpoint that TensorFlow reads. A failure or
+    /// a kill leaves the previous one whole, and others may read or write the same prefix meanwhile.
     ///
     /// No step should be running. In a job of several processes, all call this, and the first
     /// writes.
@@ -105,6 +106,7 @@ impl Session {
             self.add_by_saver(saver, scratch, &mut writer, options)?;
         }
         self.add_by_name(&mut writer, options)?;
+        self.add_tables(&mut writer, options)?;
         writer.add(VERSION_KEY, VERSION.into())?;
         for (node, drawn) in self.random_positions(options)? {
             writer.add(&format!("{RANDOM}{node}"), drawn.into())?;
@@ -143,6 +145,7 @@ impl Session {
             self.restore_by_saver(saver, checkpoint, options)?;
         }
         self.restore_by_name(checkpoint, options)?;
+        self.restore_tables(checkpoint, options)?;
         self.random.rewind(positions);
         Ok(notes)
     }

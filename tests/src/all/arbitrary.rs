@@ -1,0 +1,406 @@
+//! Calls every op with arbitrary types, shapes, values and attributes. Each call must end in an
+//! error, or in outputs of the declared types, soon, and within bounded memory. The draws lean
+//! towards what fits together, so that calls get past the first checks.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock, mpsc};
+use std::time::Duration;
+
+use proptest::prelude::*;
+use rondel_device::{Client, Device};
+use rondel_graph::{Attr, AttrKind, AttrSpec, Attrs, Node, Signature, Signatures};
+use rondel_kernel::{KernelSpec, Registry, Services, Step, Variable, call_kernel};
+use rondel_status::Code;
+use rondel_tensor::{ByteString, DType, PartialShape, Shape, Tensor};
+
+use crate::memory::peak_of_this_thread;
+
+const HANG: Duration = Duration::from_secs(120);
+const DEVICE_BYTES: usize = 16 << 20;
+/// Strings live outside the device's memory, and have limits of their own.
+const MAX_BYTES: isize = 3 << 29;
+
+static OPS: LazyLock<Registry> = LazyLock::new(crate::listing::every_op);
+
+/// What the deployed models are fed: images, sounds, Examples, records and sentences.
+static FILES: LazyLock<Vec<ByteString>> = LazyLock::new(|| {
+    let mut files = Vec::new();
+    for case in rondel_tests::deployed() {
+        for (_, path) in case.feeds() {
+            let feed = rondel_npy::read(path).unwrap();
+            files.extend(feed.as_strings().unwrap_or_default().iter().take(3).cloned());
+        }
+    }
+    files
+});
+
+const WORDS: [&str; 12] =
+    ["", "", "a", "a b", "1", "-2.5", "1,2", "é\0", "(a)|", r"\1", "farmhash64", "{}"];
+
+struct Draw {
+    state: u64,
+    /// The rank and the shape that most tensors of this call have.
+    rank: usize,
+    shape: Shape,
+    /// Likewise the element type, and the length of lists.
+    dtype: DType,
+    usual_count: usize,
+    /// The strings, resources and variants that earlier calls gave.
+    objects: Vec<Tensor>,
+}
+
+impl Draw {
+    fn below(&mut self, count: usize) -> usize {
+        self.state = self
+            .state
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1_442_695_040_888_963_407);
+        (self.state >> 33) as usize % count
+    }
+
+    fn of<T: Clone>(&mut self, options: &[T]) -> T {
+        options[self.below(options.len())].clone()
+    }
+
+    /// The length of a list, or the number of inputs of one kind.
+    fn count(&mut self) -> usize {
+        if self.below(8) == 0 { self.below(4) } else { self.usual_count }
+    }
+
+    fn int(&mut self) -> i64 {
+        match self.below(16) {
+            0 => self.of(&[i64::MIN, i64::MAX, i32::MIN.into(), i32::MAX.into(), 1 << 29, 1 << 40]),
+            _ => self.of(&[-2, -1, 0, 0, 1, 1, 1, 2, 2, 3]),
+        }
+    }
+
+    fn dims(&mut self, rank: usize) -> Shape {
+        let mut shape: Shape =
+            (0..rank).map(|_| self.of(&[0, 1, 1, 2, 2, 2, 2, 2, 2, 3])).collect();
+        if shape.contains(&0) && self.below(4) == 0 {
+            let axis = self.below(rank);
+            shape[axis] <<= 40; // It takes no memory, and must take no time.
+        }
+        shape
+    }
+
+    fn attr(&mut self, op: &str, spec: &AttrSpec) -> Attr {
+        let rank = if op.contains("3D") { 5 } else { 4 };
+        let is_window = ["ksize", "strides", "rates", "dilations", "paddings"]
+            .iter()
+            .any(|word| spec.name.contains(word));
+        if spec.is_list && is_window && self.below(8) > 0 {
+            let (pairs, ends) = if spec.name == "explicit_paddings" { (2, 0) } else { (1, 1) };
+            let value =
+                |at| if at < pairs || at >= (rank - 1) * pairs { ends } else { self.int().max(1) };
+            return (0..rank * pairs).map(value).collect::<Vec<i64>>().into();
+        }
+        if spec.is_list {
+            return Attr::List((0..self.count()).map(|_| self.value(op, spec)).collect());
+        }
+        self.value(op, spec)
+    }
+
+    fn value(&mut self, op: &str, spec: &AttrSpec) -> Attr {
+        let name = &*spec.name;
+        let is_index = name.len() > 1 && name.starts_with('T')
+            || ["Index", "shape_type"].contains(&name)
+            || op.contains("Random");
+        let is_count = name.starts_with('N')
+            || name.ends_with("RANK")
+            || [
+                "num",
+                "num_split",
+                "num_sparse",
+                "num_partitions",
+                "num_row_partition_tensors",
+                "top_paths",
+                "output_ragged_rank",
+            ]
+            .contains(&name);
+        match spec.kind {
+            AttrKind::Type if self.below(6) == 0 => {
+                DType::from_number(self.below(24) as i32).into()
+            }
+            AttrKind::Type => {
+                if is_index { self.of(&[DType::I32, DType::I64, DType::F32]) } else { self.dtype }
+                    .into()
+            }
+            AttrKind::Int if is_count => self.count().into(),
+            AttrKind::Int => self.int().into(),
+            AttrKind::Float => self.of(&[0.0, 0.5, 1.0, -1.0, f32::NAN]).into(),
+            AttrKind::Bool => (self.below(2) == 0).into(),
+            AttrKind::Shape => self.of(&[PartialShape::UNKNOWN, self.shape.clone().into()]).into(),
+            AttrKind::Tensor => self.tensor(DType::F32).into(),
+            _ => self
+                .of::<&str>(match name {
+                    "padding" => &["SAME", "VALID", "EXPLICIT"],
+                    "data_format" => &["NHWC", "NCHW"],
+                    "mode" if op.contains("Pad") => &["REFLECT", "SYMMETRIC"],
+                    "mode" => &["MIN_COMBINED", "MIN_FIRST", "SCALED"],
+                    "input_encoding" | "output_encoding" => {
+                        &["UTF-8", "UTF-16-BE", "UTF-32-BE", "shift_jis"]
+                    }
+                    "errors" => &["strict", "replace", "ignore"],
+                    "unit" => &["BYTE", "UTF8_CHAR"],
+                    "compression_type" => &["ZLIB", "GZIP"],
+                    "set_operation" => &["a-b", "union", "intersection"],
+                    "row_partition_types" => &["ROW_SPLITS", "FIRST_DIM_SIZE", "VALUE_ROWIDS"],
+                    "input_order" => &["", "RSD", "DDSSRR"],
+                    "kernel_type" => &["box", "lanczos5", "triangle"],
+                    "method" => &["bilinear", "nearest"],
+                    "fused_ops" => &["BiasAdd", "Add", "Relu", "Mul"],
+                    "equation" => &[
+                        "ab,bc->ac",
+                        "...a,...a->...",
+                        "aa->a",
+                        "...->...",
+                        "a...->aa...",
+                        "a,b->",
+                        "->",
+                    ],
+                    _ => &["", "%s", "IGNORE", "("],
+                })
+                .into(),
+        }
+    }
+
+    fn tensor(&mut self, dtype: DType) -> Tensor {
+        let rank = self.rank;
+        let any_rank = self.below(6);
+        let shape = match self.below(8) + if dtype.is_integer() { 3 } else { 0 } {
+            0..=3 => self.shape.clone(),
+            4 => self.dims(rank),
+            5 => self.dims(any_rank),
+            6 | 8 => Shape::SCALAR,
+            7 => [self.shape.last().map_or(2, |&size| size.min(3))].into(),
+            9 => [rank].into(),
+            _ => [rank, 2].into(),
+        };
+        self.tensor_of(dtype, shape)
+    }
+
+    fn tensor_of(&mut self, dtype: DType, shape: Shape) -> Tensor {
+        let bytes: Vec<u8> = match dtype.size() {
+            Some(size) if dtype.part() == DType::F32 => (0..shape.elements() * size / 4)
+                .flat_map(|_| (self.float() as f32).to_ne_bytes())
+                .collect(),
+            Some(size) if dtype.part() == DType::F64 => {
+                (0..shape.elements() * size / 8).flat_map(|_| self.float().to_ne_bytes()).collect()
+            }
+            Some(_) if dtype == DType::Bool => {
+                (0..shape.elements()).map(|_| self.of(&[0, 1])).collect()
+            }
+            Some(size) => (0..shape.elements())
+                .flat_map(|_| self.int().to_le_bytes().into_iter().take(size))
+                .collect(),
+            None if dtype == DType::String => {
+                let strings = (0..shape.elements()).map(|_| self.string()).collect();
+                return Tensor::from_strings(shape, strings).unwrap();
+            }
+            None => return self.object(dtype),
+        };
+        Tensor::from_bytes(dtype, shape, &bytes).unwrap_or_else(|_| self.object(dtype))
+    }
+
+    fn float(&mut self) -> f64 {
+        match self.below(16) {
+            0 => {
+                self.of(&[f64::NAN, f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 1e30, -1e30, 1e-30])
+            }
+            _ => self.of(&[0.0, 0.5, 1.0, 1.0, -2.5, 3.0]),
+        }
+    }
+
+    /// A word, a file, or what an earlier call has encoded. It may be damaged.
+    fn string(&mut self) -> ByteString {
+        let mut bytes = match self.below(3) {
+            0 => return self.of(&WORDS).as_bytes().into(),
+            1 => self.of(&FILES).to_vec(),
+            _ => self
+                .object(DType::String)
+                .as_strings()
+                .unwrap_or_default()
+                .first()
+                .map_or(Vec::new(), |it| it.to_vec()),
+        };
+        for _ in 0..self.below(3).min(bytes.len()) {
+            // Headers come first, and hold the sizes.
+            let reach = self.of(&[48, 200, usize::MAX]).min(bytes.len());
+            let at = self.below(reach);
+            match self.below(8) {
+                0 => bytes.truncate(at + 1),
+                _ => bytes[at] = self.of(&[0, 1, 2, 0x7f, 0x80, 0xff]),
+            }
+        }
+        bytes[..].into()
+    }
+
+    /// The indices, the values and the shape of a valid sparse tensor.
+    fn sparse(&mut self, dtype: DType) -> Option<[Tensor; 3]> {
+        let count = self.shape.elements();
+        let entries = Vec::from_iter((0..count).filter(|_| self.below(2) == 0));
+        let shape = self.shape.clone();
+        let coordinate = |entry: usize, axis: usize| {
+            (entry / shape[axis + 1..].iter().product::<usize>() % shape[axis]) as i64
+        };
+        let indices = entries
+            .iter()
+            .flat_map(|&entry| (0..shape.rank()).map(move |axis| coordinate(entry, axis)));
+        Some([
+            Tensor::from_slice([entries.len(), shape.rank()], &Vec::from_iter(indices)).ok()?,
+            self.tensor_of(dtype, [entries.len()].into()),
+            Vec::from_iter(shape.iter().map(|&size| size as i64)).into(),
+        ])
+    }
+
+    /// Mends most of the inputs that together are a sparse or a ragged tensor, since few draws are.
+    fn mend(&mut self, node: &Node, inputs: &mut [Tensor]) {
+        let mut names = Vec::new();
+        for argument in &node.signature().inputs {
+            names.extend(vec![&*argument.name; argument.len(&node.attrs).unwrap_or(0)]);
+        }
+        let types = node.input_types();
+        for (at, name) in names.iter().enumerate() {
+            if self.below(8) == 0 || types[at] != DType::I64 {
+                continue;
+            }
+            if name.ends_with("indices")
+                && types.get(at + 2) == Some(&DType::I64)
+                && let Some(parts) = self.sparse(types[at + 1])
+            {
+                inputs[at..at + 3].clone_from_slice(&parts);
+            } else if name.ends_with("splits") || name.starts_with("row_partition") {
+                let values = self.of(&[at + 1, at.saturating_sub(1), 1]);
+                let count =
+                    inputs.get(values).and_then(|it| it.dims().first().copied()).unwrap_or(0)
+                        as i64;
+                inputs[at] = [0, count / 2, count].into();
+            }
+        }
+    }
+
+    fn object(&mut self, dtype: DType) -> Tensor {
+        let made: Vec<_> = self
+            .objects
+            .iter()
+            .rev()
+            .filter(|object| object.dtype() == dtype)
+            .take(16)
+            .cloned()
+            .collect();
+        match dtype {
+            _ if !made.is_empty() && (dtype != DType::Resource || self.below(2) == 0) => {
+                self.of(&made)
+            }
+            DType::Resource => self.variable(DType::F32),
+            _ => Tensor::variant(()),
+        }
+    }
+
+    fn variable(&mut self, dtype: DType) -> Tensor {
+        let variable = Variable::new("v", dtype);
+        variable.lock().set(self.tensor(dtype));
+        Tensor::resource(Arc::new(variable))
+    }
+
+    /// Makes one call, and returns what went wrong with it.
+    fn call(&mut self, device: &Arc<Device>, signature: &Signature) -> Option<String> {
+        let op = &*signature.name;
+        self.rank = self.of(&[0, 1, 2, 2, 3, 4, 4, 5]);
+        self.shape = self.dims(self.rank);
+        self.dtype =
+            self.of(&[DType::F32, DType::F32, DType::F32, DType::I64, DType::String, DType::C64]);
+        self.usual_count = self.of(&[0, 1, 1, 2, 3]);
+        let mut attrs = Attrs::new();
+        for spec in &signature.attrs {
+            if spec.default.is_none() || self.below(3) == 0 {
+                attrs.set(&spec.name, self.attr(op, spec));
+            }
+        }
+        let node = Node::new(op.into(), OPS.signature(op)?.clone(), attrs, &[]).ok()?;
+        let kernel = OPS.create(&KernelSpec::new(&node, device, &Services::default())).ok()?;
+        let input = |(at, &dtype)| {
+            if node.is_ref_input(at) { self.variable(dtype) } else { self.tensor(dtype) }
+        };
+        let mut inputs: Vec<Tensor> = node.input_types().iter().enumerate().map(input).collect();
+        self.mend(&node, &mut inputs);
+        let typed = |(at, (tensor, &dtype)): (usize, (&Tensor, _))| {
+            tensor.dtype() == dtype || node.is_ref_input(at)
+        };
+        inputs.iter().zip(node.input_types()).enumerate().all(typed).then_some(())?;
+
+        let mut slots: Vec<_> = inputs.iter().cloned().map(Some).collect();
+        let mut outputs = vec![None; node.output_types().len()];
+        let fault = match call_kernel(
+            &*kernel,
+            device,
+            &Step::builder(0).build(),
+            &mut slots,
+            &mut outputs,
+        ) {
+            Err(error) => (error.code() == Code::Internal || error.message().contains("dead"))
+                .then_some(error.to_string())?,
+            Ok(()) => {
+                let outputs: Vec<Tensor> = outputs.into_iter().flatten().collect();
+                self.objects.extend(
+                    outputs
+                        .iter()
+                        .filter(|it| it.dtype().size().is_none() && it.len() < 100)
+                        .cloned(),
+                );
+                let wrong = |&at: &usize| {
+                    outputs[at].dtype() != node.output_types()[at] && !node.is_ref_output(at)
+                };
+                format!("output {} has the wrong type", (0..outputs.len()).find(wrong)?)
+            }
+        };
+        Some(format!("{fault}, given {inputs:?} and {:?}", node.attrs))
+    }
+}
+
+/// Calls each op, and tells `progress` which is next. With one thread, this one does all the work.
+fn faults(state: u64, progress: &mpsc::Sender<&'static str>) -> BTreeMap<&'static str, String> {
+    let mut draw = Draw {
+        state,
+        rank: 0,
+        shape: Shape::SCALAR,
+        dtype: DType::F32,
+        usual_count: 0,
+        objects: Vec::new(),
+    };
+    let client = Client::builder().threads(1).memory_limit(DEVICE_BYTES).build().unwrap();
+    let mut faults = BTreeMap::new();
+    for _ in 0..5 {
+        for signature in OPS.signatures() {
+            let op = &*signature.name;
+            progress.send(op).unwrap();
+            for _ in 0..20 {
+                faults.extend(draw.call(&client.devices()[0], signature).map(|fault| (op, fault)));
+            }
+            let peak = peak_of_this_thread();
+            assert!(peak < MAX_BYTES, "{op} allocates {peak} bytes");
+        }
+    }
+    faults
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..ProptestConfig::with_cases(4) })]
+
+    #[test]
+    fn no_call_panics(state: u64) {
+        let (progress, ops) = mpsc::channel();
+        let calls = std::thread::spawn(move || faults(state, &progress));
+        let mut op = "";
+        loop {
+            match ops.recv_timeout(HANG) {
+                Ok(next) => op = next,
+                Err(mpsc::RecvTimeoutError::Timeout) => prop_assert!(false, "{op} hangs"),
+                Err(mpsc::RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        let faults = calls.join().map_err(|_| TestCaseError::fail(format!("it failed at {op}")))?;
+        prop_assert!(faults.is_empty(), "{faults:#?}");
+    }
+}
