@@ -34,6 +34,7 @@ SPECIFIED_OUTPUTS = {"FusedBatchNormV3": 3, "FusedBatchNormGradV3": 3, "Svd": 1,
 GAPS = ("do not yet support dilation", "only support NHWC", "Unhandled input dimensions", "No WhereOp", "currently supported")
 GAPS += ("Invalid input first dimension. Found 0", "0 was not less than 0", "filter must not have zero elements")
 GAPS += ("Convolutions are not supported yet", "filter_size does not have enough elements", "TileOp : The input data type")
+GAPS += ("must not be an empty tensor", "Unsupported data type", "input_min must be a scalar", "broadcast not implemented")
 
 # These weigh a gradient of float32 by factors of float32, even where the result is wider.
 SINGLE_PRECISION = ("ResizeBilinearGrad", "ResizeBicubicGrad")
@@ -45,9 +46,14 @@ def hidden(value: np.ndarray) -> tf.Tensor:
 
 
 def outputs_of(op: str, arguments: Arguments) -> list[tf.Tensor]:
-    """A quantised output comes as the integers that it holds, since NumPy has no such type."""
-    outputs = tf.nest.flatten(getattr(tf.raw_ops, op)(**arguments))
-    return [tf.bitcast(it, it.dtype.name.removeprefix("q")) if it.dtype.is_quantized else it for it in outputs]
+    """The outputs, as NumPy can hold them: it has no quantised types, and drops the NUL bytes at a string's end."""
+
+    def plain(output: tf.Tensor) -> tf.Tensor:
+        if output.dtype.is_quantized:
+            return tf.bitcast(output, output.dtype.name.removeprefix("q"))
+        return tf.strings.join([output, "."]) if output.dtype == tf.string else output
+
+    return [plain(output) for output in tf.nest.flatten(getattr(tf.raw_ops, op)(**arguments))]
 
 
 def mismatch(op: str, got: np.ndarray, want: tf.Tensor) -> str | None:

@@ -17,7 +17,7 @@ const MUST_NOT_NEED: &[(&str, &[&str])] = &[
     ("rondel-partition", &["rondel-kernel"]),
     ("rondel-executor", &["rondel-ops"]),
     ("rondel-outfeed", &["rondel-kernel"]),
-    ("rondel-graph-mgr", &["tokio", "cudarc"]),
+    ("rondel-graph-mgr", &["tokio", "cudarc", "image", "nalgebra", "regex", "rustfft"]),
     ("rondel-eager-ctx", &["tokio", "cudarc"]),
 ];
 

@@ -92,7 +92,9 @@ fn plain_value(out: &mut Writer, value: &Attr) -> Result<()> {
         Attr::Shape(shape) => {
             out.message(attr_value::SHAPE, |out| tensor::encode_shape(out, shape));
         }
-        Attr::Tensor(value) => out.message(attr_value::TENSOR, |out| tensor::encode(out, value))?,
+        Attr::Tensor(value) => out.message(attr_value::TENSOR, |out| {
+            tensor::encode(out, value, tensor::Single::Listed)
+        })?,
         Attr::Invalid(cause) => return Err(cause.clone()),
         _ => bail!(InvalidArgument, "the value {value} has no stored form"),
     }

@@ -76,6 +76,6 @@ pub fn decode_tensor(bytes: &[u8]) -> Result<Tensor> {
 /// Writes a `TensorProto`.
 pub fn encode_tensor(tensor: &Tensor) -> Result<Vec<u8>> {
     let mut writer = wire::Writer::default();
-    tensor::encode(&mut writer, tensor)?;
+    tensor::encode(&mut writer, tensor, tensor::Single::Packed)?;
     Ok(writer.finish())
 }

@@ -38,7 +38,12 @@ pub(crate) fn decode_known_shape(message: &[u8]) -> Result<Shape> {
 pub(crate) fn encode_shape(out: &mut Writer, shape: &PartialShape) {
     let Some(dims) = shape.dims() else { return out.int(shape::UNKNOWN_RANK, true) };
     for size in dims {
-        out.message(shape::DIM, |out| out.int(dim::SIZE, size.map_or(-1, |size| size as i64)));
+        out.message(shape::DIM, |out| {
+            // A field that has its default is left out, so that the bytes are TensorFlow's.
+            if *size != Some(0) {
+                out.int(dim::SIZE, size.map_or(-1, |size| size as i64));
+            }
+        });
     }
 }
 
@@ -141,13 +146,21 @@ fn decode_strings(
     Tensor::from_strings(shape, strings)
 }
 
-pub(crate) fn encode(out: &mut Writer, tensor: &Tensor) -> Result<()> {
+/// Where a tensor of one number has it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Single {
+    /// In the list of its type, where people can read it.
+    Listed,
+    /// Among the raw bytes, as in `tf.io.serialize_tensor`.
+    Packed,
+}
+
+pub(crate) fn encode(out: &mut Writer, tensor: &Tensor, single: Single) -> Result<()> {
     let dtype = tensor.dtype();
     out.int(tensor_proto::DTYPE, dtype.number());
     out.message(tensor_proto::TENSOR_SHAPE, |out| encode_shape(out, &tensor.shape().into()));
     match dtype.size() {
-        // One value goes in the list, where people can read it.
-        Some(size) if tensor.len() == 1 && dtype.part() == dtype => {
+        Some(size) if single == Single::Listed && tensor.len() == 1 && dtype.part() == dtype => {
             let mut word = [0; 8];
             word[..size].copy_from_slice(&little_endian(tensor.as_bytes()?, size));
             let bits = match dtype {
@@ -160,6 +173,7 @@ pub(crate) fn encode(out: &mut Writer, tensor: &Tensor) -> Result<()> {
             let (list, encoding) = list_of(dtype);
             out.number(list, encoding, bits);
         }
+        Some(_) if tensor.is_empty() => {}
         Some(_) => {
             out.bytes(
                 tensor_proto::TENSOR_CONTENT,

@@ -176,6 +176,40 @@ fn a_saved_model_gives_its_signatures_assets_and_init_op() {
     assert!(error.message().ends_with("those present have [train] and [serve]"), "{error}");
 }
 
+#[test]
+fn a_signature_has_a_key_for_each_part_of_a_sparse_or_ragged_tensor() {
+    let text = format!(
+        "meta_graphs {{ graph_def {{ {GRAPH} }} signature_def {{ key: 'f' value {{
+           inputs {{ key: 'x' value {{
+             dtype: DT_FLOAT tensor_shape {{ dim {{ size: -1 }} dim {{ size: 9 }} }}
+             coo_sparse {{ values_tensor_name: 'v:0' indices_tensor_name: 'i:0' dense_shape_tensor_name: 's:0' }}
+           }} }}
+           outputs {{ key: 'y' value {{ composite_tensor {{
+             type_spec {{ type_spec_class: RAGGED_TENSOR_SPEC type_spec_class_name: 'RaggedTensorSpec' }}
+             components {{ name: 'r:0' dtype: DT_STRING }}
+             components {{ name: 'r:1' dtype: DT_INT64 }}
+             components {{ name: 'r:2' dtype: DT_INT64 }}
+           }} }} }}
+         }} }} }}"
+    );
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("saved_model.pbtxt"), text).unwrap();
+    let signature = &Model::load(&folder).unwrap().signatures["f"];
+    let parts = signature.inputs.iter().chain(&signature.outputs);
+    let shown = parts.map(|(key, it)| format!("{key} {} {}{}", it.name, it.dtype, it.shape));
+    assert_eq!(
+        Vec::from_iter(shown),
+        [
+            "x.dense_shape s:0 int64[2]",
+            "x.indices i:0 int64[?,2]",
+            "x.values v:0 float32[?]",
+            "y.row_splits r:1 int64?",
+            "y.row_splits_1 r:2 int64?",
+            "y.values r:0 string?"
+        ]
+    );
+}
+
 pub(crate) fn tensors() -> impl Strategy<Value = Tensor> {
     let dtypes = (1..24).map(DType::from_number).filter(|dtype| {
         dtype.is_float() || dtype.is_integer() || matches!(dtype, DType::Bool | DType::String)

@@ -49,6 +49,9 @@ fn draw(context: &Context) -> Result<Tensor> {
     let [_, count, _] = args::dims(context.input(1), "the boxes")?;
     args::expect_shape(context.input(1), "the boxes", &[batch, count, 4])?;
     let mut colours = Vec::from_iter(COLOURS.iter().map(|colour| &colour[..]));
+    if channels == 1 {
+        colours = vec![&[1.0]];
+    }
     if let Some(given) = context.inputs().nth(2).filter(|given| !given.is_empty()) {
         let [_, depth] = args::dims(given, "the colours")?;
         ensure!(depth >= channels, InvalidArgument, "a colour must have the images' channels");

@@ -50,7 +50,15 @@ fn each_pixel(
 ) -> Result<Tensor> {
     let images = context.input(0);
     args::expect_rank(images, "the images", least_rank)?;
-    ensure!(images.dims().ends_with(&[3]), InvalidArgument, "{} lacks 3 channels", images.shape());
+    if !images.dims().ends_with(&[3]) {
+        // The codes are TensorFlow's, for an adjustment and for a conversion.
+        let code = if context.input_count() > 1 {
+            Code::InvalidArgument
+        } else {
+            Code::FailedPrecondition
+        };
+        return Err(Status::new(code, format!("{} lacks 3 channels", images.shape())));
+    }
     let mut levels = values::read::<f64>(context, images)?;
     levels.as_chunks_mut().0.iter_mut().for_each(|pixel| *pixel = change(*pixel));
     values::tensor_as(context, images.dtype(), images.shape(), &levels)

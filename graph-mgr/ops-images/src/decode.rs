@@ -13,7 +13,7 @@ use rondel_ops::support::copy::narrow;
 use rondel_ops::support::prelude::*;
 use rondel_ops::support::strings::{self, quoted};
 
-use crate::jpeg::Jpeg;
+use crate::jpeg;
 
 /// The most values in a decoded file: pixels times channels, over all its frames.
 const MAX_VALUES: usize = 1 << 29;
@@ -48,7 +48,7 @@ pub fn define(ops: &mut Registry) {
         |spec| {
             let dtype = spec.attr("output_type")?;
             single(move |context| {
-                args::size_vector(context, dtype, &Jpeg::open(contents(context)?)?.shape())
+                args::size_vector(context, dtype, &jpeg::shape(contents(context)?)?)
             })
         },
     );
@@ -77,7 +77,8 @@ fn limits() -> Limits {
 }
 
 fn format_of(bytes: &[u8]) -> Result<ImageFormat> {
-    image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled).ok_or_else(|| {
+    let is_known = |format: &ImageFormat| format.reading_enabled() || *format == ImageFormat::Jpeg;
+    image::guess_format(bytes).ok().filter(is_known).ok_or_else(|| {
         let start = quoted(&bytes[..bytes.len().min(12)]);
         status!(InvalidArgument, "{start} starts no JPEG, PNG, GIF, BMP or WebP file")
     })
@@ -106,16 +107,13 @@ struct Request {
     channels: usize,
     dtype: DType,
     animation: Animation,
-    /// By how much a JPEG is shrunk.
-    ratio: u16,
+    jpeg: jpeg::Decoding,
 }
 
 impl Request {
     fn new(spec: &KernelSpec) -> Result<Self> {
         let channels = spec.attr("channels").unwrap_or(3);
         ensure!([0, 1, 3, 4].contains(&channels), InvalidArgument, "channels must be 0, 1, 3 or 4");
-        let ratio: i64 = spec.attr("ratio").unwrap_or(1);
-        ensure!([1, 2, 4, 8].contains(&ratio), InvalidArgument, "ratio must be 1, 2, 4 or 8");
         let dtype = spec.node().output_types()[0];
         if ![DType::U8, DType::U16, DType::F32].contains(&dtype) {
             return Err(spec.unsupported(dtype));
@@ -126,7 +124,7 @@ impl Request {
             "DecodeImage" => Animation::FirstFrame,
             _ => Animation::Refused,
         };
-        Ok(Self { channels, dtype, animation, ratio: ratio as u16 })
+        Ok(Self { channels, dtype, animation, jpeg: jpeg::Decoding::new(spec)? })
     }
 
     fn decode(&self, context: &Context) -> Result<Tensor> {
@@ -169,10 +167,9 @@ impl Request {
         bytes: &[u8],
     ) -> Result<Vec<DynamicImage>> {
         if format == ImageFormat::Jpeg {
-            let jpeg = Jpeg::open(bytes)?;
-            let [height, width, own] = jpeg.shape();
+            let [height, width, own] = jpeg::shape(bytes)?;
             check_room(context, &[height, width, own.max(self.channels)])?;
-            return Ok(vec![jpeg.decode(self.ratio)?]);
+            return Ok(vec![self.jpeg.decode(bytes, self.channels)?]);
         }
         let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
         reader.limits(limits());

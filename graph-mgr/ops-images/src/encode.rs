@@ -1,6 +1,5 @@
-//! From pixels to the bytes of a file.
+//! From pixels to the bytes of a PNG file.
 
-use image::codecs::jpeg::JpegEncoder;
 use image::codecs::png::PngEncoder;
 use image::{ExtendedColorType, ImageEncoder};
 use rondel_ops::support::prelude::*;
@@ -9,20 +8,6 @@ use rondel_ops::support::strings::Strings;
 use crate::decode::failed;
 
 pub fn define(ops: &mut Registry) {
-    ops.define(
-        "EncodeJpeg(image: uint8) -> (contents: string) { format: string = '', \
-         quality: int = 95, progressive: bool = false, optimize_size: bool = false, \
-         chroma_downsampling: bool = true, density_unit: string = 'in', x_density: int = 300, \
-         y_density: int = 300, xmp_metadata: string = '' }",
-        |spec| {
-            let quality = spec.attr("quality")?;
-            single(move |context| jpeg(context.input(0), quality))
-        },
-    );
-    ops.define(
-        "EncodeJpegVariableQuality(images: uint8, quality: int32) -> (contents: string)",
-        |_| single(|context| jpeg(context.input(0), values::scalar(context, 1, "quality")?)),
-    );
     ops.define(
         "EncodePng(image: T) -> (contents: string) { compression: int = -1, T: type = uint8 }",
         |_| {
@@ -41,13 +26,6 @@ pub fn define(ops: &mut Registry) {
             })
         },
     );
-}
-
-fn jpeg(image: &Tensor, quality: i64) -> Result<Tensor> {
-    ensure!((0..=100).contains(&quality), InvalidArgument, "the quality must be from 0 to 100");
-    let mut file = Vec::new();
-    write(JpegEncoder::new_with_quality(&mut file, quality as u8), image)?;
-    Ok(Tensor::string(file))
 }
 
 fn write(encoder: impl ImageEncoder, image: &Tensor) -> Result<()> {

@@ -19,6 +19,7 @@ mod tests;
 pub fn define(ops: &mut rondel_kernel::Registry) {
     decode::define(ops);
     encode::define(ops);
+    jpeg::define(ops);
     resample::define(ops);
     crop::define(ops);
     random_crop::define(ops);

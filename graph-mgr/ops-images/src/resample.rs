@@ -76,7 +76,7 @@ fn per_axis(
 }
 
 fn areas(from: usize, to: usize, aligns_corners: bool) -> Vec<Span> {
-    let corner = usize::from(aligns_corners && to > 1);
+    let corner = usize::from(aligns_corners && from.min(to) > 1);
     let scale = (from - corner) as f32 / (to - corner) as f32;
     let span = |at: usize| {
         let [start, end] = [at, at + 1].map(|edge| edge as f32 * scale);

@@ -11,6 +11,12 @@ fn run(op: &str, attrs: Attrs, input: Tensor) -> Result<Tensor> {
 }
 
 fn file(format: ImageFormat, pixels: &RgbImage) -> Vec<u8> {
+    if format == ImageFormat::Jpeg {
+        let shape = [pixels.height() as usize, pixels.width() as usize, 3];
+        let attrs = Attrs::new().with("chroma_downsampling", false);
+        let file = run("EncodeJpeg", attrs, Tensor::from_slice(shape, pixels.as_raw()).unwrap());
+        return file.unwrap().as_strings().unwrap()[0].to_vec();
+    }
     let mut file = Cursor::new(Vec::new());
     pixels.write_to(&mut file, format).unwrap();
     file.into_inner()

@@ -40,7 +40,7 @@ pub fn define(ops: &mut Registry) {
 
 fn cross(context: &Context) -> Result<Tensor> {
     let shape = context.input(0).shape();
-    ensure!(shape.ends_with(&[3]), InvalidArgument, "the shape {shape} holds no vectors of 3");
+    ensure!(shape.ends_with(&[3]), FailedPrecondition, "the shape {shape} holds no vectors of 3");
     args::expect_shape(context.input(1), "b", shape)?;
     let a = values::read::<f64>(context, context.input(0))?;
     let b = values::read::<f64>(context, context.input(1))?;

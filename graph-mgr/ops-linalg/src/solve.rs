@@ -130,9 +130,7 @@ impl Routine for Triangular {
             let above = if self.is_lower { 0 } else { bands - 1 };
             let entry = |row: usize, column| {
                 let band = (above + row).checked_sub(column).filter(|&band| band < bands);
-                band.map_or(T::zero(), |band| {
-                    matrix[(band, if self.is_lower { row } else { column })]
-                })
+                band.map_or(T::zero(), |band| matrix[(band, row)])
             };
             matrix = DMatrix::from_fn(size, size, entry);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use rondel_ops::support::philox::{below, unit_f64};
+use rondel_ops::support::philox::unit_f64;
 use rondel_ops::support::prelude::*;
 use rondel_ops::support::source::Source;
 
@@ -80,7 +80,9 @@ impl Classes {
     fn draw(&self, tries: usize, next: &mut impl FnMut() -> u32) -> i64 {
         match self {
             Self::All => tries as i64,
-            Self::Uniform(range) => below(*range, next).into(),
+            Self::Uniform(range) => {
+                ((u64::from(next()) | u64::from(next()) << 32) % u64::from(*range)) as i64
+            }
             Self::LogUniform(range) => {
                 let class = (unit_f64(next(), next()) * f64::from(*range).ln_1p()).exp() as i64 - 1;
                 class % i64::from(*range)

@@ -5,7 +5,7 @@
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
-use rondel_ops::support::philox::{Philox, normals_f64, unit_f32, unit_f64};
+use rondel_ops::support::philox::{Philox, normals_f64, unit_f64};
 use rondel_ops::support::prelude::*;
 use rondel_ops::support::source::Source;
 use spec_math::cephes64::ndtri;
@@ -29,56 +29,50 @@ enum Layout {
 
 pub fn define(ops: &mut Registry) {
     use Layout::*;
-    let mut define =
-        |signature: &str, layout, parameters: usize, sampler: fn(&KernelSpec) -> Sampler| {
-            ops.define(signature, move |spec| draw(spec, layout, parameters, sampler(spec)));
-        };
+    let mut define = |signature: &str, layout, parameters: usize, sampler: Sampler| {
+        ops.define(signature, move |spec| draw(spec, layout, parameters, sampler));
+    };
     define(
         "stateful RandomGamma(shape: S, alpha: T) -> (output: T) { seed: int = 0, \
          seed2: int = 0, S: type, T: type }",
         Appended,
         1,
-        |_| gamma,
+        gamma,
     );
     define(
         "StatelessRandomGammaV2(shape: T, seed: Tseed, alpha: dtype) -> (output: dtype) \
          { dtype: type, T: type, Tseed: type = int64 }",
         Included,
         1,
-        |_| gamma,
+        gamma,
     );
     define(
         "StatelessRandomGammaV3(shape: shape_dtype, key: uint64, counter: uint64, alg: int32, \
          alpha: dtype) -> (output: dtype) { dtype: type, shape_dtype: type = int32 }",
         Included,
         1,
-        |_| gamma,
+        gamma,
     );
-    // Rates of single precision draw such numbers.
-    let by_rate = |spec: &KernelSpec| match spec.node().input_types().last() {
-        Some(DType::F16 | DType::F32) => poisson::<true> as Sampler,
-        _ => poisson::<false>,
-    };
     define(
         "stateful RandomPoisson(shape: S, rate: dtype) -> (output: dtype) { seed: int = 0, \
          seed2: int = 0, S: type, dtype: type }",
         Appended,
         1,
-        by_rate,
+        poisson,
     );
     define(
         "stateful RandomPoissonV2(shape: S, rate: R) -> (output: dtype) { seed: int = 0, \
          seed2: int = 0, S: type, R: type = float64, dtype: type = int64 }",
         Appended,
         1,
-        by_rate,
+        poisson,
     );
     define(
         "StatelessRandomPoisson(shape: T, seed: Tseed, lam: Rtype) -> (output: dtype) \
          { Rtype: type, dtype: type, T: type, Tseed: type = int64 }",
         Included,
         1,
-        by_rate,
+        poisson,
     );
     define(
         "StatelessRandomBinomial(shape: S, seed: Tseed, counts: T, probs: T) \
@@ -86,7 +80,7 @@ pub fn define(ops: &mut Registry) {
          dtype: type = int64 }",
         Included,
         2,
-        |_| binomial,
+        binomial,
     );
     define(
         "stateful StatefulRandomBinomial(resource: resource, algorithm: int64, shape: S, \
@@ -94,7 +88,7 @@ pub fn define(ops: &mut Registry) {
          dtype: type = int64 }",
         Included,
         2,
-        |_| binomial,
+        binomial,
     );
     define(
         "stateful ParameterizedTruncatedNormal(shape: T, means: dtype, stdevs: dtype, \
@@ -102,7 +96,7 @@ pub fn define(ops: &mut Registry) {
          dtype: type, T: type }",
         ByRow,
         4,
-        |_| truncated_normal,
+        truncated_normal,
     );
     define(
         "StatelessParameterizedTruncatedNormal(shape: S, seed: Tseed, means: dtype, \
@@ -110,7 +104,7 @@ pub fn define(ops: &mut Registry) {
          Tseed: type = int64, dtype: type }",
         Included,
         4,
-        |_| truncated_normal,
+        truncated_normal,
     );
 }
 
@@ -169,14 +163,10 @@ impl Draws {
         block
     }
 
-    fn uniform<const SINGLE: bool>(&mut self) -> f64 {
+    fn uniform(&mut self) -> f64 {
         if self.uniforms.is_empty() {
-            let block @ [a, b, c, d] = self.block();
-            self.uniforms = if SINGLE {
-                block.map(|it| unit_f32(it).into()).into()
-            } else {
-                vec![unit_f64(a, b), unit_f64(c, d)]
-            };
+            let [a, b, c, d] = self.block();
+            self.uniforms = vec![unit_f64(a, b), unit_f64(c, d)];
         }
         self.uniforms.pop().expect("it has been filled")
     }
@@ -207,35 +197,32 @@ fn gamma(start: Philox, number: u64, parameters: &[f64]) -> f64 {
         if v <= 0.0 {
             continue;
         }
-        let u = draws.uniform::<false>();
+        let u = draws.uniform();
         if u < 1.0 - 0.0331 * x.powi(4) || u.ln() < 0.5 * x * x + d * (1.0 - v + v.ln()) {
-            return d
-                * v
-                * if alpha < 1.0 { draws.uniform::<false>().powf(alpha.recip()) } else { 1.0 };
+            return d * v * if alpha < 1.0 { draws.uniform().powf(alpha.recip()) } else { 1.0 };
         }
     }
 }
 
 /// Knuth's products for small rates, and Hörmann's transformed rejection (1993) for the others.
-fn poisson<const SINGLE: bool>(start: Philox, number: u64, parameters: &[f64]) -> f64 {
+fn poisson(start: Philox, number: u64, parameters: &[f64]) -> f64 {
     let rate = parameters[0];
     let mut draws = Draws::new(start, number * STRETCH as u64);
     if !rate.is_finite() {
         return rate;
     }
     if rate < 10.0 {
-        let products =
-            std::iter::repeat_with(|| draws.uniform::<SINGLE>()).scan(1.0, |product, u| {
-                *product *= u;
-                Some(*product)
-            });
+        let products = std::iter::repeat_with(|| draws.uniform()).scan(1.0, |product, u| {
+            *product *= u;
+            Some(*product)
+        });
         return products.take_while(|&product| product > (-rate).exp()).count() as f64;
     }
     let b = 0.931 + 2.53 * rate.sqrt();
     let a = -0.059 + 0.02483 * b;
     loop {
-        let u = draws.uniform::<SINGLE>() - 0.5;
-        let v = draws.uniform::<SINGLE>();
+        let u = draws.uniform() - 0.5;
+        let v = draws.uniform();
         let margin = 0.5 - u.abs();
         let k = ((2.0 * a / margin + b) * u + rate + 0.43).floor();
         if margin >= 0.07 && v <= 0.9277 - 3.6224 / (b - 2.0) {
@@ -265,7 +252,7 @@ fn binomial(start: Philox, number: u64, parameters: &[f64]) -> f64 {
     }
     if count * p < 10.0 {
         let mut draws = Draws::new(start, number * 42);
-        let times = std::iter::repeat_with(|| draws.uniform::<false>()).scan(0.0, |time, u| {
+        let times = std::iter::repeat_with(|| draws.uniform()).scan(0.0, |time, u| {
             *time += (u.ln() / (-p).ln_1p()).ceil();
             Some(*time)
         });
@@ -278,8 +265,8 @@ fn binomial(start: Philox, number: u64, parameters: &[f64]) -> f64 {
     let log_mass =
         |k: f64| k * (p / (1.0 - p)).ln() - libm::lgamma(k + 1.0) - libm::lgamma(count - k + 1.0);
     loop {
-        let u = draws.uniform::<false>() - 0.5;
-        let v = draws.uniform::<false>();
+        let u = draws.uniform() - 0.5;
+        let v = draws.uniform();
         let margin = 0.5 - u.abs();
         let k = ((2.0 * a / margin + b) * u + count * p + 0.5).floor();
         let height = (v * (2.83 + 5.1 / b) * deviation / (a / (margin * margin) + b)).ln();
@@ -302,7 +289,7 @@ fn truncated_normal(start: Philox, number: u64, parameters: &[f64]) -> f64 {
     let sign = if min > mean { -1.0 } else { 1.0 };
     let [a, b] = [min, max]
         .map(|bound| 0.5 * libm::erfc(-sign * (bound - mean) / deviation * FRAC_1_SQRT_2));
-    let u = Draws::new(start, number).uniform::<false>();
+    let u = Draws::new(start, number).uniform();
     let x = mean + sign * deviation * ndtri(a + (b - a) * u);
     if x.is_finite() {
         return x.clamp(min, max);

@@ -273,7 +273,7 @@ impl Codec {
         let mut values = values::read::<f64>(context, x)?;
         for (at, value) in values.iter_mut().enumerate() {
             let [min, max] = ranges[channels.of(at)];
-            let scale = single_precision((highest - lowest) / (max - min));
+            let scale = single_precision((highest - lowest) / single_precision(max - min));
             let scaled = |value: f64| single_precision(value * scale);
             let level = match self.mode {
                 Mode::MinCombined => {

@@ -14,14 +14,14 @@ const UNARY: &[(&str, Function)] = &[
     ("BesselI1e", cephes::i1e),
     ("BesselJ0", libm::j0),
     ("BesselJ1", libm::j1),
-    ("BesselK0", cephes::k0),
-    ("BesselK0e", cephes::k0e),
-    ("BesselK1", cephes::k1),
-    ("BesselK1e", cephes::k1e),
-    ("BesselY0", libm::y0),
-    ("BesselY1", libm::y1),
+    ("BesselK0", |x| if x <= 0.0 { f64::INFINITY } else { cephes::k0(x) }),
+    ("BesselK0e", |x| if x <= 0.0 { f64::INFINITY } else { cephes::k0e(x) }),
+    ("BesselK1", |x| if x <= 0.0 { f64::INFINITY } else { cephes::k1(x) }),
+    ("BesselK1e", |x| if x <= 0.0 { f64::INFINITY } else { cephes::k1e(x) }),
+    ("BesselY0", |x| libm::y0(x.max(0.0))),
+    ("BesselY1", |x| libm::y1(x.max(0.0))),
     ("Dawsn", cephes::dawsn),
-    ("Digamma", digamma),
+    ("Digamma", |x| if x == 0.0 { f64::NEG_INFINITY } else { digamma(x) }),
     ("Erfinv", inverse_erf),
     ("Expint", exponential_integral),
     ("FresnelCos", |x| cephes::fresnl(x).1),
@@ -142,7 +142,7 @@ fn incomplete_gamma_slope(a: f64, x: f64) -> f64 {
 /// Ei, for positive arguments: by its series, or by its asymptotic one.
 fn exponential_integral(x: f64) -> f64 {
     const EULER: f64 = 0.577_215_664_901_532_9;
-    if x <= 0.0 {
+    if x < 0.0 {
         return f64::NAN;
     }
     if x > 40.0 {

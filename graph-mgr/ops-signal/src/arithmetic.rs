@@ -53,6 +53,7 @@ const BINARY: &[(&str, Binary)] = &[
     ("DivNoNan", |x, y| if y == C::ZERO { y } else { x / y }),
     ("Xdivy", |x, y| if x == C::ZERO { x } else { x / y }),
     ("Xlogy", |x, y| if x == C::ZERO { x } else { x * y.ln() }),
+    ("Xlog1py", |x, y| if x == C::ZERO { x } else { x * (y + 1.0).ln() }),
     ("Pow", |x, y| if x == C::ZERO && y.re > 0.0 { x } else { x.powc(y) }),
     ("SquaredDifference", |x, y| (x - y).norm_sqr().into()),
     ("Equal", |x, y| f64::from(x == y).into()),
@@ -60,8 +61,8 @@ const BINARY: &[(&str, Binary)] = &[
     ("SqrtGrad", |y, dy| dy / y.conj() / 2.0),
     ("RsqrtGrad", |y, dy| dy * y.conj().powu(3) / -2.0),
     ("ReciprocalGrad", |y, dy| -dy * y.conj().powu(2)),
-    ("TanhGrad", |y, dy| dy * (1.0 - y.conj().powu(2))),
-    ("SigmoidGrad", |y, dy| dy * (y * (1.0 - y)).conj()),
+    ("TanhGrad", |y, dy| dy * (1.0 - y * y)),
+    ("SigmoidGrad", |y, dy| dy * y * (1.0 - y)),
 ];
 
 pub fn define(ops: &mut Registry) {

@@ -83,6 +83,7 @@ pub fn unary(spec: &KernelSpec, function: fn(Complex64) -> Complex64) -> Made {
 /// A kernel that folds its inputs element by element, with broadcasting.
 pub fn binary(spec: &KernelSpec, function: fn(Complex64, Complex64) -> Complex64) -> Made {
     let dtype = spec.node().output_types()[0];
+    ensure!(!spec.node().input_types().is_empty(), InvalidArgument, "it needs an input");
     single(move |context| {
         let shape = context
             .inputs()

@@ -42,17 +42,19 @@ pub struct Logits {
 }
 
 impl Logits {
-    pub fn read(context: &Context, lengths: &Tensor) -> Result<Self> {
+    /// `too_long` is the op's code for a length beyond the steps.
+    pub fn read(context: &Context, lengths: &Tensor, too_long: Code) -> Result<Self> {
         let [time, batch, classes] = args::dims(context.input(0), "the logits")?;
         ensure!(time.min(classes) > 0, InvalidArgument, "the logits have no steps or no classes");
         args::expect_shape(lengths, "sequence_length", &[batch])?;
         let lengths =
             Vec::from_iter(lengths.as_slice::<i32>()?.iter().map(|&len| len.max(0) as usize));
-        ensure!(
-            lengths.iter().all(|&len| len <= time),
-            FailedPrecondition,
-            "a sequence is longer than the {time} steps"
-        );
+        if lengths.iter().any(|&len| len > time) {
+            return Err(Status::new(
+                too_long,
+                format!("a sequence is longer than the {time} steps"),
+            ));
+        }
         Ok(Self { values: values::read(context, context.input(0))?, lengths, classes })
     }
 
@@ -99,7 +101,7 @@ fn sparse(context: &Context, transcripts: &[Vec<usize>]) -> Result<[Tensor; 3]> 
 }
 
 fn greedy(context: &Context, merges: bool, blank: i64) -> Result<[Tensor; 4]> {
-    let logits = Logits::read(context, context.input(1))?;
+    let logits = Logits::read(context, context.input(1), Code::FailedPrecondition)?;
     let blank = args::axis(blank, logits.classes).context(|| "blank_index")?;
     let mut transcripts = Vec::new();
     let mut costs = Vec::new();
@@ -125,7 +127,7 @@ fn greedy(context: &Context, merges: bool, blank: i64) -> Result<[Tensor; 4]> {
 }
 
 fn beam_search(context: &Context, merges: bool, width: usize, paths: usize) -> Result<Vec<Tensor>> {
-    let logits = Logits::read(context, context.input(1))?;
+    let logits = Logits::read(context, context.input(1), Code::FailedPrecondition)?;
     let mut transcripts = vec![Vec::new(); paths];
     let mut scores = Vec::new();
     for sequence in 0..logits.lengths.len() {
@@ -198,27 +200,41 @@ impl Search {
         let mut next = Vec::from_iter(self.beam.iter().map(stay));
         let places: HashMap<Prefix, usize> =
             self.beam.iter().map(|entry| entry.prefix).zip(0..).collect();
-        for entry in &self.beam {
+        let grown = |from: &Entry, label: usize| {
+            step[label] + if last(from) == Some(label) { from.blank } else { from.total() }
+        };
+        for entry in &mut next {
+            if let Some((parent, label)) = entry.prefix
+                && let Some(&place) = places.get(&self.prefixes[parent])
+            {
+                entry.label = log_add(entry.label, grown(&self.beam[place], label));
+            }
+        }
+        next.sort_by(|a, b| b.total().total_cmp(&a.total()));
+
+        // As in TensorFlow, a prefix is not extended once its parent has found it pushed out.
+        let mut is_dropped = vec![false; self.beam.len()];
+        for (place, entry) in self.beam.iter().enumerate() {
+            if is_dropped[place] {
+                continue;
+            }
             let number = *self.numbers.entry(entry.prefix).or_insert_with(|| {
                 self.prefixes.push(entry.prefix);
                 self.prefixes.len() - 1
             });
-            let total = entry.total();
-            for (label, likelihood) in step[..blank].iter().enumerate() {
-                let grown =
-                    likelihood + if last(entry) == Some(label) { entry.blank } else { total };
+            for label in 0..blank {
                 let prefix = Some((number, label));
-                match places.get(&prefix) {
-                    Some(&place) => next[place].label = log_add(next[place].label, grown),
-                    None if grown > NEVER => {
-                        next.push(Entry { prefix, blank: NEVER, label: grown })
-                    }
-                    None => {}
+                let score = grown(entry, label);
+                let least = next.get(width - 1).map_or(NEVER, Entry::total);
+                if let Some(&child) = places.get(&prefix) {
+                    is_dropped[child] = next.iter().all(|kept| kept.prefix != prefix);
+                } else if score > least {
+                    let rank = next.partition_point(|kept| kept.total() >= score);
+                    next.insert(rank, Entry { prefix, blank: NEVER, label: score });
+                    next.truncate(width);
                 }
             }
         }
-        next.sort_by(|a, b| b.total().total_cmp(&a.total()));
-        next.truncate(width);
         self.beam = next;
     }
 

@@ -36,7 +36,7 @@ struct Loss {
 
 impl Loss {
     fn compute(&self, context: &Context) -> Result<[Tensor; 2]> {
-        let logits = Logits::read(context, context.input(3))?;
+        let logits = Logits::read(context, context.input(3), Code::InvalidArgument)?;
         let blank = if self.is_blank_first { 0 } else { logits.classes - 1 };
         let mut losses = vec![0.0; logits.lengths.len()];
         let mut gradient = vec![0.0; logits.values.len()];

@@ -11,14 +11,21 @@ use crate::complex::{map, read, write};
 
 pub fn define(ops: &mut Registry) {
     let real = Arc::new(ops.clone());
-    for op in ["Sum", "Mean", "Cumsum"] {
+    for op in ["Sum", "Mean", "Cumsum", "Einsum"] {
         let real = real.clone();
-        ops.overload(op, is_complex, move |spec| {
+        let has_one_operand =
+            |node: &Node| node.input_types().iter().filter(|it| it.is_complex()).count() == 1;
+        ops.overload(op, has_one_operand, move |spec| {
+            ensure!(
+                spec.node().input_types()[0].is_complex(),
+                InvalidArgument,
+                "the axes must be integers"
+            );
             let part = RealOp::new(&real, spec.node());
             single(move |context| {
+                let run = |x| part.run(context, [x].into_iter().chain(context.inputs().skip(1)));
                 let [re, im] = split(context, context.input(0), false)?;
-                let axes = context.input(1);
-                join(context, [part.run(context, [&re, axes])?, part.run(context, [&im, axes])?])
+                join(context, [run(&re)?, run(&im)?])
             })
         });
     }
@@ -43,18 +50,28 @@ pub fn define(ops: &mut Registry) {
             },
         );
     }
-    ops.overload("Prod", is_complex, move |spec| {
-        let product = RealOp::new(&real, spec.node());
-        let sum = RealOp { op: "Sum".into(), ..RealOp::new(&real, spec.node()) };
+    // Magnitudes multiply, and angles add.
+    for (op, sum) in [("Prod", "Sum"), ("Cumprod", "Cumsum")] {
+        let real = real.clone();
+        ops.overload(op, is_complex, move |spec| {
+            let product = RealOp::new(&real, spec.node());
+            let sum = RealOp { op: sum.into(), ..RealOp::new(&real, spec.node()) };
+            single(move |context| {
+                let [x, axes] = [0, 1].map(|input| context.input(input));
+                let sizes = product
+                    .run(context, [&map(context, x, DType::F64, |z| z.norm().into())?, axes])?;
+                let angles =
+                    sum.run(context, [&map(context, x, DType::F64, |z| z.arg().into())?, axes])?;
+                let polar = sizes.as_slice()?.iter().zip(angles.as_slice()?);
+                let products = polar.map(|(&size, &angle)| Complex64::from_polar(size, angle));
+                write(context, x.dtype(), sizes.shape(), &Vec::from_iter(products))
+            })
+        });
+    }
+    ops.overload("Where", is_complex, move |spec| {
+        let places = RealOp::new(&real, spec.node());
         single(move |context| {
-            let [x, axes] = [0, 1].map(|input| context.input(input));
-            let sizes =
-                product.run(context, [&map(context, x, DType::F64, |z| z.norm().into())?, axes])?;
-            let angles =
-                sum.run(context, [&map(context, x, DType::F64, |z| z.arg().into())?, axes])?;
-            let polar = sizes.as_slice()?.iter().zip(angles.as_slice()?);
-            let products = polar.map(|(&size, &angle)| Complex64::from_polar(size, angle));
-            write(context, x.dtype(), sizes.shape(), &Vec::from_iter(products))
+            places.run(context, [&map(context, context.input(0), DType::F64, |z| z.norm().into())?])
         })
     });
 }
@@ -77,8 +94,12 @@ impl RealOp {
         Self { ops: ops.clone(), op: node.op().into(), attrs }
     }
 
-    fn run(&self, context: &Context, inputs: [&Tensor; 2]) -> Result<Tensor> {
-        let inputs = inputs.map(Tensor::clone).into();
+    fn run<'a>(
+        &self,
+        context: &Context,
+        inputs: impl IntoIterator<Item = &'a Tensor>,
+    ) -> Result<Tensor> {
+        let inputs = inputs.into_iter().cloned().collect();
         Ok(self.ops.evaluate(context.device(), &self.op, self.attrs.clone(), inputs)?.remove(0))
     }
 }

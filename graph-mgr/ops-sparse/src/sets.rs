@@ -116,6 +116,10 @@ fn ranks(context: &Context, values: &Tensor) -> Result<Vec<Ranked>> {
     Ok(match values.dtype() {
         DType::String => of(values.as_strings()?, Ord::cmp),
         dtype if dtype.is_float() => of(&values::read(context, values)?, f64::total_cmp),
+        dtype if dtype.is_complex() => {
+            let bits = |parts: &[f64; 2]| parts.map(f64::to_bits);
+            of(&values::read_complex(context, values)?, |a, b| bits(a).cmp(&bits(b)))
+        }
         _ => of(&values::read(context, values)?, i64::cmp),
     })
 }

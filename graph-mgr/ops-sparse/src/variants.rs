@@ -1,5 +1,6 @@
 //! Ragged tensors inside variants, which is how `tf.map_fn` and loops carry their rows.
 
+use rondel_ops::RaggedVariant;
 use rondel_ops::support::copy::zeros;
 use rondel_ops::support::prelude::*;
 
@@ -15,7 +16,7 @@ pub fn define(ops: &mut Registry) {
             let is_batched: bool = spec.attr("batched_input")?;
             single(move |context| {
                 let ragged = Ragged::read(context, context.input_count() - 1)?;
-                if is_batched { encode_rows(context, &ragged) } else { Ok(Tensor::variant(ragged)) }
+                if is_batched { encode_rows(context, &ragged) } else { wrap(ragged) }
             })
         },
     );
@@ -41,6 +42,16 @@ pub fn define(ops: &mut Registry) {
     );
 }
 
+fn wrap(Ragged { levels, values }: Ragged) -> Result<Tensor> {
+    ensure!(values.dtype() != DType::Variant, InvalidArgument, "the values must not be variants");
+    Ok(Tensor::variant(RaggedVariant { levels, values }))
+}
+
+fn unwrap(variant: &Tensor) -> Result<Ragged> {
+    let RaggedVariant { levels, values } = variant.as_object::<RaggedVariant>()?.clone();
+    Ok(Ragged { levels, values })
+}
+
 fn encode_rows(context: &Context, ragged: &Ragged) -> Result<Tensor> {
     let count = ragged.rows()?;
     values::check_room(context, count, size_of::<Ragged>())?;
@@ -51,15 +62,14 @@ fn encode_rows(context: &Context, ragged: &Ragged) -> Result<Tensor> {
         } else {
             row.levels.remove(0);
         }
-        Ok(Tensor::variant(row))
+        wrap(row)
     };
     Tensor::from_variants([count], (0..count).map(encode).collect::<Result<_>>()?)
 }
 
 fn decode(context: &Context, dtype: DType) -> Result<Ragged> {
     let encoded = context.input(0);
-    let parts =
-        encoded.as_variants()?.iter().map(Tensor::as_object).collect::<Result<Vec<&Ragged>>>()?;
+    let parts = encoded.as_variants()?.iter().map(unwrap).collect::<Result<Vec<_>>>()?;
     ensure!(
         parts.iter().all(|part| part.values.dtype() == dtype),
         InvalidArgument,
@@ -71,9 +81,8 @@ fn decode(context: &Context, dtype: DType) -> Result<Ragged> {
     let mut levels = uniform_levels(context, encoded.dims())?;
     if context.output_count() == 1 {
         let inner = parts.first().map_or(&[][..], |part| part.values.dims());
-        let row = |part: &&Ragged| {
-            part.values.clone().reshape(args::joined(&[&[1], part.values.dims()])?)
-        };
+        let row =
+            |part: &Ragged| part.values.clone().reshape(args::joined(&[&[1], part.values.dims()])?);
         let rows = parts.iter().map(row).collect::<Result<Vec<_>>>()?;
         return Ok(Ragged {
             levels,
@@ -108,7 +117,7 @@ fn gradient(context: &Context, dtype: DType) -> Result<Tensor> {
     let width: usize = shape.iter().skip(1).product();
     let mut parts = Vec::new();
     for (row, variant) in context.input(0).as_variants()?.iter().enumerate() {
-        let part = match (variant.as_object::<Ragged>(), splits.get(row..row + 2)) {
+        let part = match (variant.as_object::<RaggedVariant>(), splits.get(row..row + 2)) {
             (Ok(ragged), _) => ragged.values.clone(),
             (_, Some(&[start, end])) => {
                 zeros(context, dtype, [end.saturating_sub(start).max(0) as usize, width].into())?

@@ -30,6 +30,10 @@ pub fn define(ops: &mut Registry) {
 fn reduce(context: &Context, separator: &[u8], keeps_axes: bool) -> Result<Tensor> {
     let input = context.input(0);
     let axes = Ints::of(context.input(1))?;
+    let rank = input.rank() as i64;
+    if let Some(axis) = axes.iter().find(|axis| !(-rank..rank).contains(axis)) {
+        bail!(OutOfRange, "the shape {} has no axis {axis}", input.shape());
+    }
     let is_reduced = args::axis_set(axes.iter(), input.rank())?;
     let mut order = Vec::from_iter((0..input.rank()).filter(|&axis| !is_reduced[axis]));
     let kept = order.len();
@@ -69,6 +73,10 @@ fn join_segments(context: &Context, separator: &[u8]) -> Result<Tensor> {
         parts[ids.index(at / width, count)? * width + at % width].push(string);
     }
     let mut joined = Strings::default();
-    parts.iter().try_for_each(|parts| joined.push_joined(parts, separator))?;
+    for parts in &parts {
+        // TensorFlow puts no separator after the empty strings that a segment starts with.
+        let first = parts.iter().take_while(|part| part.is_empty()).count();
+        joined.push_joined(&parts[first..], separator)?;
+    }
     joined.into_tensor(shape)
 }

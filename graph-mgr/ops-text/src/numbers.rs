@@ -94,8 +94,10 @@ impl Format {
                 input.as_strings()?.iter().try_for_each(|string| texts.push(self.pad(string)))?;
             }
             DType::Bool => {
-                let words = input.as_slice::<bool>()?.iter().map(bool::to_string);
-                words.into_iter().try_for_each(|word| texts.push(self.pad(word.as_bytes())))?;
+                input
+                    .as_slice::<bool>()?
+                    .iter()
+                    .try_for_each(|flag| texts.push(flag.to_string()))?;
             }
             DType::U64 => {
                 for value in input.as_slice::<u64>()? {

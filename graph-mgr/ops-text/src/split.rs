@@ -30,12 +30,13 @@ pub fn define(ops: &mut Registry) {
         "StringSplitV2(input: string, sep: string) -> (indices: int64, values: string, \
          shape: int64) { maxsplit: int = -1 }",
         |spec| {
-            let splits = spec.attr::<usize>("maxsplit").ok().filter(|&most| most > 0);
-            let splits = splits.unwrap_or(usize::MAX);
+            let splits = spec.attr("maxsplit").unwrap_or(usize::MAX);
             several(move |context| match strings::scalar(context.input(1))? {
                 [] => split_each(context, |string, tokens| split_at_spaces(string, splits, tokens)),
                 separator => {
                     let finder = Finder::new(separator);
+                    // Only here does TensorFlow take 0 for no limit.
+                    let splits = if splits == 0 { usize::MAX } else { splits };
                     split_each(context, |string, tokens| {
                         let mut start = 0;
                         for found in finder.find_iter(string).take(splits) {

@@ -43,7 +43,7 @@ pub fn define(ops: &mut Registry) {
         |spec| {
             let from = Encoding::of(spec, "input_encoding")?;
             let encode = encoder(spec)?;
-            let policy = Policy::new(spec)?;
+            let policy = Policy { refuses_controls: true, ..Policy::new(spec)? };
             each(move |string, out| policy.decode(from, string, |_, point| encode(point, out)))
         },
     );
@@ -62,7 +62,7 @@ pub fn define(ops: &mut Registry) {
                 for bounds in args::splits(context.input(1), points.len())?.windows(2) {
                     string.clear();
                     for &point in &points[bounds[0]..bounds[1]] {
-                        let valid = char::from_u32(point as u32).filter(|&it| !is_noncharacter(it));
+                        let valid = char::from_u32(point as u32);
                         let allowed = valid.is_some() || !policy.is_strict;
                         ensure!(allowed, InvalidArgument, "{point} is no character's code point");
                         if let Some(point) = valid.or(policy.replacement) {
@@ -75,10 +75,6 @@ pub fn define(ops: &mut Registry) {
             })
         },
     );
-}
-
-fn is_noncharacter(point: char) -> bool {
-    matches!(point, '\u{fdd0}'..='\u{fdef}') || u32::from(point) & 0xfffe == 0xfffe
 }
 
 fn encoder(spec: &KernelSpec) -> Result<fn(char, &mut Vec<u8>)> {
@@ -98,6 +94,8 @@ struct Policy {
     /// `None` drops it.
     replacement: Option<char>,
     replaces_controls: bool,
+    /// Whether a control character that is replaced counts as invalid text.
+    refuses_controls: bool,
 }
 
 impl Policy {
@@ -114,6 +112,7 @@ impl Policy {
             is_strict: errors == "strict",
             replacement: (errors != "ignore").then_some(replacement),
             replaces_controls: spec.attr("replace_control_characters").unwrap_or(false),
+            refuses_controls: false,
         })
     }
 
@@ -128,6 +127,7 @@ impl Policy {
         encoding.decode(text, &mut |offset, point| {
             is_valid &= point.is_some();
             let point = point.filter(|&point| !(self.replaces_controls && point < ' '));
+            is_valid &= point.is_some() || !self.refuses_controls;
             if let Some(point) = point.or(self.replacement) {
                 visit(offset, point);
             }

@@ -41,6 +41,7 @@ pub use debug::Printer;
 pub use files::{OpenCheckpoints, Pin};
 use rondel_kernel::Registry;
 pub use state::parts::{variant_from_parts, variant_parts};
+pub use state::variant::RaggedVariant;
 
 /// Adds a family of ops.
 pub type Define = fn(&mut Registry);

@@ -36,6 +36,8 @@ pub enum Entry {
     Number(i64),
     /// The number of rows in the batch.
     RowCount,
+    /// One more than that: the length of a ragged tensor's row splits.
+    SplitCount,
     Unknown,
 }
 

@@ -111,7 +111,8 @@ impl RowMap {
     /// Whether the number of rows is among a tensor's elements, as in the shape of a feed. It is
     /// `None` if the graph does not show the elements.
     pub fn holds_row_count(&self, tensor: Endpoint) -> Option<bool> {
-        Some(self.facts(tensor)?.entries.as_ref()?.contains(&Entry::RowCount))
+        let entries = self.facts(tensor)?.entries.as_ref()?;
+        Some(entries.contains(&Entry::RowCount) || entries.contains(&Entry::SplitCount))
     }
 
     /// A tensor's first element, if it is an integer that the graph shows.

@@ -60,11 +60,40 @@ pub fn rule(node: &Node, inputs: &[&Facts]) -> Option<Vec<Facts>> {
         {
             vec![matrix()]
         }
+        "Shape" if input(0)?.splits_rows => {
+            vec![Facts::new(Rows::Reduced, Some(1)).with_entries(Some(vec![Entry::SplitCount]))]
+        }
+        "Sub"
+            if input(0)?.entries.as_deref() == Some(&[Entry::SplitCount])
+                && input(1)?.numbers()? == [1] =>
+        {
+            vec![input(0)?.clone().with_entries(Some(vec![Entry::RowCount]))]
+        }
+        op if op.starts_with("UnsortedSegment") && starts_with_row_count(input(2)?) => {
+            let rank = input(0)?
+                .rank
+                .zip(input(1)?.rank)
+                .and_then(|(data, ids)| (data + 1).checked_sub(ids));
+            vec![Facts::new(Rows::Along(0), rank)]
+        }
+        // These put entries that were picked by value back in their rows. A signature may vouch for them.
+        "SparseFillEmptyRows" | "SparseSegmentSum" | "SparseSegmentMean" | "SparseSegmentSqrtN"
+            if inputs.iter().any(|input| input.rows > Rows::Reduced) && !has_rows(0) =>
+        {
+            vec![lost(); node.output_types().len()]
+        }
         "RaggedBincount" if input(0)?.splits_rows => vec![matrix()],
         "RaggedTensorToTensor" if keeps_rows(input(0)?, input(3)?) => {
             let shape = input(0)?;
             let sizes = shape.entries.as_ref().filter(|_| shape.rank == Some(1));
             vec![Facts::new(Rows::Along(0), sizes.map(Vec::len))]
+        }
+        // The entries of a sparse tensor are fed as if they were the rows.
+        op if op.starts_with("Sparse")
+            && has_rows(0)
+            && node.signature().inputs[0].name.ends_with("indices") =>
+        {
+            vec![Facts::new(Rows::Mixed, None); node.output_types().len()]
         }
         _ => return None,
     })

@@ -53,7 +53,9 @@ const FILLING: &str = "Fill Empty RandomUniform RandomUniformInt RandomStandardN
 
 /// Ops that pick or reorder by value, so that no signature can vouch for their rows.
 const SELECTING: &str = "Where Unique UniqueWithCounts ListDiff DynamicPartition RandomShuffle \
-    StatelessShuffle SegmentSum SegmentMean SegmentMax SegmentMin SegmentProd";
+    StatelessShuffle SegmentSum SegmentMean SegmentMax SegmentMin SegmentProd UniqueV2 \
+    UniqueWithCountsV2 NonMaxSuppression NonMaxSuppressionV2 NonMaxSuppressionV3 \
+    NonMaxSuppressionV4 NonMaxSuppressionV5 NonMaxSuppressionWithOverlaps";
 
 /// The facts of each output of `node`.
 pub fn outputs(node: &Node, inputs: &[&Facts], batch_size: Option<usize>) -> Vec<Facts> {

@@ -28,3 +28,19 @@ pub fn define(ops: &mut Registry) {
         ops.add_advice(move |op| names.split(' ').any(|name| name == op), advice);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rondel_graph::Signatures;
+
+    use super::*;
+
+    #[test]
+    fn the_advice_for_an_op_names_its_feature() {
+        let mut ops = rondel_ops::registry();
+        define(&mut ops);
+        for (op, feature) in [("ParseExampleV2", "`parsing`"), ("HashTableV2", "`tables`")] {
+            assert!(ops.advice(op).contains(feature), "{op}{}", ops.advice(op));
+        }
+    }
+}

@@ -106,6 +106,8 @@ def spaced(d: Draw, op: str) -> Arguments:
 
 @ops("ClipByValue")
 def clip(d: Draw, op: str) -> Arguments:
+    if d.dtype.is_complex:
+        raise ValueError("the list of ops says that it takes no complex numbers")
     shape = d.shape()
     return inputs(op, d.tensor(shape, True), *(d.tensor(d.of([], d.near(shape))) for _ in range(2)))
 

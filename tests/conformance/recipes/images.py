@@ -26,9 +26,20 @@ def png(d: Draw, op: str) -> Arguments:
     return inputs(op, text(file[:40] if d.seldom() else file), d.of(0, 1, 3, 4), dtype)
 
 
-@ops("ExtractJpegShape")
+@ops("EncodeJpeg EncodeJpegVariableQuality DecodeJpeg DecodeAndCropJpeg ExtractJpegShape")
 def jpeg(d: Draw, op: str) -> Arguments:
-    return inputs(op, text(tf.io.encode_jpeg(np.zeros(pictures(d)[1:], np.uint8)).numpy()), d.of(tf.int32, tf.int64))
+    shape = [d.of(3, 16, 21), d.of(4, 17, 40), d.of(1, 3, 3)]
+    pixels = np.uint8(tf.image.resize(d.uniform([4, 4, shape[2]], 0, 230), shape[:2]) + d.uniform(shape, 0, 25))
+    options = {"quality": d.of(10, 75, 95), "progressive": d.flag(), "optimize_size": d.flag(), "chroma_downsampling": d.flag()}
+    if op.startswith("Encode"):
+        return inputs(op, pixels) | (options if op == "EncodeJpeg" else {"quality": np.int32(options["quality"])})
+    file = text(tf.io.encode_jpeg(pixels, **options).numpy())
+    if op == "ExtractJpegShape":
+        return inputs(op, file, d.of(tf.int32, tf.int64))
+    options = {"channels": d.of(0, 1, 3), "fancy_upscaling": d.flag(), "dct_method": d.of("", "INTEGER_ACCURATE")}
+    if op == "DecodeJpeg":
+        return inputs(op, file) | options | {"ratio": d.of(1, 1, 2, 4, 8)}
+    return inputs(op, file, np.int32([1, 0, 2, shape[1]])) | options
 
 
 @ops("ResizeArea")

@@ -11,7 +11,8 @@ QUANTISED = [tf.qint8, tf.quint8, tf.qint16, tf.quint16]
 @ops("BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1")
 @ops("Dawsn Digamma Expint FresnelCos FresnelSin Spence PopulationCount")
 def special(d: Draw, op: str) -> Arguments:
-    return inputs(op, d.tensor([9]))
+    x = d.tensor([9])
+    return inputs(op, x[x != 0] if op == "BesselY1" else x)  # TensorFlow's is NaN at its pole.
 
 
 @ops("Erfinv Ndtri")
@@ -23,7 +24,7 @@ def quantile(d: Draw, op: str) -> Arguments:
 def special_pair(d: Draw, op: str) -> Arguments:
     if d.dtype not in (tf.float32, tf.float64):
         raise ValueError("TensorFlow's series round to 16 bits at each term")
-    return inputs(op, np.abs(d.tensor([9])), np.abs(d.tensor(d.part([9]))))
+    return inputs(op, np.abs(d.tensor([9])), np.abs(d.tensor([9] if op == "ApproximateEqual" else d.part([9]))))
 
 
 @ops("Betainc")
@@ -62,7 +63,7 @@ def quantise(d: Draw, op: str) -> Arguments:
     attrs = {"mode": d.of("MIN_COMBINED", "SCALED", *["MIN_FIRST"] * (axis < 0)), "narrow_range": d.flag(), "axis": axis}
     if op == "QuantizeV2":
         return inputs(op, d.uniform([2, 3, 4], -4, 4), *bounds, dtype) | attrs
-    levels = d.rng.integers(dtype.min, dtype.max, [2, 3, 4]).astype(dtype.name[1:])
+    levels = d.rng.integers(0, 1 << 16, [2, 3, 4]).astype(dtype.name.removeprefix("q"))
     return inputs(op, levels.view(dtype.as_numpy_dtype), *bounds) | attrs
 
 

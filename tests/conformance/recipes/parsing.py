@@ -41,7 +41,7 @@ def examples(d: Draw, op: str) -> Arguments:
         return inputs(op, serialized, defaults, len(sparse_keys), sparse_keys, dense_keys, sparse_types, shapes)
     if op == "ParseExample":
         return inputs(op, serialized, text([]), [*map(text, sparse_keys)], [*map(text, dense_keys)], defaults, sparse_types, shapes)
-    ragged_keys, ragged_types = wanted(d, "more")
+    ragged_keys, ragged_types = wanted(d, "more") if shape else ([], [])  # TensorFlow gives one Example no splits.
     keys = map(text, ([], sparse_keys, dense_keys, ragged_keys))
     splits = [d.of(tf.int32, tf.int64) for _ in ragged_keys]
     return inputs(op, serialized, *keys, defaults, len(sparse_keys), sparse_types, ragged_types, splits, shapes)
@@ -57,6 +57,8 @@ def sequences(d: Draw, op: str) -> Arguments:
     arguments: Arguments = {"serialized": d.strings(d.of([], [1], [3]), example), "debug_name": text([])}
     for part in ("context", "feature_list"):
         (sparse, sparse_types), (dense, dense_types), (ragged, ragged_types) = (wanted(d, it) for it in ("any", "2", "more"))
+        if not arguments["serialized"].shape:
+            ragged, ragged_types = [], []  # TensorFlow leaves the splits of one Example uninitialised.
         arguments |= {f"{part}_sparse_keys": text(sparse), f"{part}_sparse_types": sparse_types, f"N{part}_sparse": len(sparse)}
         arguments |= {f"{part}_dense_keys": text(dense), f"{part}_dense_shapes": [[2]] * len(dense)}
         arguments |= {f"{part}_ragged_keys": text(ragged), f"{part}_ragged_value_types": ragged_types}

@@ -21,7 +21,7 @@ def uniform(d: Draw, op: str) -> Arguments:
 
 @ops("RandomGamma RandomPoissonV2")
 def seeded_rates(d: Draw, op: str) -> Arguments:
-    rates = d.uniform(d.shape(0, 2), 0.1, d.of(2, 40)).astype(d.of(np.float32, np.float64))
+    rates = d.uniform(d.shape(0, 2), 0.1, d.of(2, 40)).astype(d.of(np.float32, np.float64, np.float16))
     return inputs(op, d.ints(d.shape(1, 2)), rates) | d.seeds()
 
 

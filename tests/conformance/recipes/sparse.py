@@ -15,7 +15,7 @@ def layout(d: Draw, op: str) -> Arguments:
     shape = filled_shape(d, 2)
     indices, values, sizes = d.sparse(shape)
     order = d.rng.permutation(len(values))
-    corner = [np.int64([d.between(0, 3) for _ in shape]) for _ in range(2)]
+    corner = [np.int64([d.of(0, 1, 2, 3) for _ in shape]) for _ in range(2)]
     arguments = {
         "SparseReorder": (indices[order], values[order], sizes),
         "SparseReshape": (indices, sizes, np.int64(d.of([-1], [shape[-1], -1], d.near(shape[::-1])))),
@@ -57,6 +57,8 @@ def reduction(d: Draw, op: str) -> Arguments:
 
 @ops("SparseTensorDenseMatMul")
 def product(d: Draw, op: str) -> Arguments:
+    if d.dtype.is_complex:
+        raise ValueError("the list of ops says that it takes no complex numbers")
     (m, k, n), flips = filled_shape(d, 3), [d.flag(), d.flag()]
     return inputs(op, *d.sparse([k, m] if flips[0] else [m, k]), d.tensor(d.near([n, k] if flips[1] else [k, n])), *flips)
 
@@ -64,7 +66,7 @@ def product(d: Draw, op: str) -> Arguments:
 @ops("SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN SparseSegmentSumWithNumSegments")
 @ops("SparseSegmentMeanWithNumSegments SparseSegmentSumGrad SparseSegmentMeanGrad SparseSegmentSqrtNGradV2")
 def segments(d: Draw, op: str) -> Arguments:
-    count = d.size()
+    count = d.of(1, 3, 6) if "Grad" in op else d.size()  # Without indices, TensorFlow leaves a gradient uninitialised.
     last = [np.int32(d.between(4, 5))] if "Grad" in op or "Num" in op else []
     return inputs(op, d.tensor([4, *d.shape(0, 2)]), d.indices([count], 4), np.sort(d.indices([count], 4)), *last)
 
@@ -93,6 +95,8 @@ def counts(d: Draw, op: str) -> Arguments:
 def serialised(d: Draw, op: str) -> Arguments:
     parts = d.sparse(filled_shape(d, 2))
     if op.startswith("Serialize"):
+        if d.dtype == tf.string:
+            raise ValueError("the bytes differ, as the list of ops says")
         return inputs(op, *parts)
     return inputs(op, tf.io.serialize_many_sparse(tf.SparseTensor(*parts)).numpy(), d.dtype)
 

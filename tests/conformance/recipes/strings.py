@@ -38,11 +38,11 @@ def from_base64(d: Draw, op: str) -> Arguments:
 
 @ops("Substr")
 def substring(d: Draw, op: str) -> Arguments:
-    shape = d.shape(0, 2)
+    shape, unit = d.shape(0, 2), d.of("BYTE", "UTF8_CHAR")
     places = d.of([], shape, shape[-1:])
-    starts, lengths = d.rng.integers(-2, 3, places), d.rng.integers(-1, 5, places)
+    starts, lengths = d.rng.integers(-2, 3, places), d.rng.integers(-1 if unit == "BYTE" else 0, 5, places)
     words = np.asarray(sentences(d, shape) + "éa".encode(), object)
-    return inputs(op, words, d.ints(starts), d.ints(lengths), d.of("BYTE", "UTF8_CHAR"))
+    return inputs(op, words, d.ints(starts), d.ints(lengths), unit)
 
 
 @ops("RegexFullMatch StaticRegexFullMatch RegexReplace StaticRegexReplace")
@@ -125,12 +125,13 @@ def cross(d: Draw, op: str) -> Arguments:
     columns = [*map(list, zip(*sparse)), dense]
     hashing, output = [hashed, d.of(0, 1000), d.between(1, 1 << 40)], tf.int64 if hashed else tf.string
     if op == "SparseCross":
-        has_text = any(column.dtype == object for column in columns[1] + dense)
-        return inputs(op, *columns, *hashing, output, tf.string if has_text or not hashed else tf.int64)
+        is_text = all(column.dtype == object for column in columns[1] + dense)
+        return inputs(op, *columns, *hashing, output, tf.string if is_text else tf.int64)
     if op == "SparseCrossV2":
         return inputs(op, *columns, text(d.of("", "_")))
     if op == "SparseCrossHashed":
-        return inputs(op, *columns, np.int64(hashing[1]), np.bool_(hashed), np.int64([d.between(0, 999), 7]))
+        columns[-1] = [column for column in dense if column.dtype == object or not hashed]  # TensorFlow crashes on others.
+        return inputs(op, *columns, np.int64(1000), np.bool_(hashed), np.int64([d.between(0, 999), 7]))
     order = "".join(d.rng.permutation(list("R" + "S" * len(sparse) + "D" * len(dense))))
-    ragged = [d.tensor([5], dtype=d.of(tf.string, tf.int64))], [d.splits(5, rows)]
-    return inputs(op, *ragged, *columns, order, *hashing, output, d.of(tf.int32, tf.int64))
+    ragged = [d.tensor([5], dtype=d.of(tf.string, tf.int64))], [d.ints(d.splits(5, rows))]
+    return inputs(op, *ragged, *columns, order, *hashing, output, tf.as_dtype(d.index))

@@ -14,3 +14,4 @@ mod outfeed;
 mod processes;
 mod replicas;
 mod scale;
+mod tables;

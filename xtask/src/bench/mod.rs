@@ -7,6 +7,7 @@ mod models;
 mod network;
 mod replicas;
 mod runtime;
+mod text;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -21,7 +22,7 @@ pub struct Args {
     /// Measure rondel alone, and install nothing.
     #[arg(long)]
     no_peers: bool,
-    /// Run the runtime suite on the tests' unoptimised build. That shows only that it works.
+    /// Run the runtime or text suite on the tests' unoptimised build. That shows only that it works.
     #[arg(long, requires = "no_peers")]
     debug: bool,
     /// Leave Gloo out of the all-reduce suite, which saves installing PyTorch.
@@ -44,6 +45,8 @@ enum Suite {
     Models,
     /// Training on two processes, beside TensorFlow's MultiWorkerMirroredStrategy and PyTorch's DDP.
     Replicas,
+    /// Parsing Examples and vectorising sentences, beside TensorFlow.
+    Text,
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -59,6 +62,7 @@ pub fn main(args: &Args) -> Result<()> {
         Suite::Network => network::main(),
         Suite::Models => models::main(args),
         Suite::Replicas => replicas::main(args),
+        Suite::Text => text::main(args),
     })
 }
 

@@ -61,12 +61,7 @@ pub(super) fn define(ops: &mut Registry) {
         single(|context| {
             let x = context.input(0);
             let (first, second) = x.dims().split_at(x.rank() / 2);
-            ensure!(
-                first == second && x.rank() > 0,
-                InvalidArgument,
-                "{} has no diagonal",
-                x.shape()
-            );
+            ensure!(first == second, InvalidArgument, "{} has no diagonal", x.shape());
             let len = first.iter().product();
             extract(context, x, &diagonal(len), [len].into())?.reshape(first)
         })

@@ -15,6 +15,15 @@ pub(super) struct Optional {
     pub depth: usize,
 }
 
+/// A ragged tensor in a variant. Its ops are in `rondel-ops-sparse`.
+#[derive(Clone, Debug)]
+pub struct RaggedVariant {
+    /// The row splits of each level, from the outermost.
+    pub levels: Vec<Vec<usize>>,
+    /// What the innermost level splits. They are no variants.
+    pub values: Tensor,
+}
+
 /// The depth of a container that holds `item`.
 pub(super) fn depth_around(item: &Tensor) -> Result<usize> {
     if item.dtype() != DType::Variant {
@@ -73,6 +82,14 @@ pub(crate) fn zeros_like(context: &Context, x: &Tensor) -> Result<Tensor> {
     if x.dtype() != DType::Variant {
         return zeros(context, x.dtype(), x.shape().clone());
     }
+    if x.rank() > 0 {
+        let zeros = x.as_variants()?.iter().map(|item| zeros_like(context, item));
+        return Tensor::from_variants(x.shape(), zeros.collect::<Result<_>>()?);
+    }
+    if let Ok(RaggedVariant { levels, values }) = x.as_object() {
+        let values = zeros_like(context, values)?;
+        return Ok(Tensor::variant(RaggedVariant { levels: levels.clone(), values }));
+    }
     let mut result = x.clone();
     let clear = |item: &mut Tensor| zeros_like(context, item).map(|zeros| *item = zeros);
     match x.as_object::<TensorList>() {
@@ -92,12 +109,22 @@ pub(crate) fn add(mut sum: Tensor, term: &Tensor) -> Result<Tensor> {
     if sum.dtype() != DType::Variant {
         return combine_all(Combine::Add, &mut sum, term).map(|()| sum);
     }
+    if sum.rank() > 0 {
+        args::expect_shape(term, "each term", sum.dims())?;
+        let pairs = sum.as_variants()?.iter().cloned().zip(term.as_variants()?);
+        let sums = pairs.map(|(item, term)| add(item, term)).collect::<Result<_>>()?;
+        return Tensor::from_variants(sum.shape(), sums);
+    }
     let is_none =
         |x: &Tensor| x.as_object::<Optional>().is_ok_and(|optional| optional.values.is_none());
     if is_none(&sum) || is_none(term) {
         return Ok(if is_none(term) { sum } else { term.clone() });
     }
-    if let Ok(term) = term.as_object::<TensorList>() {
+    if let Ok(term) = term.as_object::<RaggedVariant>() {
+        let ragged = sum.as_mut_object::<RaggedVariant>()?;
+        ensure!(ragged.levels == term.levels, InvalidArgument, "the ragged terms' rows differ");
+        combine_all(Combine::Add, &mut ragged.values, &term.values)?;
+    } else if let Ok(term) = term.as_object::<TensorList>() {
         let list = sum.as_mut_object::<TensorList>()?;
         let alike = (list.items.len(), list.dtype) == (term.items.len(), term.dtype);
         ensure!(alike, InvalidArgument, "cannot add lists of different lengths or types");

@@ -75,6 +75,14 @@ pub fn cast(context: &Context, tensor: Tensor, to: DType) -> Result<Tensor> {
         return Ok(output);
     }
     let is_real = |dtype: DType| dtype.is_float() || dtype.is_integer() || dtype == DType::Bool;
+    if to.is_complex() && is_real(from) {
+        let real = cast(context, tensor, to.part())?;
+        let mut output = context.zeros(to, real.shape())?;
+        let size = to.part().size().unwrap_or(1);
+        let parts = output.as_bytes_mut()?.chunks_mut(size).step_by(2);
+        parts.zip(real.as_bytes()?.chunks(size)).for_each(|(to, from)| to.copy_from_slice(from));
+        return Ok(output);
+    }
     let via = match from {
         _ if !is_real(from) || !is_real(to) => bail!(Unimplemented, "cannot cast {from} to {to}"),
         DType::Bool => DType::I32,

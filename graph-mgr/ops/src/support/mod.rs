@@ -22,7 +22,7 @@ use rondel_tensor::{Element, Tensor};
 /// What nearly every module needs.
 pub mod prelude {
     pub use rondel_kernel::{Context, KernelSpec, Registry, kernel};
-    pub use rondel_status::{Result, ResultExt, Status, bail, ensure, status};
+    pub use rondel_status::{Code, Result, ResultExt, Status, bail, ensure, status};
     pub use rondel_tensor::{DType, Shape, Tensor};
 
     pub use super::{Made, args, several, single, values};

@@ -9,7 +9,6 @@ use proptest::prelude::*;
 use rondel_device::{Client, Pool};
 use rondel_graph::{Attrs, Node, Signatures};
 use rondel_kernel::{FileAccess, Services, Step, call_kernel};
-use rondel_status::Code;
 
 use crate::support::prelude::*;
 
