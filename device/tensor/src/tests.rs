@@ -35,8 +35,8 @@ fn bad_requests_are_errors() {
         Code::InvalidArgument
     );
     assert_eq!(
-        Tensor::zeros(DType::from_number(18), []).unwrap_err().message(),
-        "tensors of complex128 are not supported"
+        Tensor::zeros(DType::from_number(24), []).unwrap_err().message(),
+        "tensors of TensorFlow's type 24 are not supported"
     );
     assert_eq!(
         Tensor::scalar(7i64).bitcast(DType::C64).and_then(|z| z.bitcast(DType::I64)),

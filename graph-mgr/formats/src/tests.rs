@@ -83,9 +83,9 @@ fn an_old_placeholder_with_an_empty_shape_takes_any() {
 
 #[test]
 fn a_constant_of_a_foreign_type_fails_only_when_used() {
-    let graph = parse_graph(constant("dtype: DT_COMPLEX64 scomplex_val: [1, 2]")).unwrap();
+    let graph = parse_graph(constant("dtype: DT_FLOAT8_E5M2 float8_val: 'a'")).unwrap();
     assert!(
-        matches!(graph.nodes[0].attrs.raw("value"), Some(Attr::Invalid(why)) if why.message().contains("complex64"))
+        matches!(graph.nodes[0].attrs.raw("value"), Some(Attr::Invalid(why)) if why.code() == Code::Unimplemented)
     );
 }
 
@@ -203,9 +203,9 @@ fn a_signature_has_a_key_for_each_part_of_a_sparse_or_ragged_tensor() {
             "x.dense_shape s:0 int64[2]",
             "x.indices i:0 int64[?,2]",
             "x.values v:0 float32[?]",
-            "y.row_splits r:1 int64?",
-            "y.row_splits_1 r:2 int64?",
-            "y.values r:0 string?"
+            "y.row_splits r:1 int64[..]",
+            "y.row_splits_1 r:2 int64[..]",
+            "y.values r:0 string[..]"
         ]
     );
 }

@@ -32,7 +32,7 @@ proptest! {
         entries in prop::collection::vec(-1..=1i8, 25),
         is_full: bool,
     ) {
-        let matrix = DMatrix::from_iterator(rows, columns, entries.into_iter().map(f64::from));
+        let matrix = DMatrix::from_fn(rows, columns, |row, column| f64::from(entries[5 * row + column]));
         let attrs = Attrs::new().with("full_matrices", is_full);
         let qr = run("Qr", attrs.clone(), &matrix);
         prop_assert!(is_close(&qr[0] * &qr[1], &matrix) && is_orthonormal(&qr[0]));

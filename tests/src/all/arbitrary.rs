@@ -299,8 +299,9 @@ impl Draw {
     }
 
     fn variable(&mut self, dtype: DType) -> Tensor {
-        let variable = Variable::new("v", dtype);
-        variable.lock().set(self.tensor(dtype));
+        let value = self.tensor(dtype);
+        let variable = Variable::new("v", value.dtype());
+        variable.lock().set(value);
         Tensor::resource(Arc::new(variable))
     }
 

@@ -108,12 +108,9 @@ fn channels_first_is_channels_last_transposed() {
 #[test]
 fn a_complex_tensor_cannot_be_cast_without_the_family_of_signals() {
     let complex = Tensor::zeros(DType::C64, [2]).unwrap();
-    let real = noise([2]);
-    for (x, to) in [(complex, DType::F32), (real, DType::C64)] {
-        let error = run_with(&Services::default(), "Cast", Attrs::new().with("DstT", to), vec![x])
-            .unwrap_err();
-        assert_eq!(error.code(), Code::Unimplemented);
-    }
+    let attrs = Attrs::new().with("DstT", DType::F32);
+    let error = run_with(&Services::default(), "Cast", attrs, vec![complex]).unwrap_err();
+    assert_eq!(error.code(), Code::Unimplemented);
 }
 
 #[test]
