@@ -2,7 +2,7 @@
 //! error, or in outputs of the declared types, soon, and within bounded memory. The draws lean
 //! towards what fits together, so that calls get past the first checks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, LazyLock, mpsc};
 use std::time::Duration;
 
@@ -10,11 +10,13 @@ use proptest::prelude::*;
 use rondel_device::{Client, Device};
 use rondel_graph::{Attr, AttrKind, AttrSpec, Attrs, Node, Signature, Signatures};
 use rondel_kernel::{KernelSpec, Registry, Services, Step, Variable, call_kernel};
-use rondel_status::Code;
+use rondel_status::{Code, Result, Status};
 use rondel_tensor::{ByteString, DType, PartialShape, Shape, Tensor};
 
 use crate::memory::peak_of_this_thread;
 
+/// For each op, in a round.
+const CALLS: usize = 400;
 const HANG: Duration = Duration::from_secs(120);
 const DEVICE_BYTES: usize = 16 << 20;
 /// Strings live outside the device's memory, and have limits of their own.
@@ -28,7 +30,11 @@ static FILES: LazyLock<Vec<ByteString>> = LazyLock::new(|| {
     for case in rondel_tests::deployed() {
         for (_, path) in case.feeds() {
             let feed = rondel_npy::read(path).unwrap();
-            files.extend(feed.as_strings().unwrap_or_default().iter().take(3).cloned());
+            let strings = feed.as_strings().unwrap_or_default();
+            let is_file = |string: &&ByteString| str::from_utf8(string).is_err();
+            files.extend(
+                strings.iter().take(1).chain(strings.iter().filter(is_file).take(3)).cloned(),
+            );
         }
     }
     files
@@ -46,7 +52,7 @@ struct Draw {
     dtype: DType,
     usual_count: usize,
     /// The strings, resources and variants that earlier calls gave.
-    objects: Vec<Tensor>,
+    objects: HashMap<DType, Vec<Tensor>>,
 }
 
 impl Draw {
@@ -191,6 +197,10 @@ impl Draw {
             Some(_) if dtype == DType::Bool => {
                 (0..shape.elements()).map(|_| self.of(&[0, 1])).collect()
             }
+            Some(size) if self.below(3) == 0 => {
+                let value = self.of(&[0i64, 1, 2]).to_le_bytes();
+                value[..size].repeat(shape.elements())
+            }
             Some(size) => (0..shape.elements())
                 .flat_map(|_| self.int().to_le_bytes().into_iter().take(size))
                 .collect(),
@@ -281,17 +291,12 @@ impl Draw {
     }
 
     fn object(&mut self, dtype: DType) -> Tensor {
-        let made: Vec<_> = self
-            .objects
-            .iter()
-            .rev()
-            .filter(|object| object.dtype() == dtype)
-            .take(16)
-            .cloned()
-            .collect();
+        let count = self.objects.get(&dtype).map_or(0, Vec::len);
         match dtype {
-            _ if !made.is_empty() && (dtype != DType::Resource || self.below(2) == 0) => {
-                self.of(&made)
+            _ if count > 0 && (dtype != DType::Resource || self.below(2) == 0) => {
+                let reach = self.of(&[16, usize::MAX]).min(count);
+                let pick = count - 1 - self.below(reach);
+                self.objects[&dtype][pick].clone()
             }
             DType::Resource => self.variable(DType::F32),
             _ => Tensor::variant(()),
@@ -305,9 +310,8 @@ impl Draw {
         Tensor::resource(Arc::new(variable))
     }
 
-    /// Makes one call, and returns what went wrong with it.
-    fn call(&mut self, device: &Arc<Device>, signature: &Signature) -> Option<String> {
-        let op = &*signature.name;
+    /// A call that owes nothing to an earlier one.
+    fn fresh(&mut self, signature: &Signature) -> Option<Call> {
         self.rank = self.of(&[0, 1, 2, 2, 3, 4, 4, 5]);
         self.shape = self.dims(self.rank);
         self.dtype =
@@ -316,47 +320,135 @@ impl Draw {
         let mut attrs = Attrs::new();
         for spec in &signature.attrs {
             if spec.default.is_none() || self.below(3) == 0 {
-                attrs.set(&spec.name, self.attr(op, spec));
+                attrs.set(&spec.name, self.attr(&signature.name, spec));
             }
         }
-        let node = Node::new(op.into(), OPS.signature(op)?.clone(), attrs, &[]).ok()?;
-        let kernel = OPS.create(&KernelSpec::new(&node, device, &Services::default())).ok()?;
-        let input = |(at, &dtype)| {
-            if node.is_ref_input(at) { self.variable(dtype) } else { self.tensor(dtype) }
-        };
-        let mut inputs: Vec<Tensor> = node.input_types().iter().enumerate().map(input).collect();
-        self.mend(&node, &mut inputs);
-        let typed = |(at, (tensor, &dtype)): (usize, (&Tensor, _))| {
-            tensor.dtype() == dtype || node.is_ref_input(at)
-        };
-        inputs.iter().zip(node.input_types()).enumerate().all(typed).then_some(())?;
+        let mut call = self.complete(&signature.name, attrs, &[])?;
+        self.mend(&call.node, &mut call.inputs);
+        Some(call)
+    }
 
-        let mut slots: Vec<_> = inputs.iter().cloned().map(Some).collect();
-        let mut outputs = vec![None; node.output_types().len()];
-        let fault = match call_kernel(
-            &*kernel,
-            device,
-            &Step::builder(0).build(),
-            &mut slots,
-            &mut outputs,
-        ) {
-            Err(error) => (error.code() == Code::Internal || error.message().contains("dead"))
-                .then_some(error.to_string())?,
-            Ok(()) => {
-                let outputs: Vec<Tensor> = outputs.into_iter().flatten().collect();
-                self.objects.extend(
-                    outputs
-                        .iter()
-                        .filter(|it| it.dtype().size().is_none() && it.len() < 100)
-                        .cloned(),
-                );
-                let wrong = |&at: &usize| {
-                    outputs[at].dtype() != node.output_types()[at] && !node.is_ref_output(at)
-                };
-                format!("output {} has the wrong type", (0..outputs.len()).find(wrong)?)
+    /// A call that has those of the inputs that are of the right types.
+    fn complete(&mut self, op: &str, attrs: Attrs, inputs: &[Tensor]) -> Option<Call> {
+        let node = Node::new(op.into(), OPS.signature(op)?.clone(), attrs, &[]).ok()?;
+        let mut call = Call { node, inputs: Vec::new() };
+        for (at, &dtype) in call.node.input_types().iter().enumerate() {
+            let input = match inputs.get(at) {
+                _ if call.node.is_ref_input(at) => self.variable(dtype),
+                Some(input) if input.dtype() == dtype => input.clone(),
+                _ => Some(self.tensor(dtype)).filter(|input| input.dtype() == dtype)?,
+            };
+            call.inputs.push(input);
+        }
+        Some(call)
+    }
+
+    /// A call that differs from `parent` in one attribute or input. The shapes that its error names
+    /// are likely to be the wanted ones.
+    fn varied(&mut self, parent: &Call, error: &str) -> Option<Call> {
+        let node = &parent.node;
+        let mut attrs = node.attrs.clone();
+        let mut inputs = parent.inputs.clone();
+        let specs = &node.signature().attrs;
+        if inputs.is_empty() || !specs.is_empty() && self.below(5) == 0 {
+            let spec = specs.get(self.below(specs.len().max(1)))?;
+            attrs.set(&spec.name, self.attr(node.op(), spec));
+        } else {
+            let at = self.below(inputs.len());
+            let dtype = inputs[at].dtype();
+            let mut shape = match self.below(6) {
+                0..3 => shape_named_in(error).unwrap_or(Shape::SCALAR),
+                3 => self.of(&inputs).shape().clone(),
+                _ => inputs[at].shape().clone(),
+            };
+            if shape.rank() > 0 && self.below(4) == 0 {
+                let axis = self.below(shape.rank());
+                shape[axis] = self.of(&[0, 1, 2, 3, 4, 1 << 40]);
             }
-        };
-        Some(format!("{fault}, given {inputs:?} and {:?}", node.attrs))
+            let is_small = shape.checked_elements().is_ok_and(|count| count < 1000);
+            inputs[at] = if is_small && self.below(5) > 0 {
+                self.tensor_of(dtype, shape)
+            } else {
+                self.tensor(dtype)
+            };
+        }
+        self.complete(node.op(), attrs, &inputs)
+    }
+
+    /// Searches for a faulty call of one op. A call whose outcome is new has got further than
+    /// others, or elsewhere, so later ones are varied from it.
+    fn search(&mut self, device: &Arc<Device>, signature: &Signature) -> Option<String> {
+        let mut parents = Vec::<(Call, String)>::new();
+        let mut outcomes = HashSet::new();
+        for _ in 0..CALLS {
+            let call = if parents.is_empty() || self.below(6) == 0 {
+                self.fresh(signature)
+            } else {
+                let reach = self.of(&[1, 1, 3, usize::MAX]).min(parents.len());
+                let (parent, error) = &parents[parents.len() - 1 - self.below(reach)];
+                self.varied(parent, error)
+            };
+            let Some(call) = call else { continue };
+            let outcome = call.run(device);
+            if let Some(fault) = call.fault(&outcome) {
+                return Some(format!("{fault}, given {:?} and {:?}", call.inputs, call.node.attrs));
+            }
+            let error = outcome.as_ref().err().map_or("", Status::message);
+            let gist = error
+                .split('"')
+                .next()
+                .unwrap_or_default()
+                .replace(|it: char| !it.is_alphabetic(), "");
+            if outcomes.insert(gist) || outcome.is_ok() && self.below(4) == 0 {
+                parents.push((call, error.into()));
+                let is_object = |it: &Tensor| it.dtype().size().is_none() && it.len() < 100;
+                for object in outcome.into_iter().flatten().filter(is_object) {
+                    self.objects.entry(object.dtype()).or_default().push(object);
+                }
+            }
+        }
+        None
+    }
+}
+
+/// The first shape in a message, or one of the first rank in it.
+fn shape_named_in(message: &str) -> Option<Shape> {
+    let rank = |text: &str| text.chars().next()?.to_digit(10);
+    if let Some((_, after)) = message.split_once("rank ")
+        && let Some(rank) = rank(after.trim_start_matches("of "))
+    {
+        return Some((0..rank).map(|_| 2).collect());
+    }
+    let (sizes, _) = message.split_once('[')?.1.split_once(']')?;
+    sizes.split_terminator(',').map(|size| size.parse().ok()).collect()
+}
+
+struct Call {
+    node: Node,
+    inputs: Vec<Tensor>,
+}
+
+impl Call {
+    fn run(&self, device: &Arc<Device>) -> Result<Vec<Tensor>> {
+        let kernel = OPS.create(&KernelSpec::new(&self.node, device, &Services::default()))?;
+        let mut inputs = Vec::from_iter(self.inputs.iter().cloned().map(Some));
+        let mut outputs = vec![None; self.node.output_types().len()];
+        call_kernel(&*kernel, device, &Step::builder(0).build(), &mut inputs, &mut outputs)?;
+        Ok(outputs.into_iter().flatten().collect())
+    }
+
+    fn fault(&self, outcome: &Result<Vec<Tensor>>) -> Option<String> {
+        match outcome {
+            Err(error) => (error.code() == Code::Internal || error.message().contains("dead"))
+                .then(|| error.to_string()),
+            Ok(outputs) => {
+                let is_wrong = |&at: &usize| {
+                    outputs[at].dtype() != self.node.output_types()[at]
+                        && !self.node.is_ref_output(at)
+                };
+                Some(format!("output {} has the wrong type", (0..outputs.len()).find(is_wrong)?))
+            }
+        }
     }
 }
 
@@ -368,26 +460,23 @@ fn faults(state: u64, progress: &mpsc::Sender<&'static str>) -> BTreeMap<&'stati
         shape: Shape::SCALAR,
         dtype: DType::F32,
         usual_count: 0,
-        objects: Vec::new(),
+        objects: HashMap::new(),
     };
     let client = Client::builder().threads(1).memory_limit(DEVICE_BYTES).build().unwrap();
     let mut faults = BTreeMap::new();
-    for _ in 0..5 {
-        for signature in OPS.signatures() {
-            let op = &*signature.name;
-            progress.send(op).unwrap();
-            for _ in 0..20 {
-                faults.extend(draw.call(&client.devices()[0], signature).map(|fault| (op, fault)));
-            }
-            let peak = peak_of_this_thread();
-            assert!(peak < MAX_BYTES, "{op} allocates {peak} bytes");
-        }
+    // In the second round, every op can get what any other makes.
+    for signature in OPS.signatures().repeat(2) {
+        let op = &*signature.name;
+        progress.send(op).unwrap();
+        faults.extend(draw.search(&client.devices()[0], signature).map(|fault| (op, fault)));
+        let peak = peak_of_this_thread();
+        assert!(peak < MAX_BYTES, "{op} allocates {peak} bytes");
     }
     faults
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..ProptestConfig::with_cases(4) })]
+    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..ProptestConfig::with_cases(1) })]
 
     #[test]
     fn no_call_panics(state: u64) {
