@@ -29,6 +29,7 @@ pub enum Number {
     Fixed64,
 }
 
+#[cold]
 pub(crate) fn damaged(why: &str) -> Status {
     status!(DataLoss, "the data is truncated or damaged: {why}")
 }
@@ -81,6 +82,7 @@ fn read_field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Value<'a>)> {
 }
 
 /// The fields of a message with their numbers. It ends after an error.
+#[inline]
 pub fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Result<(u32, Value<'_>)>> {
     std::iter::from_fn(move || {
         (!bytes.is_empty()).then(|| read_field(&mut bytes).inspect_err(|_| bytes = &[]))
@@ -88,6 +90,7 @@ pub fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Result<(u32, Value<'_>)>
 }
 
 /// Every occurrence of a string or message field.
+#[inline]
 pub fn repeated(bytes: &[u8], number: u32) -> impl Iterator<Item = Result<&[u8]>> {
     fields(bytes).filter_map(move |field| match field {
         Ok((found, value)) => (found == number).then(|| value.bytes()),
@@ -133,6 +136,7 @@ pub(crate) fn entry(message: &[u8]) -> Result<(&str, &[u8])> {
 
 impl<'a> Value<'a> {
     /// A string or a message.
+    #[inline]
     pub fn bytes(self) -> Result<&'a [u8]> {
         if let Self::Bytes(bytes) = self {
             Ok(bytes)

@@ -1,5 +1,6 @@
 //! To quantised integers and back, apart or in one op.
 
+use rondel_ops::support::copy::zeros;
 use rondel_ops::support::prelude::*;
 
 pub fn define(ops: &mut Registry) {
@@ -38,7 +39,7 @@ pub fn define(ops: &mut Registry) {
                     let [min, max] = ranges[channels.of(at)];
                     slopes[at] *= f64::from((min..=max).contains(&value));
                 }
-                let none = context.zeros(x.dtype(), &channels.shape)?;
+                let none = zeros(context, x.dtype(), channels.shape)?;
                 Ok([values::tensor_as(context, x.dtype(), x.shape(), &slopes)?, none.clone(), none])
             })
         },

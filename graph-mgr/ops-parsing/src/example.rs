@@ -1,6 +1,10 @@
-//! One pass over a batch of Examples, which fills a column for each wanted feature.
+//! Reading a batch of Examples: first where each has the wanted features, and then a column of values
+//! for each feature. The threads share the Examples in the first pass, and the features in the second.
 //!
 //! An `Example` is a `SequenceExample` without feature lists, so one reader serves both.
+
+use std::slice::Chunks;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use foldhash::HashMap;
 use rondel_formats::wire;
@@ -9,6 +13,9 @@ use rondel_ops::support::strings::quoted;
 use rondel_tensor::ByteString;
 
 use crate::column::Column;
+
+/// The features that are worth a task of their own.
+const GRAIN: usize = 1 << 10;
 
 /// The two maps of a `SequenceExample`, by their field numbers.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,42 +41,95 @@ pub fn read<'a>(
     wanted: &[(&'a [u8], DType)],
 ) -> Result<Vec<Feature<'a>>> {
     let mut slots = HashMap::default();
-    let mut columns = Vec::new();
+    let mut readers = Vec::new();
     for &(key, dtype) in wanted {
         let next = slots.len();
-        columns.push((*slots.entry(key).or_insert(next), Column::new(dtype)?, Vec::new()));
+        let slot = *slots.entry(key).or_insert(next);
+        readers.push(Reader {
+            key,
+            slot,
+            column: Column::new(dtype)?,
+            steps: Vec::new(),
+            outcome: Ok(()),
+        });
     }
-    let mut found = vec![None; slots.len()];
-    for (index, example) in examples.iter().enumerate() {
-        found.fill(None);
-        find(example, part, &slots, &mut found).map_err(|_| {
-            status!(InvalidArgument, "input {index}, {}, is no serialised Example", quoted(example))
-        })?;
-        for ((slot, column, steps), (key, _)) in columns.iter_mut().zip(wanted) {
-            let before = column.lengths.len();
-            let message = found[*slot].unwrap_or_default();
+    let width = slots.len().max(1);
+    let found = find_all(context, examples, part, &slots, width)?;
+    context.pool().for_each_chunk(
+        &mut readers,
+        GRAIN.div_ceil(examples.len().max(1)),
+        |_, readers| {
+            for reader in readers {
+                reader.outcome = reader.read(part, found.chunks(width));
+            }
+        },
+    );
+    readers.into_iter().map(|reader| reader.finish(context)).collect()
+}
+
+/// The message of a feature or a feature list, if an Example has its key.
+type Found<'a> = Option<&'a [u8]>;
+
+struct Reader<'a> {
+    key: &'a [u8],
+    /// Its place among what is found in an Example.
+    slot: usize,
+    column: Column,
+    steps: Vec<Option<usize>>,
+    outcome: Result<()>,
+}
+
+impl<'a> Reader<'a> {
+    fn read(&mut self, part: Part, examples: Chunks<Found>) -> Result<()> {
+        self.steps.reserve(examples.len());
+        self.column.lengths.reserve(examples.len());
+        for (index, found) in examples.enumerate() {
+            let before = self.column.lengths.len();
+            let message = found[self.slot].unwrap_or_default();
             let pushed = match part {
-                Part::Features => column.push(message),
+                Part::Features => self.column.push(message),
                 Part::FeatureLists => {
-                    wire::repeated(message, 1).try_for_each(|it| column.push(it?))
+                    wire::repeated(message, 1).try_for_each(|it| self.column.push(it?))
                 }
             };
-            pushed.map_err(|error| {
-                let key = quoted(key);
-                status!(
-                    InvalidArgument,
-                    "the feature {key} of Example {index}: {}",
-                    error.message()
-                )
-            })?;
-            steps.push(found[*slot].map(|_| column.lengths.len() - before));
+            if let Err(error) = pushed {
+                let key = quoted(self.key);
+                bail!(InvalidArgument, "the feature {key} of Example {index}: {}", error.message());
+            }
+            self.steps.push(found[self.slot].map(|_| self.column.lengths.len() - before));
         }
+        Ok(())
     }
-    let finish = |((_, column, steps), &(key, _)): ((_, Column, _), _)| {
-        let (values, lengths) = column.finish(context)?;
-        Ok(Feature { key, values, lengths, steps })
-    };
-    columns.into_iter().zip(wanted).map(finish).collect()
+
+    fn finish(self, context: &Context) -> Result<Feature<'a>> {
+        self.outcome?;
+        let (values, lengths) = self.column.finish(context)?;
+        Ok(Feature { key: self.key, values, lengths, steps: self.steps })
+    }
+}
+
+/// A row of `width` slots for each Example.
+fn find_all<'a>(
+    context: &Context,
+    examples: &'a [ByteString],
+    part: Part,
+    slots: &HashMap<&[u8], usize>,
+    width: usize,
+) -> Result<Vec<Found<'a>>> {
+    let mut found = values::zeros(context, &[examples.len(), width])?;
+    let first_damaged = AtomicUsize::new(usize::MAX);
+    context.pool().for_each_chunk(&mut found, GRAIN.next_multiple_of(width), |start, rows| {
+        for (row, index) in rows.chunks_mut(width).zip(start / width..) {
+            if find(&examples[index], part, slots, row).is_err() {
+                first_damaged.fetch_min(index, Relaxed);
+            }
+        }
+    });
+    let index = first_damaged.into_inner();
+    if let Some(example) = examples.get(index) {
+        bail!(InvalidArgument, "input {index}, {}, is no serialised Example", quoted(example));
+    }
+    Ok(found)
 }
 
 /// Of several entries under one key, the last counts.
@@ -77,7 +137,7 @@ fn find<'a>(
     example: &'a [u8],
     part: Part,
     slots: &HashMap<&[u8], usize>,
-    found: &mut [Option<&'a [u8]>],
+    found: &mut [Found<'a>],
 ) -> Result<()> {
     for map in wire::repeated(example, part as u32) {
         for entry in wire::repeated(map?, 1) {

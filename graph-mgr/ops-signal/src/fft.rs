@@ -114,7 +114,7 @@ impl Transform {
             }
         }
         if from.elements() == 0 || to.elements() == 0 {
-            return context.zeros(self.dtype, to);
+            return zeros(context, self.dtype, to);
         }
 
         values::check_room(context, full.elements(), 4 * size_of::<Complex64>())?;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use rondel_ops::support::cast::cast;
 use rondel_ops::support::combine::{Combine, Combiner};
+use rondel_ops::support::copy::zeros;
 use rondel_ops::support::prelude::*;
 
 use crate::sparse::{Pattern, Sparse};
@@ -115,7 +116,7 @@ impl Rows {
         ensure!(fits, InvalidArgument, "there must be a weight for each value, or none");
         let is_weighted = !weights.is_empty() && !is_binary;
         let one = cast(context, 1.into(), weights.dtype())?;
-        let mut bins = context.zeros(weights.dtype(), shape)?;
+        let mut bins = zeros(context, weights.dtype(), shape)?;
         let combine = if is_binary { Combine::Update } else { Combine::Add };
         let mut combiner =
             Combiner::new(combine, &mut bins, if is_weighted { weights } else { &one })?;

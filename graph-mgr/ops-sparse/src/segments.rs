@@ -4,6 +4,7 @@ use num_traits::Float;
 use rondel_ops::support::args::Ints;
 use rondel_ops::support::cast::{cast, wide};
 use rondel_ops::support::combine::{Combine, Combiner};
+use rondel_ops::support::copy::zeros;
 use rondel_ops::support::prelude::*;
 use rondel_tensor::Element;
 
@@ -90,7 +91,7 @@ fn add_rows(
     count: usize,
 ) -> Result<Tensor> {
     let [_, _, width] = args::around(data.dims(), 0);
-    let mut sums = context.zeros(data.dtype(), args::joined(&[&[count], &data.dims()[1..]])?)?;
+    let mut sums = zeros(context, data.dtype(), args::joined(&[&[count], &data.dims()[1..]])?)?;
     let mut adder = Combiner::new(Combine::Add, &mut sums, data)?;
     for (from, to) in from.iter().zip(to) {
         adder.run(to * width, from * width, width);

@@ -29,3 +29,12 @@ proptest! {
         prop_assert_eq!(run("RaggedTensorFromVariant", attrs.with("Tvalues", DType::I32), &encoded), ragged);
     }
 }
+
+#[test]
+fn segments_of_strings_keep_to_the_limit() {
+    let data = Tensor::string("a").reshape([1]).unwrap();
+    let inputs = [data, [0].into(), [0].into(), i32::MAX.into()];
+    let op = "SparseSegmentSumWithNumSegments";
+    let error = rondel_ops::support::evaluate(crate::define, op, Attrs::new(), inputs).unwrap_err();
+    assert!(error.message().contains("limit of 67108864 strings"), "{error}");
+}

@@ -401,14 +401,20 @@ impl Draw {
                 .replace(|it: char| !it.is_alphabetic(), "");
             if outcomes.insert(gist) || outcome.is_ok() && self.below(4) == 0 {
                 parents.push((call, error.into()));
-                let is_object = |it: &Tensor| it.dtype().size().is_none() && it.len() < 100;
-                for object in outcome.into_iter().flatten().filter(is_object) {
+
+                for object in outcome.into_iter().flatten().filter(is_small_object) {
                     self.objects.entry(object.dtype()).or_default().push(object);
                 }
             }
         }
         None
     }
+}
+
+/// Text that is fed back without a bound grows to its limit, which takes an unoptimised build minutes.
+fn is_small_object(tensor: &Tensor) -> bool {
+    let is_short = tensor.as_strings().unwrap_or_default().iter().all(|it| it.len() < 1 << 12);
+    tensor.dtype().size().is_none() && tensor.len() < 100 && is_short
 }
 
 /// The first shape in a message, or one of the first rank in it.

@@ -3,6 +3,7 @@
 use crate::support::args::Ints;
 use crate::support::cast::cast;
 use crate::support::combine::{Combine, Combiner};
+use crate::support::copy::zeros;
 use crate::support::prelude::*;
 
 pub(super) fn define(ops: &mut Registry) {
@@ -57,7 +58,7 @@ fn count(context: &Context, rows: &[usize], combine: Combine) -> Result<Tensor> 
     }
     let one = cast(context, 1.into(), weights.dtype())?;
     let weighted = !weights.is_empty() && combine == Combine::Add;
-    let mut bins = context.zeros(weights.dtype(), args::joined(&[rows, &[size]])?)?;
+    let mut bins = zeros(context, weights.dtype(), args::joined(&[rows, &[size]])?)?;
     let mut combiner = Combiner::new(combine, &mut bins, if weighted { weights } else { &one })?;
     for (at, value) in values.iter().enumerate() {
         ensure!(value >= 0, InvalidArgument, "the value {value} is negative, so it has no bin");
