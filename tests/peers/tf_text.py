@@ -64,7 +64,8 @@ def export(workload: str, folder: Path) -> None:
     tf.saved_model.save(module, str(folder / "model"), signature)
     np.save(folder / "x.npy", x)
     outputs = signature(tf.constant(x))
-    np.savez(folder / "expected.npz", **{name: np.array(it, "S" if it.dtype == tf.string else None) for name, it in outputs.items()})
+    arrays = {name: np.array(it, "S" if it.dtype == tf.string else None) for name, it in outputs.items()}
+    np.savez(folder / "expected.npz", **arrays)
     case = {"graph": "model", "signature": "serving_default", "cpus": 1, "feeds": {"x": "x.npy"}, "fetches": list(outputs)}
     (folder / "case.json").write_text(json.dumps(case))
 

@@ -84,9 +84,8 @@ fn an_old_placeholder_with_an_empty_shape_takes_any() {
 #[test]
 fn a_constant_of_a_foreign_type_fails_only_when_used() {
     let graph = parse_graph(constant("dtype: DT_FLOAT8_E5M2 float8_val: 'a'")).unwrap();
-    assert!(
-        matches!(graph.nodes[0].attrs.raw("value"), Some(Attr::Invalid(why)) if why.code() == Code::Unimplemented)
-    );
+    let value = graph.nodes[0].attrs.raw("value");
+    assert!(matches!(value, Some(Attr::Invalid(why)) if why.code() == Code::Unimplemented));
 }
 
 #[test]
@@ -182,10 +181,12 @@ fn a_signature_has_a_key_for_each_part_of_a_sparse_or_ragged_tensor() {
         "meta_graphs {{ graph_def {{ {GRAPH} }} signature_def {{ key: 'f' value {{
            inputs {{ key: 'x' value {{
              dtype: DT_FLOAT tensor_shape {{ dim {{ size: -1 }} dim {{ size: 9 }} }}
-             coo_sparse {{ values_tensor_name: 'v:0' indices_tensor_name: 'i:0' dense_shape_tensor_name: 's:0' }}
+             coo_sparse {{
+               values_tensor_name: 'v:0' indices_tensor_name: 'i:0' dense_shape_tensor_name: 's:0'
+             }}
            }} }}
            outputs {{ key: 'y' value {{ composite_tensor {{
-             type_spec {{ type_spec_class: RAGGED_TENSOR_SPEC type_spec_class_name: 'RaggedTensorSpec' }}
+             type_spec {{ type_spec_class_name: 'RaggedTensorSpec' }}
              components {{ name: 'r:0' dtype: DT_STRING }}
              components {{ name: 'r:1' dtype: DT_INT64 }}
              components {{ name: 'r:2' dtype: DT_INT64 }}

@@ -107,8 +107,8 @@ struct Rule {
 }
 
 impl Rule {
-    /// The limit on boxes is input 2, and the thresholds follow input `before`, as far as the op has
-    /// them.
+    /// The limit on boxes is input 2, and the thresholds follow input `before`, as far as the op
+    /// has them.
     fn read(context: &Context, before: usize, overlap_threshold: f32) -> Result<Self> {
         let optional = |input: usize, what, default| match input < context.input_count() {
             true => values::scalar::<f32>(context, input, what),

@@ -6,6 +6,9 @@ use rondel_graph::Attrs;
 use rondel_ops::support::prelude::Result;
 use rondel_tensor::Tensor;
 
+const FORMATS: [ImageFormat; 5] =
+    [ImageFormat::Png, ImageFormat::Bmp, ImageFormat::WebP, ImageFormat::Jpeg, ImageFormat::Gif];
+
 fn run(op: &str, attrs: Attrs, input: Tensor) -> Result<Tensor> {
     Ok(rondel_ops::support::evaluate(crate::define, op, attrs, [input])?.remove(0))
 }
@@ -36,19 +39,20 @@ proptest! {
 
     #[test]
     fn files_give_their_pixels_and_damaged_ones_no_panic(
-        format in prop::sample::select(
-            &[ImageFormat::Png, ImageFormat::Bmp, ImageFormat::WebP, ImageFormat::Jpeg, ImageFormat::Gif][..]
-        ),
+        format in prop::sample::select(&FORMATS),
         (width, height) in (1..9u32, 1..9u32),
         damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
     ) {
-        let pixels = RgbImage::from_fn(width, height, |x, y| [x * 30, y * 30, 7].map(|it| it as u8).into());
+        let pixels =
+            RgbImage::from_fn(width, height, |x, y| [x * 30, y * 30, 7].map(|it| it as u8).into());
         let mut file = file(format, &pixels);
         let attrs = Attrs::new().with("expand_animations", false);
         let decoded = run("DecodeImage", attrs.clone(), Tensor::string(&file))?;
         prop_assert_eq!(decoded.dims(), [height as usize, width as usize, 3]);
         let tolerance = if format == ImageFormat::Jpeg { 40 } else { 0 };
-        prop_assert!(decoded.as_bytes()?.iter().zip(pixels.iter()).all(|(a, b)| a.abs_diff(*b) <= tolerance));
+        prop_assert!(
+            decoded.as_bytes()?.iter().zip(pixels.iter()).all(|(a, b)| a.abs_diff(*b) <= tolerance)
+        );
 
         for (place, byte) in damage {
             *place.get_mut(&mut file) = byte;

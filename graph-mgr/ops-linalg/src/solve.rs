@@ -146,7 +146,8 @@ impl Routine for Triangular {
 }
 
 struct LeastSquares {
-    /// Whether it solves the regularised normal equations. Otherwise it gives the shortest solution.
+    /// Whether it solves the regularised normal equations. Otherwise it gives the shortest
+    /// solution.
     is_fast: bool,
 }
 

@@ -49,8 +49,8 @@ fn diverged() -> Status {
     status!(InvalidArgument, "the eigenvalues do not converge; is the matrix finite?")
 }
 
-/// The singular values, from the largest, and the left and right vectors. They are NaNs if the matrix
-/// is not finite.
+/// The singular values, from the largest, and the left and right vectors. They are NaNs if the
+/// matrix is not finite.
 pub fn svd<T: Scalar>(matrix: DMatrix<T>) -> (Vec<f64>, DMatrix<T>, DMatrix<T>) {
     let (rows, columns) = matrix.shape();
     let inner = rows.min(columns);
@@ -70,7 +70,8 @@ pub fn schur<T: Scalar>(matrix: &DMatrix<T>) -> Result<(DMatrix<Complex64>, DMat
     if complex.upper_triangle() == complex {
         return Ok((DMatrix::identity(size, size), complex));
     }
-    // The library's shifts stall on a matrix as symmetric as a permutation, unless its basis is turned.
+    // The library's shifts stall on a matrix as symmetric as a permutation, unless its basis is
+    // turned.
     let skew = |row: usize, column: usize| {
         Complex64::cis(((row + 1) * (column + 2) * (column + 3)) as f64)
     };

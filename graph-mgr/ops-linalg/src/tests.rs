@@ -32,13 +32,15 @@ proptest! {
         entries in prop::collection::vec(-1..=1i8, 25),
         is_full: bool,
     ) {
-        let matrix = DMatrix::from_fn(rows, columns, |row, column| f64::from(entries[5 * row + column]));
+        let matrix =
+            DMatrix::from_fn(rows, columns, |row, column| f64::from(entries[5 * row + column]));
         let attrs = Attrs::new().with("full_matrices", is_full);
         let qr = run("Qr", attrs.clone(), &matrix);
         prop_assert!(is_close(&qr[0] * &qr[1], &matrix) && is_orthonormal(&qr[0]));
 
         let svd = run("Svd", attrs, &matrix);
-        let middle = DMatrix::from_partial_diagonal(svd[1].ncols(), svd[2].ncols(), svd[0].as_slice());
+        let middle =
+            DMatrix::from_partial_diagonal(svd[1].ncols(), svd[2].ncols(), svd[0].as_slice());
         prop_assert!(is_close(&svd[1] * middle * svd[2].transpose(), &matrix));
         prop_assert!(is_orthonormal(&svd[1]) && is_orthonormal(&svd[2]));
 

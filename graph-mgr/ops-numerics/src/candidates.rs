@@ -153,7 +153,8 @@ fn sampler(spec: &KernelSpec, classes: Classes) -> Made {
     })
 }
 
-/// The rows and the places of the sampled classes that are true ones, with logits that rule them out.
+/// The rows and the places of the sampled classes that are true ones, with logits that rule them
+/// out.
 fn accidental_hits(context: &Context) -> Result<[Tensor; 3]> {
     let [_, width] = args::dims(context.input(0), "true_classes")?;
     args::dims::<1>(context.input(1), "sampled_candidates")?;

@@ -114,7 +114,8 @@ impl Quantiser {
         ([min, max] != [0.0; 2]).then_some(grid)
     }
 
-    /// The gradient passes through the rounding. That of a value outside the range goes to its bound.
+    /// The gradient passes through the rounding. That of a value outside the range goes to its
+    /// bound.
     fn gradients(&self, context: &Context) -> Result<[Tensor; 3]> {
         let x = context.input(1);
         args::expect_shape(context.input(0), "the gradient", x.dims())?;

@@ -23,7 +23,10 @@ proptest! {
             let samples = run(op, Attrs::new().with("dtype", DType::F64), &inputs);
             let observed = samples.as_slice::<f64>()?.iter().sum::<f64>() / f64::from(COUNT);
             // No variance here exceeds the mean.
-            prop_assert!((observed - mean).abs() < 7.0 * (mean / f64::from(COUNT)).sqrt(), "{op}: {observed}");
+            prop_assert!(
+                (observed - mean).abs() < 7.0 * (mean / f64::from(COUNT)).sqrt(),
+                "{op}: {observed}"
+            );
         }
     }
 

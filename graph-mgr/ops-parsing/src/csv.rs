@@ -1,5 +1,5 @@
-//! `DecodeCSV`. Its dialect is stricter than a CSV library's: each string is one record, and a stray
-//! quote is an error.
+//! `DecodeCSV`. Its dialect is stricter than a CSV library's: each string is one record, and a
+//! stray quote is an error.
 
 use std::borrow::Cow;
 

@@ -1,5 +1,6 @@
-//! Reading a batch of Examples: first where each has the wanted features, and then a column of values
-//! for each feature. The threads share the Examples in the first pass, and the features in the second.
+//! Reading a batch of Examples: first where each has the wanted features, and then a column of
+//! values for each feature. The threads share the Examples in the first pass, and the features in
+//! the second.
 //!
 //! An `Example` is a `SequenceExample` without feature lists, so one reader serves both.
 

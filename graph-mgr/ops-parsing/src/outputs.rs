@@ -65,8 +65,8 @@ impl Feature<'_> {
         Ok([indices, self.values.clone(), args::size_vector(context, DType::I64, &shape)?])
     }
 
-    /// If the first size of `shape` is unknown, rows are padded with `default`. Otherwise that stands
-    /// for a missing feature, unless it is empty.
+    /// If the first size of `shape` is unknown, rows are padded with `default`. Otherwise that
+    /// stands for a missing feature, unless it is empty.
     pub fn dense(
         &self,
         context: &Context,

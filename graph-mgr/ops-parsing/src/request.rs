@@ -324,7 +324,8 @@ impl Request {
             outputs.add(LISTS, SPARSE, feature.sparse(context, batching, true)?);
         }
         for (index, (feature, shape)) in dense.iter().zip(&wanted.dense_shapes).enumerate() {
-            // The newest op has a flag for each list, and the others name those that may be missing.
+            // The newest op has a flag for each list, and the others name those that may be
+            // missing.
             let may_be_missing = match may_be_missing {
                 Words::Inputs(inputs) if context.input(inputs.start).dtype() == DType::Bool => {
                     context.input(inputs.start).as_slice()?.get(index) == Some(&true)

@@ -29,11 +29,17 @@ proptest! {
         rows in prop::collection::vec(prop::collection::vec(any::<i64>(), 0..4), 1..4),
         (place, byte) in any::<(prop::sample::Index, u8)>(),
     ) {
-        let json = |ids| json!({"features": {"feature": {"ids": {"int64List": {"value": ids}}}}}).to_string();
+        let json = |ids| {
+            json!({"features": {"feature": {"ids": {"int64List": {"value": ids}}}}}).to_string()
+        };
         let texts = strings(&Vec::from_iter(rows.iter().map(json)));
-        let examples = evaluate(crate::define, "DecodeJSONExample", Attrs::new(), [texts])?.remove(0);
+        let examples =
+            evaluate(crate::define, "DecodeJSONExample", Attrs::new(), [texts])?.remove(0);
         let splits = (0..=rows.len()).map(|row| rows[..row].concat().len() as i64);
-        prop_assert_eq!(parse_ids(examples.clone())?, [rows.concat().into(), Vec::from_iter(splits).into()]);
+        prop_assert_eq!(
+            parse_ids(examples.clone())?,
+            [rows.concat().into(), Vec::from_iter(splits).into()]
+        );
 
         let mut damaged = examples.as_strings()?[0].to_vec();
         *place.get_mut(&mut damaged) = byte;
@@ -44,7 +50,9 @@ proptest! {
 
     #[test]
     fn quoted_fields_come_back(fields in prop::collection::vec("[a,\"\n]{1,5}", 1..4)) {
-        let quoted = Vec::from_iter(fields.iter().map(|field| format!("\"{}\"", field.replace('"', "\"\""))));
+        let quoted = Vec::from_iter(
+            fields.iter().map(|field| format!("\"{}\"", field.replace('"', "\"\""))),
+        );
         let mut inputs = vec![Tensor::string(quoted.join(","))];
         inputs.extend(fields.iter().map(|_| strings::<&str>(&[])));
         let decoded = evaluate(crate::define, "DecodeCSV", Attrs::new(), inputs)?;

@@ -142,8 +142,8 @@ impl Transform {
         axes.into_iter().map(|axis| args::axis(axis, x.rank())).collect()
     }
 
-    /// Transforms each line along an axis, and keeps its first `kept` values. A line that is shorter
-    /// than `len` is half of a real signal's spectrum.
+    /// Transforms each line along an axis, and keeps its first `kept` values. A line that is
+    /// shorter than `len` is half of a real signal's spectrum.
     fn along(
         &self,
         values: &[Complex64],

@@ -11,12 +11,16 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(24))]
 
     #[test]
-    fn the_inverse_transform_gives_the_signal_back(signal in prop::collection::vec(-1.0..1.0f64, 1..40)) {
+    fn the_inverse_transform_gives_the_signal_back(
+        signal in prop::collection::vec(-1.0..1.0f64, 1..40),
+    ) {
         let attrs = Attrs::new().with("Treal", DType::F64).with("Tcomplex", DType::C128);
         let len = Tensor::from([signal.len() as i32]);
         let spectrum = run("RFFT", attrs.clone(), &[signal.clone().into(), len.clone()])?.remove(0);
         let back = run("IRFFT", attrs, &[spectrum, len])?.remove(0);
-        prop_assert!(back.as_slice::<f64>()?.iter().zip(signal).all(|(a, b)| (a - b).abs() < 1e-12));
+        prop_assert!(
+            back.as_slice::<f64>()?.iter().zip(signal).all(|(a, b)| (a - b).abs() < 1e-12)
+        );
     }
 
     #[test]
@@ -38,12 +42,16 @@ proptest! {
 
     /// With a beam that holds every transcript, the search and the loss count the same paths.
     #[test]
-    fn the_best_transcript_has_the_probability_that_its_loss_says(logits in prop::array::uniform12(-2.0..2.0f64)) {
+    fn the_best_transcript_has_the_probability_that_its_loss_says(
+        logits in prop::array::uniform12(-2.0..2.0f64),
+    ) {
         let logits = Tensor::from_slice([4, 1, 3], &logits)?;
-        let attrs = Attrs::new().with("beam_width", 100).with("top_paths", 1).with("merge_repeated", false);
+        let attrs =
+            Attrs::new().with("beam_width", 100).with("top_paths", 1).with("merge_repeated", false);
         let best = run("CTCBeamSearchDecoder", attrs, &[logits.clone(), [4].into()])?;
         let labels = Vec::from_iter(best[1].as_slice::<i64>()?.iter().map(|&label| label as i32));
-        let loss = run("CTCLoss", Attrs::new(), &[logits, best[0].clone(), labels.into(), [4].into()])?;
+        let loss =
+            run("CTCLoss", Attrs::new(), &[logits, best[0].clone(), labels.into(), [4].into()])?;
         prop_assert!((loss[0].item::<f64>()? + best[3].item::<f64>()?).abs() < 1e-9);
     }
 }

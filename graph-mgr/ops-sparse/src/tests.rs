@@ -10,8 +10,12 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(24))]
 
     #[test]
-    fn the_forms_of_a_ragged_tensor_agree(rows in prop::collection::vec(prop::collection::vec(1..9i32, 0..4), 1..5)) {
-        let splits = Tensor::from(Vec::from_iter((0..=rows.len()).map(|row| rows[..row].concat().len() as i64)));
+    fn the_forms_of_a_ragged_tensor_agree(
+        rows in prop::collection::vec(prop::collection::vec(1..9i32, 0..4), 1..5),
+    ) {
+        let splits = Tensor::from(Vec::from_iter(
+            (0..=rows.len()).map(|row| rows[..row].concat().len() as i64),
+        ));
         let ragged = [splits, rows.concat().into()];
         let [splits, values] = ragged.clone();
 
@@ -22,11 +26,18 @@ proptest! {
         prop_assert_eq!(run("SparseTensorDenseAdd", Attrs::new(), &sparse), dense);
 
         let serialised = run("SerializeManySparse", Attrs::new(), &sparse[..3]);
-        prop_assert_eq!(&run("DeserializeSparse", Attrs::new().with("dtype", DType::I32), &serialised), &sparse[..3]);
+        prop_assert_eq!(
+            &run("DeserializeSparse", Attrs::new().with("dtype", DType::I32), &serialised),
+            &sparse[..3]
+        );
 
-        let encoded = run("RaggedTensorToVariant", Attrs::new().with("batched_input", true), &ragged);
+        let encoded =
+            run("RaggedTensorToVariant", Attrs::new().with("batched_input", true), &ragged);
         let attrs = Attrs::new().with("input_ragged_rank", 0).with("output_ragged_rank", 1);
-        prop_assert_eq!(run("RaggedTensorFromVariant", attrs.with("Tvalues", DType::I32), &encoded), ragged);
+        prop_assert_eq!(
+            run("RaggedTensorFromVariant", attrs.with("Tvalues", DType::I32), &encoded),
+            ragged
+        );
     }
 }
 

@@ -1,6 +1,7 @@
 //! The stored form of a dense table: all its buckets, empty ones too.
 //!
-//! TensorFlow takes a checkpoint's buckets as they are, so each key must be where its probing looks.
+//! TensorFlow takes a checkpoint's buckets as they are, so each key must be where its probing
+//! looks.
 
 use rondel_ops::support::copy::{Mover, expand, zeros};
 use rondel_ops::support::prelude::*;

@@ -32,7 +32,11 @@ proptest! {
         for (key, value) in changes {
             match value {
                 Some(value) => {
-                    run("LookupTableInsertV2", Attrs::new(), &[&original, &key.into(), &value.into()]);
+                    run(
+                        "LookupTableInsertV2",
+                        Attrs::new(),
+                        &[&original, &key.into(), &value.into()],
+                    );
                     model.insert(key, value)
                 }
                 None => {
@@ -48,6 +52,9 @@ proptest! {
         let expected = Vec::from_iter((0..12).map(|key| *model.get(&key).unwrap_or(&-1)));
         let found = run("LookupTableFindV2", Attrs::new(), &[&copy, &keys, &(-1).into()]);
         prop_assert_eq!(found, [expected.into()]);
-        prop_assert_eq!(run("LookupTableSizeV2", Attrs::new(), &[&copy]), [(model.len() as i64).into()]);
+        prop_assert_eq!(
+            run("LookupTableSizeV2", Attrs::new(), &[&copy]),
+            [(model.len() as i64).into()]
+        );
     }
 }

@@ -6,7 +6,8 @@
 //! use rondel_tensor::Tensor;
 //!
 //! let attrs = Attrs::new().with("pattern", "[aeiou]").with("rewrite", r"<\0>");
-//! let outputs = evaluate(rondel_ops_text::define, "StaticRegexReplace", attrs, [Tensor::string("ring")])?;
+//! let inputs = [Tensor::string("ring")];
+//! let outputs = evaluate(rondel_ops_text::define, "StaticRegexReplace", attrs, inputs)?;
 //! assert_eq!(outputs, [Tensor::string("r<i>ng")]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```

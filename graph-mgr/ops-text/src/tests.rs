@@ -33,9 +33,13 @@ proptest! {
 
     #[test]
     fn joining_undoes_splitting(text in "[ab,é]{0,12}", separator in "[a,]{1,2}") {
-        let tokens = run("StringSplitV2", Attrs::new(), [vector(&text), Tensor::string(&separator)]);
+        let tokens =
+            run("StringSplitV2", Attrs::new(), [vector(&text), Tensor::string(&separator)]);
         let attrs = Attrs::new().with("separator", &*separator);
-        prop_assert_eq!(run("ReduceJoin", attrs, [tokens[1].clone(), 0.into()]), [Tensor::string(text)]);
+        prop_assert_eq!(
+            run("ReduceJoin", attrs, [tokens[1].clone(), 0.into()]),
+            [Tensor::string(text)]
+        );
     }
 
     #[test]

@@ -76,7 +76,8 @@ pub fn rule(node: &Node, inputs: &[&Facts]) -> Option<Vec<Facts>> {
                 .and_then(|(data, ids)| (data + 1).checked_sub(ids));
             vec![Facts::new(Rows::Along(0), rank)]
         }
-        // These put entries that were picked by value back in their rows. A signature may vouch for them.
+        // These put entries that were picked by value back in their rows. A signature may vouch for
+        // them.
         "SparseFillEmptyRows" | "SparseSegmentSum" | "SparseSegmentMean" | "SparseSegmentSqrtN"
             if inputs.iter().any(|input| input.rows > Rows::Reduced) && !has_rows(0) =>
         {

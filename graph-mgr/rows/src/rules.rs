@@ -12,21 +12,21 @@ const FORWARDING: &str = "Identity RefIdentity StopGradient PreventGradient Snap
     ReadVariableOp TensorListFromTensor TensorListStack";
 
 /// Ops that work element by element, and broadcast their inputs.
-const ELEMENTWISE: &str = "Abs AccumulateNV2 Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh \
-    BiasAdd BiasAddV1 BitwiseAnd BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Cos Cosh Div \
-    DivNoNan Elu EluGrad Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual Inv \
-    Invert IsFinite IsInf IsNan LeakyRelu LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p \
-    LogicalAnd LogicalNot LogicalOr Maximum Minimum Mod Mul MulNoNan Neg NotEqual OnesLike Pow \
-    RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad RightShift Rint Round Rsqrt \
-    RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad \
-    Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference StaticRegexFullMatch StringJoin \
-    Sub Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy Xlog1py Xlogy ZerosLike \
-    Angle ApproximateEqual AsString BesselI0 BesselI0e BesselI1 BesselI1e Betainc Complex ComplexAbs \
-    Conj DecodeBase64 DecodeCompressed DecodeJSONExample Digamma EncodeBase64 Erfinv Igamma Igammac \
-    Imag Ndtri NextAfter Polygamma PopulationCount Real RegexFullMatch RegexReplace \
-    StaticRegexReplace StringLength StringLower StringStrip StringToHashBucket \
-    StringToHashBucketFast StringToHashBucketStrong StringToNumber StringUpper Substr UnicodeScript \
-    UnicodeTranscode Zeta";
+const ELEMENTWISE: &str = "Abs AccumulateNV2 Acos Acosh Add AddN AddV2 Angle ApproximateEqual \
+    AsString Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e BesselI1 BesselI1e Betainc BiasAdd \
+    BiasAddV1 BitwiseAnd BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex ComplexAbs Conj \
+    Cos Cosh DecodeBase64 DecodeCompressed DecodeJSONExample Digamma Div DivNoNan Elu EluGrad \
+    EncodeBase64 Equal Erf Erfc Erfinv Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual \
+    Igamma Igammac Imag Inv Invert IsFinite IsInf IsNan LeakyRelu LeakyReluGrad LeftShift Less \
+    LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mod Mul MulNoNan \
+    Ndtri Neg NextAfter NotEqual OnesLike Polygamma PopulationCount Pow Real RealDiv Reciprocal \
+    ReciprocalGrad RegexFullMatch RegexReplace Relu Relu6 Relu6Grad ReluGrad RightShift Rint Round \
+    Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad \
+    Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference StaticRegexFullMatch \
+    StaticRegexReplace StringJoin StringLength StringLower StringStrip StringToHashBucket \
+    StringToHashBucketFast StringToHashBucketStrong StringToNumber StringUpper Sub Substr Tan Tanh \
+    TanhGrad TruncateDiv TruncateMod UnicodeScript UnicodeTranscode Xdivy Xlog1py Xlogy ZerosLike \
+    Zeta";
 
 /// Ops that leave each position of their first input where it is.
 const POSITIONAL: &str = "Softmax LogSoftmax Cumsum Cumprod MatrixBandPart MatrixSetDiag \
@@ -37,8 +37,8 @@ const POSITIONAL: &str = "Softmax LogSoftmax Cumsum Cumprod MatrixBandPart Matri
 
 /// Ops whose first input and output have an example at each position of their first axis. A dilated
 /// convolution regroups the examples, and then undoes that.
-const BATCHED: &str = "Conv Conv2D Conv3D DepthwiseConv2dNative AvgPool AvgPool3D MaxPool MaxPool3D \
-    MaxPoolV2 LRN ResizeBicubic ResizeBilinear ResizeNearestNeighbor ExtractImagePatches \
+const BATCHED: &str = "Conv Conv2D Conv3D DepthwiseConv2dNative AvgPool AvgPool3D MaxPool \
+    MaxPool3D MaxPoolV2 LRN ResizeBicubic ResizeBilinear ResizeNearestNeighbor ExtractImagePatches \
     ImageProjectiveTransformV2 ImageProjectiveTransformV3 DepthToSpace SpaceToDepth SpaceToBatch \
     SpaceToBatchND BatchToSpace BatchToSpaceND BatchNormWithGlobalNormalization Multinomial \
     StatelessMultinomial Dilation2D DrawBoundingBoxes DrawBoundingBoxesV2 ExtractGlimpse \

@@ -124,6 +124,46 @@ def complex_state(draw: Draw) -> Model:
 
 
 @GROUP
+def exact_jpeg(draw: Draw) -> Model:
+    """Every level of a JPEG file, by each way to decode it, and after a round through the encoder."""
+
+    def serve(pixels: tf.Tensor) -> Tensors:
+        file = tf.io.encode_jpeg(pixels)
+        ways = {"ratio": 2, "fancy_upscaling": False, "dct_method": "INTEGER_ACCURATE", "channels": 1}
+        decoded = {name: tf.io.decode_jpeg(file, **{name: value}) for name, value in ways.items()}
+        return decoded | {"file": file, "plain": tf.io.decode_image(file), "worse": tf.image.adjust_jpeg_quality(pixels, 20)}
+
+    return traced(serve, {"pixels": draw.picture(21, 30)})
+
+
+@GROUP
+def unwritten_rules(draw: Draw) -> Model:
+    """What TensorFlow's kernels do where their documents say nothing."""
+
+    def serve(x: tf.Tensor, words: tf.Tensor) -> Tensors:
+        beams, scores = tf.nn.ctc_beam_search_decoder(x, [7] * 40, beam_width=2, top_paths=2)
+        z = tf.complex(x[0, 0], x[0, 1])
+        poles = tf.constant([0.0, -1.0]) + 0 * x[0, 0, 0]
+        slopes = tf.raw_ops.TanhGrad(y=z, dy=z), tf.raw_ops.SigmoidGrad(y=z, dy=z)
+        return parts(slopes=tf.stack(slopes), products=tf.math.cumprod(z)) | {
+            "beams": tf.sparse.to_dense(beams[1]),
+            "scores": scores,
+            "poles": tf.stack([tf.math.digamma(poles), tf.math.special.expint(poles), tf.math.special.bessel_k0(poles)]),
+            "banded": tf.linalg.banded_triangular_solve(x[0, :2] + 6, x[1, :3], lower=False),
+            "area": tf.raw_ops.ResizeArea(images=x[:1, :1, :, None], size=[2, 2], align_corners=True),
+            "boxes": tf.raw_ops.DrawBoundingBoxes(images=x[:1, :6, :, None], boxes=[[[0, 0, 1, 1], [0.2, 0, 0.8, 1]]]),
+            "poisson": tf.random.stateless_poisson([4, 3], [1, 2], 20 * tf.abs(x[0, 0])),
+            "candidates": tf.random.uniform_candidate_sampler([[1]], 1, 5, True, 1000, seed=3).sampled_candidates,
+            "unsplit": tf.raw_ops.StringSplitV2(input=words, sep="", maxsplit=0).values,
+            "joined": tf.strings.unsorted_segment_join(words, [0, 0, 0], 1, "|"),
+            "noncharacter": tf.strings.unicode_encode([0xFFFE], "UTF-8"),
+            "serialised": tf.io.encode_base64([tf.io.serialize_tensor(part) for part in (x[0, 0, 0], x[:0])]),
+        }
+
+    return traced(serve, {"x": 2 * draw.floats(7, 40, 3), "words": strings(["", " a b", "c"])})
+
+
+@GROUP
 def dense_table(draw: Draw) -> Model:
     """A dense table of vectors that is restored with entries, and then grows and shrinks."""
     table = tf.lookup.experimental.DenseHashTable(tf.string, tf.float32, [0.0, 0.0], "<empty>", "<gone>", 8)

@@ -36,7 +36,9 @@ def gradient(d: Draw, op: str) -> Arguments:
 def cast(d: Draw, op: str) -> Arguments:
     to = d.of(*REALS, tf.complex64)
     x = d.tensor(d.shape(), not (d.dtype.is_floating and to.is_integer))  # C++ leaves overflow from floats undefined.
-    return {"x": np.abs(x).astype(x.dtype) if (d.dtype.is_floating or d.dtype.is_complex) and to.is_unsigned else x, "DstT": to, "Truncate": d.flag()}
+    if d.dtype.real_dtype.is_floating and to.is_unsigned:
+        x = np.abs(x).astype(x.dtype)
+    return {"x": x, "DstT": to, "Truncate": d.flag()}
 
 
 @ops("All Any Max Mean Min Prod Sum EuclideanNorm")

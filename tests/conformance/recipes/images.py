@@ -105,7 +105,8 @@ def draw_boxes(d: Draw, op: str) -> Arguments:
 @ops("ExtractGlimpse ExtractGlimpseV2")
 def glimpse(d: Draw, op: str) -> Arguments:
     shape = pictures(d)
-    return inputs(op, d.uniform(shape), np.int32([d.of(1, 3), 4]), d.uniform([shape[0], 2], -1, 2), d.flag(), d.flag(), False, "zero")
+    window = np.int32([d.of(1, 3), 4]), d.uniform([shape[0], 2], -1, 2)
+    return inputs(op, d.uniform(shape), *window, d.flag(), d.flag(), False, "zero")
 
 
 @ops("StatelessSampleDistortedBoundingBox SampleDistortedBoundingBoxV2")

@@ -52,7 +52,8 @@ def ranges(d: Draw) -> tuple[int, np.ndarray, np.ndarray]:
 def round_trip(d: Draw, op: str) -> Arguments:
     axis, *bounds = ranges(d)
     bits = d.of(2, 4, 8)
-    attrs = {"num_bits": np.int32(bits)} if op.endswith("3") else {"num_bits": bits, "round_mode": d.of("HALF_TO_EVEN", "HALF_UP")}
+    rounding = d.of("HALF_TO_EVEN", "HALF_UP")
+    attrs = {"num_bits": np.int32(bits)} if op.endswith("3") else {"num_bits": bits, "round_mode": rounding}
     flags = {name: d.flag() for name in ("signed_input", "range_given", "narrow_range")}
     return inputs(op, d.uniform([2, 3, 4], -4, 4), *bounds) | attrs | flags | {"axis": axis}
 

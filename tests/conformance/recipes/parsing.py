@@ -40,7 +40,8 @@ def examples(d: Draw, op: str) -> Arguments:
     if op == "ParseSingleExample":
         return inputs(op, serialized, defaults, len(sparse_keys), sparse_keys, dense_keys, sparse_types, shapes)
     if op == "ParseExample":
-        return inputs(op, serialized, text([]), [*map(text, sparse_keys)], [*map(text, dense_keys)], defaults, sparse_types, shapes)
+        keys = [*map(text, sparse_keys)], [*map(text, dense_keys)]
+        return inputs(op, serialized, text([]), *keys, defaults, sparse_types, shapes)
     ragged_keys, ragged_types = wanted(d, "more") if shape else ([], [])  # TensorFlow gives one Example no splits.
     keys = map(text, ([], sparse_keys, dense_keys, ragged_keys))
     splits = [d.of(tf.int32, tf.int64) for _ in ragged_keys]

@@ -9,9 +9,9 @@ from .draw import Arguments, Draw, inputs, ops, text
 
 PIECES = ["a", "b", "Ab", "ab", " ", "  ", ",", "\t", "\n", "1", "42", "é", "É", "ß", "Σ", "İ", "語", "😀", ".", "-", "[", "\\"]
 DAMAGE = [b"\xff", b"\xc3", b"\xe8\xaa", b"\x80", b"\xed\xa0\x80", b"\x01"]
-PATTERNS = ["a", "a*", "a|ab", "(a)(b)?", r"\w+", r"\s+", r"\d", r"\b", "^", "$", ".", ".*", "(?i)ab|é", r"[^\pL]", "", "(", "a*?"]
+PATTERNS = ["a", "a*", "a|ab", "(a)(b)?", r"\w+", r"\s+", r"\d", r"\b", "^", "$", ".", ".*", "(?i)ab|é", r"[^\pL]", ""]
 PATTERNS += ["[[:punct:]]", r"[!\"#$%&()\*\+,-\./:;<=>?@\[\\\]^_`{|}~\']", r"\p{Han}", "(?s).+", "a{1,2}", r"[\w-]+", "(?P<x>b)"]
-PATTERNS += [r"[^\s\d]", r"[\d-a]", "(?m)^.", r"(?i)\W", "[+--]", r"\x41|\x{e9}"]
+PATTERNS += [r"[^\s\d]", r"[\d-a]", "(?m)^.", r"(?i)\W", "[+--]", r"\x41|\x{e9}", "(", "a*?"]
 NUMBERS = ["0", "-1", "+7", " 12 ", "2147483647", "007"] * 3 + ["1.5", "-.5", "5.", "1e3", "inf", "-Infinity", "nan", "0x1A"]
 NUMBERS += ["4294967296", "1e400", "1e-400", "", "1 2", "-0"]
 
@@ -62,7 +62,8 @@ def split(d: Draw, op: str) -> Arguments:
 def ngrams(d: Draw, op: str) -> Arguments:
     count = d.size() + d.size()
     widths = [d.of(1, 2, 3, 5) for _ in range(d.of(1, 2))]
-    return inputs(op, sentences(d, [count]), d.ints(d.splits(count)), "|", widths, "<", d.of(">", ""), d.of(-1, 0, 1, 2), d.flag())
+    padding = "<", d.of(">", ""), d.of(-1, 0, 1, 2)
+    return inputs(op, sentences(d, [count]), d.ints(d.splits(count)), "|", widths, *padding, d.flag())
 
 
 @ops("ReduceJoin UnsortedSegmentJoin")

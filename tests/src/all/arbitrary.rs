@@ -411,7 +411,8 @@ impl Draw {
     }
 }
 
-/// Text that is fed back without a bound grows to its limit, which takes an unoptimised build minutes.
+/// Text that is fed back without a bound grows to its limit, which takes an unoptimised build
+/// minutes.
 fn is_small_object(tensor: &Tensor) -> bool {
     let is_short = tensor.as_strings().unwrap_or_default().iter().all(|it| it.len() < 1 << 12);
     tensor.dtype().size().is_none() && tensor.len() < 100 && is_short

@@ -22,7 +22,8 @@ pub struct Args {
     /// Measure rondel alone, and install nothing.
     #[arg(long)]
     no_peers: bool,
-    /// Run the runtime or text suite on the tests' unoptimised build. That shows only that it works.
+    /// Run the runtime or text suite on the tests' unoptimised build. That shows only that it
+    /// works.
     #[arg(long, requires = "no_peers")]
     debug: bool,
     /// Leave Gloo out of the all-reduce suite, which saves installing PyTorch.

@@ -107,8 +107,8 @@ impl Tensor {
         }
     }
 
-    /// The real and imaginary parts of complex numbers, along a new last axis, or the integers behind
-    /// quantised ones. Any other tensor is returned as it is.
+    /// The real and imaginary parts of complex numbers, along a new last axis, or the integers
+    /// behind quantised ones. Any other tensor is returned as it is.
     pub fn parts(&self) -> Result<Self> {
         let dtype = self.dtype();
         if dtype.is_complex() {

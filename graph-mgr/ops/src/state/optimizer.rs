@@ -132,11 +132,13 @@ const RULES: [Rule; 17] = rules! {
     |[var, accum, linear], g, [lr, l1, l2, shrinkage, power], by_rate| {
         follow_the_leader([var, accum, linear], g, [lr, l1, l2, shrinkage, power], by_rate);
     }
-    "AddSign", "var m lr alpha sign_decay beta grad", None, |[var, m], g, [lr, alpha, decay, beta], _| {
+    "AddSign", "var m lr alpha sign_decay beta grad", None,
+    |[var, m], g, [lr, alpha, decay, beta], _| {
         *m = *m * beta + g * (1.0 - beta);
         *var -= lr * (alpha + decay * sign(g) * sign(*m)) * g;
     }
-    "PowerSign", "var m lr logbase sign_decay beta grad", None, |[var, m], g, [lr, base, decay, beta], _| {
+    "PowerSign", "var m lr logbase sign_decay beta grad", None,
+    |[var, m], g, [lr, base, decay, beta], _| {
         *m = *m * beta + g * (1.0 - beta);
         *var -= lr * (base * decay * sign(g) * sign(*m)).exp() * g;
     }

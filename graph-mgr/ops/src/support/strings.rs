@@ -126,7 +126,8 @@ macro_rules! parsed {
         $(impl Parsed for $float {
             fn parse(text: &str) -> Option<Self> {
                 text.parse().ok().or_else(|| {
-                    let (sign, digits) = text.strip_prefix('-').map_or((1.0, text), |it| (-1.0, it));
+                    let (sign, digits) =
+                        text.strip_prefix('-').map_or((1.0, text), |it| (-1.0, it));
                     let digits = digits.strip_prefix("0x").or(digits.strip_prefix("0X"))?;
                     Some(sign * <$float as num_traits::Num>::from_str_radix(digits, 16).ok()?)
                 })

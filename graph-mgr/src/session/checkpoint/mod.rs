@@ -32,7 +32,8 @@ const NOTES: &str = "_rondel/notes/";
 
 impl Session {
     /// Writes every variable and mutable table to a checkpoint that TensorFlow reads. A failure or
-    /// a kill leaves the previous one whole, and others may read or write the same prefix meanwhile.
+    /// a kill leaves the previous one whole, and others may read or write the same prefix
+    /// meanwhile.
     ///
     /// No step should be running. In a job of several processes, all call this, and the first
     /// writes.
