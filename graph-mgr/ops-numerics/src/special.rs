@@ -37,7 +37,7 @@ pub fn define(ops: &mut Registry) {
         });
     }
     ops.define("Igamma(a: T, x: T) -> (z: T) { T: type }", |spec| {
-        each(spec, |[a, x]| incomplete_gamma(cephes::igam, a, x))
+        each(spec, |[a, x]| if x == 0.0 { 0.0 } else { incomplete_gamma(cephes::igam, a, x) })
     });
     ops.define("Igammac(a: T, x: T) -> (z: T) { T: type }", |spec| {
         each(spec, |[a, x]| incomplete_gamma(cephes::igamc, a, x))
@@ -51,9 +51,7 @@ pub fn define(ops: &mut Registry) {
             if x == 0.0 { 0.0 } else { -incomplete_gamma_slope(a, x) / density }
         })
     });
-    ops.define("Zeta(x: T, q: T) -> (z: T) { T: type }", |spec| {
-        each(spec, |[x, q]| cephes::zeta(x, q))
-    });
+    ops.define("Zeta(x: T, q: T) -> (z: T) { T: type }", |spec| each(spec, |[x, q]| zeta(x, q)));
     ops.define("Polygamma(a: T, x: T) -> (z: T) { T: type }", |spec| {
         each(spec, |[order, x]| polygamma(order, x))
     });
@@ -103,6 +101,12 @@ fn each<const N: usize>(
 
 fn digamma(x: f64) -> f64 {
     if x <= 0.0 && x == x.floor() { f64::NAN } else { cephes::psi(x) }
+}
+
+/// At a pole in `q`, the two sides agree only for an even `x`.
+fn zeta(x: f64, q: f64) -> f64 {
+    let is_pole = q <= 0.0 && q == q.floor();
+    if is_pole && x != 1.0 && x % 2.0 != 0.0 { f64::NAN } else { cephes::zeta(x, q) }
 }
 
 fn polygamma(order: f64, x: f64) -> f64 {

@@ -35,8 +35,8 @@ const UNARY: &[(&str, Unary)] = &[
     ("Tanh", C::tanh),
     ("Asin", C::asin),
     ("Acos", C::acos),
-    ("Atan", C::atan),
-    ("Asinh", C::asinh),
+    ("Atan", |z| on_side_of(z, z.atan())),
+    ("Asinh", |z| on_side_of(z, z.asinh())),
     ("Acosh", C::acosh),
     ("Atanh", C::atanh),
 ];
@@ -65,6 +65,11 @@ const BINARY: &[(&str, Binary)] = &[
     ("SigmoidGrad", |y, dy| dy * y * (1.0 - y)),
 ];
 
+/// On a branch cut along the imaginary axis, the sign of the argument's zero picks the side.
+fn on_side_of(argument: C, value: C) -> C {
+    C::new(value.re.copysign(argument.re), value.im)
+}
+
 pub fn define(ops: &mut Registry) {
     for &(op, function) in UNARY {
         ops.overload(op, is_complex, move |spec| unary(spec, function));
@@ -72,8 +77,5 @@ pub fn define(ops: &mut Registry) {
     for &(op, function) in BINARY {
         ops.overload(op, is_complex, move |spec| binary(spec, function));
     }
-    ops.overload("Cast", is_complex, |spec| match spec.attr("DstT")? {
-        DType::Bool => unary(spec, |z| z.norm().into()),
-        _ => unary(spec, |z| z),
-    });
+    ops.overload("Cast", is_complex, |spec| unary(spec, |z| z));
 }

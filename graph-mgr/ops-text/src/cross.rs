@@ -1,10 +1,10 @@
 //! Feature crosses: for each row, every combination of one value from each column.
 
-use farmhash::fingerprint64;
 use rondel_ops::support::prelude::*;
 use rondel_ops::support::strings::{self, Strings};
 use siphasher::sip::SipHasher24;
 
+use crate::farmhash::fingerprint64;
 use crate::hash::{concatenate, keyed};
 
 const SEPARATOR: &[u8] = b"_X_";

@@ -1,9 +1,10 @@
 //! The hashes by which TensorFlow turns strings into buckets.
 
-use farmhash::fingerprint64;
 use rondel_ops::support::prelude::*;
 use rondel_ops::support::strings;
 use siphasher::sip::SipHasher24;
+
+use crate::farmhash::fingerprint64;
 
 pub fn define(ops: &mut Registry) {
     ops.define(

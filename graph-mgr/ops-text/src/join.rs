@@ -56,6 +56,7 @@ fn reduce(context: &Context, separator: &[u8], keeps_axes: bool) -> Result<Tenso
 
 fn join_segments(context: &Context, separator: &[u8]) -> Result<Tensor> {
     let [input, ids] = [0, 1].map(|index| context.input(index));
+    args::expect_rank(ids, "segment_ids", 1)?;
     let count = args::size(context.input(2), "num_segments")?;
     let Some(rest) = input.dims().strip_prefix(ids.dims()) else {
         bail!(

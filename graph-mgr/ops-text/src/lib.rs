@@ -15,6 +15,7 @@
 
 mod cross;
 mod edit;
+mod farmhash;
 mod hash;
 mod join;
 mod numbers;

@@ -32,11 +32,10 @@ pub fn define(ops: &mut Registry) {
         |spec| {
             let splits = spec.attr("maxsplit").unwrap_or(usize::MAX);
             several(move |context| match strings::scalar(context.input(1))? {
+                _ if splits == 0 => split_each(context, |string, tokens| tokens.push(string)),
                 [] => split_each(context, |string, tokens| split_at_spaces(string, splits, tokens)),
                 separator => {
                     let finder = Finder::new(separator);
-                    // Only here does TensorFlow take 0 for no limit.
-                    let splits = if splits == 0 { usize::MAX } else { splits };
                     split_each(context, |string, tokens| {
                         let mut start = 0;
                         for found in finder.find_iter(string).take(splits) {

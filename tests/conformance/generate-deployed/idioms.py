@@ -131,7 +131,7 @@ def exact_jpeg(draw: Draw) -> Model:
         file = tf.io.encode_jpeg(pixels)
         ways = {"ratio": 2, "fancy_upscaling": False, "dct_method": "INTEGER_ACCURATE", "channels": 1}
         decoded = {name: tf.io.decode_jpeg(file, **{name: value}) for name, value in ways.items()}
-        return decoded | {"file": file, "plain": tf.io.decode_image(file), "worse": tf.image.adjust_jpeg_quality(pixels, 20)}
+        return decoded | {"bytes": file, "plain": tf.io.decode_image(file), "worse": tf.image.adjust_jpeg_quality(pixels, 20)}
 
     return traced(serve, {"pixels": draw.picture(21, 30)})
 
@@ -144,6 +144,7 @@ def unwritten_rules(draw: Draw) -> Model:
         beams, scores = tf.nn.ctc_beam_search_decoder(x, [7] * 40, beam_width=2, top_paths=2)
         z = tf.complex(x[0, 0], x[0, 1])
         poles = tf.constant([0.0, -1.0]) + 0 * x[0, 0, 0]
+        prefixes = tf.strings.substr(" ".join(WORDS * 3), [0] * 260, list(range(260)))
         slopes = tf.raw_ops.TanhGrad(y=z, dy=z), tf.raw_ops.SigmoidGrad(y=z, dy=z)
         return parts(slopes=tf.stack(slopes), products=tf.math.cumprod(z)) | {
             "beams": tf.sparse.to_dense(beams[1]),
@@ -154,6 +155,7 @@ def unwritten_rules(draw: Draw) -> Model:
             "boxes": tf.raw_ops.DrawBoundingBoxes(images=x[:1, :6, :, None], boxes=[[[0, 0, 1, 1], [0.2, 0, 0.8, 1]]]),
             "poisson": tf.random.stateless_poisson([4, 3], [1, 2], 20 * tf.abs(x[0, 0])),
             "candidates": tf.random.uniform_candidate_sampler([[1]], 1, 5, True, 1000, seed=3).sampled_candidates,
+            "fingerprints": tf.strings.to_hash_bucket_fast(prefixes, 2**62),
             "unsplit": tf.raw_ops.StringSplitV2(input=words, sep="", maxsplit=0).values,
             "joined": tf.strings.unsorted_segment_join(words, [0, 0, 0], 1, "|"),
             "noncharacter": tf.strings.unicode_encode([0xFFFE], "UTF-8"),

@@ -44,6 +44,8 @@ def cast(d: Draw, op: str) -> Arguments:
 @ops("All Any Max Mean Min Prod Sum EuclideanNorm")
 def reduction(d: Draw, op: str) -> Arguments:
     shape = d.shape()
+    if op == "Mean" and d.dtype.is_complex and 0 in shape:
+        raise ValueError("TensorFlow's mean of no complex numbers is 0, though that of no real ones is NaN")
     axes = d.of(d.axis(shape), [d.axis(shape) for _ in range(d.of(0, 1, 2))])
     return inputs(op, d.tensor(shape, op not in ("Prod", "EuclideanNorm")), d.ints(axes), d.flag())
 
@@ -75,6 +77,8 @@ def steps(d: Draw, op: str) -> Arguments:
 @ops("SegmentSum SegmentMax SegmentMean SegmentMin SegmentProd UnsortedSegmentSum UnsortedSegmentMax")
 @ops("UnsortedSegmentMin UnsortedSegmentProd")
 def segments(d: Draw, op: str) -> Arguments:
+    if d.dtype.is_complex and not op.endswith("Sum"):
+        raise ValueError("the list of ops says that it takes no complex numbers")
     shape = d.shape(1)
     if op.startswith("Unsorted"):
         return inputs(op, d.tensor(shape), d.indices(d.near(shape[: d.of(0, 1, 2)]), 4), d.ints(d.between(4, 5)))

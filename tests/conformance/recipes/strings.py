@@ -90,7 +90,7 @@ def to_number(d: Draw, op: str) -> Arguments:
 @ops("StringToHashBucket StringToHashBucketFast StringToHashBucketStrong")
 def buckets(d: Draw, op: str) -> Arguments:
     key = [[d.between(0, 1 << 40), d.between(0, 99)]] if op.endswith("Strong") else []
-    return inputs(op, d.strings([9], lambda: d.rng.bytes(d.between(1, 140))), d.of(1, 10, (1 << 62) + 1), *key)
+    return inputs(op, d.strings([9], lambda: d.rng.bytes(d.of(d.between(1, 140), 8 << d.between(0, 5)))), d.of(1, 10, (1 << 62) + 1), *key)
 
 
 @ops("Fingerprint")
