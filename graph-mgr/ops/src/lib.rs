@@ -47,7 +47,7 @@ pub use state::variant::RaggedVariant;
 pub type Define = fn(&mut Registry);
 
 /// This crate's families of ops, by their titles.
-pub const FAMILIES: [(&str, Define); 11] = [
+pub const FAMILIES: [(&str, Define); 10] = [
     ("Arrays", array::define),
     ("Arithmetic", math::define),
     ("Neural networks", nn::define),
@@ -55,7 +55,6 @@ pub const FAMILIES: [(&str, Define); 11] = [
     ("Random numbers", random::define),
     ("Collectives", collective::register),
     ("What replicas add to a step", replicas::define),
-    ("What rewrites make", rewrite::define), // After the ops that it makes.
     ("Strings", text::define),
     ("Files", files::define),
     ("Checks and prints", debug::define),
@@ -68,6 +67,7 @@ pub fn registry() -> Registry {
     for (_, define) in FAMILIES {
         define(&mut ops);
     }
+    rewrite::define(&mut ops); // After the ops that it makes.
     advise(&mut ops);
     ops
 }
