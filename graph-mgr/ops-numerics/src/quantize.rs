@@ -1,5 +1,6 @@
 //! To quantised integers and back, apart or in one op.
 
+use rondel_ops::support::copy::zeros;
 use rondel_ops::support::prelude::*;
 
 pub fn define(ops: &mut Registry) {
@@ -38,7 +39,7 @@ pub fn define(ops: &mut Registry) {
                     let [min, max] = ranges[channels.of(at)];
                     slopes[at] *= f64::from((min..=max).contains(&value));
                 }
-                let none = context.zeros(x.dtype(), &channels.shape)?;
+                let none = zeros(context, x.dtype(), channels.shape)?;
                 Ok([values::tensor_as(context, x.dtype(), x.shape(), &slopes)?, none.clone(), none])
             })
         },
@@ -273,7 +274,7 @@ impl Codec {
         let mut values = values::read::<f64>(context, x)?;
         for (at, value) in values.iter_mut().enumerate() {
             let [min, max] = ranges[channels.of(at)];
-            let scale = single_precision((highest - lowest) / (max - min));
+            let scale = single_precision((highest - lowest) / single_precision(max - min));
             let scaled = |value: f64| single_precision(value * scale);
             let level = match self.mode {
                 Mode::MinCombined => {

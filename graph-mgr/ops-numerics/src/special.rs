@@ -14,14 +14,14 @@ const UNARY: &[(&str, Function)] = &[
     ("BesselI1e", cephes::i1e),
     ("BesselJ0", libm::j0),
     ("BesselJ1", libm::j1),
-    ("BesselK0", cephes::k0),
-    ("BesselK0e", cephes::k0e),
-    ("BesselK1", cephes::k1),
-    ("BesselK1e", cephes::k1e),
-    ("BesselY0", libm::y0),
-    ("BesselY1", libm::y1),
+    ("BesselK0", |x| if x <= 0.0 { f64::INFINITY } else { cephes::k0(x) }),
+    ("BesselK0e", |x| if x <= 0.0 { f64::INFINITY } else { cephes::k0e(x) }),
+    ("BesselK1", |x| if x <= 0.0 { f64::INFINITY } else { cephes::k1(x) }),
+    ("BesselK1e", |x| if x <= 0.0 { f64::INFINITY } else { cephes::k1e(x) }),
+    ("BesselY0", |x| libm::y0(x.max(0.0))),
+    ("BesselY1", |x| libm::y1(x.max(0.0))),
     ("Dawsn", cephes::dawsn),
-    ("Digamma", digamma),
+    ("Digamma", |x| if x == 0.0 { f64::NEG_INFINITY } else { digamma(x) }),
     ("Erfinv", inverse_erf),
     ("Expint", exponential_integral),
     ("FresnelCos", |x| cephes::fresnl(x).1),
@@ -37,7 +37,7 @@ pub fn define(ops: &mut Registry) {
         });
     }
     ops.define("Igamma(a: T, x: T) -> (z: T) { T: type }", |spec| {
-        each(spec, |[a, x]| incomplete_gamma(cephes::igam, a, x))
+        each(spec, |[a, x]| if x == 0.0 { 0.0 } else { incomplete_gamma(cephes::igam, a, x) })
     });
     ops.define("Igammac(a: T, x: T) -> (z: T) { T: type }", |spec| {
         each(spec, |[a, x]| incomplete_gamma(cephes::igamc, a, x))
@@ -51,9 +51,7 @@ pub fn define(ops: &mut Registry) {
             if x == 0.0 { 0.0 } else { -incomplete_gamma_slope(a, x) / density }
         })
     });
-    ops.define("Zeta(x: T, q: T) -> (z: T) { T: type }", |spec| {
-        each(spec, |[x, q]| cephes::zeta(x, q))
-    });
+    ops.define("Zeta(x: T, q: T) -> (z: T) { T: type }", |spec| each(spec, |[x, q]| zeta(x, q)));
     ops.define("Polygamma(a: T, x: T) -> (z: T) { T: type }", |spec| {
         each(spec, |[order, x]| polygamma(order, x))
     });
@@ -105,6 +103,12 @@ fn digamma(x: f64) -> f64 {
     if x <= 0.0 && x == x.floor() { f64::NAN } else { cephes::psi(x) }
 }
 
+/// At a pole in `q`, the two sides agree only for an even `x`.
+fn zeta(x: f64, q: f64) -> f64 {
+    let is_pole = q <= 0.0 && q == q.floor();
+    if is_pole && x != 1.0 && x % 2.0 != 0.0 { f64::NAN } else { cephes::zeta(x, q) }
+}
+
 fn polygamma(order: f64, x: f64) -> f64 {
     match order {
         0.0 => digamma(x),
@@ -142,7 +146,7 @@ fn incomplete_gamma_slope(a: f64, x: f64) -> f64 {
 /// Ei, for positive arguments: by its series, or by its asymptotic one.
 fn exponential_integral(x: f64) -> f64 {
     const EULER: f64 = 0.577_215_664_901_532_9;
-    if x <= 0.0 {
+    if x < 0.0 {
         return f64::NAN;
     }
     if x > 40.0 {

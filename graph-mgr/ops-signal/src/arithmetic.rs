@@ -35,8 +35,8 @@ const UNARY: &[(&str, Unary)] = &[
     ("Tanh", C::tanh),
     ("Asin", C::asin),
     ("Acos", C::acos),
-    ("Atan", C::atan),
-    ("Asinh", C::asinh),
+    ("Atan", |z| on_side_of(z, z.atan())),
+    ("Asinh", |z| on_side_of(z, z.asinh())),
     ("Acosh", C::acosh),
     ("Atanh", C::atanh),
 ];
@@ -53,6 +53,7 @@ const BINARY: &[(&str, Binary)] = &[
     ("DivNoNan", |x, y| if y == C::ZERO { y } else { x / y }),
     ("Xdivy", |x, y| if x == C::ZERO { x } else { x / y }),
     ("Xlogy", |x, y| if x == C::ZERO { x } else { x * y.ln() }),
+    ("Xlog1py", |x, y| if x == C::ZERO { x } else { x * (y + 1.0).ln() }),
     ("Pow", |x, y| if x == C::ZERO && y.re > 0.0 { x } else { x.powc(y) }),
     ("SquaredDifference", |x, y| (x - y).norm_sqr().into()),
     ("Equal", |x, y| f64::from(x == y).into()),
@@ -60,9 +61,14 @@ const BINARY: &[(&str, Binary)] = &[
     ("SqrtGrad", |y, dy| dy / y.conj() / 2.0),
     ("RsqrtGrad", |y, dy| dy * y.conj().powu(3) / -2.0),
     ("ReciprocalGrad", |y, dy| -dy * y.conj().powu(2)),
-    ("TanhGrad", |y, dy| dy * (1.0 - y.conj().powu(2))),
-    ("SigmoidGrad", |y, dy| dy * (y * (1.0 - y)).conj()),
+    ("TanhGrad", |y, dy| dy * (1.0 - y * y)),
+    ("SigmoidGrad", |y, dy| dy * y * (1.0 - y)),
 ];
+
+/// On a branch cut along the imaginary axis, the sign of the argument's zero picks the side.
+fn on_side_of(argument: C, value: C) -> C {
+    C::new(value.re.copysign(argument.re), value.im)
+}
 
 pub fn define(ops: &mut Registry) {
     for &(op, function) in UNARY {
@@ -71,8 +77,5 @@ pub fn define(ops: &mut Registry) {
     for &(op, function) in BINARY {
         ops.overload(op, is_complex, move |spec| binary(spec, function));
     }
-    ops.overload("Cast", is_complex, |spec| match spec.attr("DstT")? {
-        DType::Bool => unary(spec, |z| z.norm().into()),
-        _ => unary(spec, |z| z),
-    });
+    ops.overload("Cast", is_complex, |spec| unary(spec, |z| z));
 }

@@ -43,6 +43,9 @@ pub fn define(ops: &mut Registry) {
                 };
                 single(move |context| transform.apply(context))
             });
+            if input == output && rank.is_some() {
+                ops.alias(&format!("Batch{prefix}FFT{suffix}"), &format!("{prefix}FFT{suffix}"));
+            }
         }
     }
 }
@@ -111,7 +114,7 @@ impl Transform {
             }
         }
         if from.elements() == 0 || to.elements() == 0 {
-            return context.zeros(self.dtype, to);
+            return zeros(context, self.dtype, to);
         }
 
         values::check_room(context, full.elements(), 4 * size_of::<Complex64>())?;
@@ -139,8 +142,8 @@ impl Transform {
         axes.into_iter().map(|axis| args::axis(axis, x.rank())).collect()
     }
 
-    /// Transforms each line along an axis, and keeps its first `kept` values. A line that is shorter
-    /// than `len` is half of a real signal's spectrum.
+    /// Transforms each line along an axis, and keeps its first `kept` values. A line that is
+    /// shorter than `len` is half of a real signal's spectrum.
     fn along(
         &self,
         values: &[Complex64],

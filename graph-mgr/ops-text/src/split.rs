@@ -30,9 +30,9 @@ pub fn define(ops: &mut Registry) {
         "StringSplitV2(input: string, sep: string) -> (indices: int64, values: string, \
          shape: int64) { maxsplit: int = -1 }",
         |spec| {
-            let splits = spec.attr::<usize>("maxsplit").ok().filter(|&most| most > 0);
-            let splits = splits.unwrap_or(usize::MAX);
+            let splits = spec.attr("maxsplit").unwrap_or(usize::MAX);
             several(move |context| match strings::scalar(context.input(1))? {
+                _ if splits == 0 => split_each(context, |string, tokens| tokens.push(string)),
                 [] => split_each(context, |string, tokens| split_at_spaces(string, splits, tokens)),
                 separator => {
                     let finder = Finder::new(separator);

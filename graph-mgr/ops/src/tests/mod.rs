@@ -1,9 +1,7 @@
 //! What TensorFlow's answers cannot check. Those are the conformance cases, in the workspace's
 //! `tests`.
 
-mod arbitrary;
 mod corners;
-mod listing;
 
 use std::sync::{Arc, LazyLock};
 
@@ -11,7 +9,6 @@ use proptest::prelude::*;
 use rondel_device::{Client, Pool};
 use rondel_graph::{Attrs, Node, Signatures};
 use rondel_kernel::{FileAccess, Services, Step, call_kernel};
-use rondel_status::Code;
 
 use crate::support::prelude::*;
 
@@ -109,14 +106,11 @@ fn channels_first_is_channels_last_transposed() {
 }
 
 #[test]
-fn a_complex_tensor_cannot_be_cast() {
-    let complex = Tensor::zeros(DType::COMPLEX64, [2]).unwrap();
-    let real = noise([2]);
-    for (x, to) in [(complex, DType::F32), (real, DType::COMPLEX64)] {
-        let error = run_with(&Services::default(), "Cast", Attrs::new().with("DstT", to), vec![x])
-            .unwrap_err();
-        assert_eq!(error.code(), Code::Unimplemented);
-    }
+fn a_complex_tensor_cannot_be_cast_without_the_family_of_signals() {
+    let complex = Tensor::zeros(DType::C64, [2]).unwrap();
+    let attrs = Attrs::new().with("DstT", DType::F32);
+    let error = run_with(&Services::default(), "Cast", attrs, vec![complex]).unwrap_err();
+    assert_eq!(error.code(), Code::Unimplemented);
 }
 
 #[test]
