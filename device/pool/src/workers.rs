@@ -31,9 +31,9 @@ impl Task {
     }
 }
 
-/// How long an idle worker stays awake. It bridges the gaps within and between steps such as those
-/// of `train-digits`.
-const SPIN: Duration = Duration::from_micros(200);
+/// How long an idle worker stays awake. It bridges the gaps within and between steps, such as
+/// the time that a large model takes to read its variables.
+const SPIN: Duration = Duration::from_micros(600);
 
 pub(crate) struct Workers {
     limit: usize,

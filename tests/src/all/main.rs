@@ -13,5 +13,6 @@ mod mutation;
 mod outfeed;
 mod processes;
 mod replicas;
+mod rewrites;
 mod scale;
 mod tables;

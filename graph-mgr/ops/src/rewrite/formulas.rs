@@ -67,7 +67,8 @@ pub(super) fn rewrite(passes: &Passes, graph: &mut Graph) -> Result<()> {
     // For each node the last one of its formula, and for that one all of them, in reverse order.
     let mut roots: Vec<Option<NodeId>> = vec![None; users.len()];
     let mut members: Vec<Vec<(NodeId, Part)>> = vec![Vec::new(); users.len()];
-    for id in graph.order()?.into_iter().rev() {
+    let order = graph.order()?;
+    for &id in order.iter().rev() {
         let Some(part) = parts[id] else { continue };
         let shared = users[id].first().and_then(|&user| roots[user]).filter(|&root| {
             let takes = |&user: &NodeId| parts[user].is_some_and(|it| it.takes(&graph[user], id));
@@ -82,11 +83,13 @@ pub(super) fn rewrite(passes: &Passes, graph: &mut Graph) -> Result<()> {
         }
     }
 
+    let steady = steady(graph, &order, &parts);
     let mut kept = vec![true; users.len()];
     for (root, mut members) in members.into_iter().enumerate() {
         if members.iter().filter(|(_, part)| !matches!(part, Part::Alias(_))).count() > 1 {
             members.reverse();
             graph[root] = formula(passes, graph, &members)?;
+            graph[root].attrs.set("is_steady", steady[root]);
             for (id, _) in members {
                 kept[id] = id == root;
             }
@@ -94,6 +97,19 @@ pub(super) fn rewrite(passes: &Passes, graph: &mut Graph) -> Result<()> {
     }
     graph.retain(&kept);
     Ok(())
+}
+
+/// For each node, whether it gives the same in every step in which no variable is assigned.
+fn steady(graph: &Graph, order: &[NodeId], parts: &[Option<Part>]) -> Vec<bool> {
+    let mut steady = vec![false; parts.len()];
+    for &id in order {
+        let node = &graph[id];
+        let is_source = matches!(node.op(), "Const" | "ReadVariableOp" | "_ReadNamedVariable");
+        let is_pure =
+            parts[id].is_some() || matches!(node.op(), "Reshape" | "Squeeze" | "ExpandDims");
+        steady[id] = is_source || is_pure && node.inputs.iter().all(|input| steady[input.node]);
+    }
+    steady
 }
 
 /// One node that does what the members do, which are in order. It bears the name of the last.

@@ -7,6 +7,7 @@
 use super::list::TensorList;
 use crate::array::join::concat;
 use crate::math::matmul::product;
+use crate::support::is_same;
 use crate::support::prelude::*;
 
 /// Items with more rows than this use the weights well enough alone.
@@ -50,12 +51,6 @@ impl Products {
         let shape = [item.dims()[0], weights.dims()[1]];
         self.rows.view(index * shape[0] * shape[1], shape).ok()
     }
-}
-
-/// Whether two tensors are known to be equal without a look at their elements.
-fn is_same(a: &Tensor, b: &Tensor) -> bool {
-    let bytes = |tensor: &Tensor| tensor.as_bytes().ok().map(std::ptr::from_ref);
-    a.shape() == b.shape() && bytes(a).is_some() && bytes(a) == bytes(b)
 }
 
 pub(super) fn define(ops: &mut Registry) {

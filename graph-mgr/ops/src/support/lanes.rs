@@ -1,5 +1,5 @@
-//! Loops over runs that may be only a few vectors long. They go by single vectors, since the
-//! compiler's own loop takes several at a time and is slow on what is left.
+//! Loops over runs that may be only a few vectors long. The compiler's own loop takes several
+//! vectors at a time, and is slow on what is left.
 
 /// The elements in the widest vector.
 pub(crate) const LANES: usize = 16;
@@ -31,6 +31,10 @@ pub(crate) fn update<const N: usize>(
         *input = &input[..len];
     }
     let mut start = 0;
+    while start < len && len - start >= 4 * LANES {
+        span::<N, { 4 * LANES }>(output, inputs, start, &f);
+        start += 4 * LANES;
+    }
     while start < len && len - start >= LANES {
         span::<N, LANES>(output, inputs, start, &f);
         start += LANES;

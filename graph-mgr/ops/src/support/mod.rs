@@ -107,6 +107,15 @@ pub(crate) fn try_pieces<T: Send>(
     failure.into_inner().map_or(Ok(()), Err)
 }
 
+/// Whether two tensors share their elements, or are tiny and have the same bits.
+pub(crate) fn is_same(a: &Tensor, b: &Tensor) -> bool {
+    /// A tensor of up to this size holds its elements in itself.
+    const TINY_BYTES: usize = 64;
+    let (Ok(first), Ok(second)) = (a.as_bytes(), b.as_bytes()) else { return false };
+    let are_equal = std::ptr::eq(first, second) || first.len() <= TINY_BYTES && first == second;
+    are_equal && a.dtype() == b.dtype() && a.shape() == b.shape()
+}
+
 /// A number for each channel, repeated if there are so few that a loop along them would not fill
 /// its vectors, and if the `len` elements that they apply to pay for that.
 pub(crate) fn repeated<T: Copy>(channels: &[T], len: usize) -> Cow<'_, [T]> {

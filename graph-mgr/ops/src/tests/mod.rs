@@ -2,6 +2,7 @@
 //! `tests`.
 
 mod corners;
+mod twins;
 
 use std::sync::{Arc, LazyLock};
 

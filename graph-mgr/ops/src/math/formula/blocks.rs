@@ -4,7 +4,7 @@
 use smallvec::SmallVec;
 
 use super::operator::{Binary, Operand};
-use super::{Formula, Instruction};
+use super::{Formula, Instruction, MAX_INSTRUCTIONS};
 use crate::support::lanes::LANES;
 use crate::support::prelude::*;
 use crate::support::{even_piece, pieces_with_scratch};
@@ -45,10 +45,35 @@ impl Extent {
     }
 }
 
+/// A slot for each result but the last. One that is as large as the block overwrites an operand that
+/// is needed no more, so that few slots take up the cache.
+fn slots(formula: &Formula, extents: &[Extent]) -> SmallVec<[usize; MAX_INSTRUCTIONS]> {
+    let first = extents.len() - formula.instructions.len();
+    let mut slots = SmallVec::new();
+    let mut count = 0;
+    for (index, instruction) in formula.instructions[..extents.len() - first - 1].iter().enumerate()
+    {
+        let is_spent = |&&value: &&usize| {
+            let is_full = [value, first + index].iter().all(|&it| extents[it] == Extent::FULL);
+            value >= first && is_full && formula.last_uses[value] == Some(index)
+        };
+        match instruction.operands().iter().find(is_spent) {
+            Some(value) => slots.push(slots[value - first]),
+            None => {
+                slots.push(count);
+                count += 1;
+            }
+        }
+    }
+    slots
+}
+
 /// A formula whose values all have an [`Extent`].
 pub(super) struct Blocks<'a> {
     formula: &'a Formula,
     extents: SmallVec<[Extent; 32]>,
+    /// Where in the scratch memory each result but the last goes, counted in slots.
+    slots: SmallVec<[usize; MAX_INSTRUCTIONS]>,
     shape: Shape,
     /// The length of a row, which is 1 if no value needs rows.
     row: usize,
@@ -113,7 +138,8 @@ impl<'a> Blocks<'a> {
             return None;
         }
         let block = ((block / row).max(1) * row).min(len);
-        Some(Self { formula, extents, shape, row, block, cost })
+        let slots = slots(formula, &extents);
+        Some(Self { formula, extents, slots, shape, row, block, cost })
     }
 
     pub fn compute(self, context: &mut Context) -> Result<Tensor> {
@@ -133,7 +159,7 @@ impl<'a> Blocks<'a> {
             });
         }
         let piece = even_piece(context.pool(), output.len(), self.row.max(LANES), self.cost);
-        let scratch = self.slot() * (self.formula.instructions.len() - 1);
+        let scratch = self.slot() * self.slots.iter().max().map_or(0, |last| last + 1);
         let task =
             |start, piece: &mut _, scratch: &mut _| self.piece(&inputs, start, piece, scratch);
         pieces_with_scratch(context.device(), output.as_mut_slice()?, piece, scratch, &task)?;
@@ -159,8 +185,8 @@ impl<'a> Blocks<'a> {
         self.block.next_multiple_of(LANES) + LANES
     }
 
-    /// Computes a block that starts at `first_row`, with a slot of `scratch` for each result but the
-    /// last. Those that are the same for all rows are kept from the `is_first` block.
+    /// Computes a block that starts at `first_row`, with the slots in `scratch`. Results that are
+    /// the same for all rows are kept from the `is_first` block.
     fn run(
         &self,
         inputs: &[Option<&[f32]>],
@@ -175,11 +201,12 @@ impl<'a> Blocks<'a> {
             if !extent.down && !is_first {
                 continue;
             }
-            let (known, free) = scratch.split_at_mut(index * self.slot());
             let len = self.width(extent) * if extent.down { rows } else { 1 };
-            let (result, donor) = match free {
-                [] => (&mut *output, None),
-                free => (&mut free[..len], Some(&*output)),
+            let own = self.slots.get(index).map_or(scratch.len(), |slot| slot * self.slot());
+            let (before, rest) = scratch.split_at_mut(own);
+            let (result, after, donor) = match rest.split_at_mut_checked(self.slot()) {
+                Some((slot, after)) => (&mut slot[..len], &*after, Some(&*output)),
+                None => (&mut *output, &[][..], None),
             };
             // It is `None` if the result still holds it.
             let operand = |value: usize| {
@@ -188,7 +215,10 @@ impl<'a> Blocks<'a> {
                 let values = match inputs.get(value) {
                     Some(Some(input)) => &input[first_row * stride..],
                     Some(None) => donor?,
-                    None => &known[(value - inputs.len()) * self.slot()..],
+                    None => match self.slots[value - inputs.len()] * self.slot() {
+                        start if start < own => &before[start..],
+                        start => &after[start.checked_sub(own + self.slot())?..],
+                    },
                 };
                 Some(Operand { values, stride, varies_along: extent.along })
             };
@@ -198,7 +228,7 @@ impl<'a> Blocks<'a> {
                     self.binary(binary, extent, result, [(x, operand(x)), (y, operand(y))]);
                 }
                 Instruction::Reduce { reduction, value, .. } => {
-                    let rows = operand(value).expect("a reduction is never last").values;
+                    let rows = operand(value).expect("a reduction overwrites nothing").values;
                     reduction.apply(result, rows, self.row);
                 }
             }

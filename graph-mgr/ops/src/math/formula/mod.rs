@@ -6,11 +6,13 @@
 //! instruction at a time. The bits are the same.
 
 mod blocks;
+mod memo;
 mod operator;
 
 use smallvec::SmallVec;
 
 use self::blocks::Blocks;
+use self::memo::Memo;
 pub(crate) use self::operator::Operator;
 use self::operator::{Binary, Reduction, Unary};
 use crate::support::prelude::*;
@@ -45,15 +47,18 @@ struct Formula {
 }
 
 pub(super) fn define(ops: &mut Registry) {
-    // An operator has two numbers in `operands`: its values, and for a reduction then its axis.
+    // An operator has two numbers in `operands`: its values, and for a reduction then its axis. A
+    // steady formula takes only variables and constants.
     let signature = "_Formula(inputs: N*float32) -> (output: float32) \
-                     { N: int, operators: list(string), operands: list(int) }";
+                     { N: int, operators: list(string), operands: list(int), is_steady: bool = false }";
     ops.define(signature, |spec| {
         let formula = Formula::new(spec)?;
-        single(move |context| match Blocks::new(&formula, context) {
-            Some(blocks) => blocks.compute(context),
-            None => formula.stepwise(context),
-        })
+        if spec.attr("is_steady")? {
+            let memo = Memo::default();
+            single(move |context| memo.get_or_compute(context, |context| formula.compute(context)))
+        } else {
+            single(move |context| formula.compute(context))
+        }
     });
 }
 
@@ -95,6 +100,13 @@ impl Formula {
         ensure!(!results.contains(&None), InvalidArgument, "an operator's result is not used");
         let nodes = spec.node().attrs.optional("_fused_nodes")?.unwrap_or_default();
         Ok(Self { instructions, last_uses, nodes })
+    }
+
+    fn compute(&self, context: &mut Context) -> Result<Tensor> {
+        match Blocks::new(self, context) {
+            Some(blocks) => blocks.compute(context),
+            None => self.stepwise(context),
+        }
     }
 
     /// Does what the nodes would have done, and fails as they would.

@@ -24,7 +24,9 @@ const POINTS: usize = 16;
 /// With fewer channels the transforms take more than they save, and with fewer squares reading the
 /// larger filter does.
 const MIN_CHANNELS: usize = 32;
-const MIN_SQUARES: usize = 24;
+const MIN_SQUARES: usize = 16;
+/// A round reads the whole filter, so it has at least this many squares if there are several.
+const ROUND_SQUARES: usize = 24;
 /// The elements of a round's points, which should stay in the second cache.
 const ROUND_ELEMENTS: usize = 1 << 16;
 
@@ -107,8 +109,8 @@ impl<'a> Winograd<'a> {
         let lines = self.conv.window.batch * self.lines;
         let squares = lines * self.squares;
         let fitting = ROUND_ELEMENTS / POINTS / self.channels.max(self.conv.filters);
-        let wanted = squares.div_ceil(fitting.max(3 * MIN_SQUARES)).next_multiple_of(threads);
-        let count = wanted.min(squares / MIN_SQUARES).min(lines);
+        let wanted = squares.div_ceil(fitting.max(3 * ROUND_SQUARES)).next_multiple_of(threads);
+        let count = wanted.min(squares / ROUND_SQUARES).clamp(1, lines);
         let bound = move |round: usize| (lines * round).div_ceil(count);
         (0..count).map(move |round| bound(round)..bound(round + 1))
     }
