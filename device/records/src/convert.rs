@@ -10,7 +10,8 @@ pub(crate) fn is_allowed(from: DType, to: DType) -> bool {
     if to.is_complex() {
         from.is_complex()
     } else if to.is_float() {
-        from.is_float() || from.is_integer()
+        // NumPy gives whole numbers this type unasked. Any other was chosen, so it is a mistake.
+        from.is_float() || from == DType::I64
     } else {
         to.part().is_integer() && from.is_integer()
     }
