@@ -12,8 +12,10 @@ use crate::tile::{LINE, Step, Strip, TALLEST, Tile, fetch, tiled, unrolled};
 use crate::vector::Vector;
 use crate::{Float, Left, Matrix, MatrixMut, Right, panel};
 
-/// The most rows in a panel. Tuned with `cargo xtask bench products`.
+/// The most rows in a panel. A deeper one would save little, and take more stack.
 const DEPTH: usize = 384;
+/// A panel of this many rows takes few pages of the stack.
+const SHALLOW: usize = 32;
 /// The most vectors in a row of a panel.
 const WIDEST: usize = 4;
 /// A right operand whose panel spans at most this many bytes stays in the first cache where it is.
@@ -54,7 +56,28 @@ pub(crate) unsafe fn compute<V: Vector>(
     if left.rows == 0 {
         return;
     }
-    let mut room = [const { MaybeUninit::<V>::uninit() }; DEPTH * WIDEST];
+    // Each page of a stack frame is touched on entry, which a small product would notice.
+    // SAFETY: the instruction set is the caller's, all was checked, and each room fits its panels.
+    unsafe {
+        match right {
+            Right::Packed(_) => by_panels::<V, 0>(product, output, accumulate),
+            _ if inner <= SHALLOW => by_panels::<V, { SHALLOW * WIDEST }>(product, output, accumulate),
+            _ => by_panels::<V, { DEPTH * WIDEST }>(product, output, accumulate),
+        }
+    }
+}
+
+/// Requires `V`'s instruction set, a product with rows that [`compute`] has checked, and that a
+/// panel that is not packed fits `ROOM` vectors.
+#[inline(never)]
+unsafe fn by_panels<V: Vector, const ROOM: usize>(
+    product: &Product<V::Lane>,
+    output: &mut MatrixMut<V::Lane>,
+    accumulate: bool,
+) {
+    let Product { left, right, steps } = product;
+    let [inner, columns] = right.size();
+    let mut room = [const { MaybeUninit::<V>::uninit() }; ROOM];
     // Without an inner size there is still one panel, so that the output is written.
     let layers = inner.div_ceil(DEPTH).max(1);
     let depth = if layers == 1 { inner } else { inner.div_ceil(layers) };
@@ -70,7 +93,7 @@ pub(crate) unsafe fn compute<V: Vector>(
                 steps: if layer + 1 == layers { steps } else { &[] },
             };
             // SAFETY: the instruction set is the caller's. The sizes agree, the strip has columns,
-            // and the panel's rows, at most `DEPTH`, are among the operand's.
+            // and the panel's rows, which fit the room, are among the operand's.
             unsafe {
                 let panel = Panel::new::<V>(right, rows, &strip, left.rows, room.as_mut_ptr());
                 Pass::<V> { left, panel, strip }.run();

@@ -36,7 +36,8 @@ impl<T: Real> Tile<'_, T> {
     /// Computes it from its own rows of the left operand, and all the columns of the right one.
     pub fn write(&mut self, left: Left<T>, right: Right<T>, steps: &[Step<T>]) {
         let right = right.slice_columns(self.column..self.column + self.values.columns());
-        let steps = &steps_at(steps, self.row, self.column);
+        let is_shifted = !steps.is_empty() && [self.row, self.column] != [0, 0];
+        let steps = if is_shifted { &steps_at(steps, self.row, self.column) } else { steps };
         Product { left, right, steps }.write(&mut self.values);
     }
 }

@@ -82,8 +82,13 @@ pub(crate) fn pieces_with_scratch<T: Element>(
     scratch: usize,
     body: &ScratchTask<T>,
 ) -> Result<()> {
+    const ON_STACK: usize = 512;
     try_pieces(device.pool(), data, piece, &|start, piece| {
-        body(start, piece, device.allocate(T::DTYPE, [scratch].into())?.as_mut_slice()?);
+        if scratch <= ON_STACK {
+            body(start, piece, &mut [T::default(); ON_STACK][..scratch]);
+        } else {
+            body(start, piece, device.allocate(T::DTYPE, [scratch].into())?.as_mut_slice()?);
+        }
         Ok(())
     })
 }

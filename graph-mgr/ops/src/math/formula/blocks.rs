@@ -47,7 +47,7 @@ impl Extent {
 
 /// A slot for each result but the last. One that is as large as the block overwrites an operand that
 /// is needed no more, so that few slots take up the cache.
-fn slots(formula: &Formula, extents: &[Extent]) -> SmallVec<[usize; MAX_INSTRUCTIONS]> {
+fn slots(formula: &Formula, extents: &[Extent]) -> SmallVec<[u8; MAX_INSTRUCTIONS]> {
     let first = extents.len() - formula.instructions.len();
     let mut slots = SmallVec::new();
     let mut count = 0;
@@ -73,7 +73,7 @@ pub(super) struct Blocks<'a> {
     formula: &'a Formula,
     extents: SmallVec<[Extent; 32]>,
     /// Where in the scratch memory each result but the last goes, counted in slots.
-    slots: SmallVec<[usize; MAX_INSTRUCTIONS]>,
+    slots: SmallVec<[u8; MAX_INSTRUCTIONS]>,
     shape: Shape,
     /// The length of a row, which is 1 if no value needs rows.
     row: usize,
@@ -84,6 +84,7 @@ pub(super) struct Blocks<'a> {
 }
 
 impl<'a> Blocks<'a> {
+    #[inline]
     pub fn new(formula: &'a Formula, context: &Context) -> Option<Self> {
         let is_used = |index: usize| formula.last_uses[index].is_some();
         let mut shape = Shape::SCALAR;
@@ -142,7 +143,7 @@ impl<'a> Blocks<'a> {
         Some(Self { formula, extents, slots, shape, row, block, cost })
     }
 
-    pub fn compute(self, context: &mut Context) -> Result<Tensor> {
+    pub fn compute(&self, context: &mut Context) -> Result<Tensor> {
         // An input that nothing else holds becomes the output.
         let donor = (0..context.input_count())
             .find(|&index| self.extents[index] == Extent::FULL && context.input(index).is_unique());
@@ -159,7 +160,7 @@ impl<'a> Blocks<'a> {
             });
         }
         let piece = even_piece(context.pool(), output.len(), self.row.max(LANES), self.cost);
-        let scratch = self.slot() * self.slots.iter().max().map_or(0, |last| last + 1);
+        let scratch = self.slot() * self.slots.iter().max().map_or(0, |&last| usize::from(last) + 1);
         let task =
             |start, piece: &mut _, scratch: &mut _| self.piece(&inputs, start, piece, scratch);
         pieces_with_scratch(context.device(), output.as_mut_slice()?, piece, scratch, &task)?;
@@ -202,7 +203,7 @@ impl<'a> Blocks<'a> {
                 continue;
             }
             let len = self.width(extent) * if extent.down { rows } else { 1 };
-            let own = self.slots.get(index).map_or(scratch.len(), |slot| slot * self.slot());
+            let own = self.slots.get(index).map_or(scratch.len(), |&slot| usize::from(slot) * self.slot());
             let (before, rest) = scratch.split_at_mut(own);
             let (result, after, donor) = match rest.split_at_mut_checked(self.slot()) {
                 Some((slot, after)) => (&mut slot[..len], &*after, Some(&*output)),
@@ -215,7 +216,7 @@ impl<'a> Blocks<'a> {
                 let values = match inputs.get(value) {
                     Some(Some(input)) => &input[first_row * stride..],
                     Some(None) => donor?,
-                    None => match self.slots[value - inputs.len()] * self.slot() {
+                    None => match usize::from(self.slots[value - inputs.len()]) * self.slot() {
                         start if start < own => &before[start..],
                         start => &after[start.checked_sub(own + self.slot())?..],
                     },

@@ -103,7 +103,7 @@ impl Formula {
     }
 
     fn compute(&self, context: &mut Context) -> Result<Tensor> {
-        match Blocks::new(self, context) {
+        match &Blocks::new(self, context) {
             Some(blocks) => blocks.compute(context),
             None => self.stepwise(context),
         }
