@@ -61,7 +61,9 @@ pub(crate) unsafe fn compute<V: Vector>(
     unsafe {
         match right {
             Right::Packed(_) => by_panels::<V, 0>(product, output, accumulate),
-            _ if inner <= SHALLOW => by_panels::<V, { SHALLOW * WIDEST }>(product, output, accumulate),
+            _ if inner <= SHALLOW => {
+                by_panels::<V, { SHALLOW * WIDEST }>(product, output, accumulate)
+            }
             _ => by_panels::<V, { DEPTH * WIDEST }>(product, output, accumulate),
         }
     }
@@ -266,9 +268,7 @@ impl<V: Vector> Pass<'_, V> {
         mut ahead: Option<Ahead<V::Lane>>,
     ) {
         let left = self.left;
-        if const { ROWS > 1 } && self.strip.is_far() {
-            tile.fetch(&self.strip);
-        }
+        tile.fetch(&self.strip);
         let mut rows = [left.data.as_ptr(); ROWS];
         unrolled!(index in ROWS => { rows[index] = rows[index].wrapping_add(left.start(tile.row(index))) });
         let mut panel = self.panel.start;

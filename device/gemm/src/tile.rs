@@ -75,14 +75,6 @@ pub(crate) struct Strip<'a, T> {
     pub steps: &'a [Step<'a, T>],
 }
 
-impl<T> Strip<'_, T> {
-    /// Whether the memory that its tiles end with may be worth asking for at their start.
-    #[inline(always)]
-    pub fn is_far(&self) -> bool {
-        !self.accumulate || !self.steps.is_empty()
-    }
-}
-
 /// The sums of `ROWS` rows from `first` on. Those from `end` on repeat the row before it, and are
 /// not stored.
 ///
@@ -124,22 +116,19 @@ impl<V: Vector, const ROWS: usize, const VECTORS: usize> Tile<V, ROWS, VECTORS> 
         from.cast::<[V; VECTORS]>().read_unaligned()
     }
 
-    /// Asks for the memory that [`finish`](Self::finish) uses, so that it comes during the sums.
+    /// Asks for the matrices that [`finish`](Self::finish) adds, so that they come during the sums.
     #[inline(always)]
     pub fn fetch(&self, strip: &Strip<V::Lane>) {
-        self.fetch_rows(strip.output, strip.stride, strip);
         for step in strip.steps {
             if let Step::Add(terms) = step {
-                self.fetch_rows(terms.data.as_ptr(), terms.strides[0], strip);
+                unrolled!(index in ROWS => {
+                    let start = self.row(index) * terms.strides[0] + strip.column;
+                    for offset in (0..VECTORS * size_of::<V>()).step_by(LINE) {
+                        fetch(terms.data.as_ptr().wrapping_add(start).wrapping_byte_add(offset));
+                    }
+                });
             }
         }
-    }
-
-    #[inline(always)]
-    fn fetch_rows(&self, matrix: *const V::Lane, stride: usize, strip: &Strip<V::Lane>) {
-        unrolled!(index in ROWS => {
-            prefetch(matrix.wrapping_add(self.row(index) * stride + strip.column), VECTORS * V::LANES);
-        });
     }
 
     #[inline(always)]
@@ -209,14 +198,6 @@ pub(crate) const TALLEST: usize = 6;
 #[inline(always)]
 pub(crate) fn tiled(rows: usize, height: usize) -> usize {
     if rows % height <= 2 { rows - rows % height } else { rows }
-}
-
-/// Asks for `len` elements in the second cache.
-#[inline(always)]
-fn prefetch<T>(start: *const T, len: usize) {
-    for offset in (0..len * size_of::<T>()).step_by(LINE) {
-        fetch(start.wrapping_byte_add(offset));
-    }
 }
 
 /// Asks for a line in the second cache.
