@@ -11,6 +11,7 @@ use crate::{exports, layers};
 
 pub fn all() -> Result<()> {
     cargo(["fmt", "--all", "--check"]).run()?;
+    cargo(["fmt", "--check", "--manifest-path=tests/peers/products/Cargo.toml"]).run()?;
     layers::check()?;
     cargo(["clippy", "--workspace", "--all-targets", "--all-features", "--", "--deny", "warnings"])
         .run()?;

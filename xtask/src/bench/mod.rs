@@ -1,12 +1,14 @@
 //! Benchmarks. Only ratios count, so rondel and its peer take turns, and each figure is the median
 //! round's.
 
+mod case;
 mod collectives;
 mod idle;
 mod models;
 mod network;
 mod replicas;
 mod runtime;
+mod small_models;
 mod text;
 
 use anyhow::{Context, Result};
@@ -42,8 +44,12 @@ enum Suite {
     Collectives,
     /// Large calls across two network namespaces, beside the time of their link. Needs root.
     Network,
-    /// The steps of whole models, beside TensorFlow.
+    /// Full-size models, beside TensorFlow, OpenVINO and ONNX Runtime.
     Models,
+    /// The steps of small graphs, for inference and for training, beside TensorFlow.
+    SmallModels,
+    /// Matrix products, beside the `gemm` crate, faer and the core's peak.
+    Products,
     /// Training on two processes, beside TensorFlow's MultiWorkerMirroredStrategy and PyTorch's DDP.
     Replicas,
     /// Parsing Examples and vectorising sentences, beside TensorFlow.
@@ -62,6 +68,8 @@ pub fn main(args: &Args) -> Result<()> {
         Suite::Collectives => collectives::main(args, collectives::OTHER_CALLS),
         Suite::Network => network::main(),
         Suite::Models => models::main(args),
+        Suite::SmallModels => small_models::main(args),
+        Suite::Products => models::products(),
         Suite::Replicas => replicas::main(args),
         Suite::Text => text::main(args),
     })

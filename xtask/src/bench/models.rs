@@ -1,152 +1,170 @@
-//! Whole models beside TensorFlow: the conformance cases that are GraphDefs, and Keras's image
-//! models at full size.
+//! Full-size models beside TensorFlow, OpenVINO and ONNX Runtime. They are exported with random
+//! weights into the build folder.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Instant;
 
-use anyhow::{Context, Result};
-use serde_json::Value;
+use anyhow::{Context, Result, ensure};
 
+use super::case::{arguments, cell, geometric_mean, step_micros};
 use super::{Args, median, number, records};
-use crate::shell::{Run, command, release_binary, root, target};
+use crate::shell::{Run, command, release_binary, target};
 use crate::tools::{TENSORFLOW, Venv};
 
-/// Classes of `keras.applications`. They are exported with random weights into the build folder.
-const IMAGE_MODELS: [&str; 2] = ["MobileNetV2", "ResNet50"];
+const MODELS: [&str; 7] = [
+    "ResNet50",
+    "MobileNetV2",
+    "EfficientNetB0",
+    "ConvNeXtTiny",
+    "text-encoder",
+    "recurrent",
+    "ranking",
+];
+/// tf2onnx cannot convert their exact GELU.
+const NOT_IN_ONNX: [&str; 2] = ["ConvNeXtTiny", "text-encoder"];
+const PEERS: [&str; 3] = ["TensorFlow", "OpenVINO", "ONNX Runtime"];
 
-/// One program's median step in microseconds, and its peak resident memory in megabytes where that
-/// is measured.
 #[derive(Clone, Copy)]
 struct Cost {
-    micros: f64,
-    megabytes: Option<f64>,
+    step_ms: f64,
+    /// The peak resident memory of the process.
+    megabytes: f64,
+    /// The life of a process that gives one answer.
+    first_answer_s: f64,
+}
+
+/// The costs of one program, by round.
+#[derive(Default)]
+struct Rounds(Vec<Cost>);
+
+impl Rounds {
+    fn median(&self, of: fn(&Cost) -> f64) -> Option<f64> {
+        median(self.0.iter().map(of))
+    }
+
+    /// How many times as long as `ours` a step takes.
+    fn ratio(&self, ours: &Self) -> Option<f64> {
+        median(self.0.iter().zip(&ours.0).map(|(theirs, ours)| theirs.step_ms / ours.step_ms))
+    }
+}
+
+struct Programs {
+    rondel: PathBuf,
+    tensorflow: Venv,
+    engines: Venv,
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let rondel = release_binary()?;
-    let tensorflow = (!args.no_peers).then(|| Venv::new("tensorflow", TENSORFLOW)).transpose()?;
-    let mut cases = Vec::new();
-    for entry in fs::read_dir(root().join("tests/conformance/cases/models"))? {
-        cases.extend(Some(entry?.path()).filter(|case| case.join("graph.pb").exists()));
-    }
-    cases.sort();
+    ensure!(!args.no_peers, "the models are exported by TensorFlow, so this suite needs its peers");
+    let programs = Programs {
+        rondel: release_binary()?,
+        tensorflow: Venv::new("tensorflow", TENSORFLOW)?,
+        engines: Venv::new("engines", &["openvino", "onnxruntime", "tf2onnx", TENSORFLOW[0]])?,
+    };
+    let cases = MODELS.map(|name| programs.export(name)).into_iter().collect::<Result<Vec<_>>>()?;
 
-    println!("| Model | rondel, µs | TensorFlow, µs | Times as fast |\n|---|--:|--:|--:|");
-    let mut ratios = Vec::new();
-    for case in &cases {
-        let ours = || measure(command(&rondel).args(step_arguments(case)?));
-        let theirs = |venv: &Venv| measure(venv.python().arg("tests/peers/tf_case.py").arg(case));
-        ratios.extend(compare(args, case, &ours, &|| tensorflow.as_ref().map(theirs).transpose())?);
-    }
-    let Some(tensorflow) = &tensorflow else { return Ok(()) };
-    let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
-    println!("| Geometric mean | | | {mean:.2} |");
-
-    let cases = IMAGE_MODELS
-        .into_iter()
-        .map(|name| exported(tensorflow, &rondel, name))
-        .collect::<Result<Vec<_>>>()?;
-    println!(
-        "\n| Model | rondel, µs | TensorFlow, µs | Times as fast | rondel, MB | TensorFlow, MB |"
-    );
+    println!("| Model | rondel, ms | {} | Fastest peer |", PEERS.join(" | "));
     println!("|---|--:|--:|--:|--:|--:|");
-    for case in &cases {
-        let watched = |measured: &mut Command| {
-            let mut watcher = tensorflow.python();
-            measure(
-                watcher
-                    .arg("tests/peers/peak_memory.py")
-                    .arg(measured.get_program())
-                    .args(measured.get_args()),
-            )
-        };
-        let ours = || watched(command(&rondel).args(step_arguments(case)?).args(["--steps", "30"]));
-        let theirs = || {
-            watched(tensorflow.python().arg("tests/peers/tf_keras_model.py").arg(case)).map(Some)
-        };
-        compare(args, case, &ours, &theirs)?;
+    let mut ratios = Vec::new();
+    let mut footprints = String::new();
+    for (name, case) in MODELS.into_iter().zip(&cases) {
+        let (ours, peers) = programs.compare(case, args.rounds)?;
+        let measured = PEERS.iter().zip(&peers).filter_map(|it| Some((it.1.ratio(&ours)?, it)));
+        let (ratio, (peer, fastest)) =
+            measured.min_by(|a, b| a.0.total_cmp(&b.0)).context("no peer ran")?;
+        let step = cell(ours.median(|cost| cost.step_ms), 2);
+        let cells = peers.each_ref().map(|peer| cell(peer.ratio(&ours), 2)).concat();
+        println!("| {name} |{step}{cells} {ratio:.2} |");
+        ratios.push(ratio);
+
+        let both = |of, digits| [&ours, fastest].map(|it| cell(it.median(of), digits)).concat();
+        let memory = both(|cost| cost.megabytes, 0);
+        let start = both(|cost| cost.first_answer_s, 2);
+        footprints += &format!("| {name} | {peer} |{memory}{start}\n");
     }
+    println!("| Geometric mean | | | | | {:.2} |\n", geometric_mean(&ratios));
+    println!("| Model | Fastest peer | rondel, MB | Peer, MB | rondel, s | Peer, s |");
+    print!("|---|---|--:|--:|--:|--:|\n{footprints}");
     Ok(())
 }
 
-/// The case of an image model, after a check that rondel gives TensorFlow's answer to it.
-fn exported(tensorflow: &Venv, rondel: &Path, name: &str) -> Result<PathBuf> {
-    let case = target().join("bench/models").join(name);
-    if !case.join("case.json").exists() {
-        tensorflow
-            .python()
-            .arg("tests/peers/tf_keras_model.py")
-            .arg(&case)
-            .args(["--export", name])
-            .read()?;
+impl Programs {
+    /// A model's case, after a check that rondel gives TensorFlow's answer to it.
+    fn export(&self, name: &str) -> Result<PathBuf> {
+        let folder = target().join("bench/full-size");
+        let case = folder.join(name);
+        if !case.join("case.json").exists() {
+            self.tensorflow
+                .python()
+                .arg("tests/peers/export_models.py")
+                .arg(&folder)
+                .arg(name)
+                .read()?;
+        }
+        let onnx = case.join("model.onnx");
+        if !onnx.exists() && !NOT_IN_ONNX.contains(&name) {
+            let mut convert = self.engines.python();
+            convert.args(["-m", "tf2onnx.convert", "--saved-model"]).arg(case.join("model"));
+            convert.arg("--output").arg(onnx).read()?;
+        }
+        let mut check = self.tensorflow.python();
+        check.args(["tests/conformance/check.py", "--bin"]).arg(&self.rondel);
+        check.arg("--cases").arg(&case).run()?;
+        Ok(case)
     }
-    let mut check = tensorflow.python();
-    check
-        .arg("tests/conformance/check.py")
-        .arg("--bin")
-        .arg(rondel)
-        .arg("--cases")
-        .arg(&case)
-        .run()?;
-    Ok(case)
+
+    /// Lets rondel and the [`PEERS`] take turns.
+    fn compare(&self, case: &Path, rounds: u8) -> Result<(Rounds, [Rounds; 3])> {
+        let arguments = arguments(case)?;
+        let engines = [
+            Some((&self.tensorflow, "tensorflow")),
+            Some((&self.engines, "openvino")),
+            case.join("model.onnx").exists().then_some((&self.engines, "onnxruntime")),
+        ];
+        let mut ours = Rounds::default();
+        let mut peers = <[Rounds; 3]>::default();
+        for _ in 0..rounds {
+            ours.0.push(
+                self.measure(
+                    command(&self.rondel)
+                        .args(["bench", "step", "--json", "--steps=60"])
+                        .args(&arguments),
+                    command(&self.rondel).arg("run").args(&arguments),
+                )?,
+            );
+            for (peer, engine) in peers.iter_mut().zip(engines) {
+                let Some((venv, engine)) = engine else { continue };
+                let [mut steps, mut once] = [venv.python(), venv.python()];
+                peer.0.push(self.measure(
+                    steps.args(["tests/peers/engine_case.py", engine]).arg(case),
+                    once.args(["tests/peers/engine_case.py", engine]).arg(case).arg("--once"),
+                )?);
+            }
+        }
+        Ok((ours, peers))
+    }
+
+    fn measure(&self, steps: &mut Command, once: &mut Command) -> Result<Cost> {
+        let mut watcher = self.tensorflow.python();
+        watcher.arg("tests/peers/peak_memory.py").arg(steps.get_program()).args(steps.get_args());
+        let output = watcher.read()?;
+        let peak = number(records(&output).last().context("nothing was measured")?, "peak_bytes")?;
+        let start = Instant::now();
+        once.read()?;
+        Ok(Cost {
+            first_answer_s: start.elapsed().as_secs_f64(),
+            step_ms: step_micros(&output)? / 1e3,
+            megabytes: peak / 1e6,
+        })
+    }
 }
 
-/// The arguments that make `rondel` time a conformance case.
-fn step_arguments(folder: &Path) -> Result<Vec<String>> {
-    let case: Value = serde_json::from_slice(&fs::read(folder.join("case.json"))?)?;
-    let file = |name: &Value| folder.join(name.as_str().unwrap_or_default()).display().to_string();
-    let mut words = vec!["bench".into(), "step".into(), file(&case["graph"]), "--json".into()];
-    words.push(format!("--cpus={}", case["cpus"]));
-    words.extend(case["signature"].as_str().map(|name| format!("--signature={name}")));
-    for (key, option) in [("init", "init"), ("targets", "target"), ("fetches", "fetch")] {
-        let names = case[key].as_array().into_iter().flatten().filter_map(Value::as_str);
-        words.extend(names.map(|name| format!("--{option}={name}")));
-    }
-    words.extend(
-        case["feeds"]
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(|(name, it)| format!("--feed={name}={}", file(it))),
-    );
-    Ok(words)
-}
-
-fn measure(command: &mut Command) -> Result<Cost> {
-    let records = records(&command.read()?);
-    let megabytes =
-        records.iter().find_map(|record| record["peak_bytes"].as_f64()).map(|bytes| bytes / 1e6);
-    Ok(Cost {
-        micros: number(records.first().context("nothing was measured")?, "median_us")?,
-        megabytes,
-    })
-}
-
-/// Prints a row, and returns how many times as fast as TensorFlow rondel is.
-fn compare(
-    args: &Args,
-    case: &Path,
-    ours: &dyn Fn() -> Result<Cost>,
-    theirs: &dyn Fn() -> Result<Option<Cost>>,
-) -> Result<Option<f64>> {
-    let rounds = (0..args.rounds).map(|_| Ok((ours()?, theirs()?))).collect::<Result<Vec<_>>>()?;
-    let typical = |of: &dyn Fn(Cost, Option<Cost>) -> Option<f64>| {
-        median(rounds.iter().filter_map(|&(a, b)| of(a, b)))
-    };
-    let cell = |value: Option<f64>, digits: usize| {
-        value.map_or(" - |".into(), |value| format!(" {value:.digits$} |"))
-    };
-
-    let ratio = typical(&|ours, theirs| Some(theirs?.micros / ours.micros));
-    let mut row = format!("| {} |", case.file_name().unwrap_or_default().display());
-    row += &cell(typical(&|ours, _| Some(ours.micros)), 0);
-    row += &cell(typical(&|_, theirs| Some(theirs?.micros)), 0);
-    row += &cell(ratio, 2);
-    if let Some(megabytes) = typical(&|ours, _| ours.megabytes) {
-        row += &cell(Some(megabytes), 0);
-        row += &cell(typical(&|_, theirs| theirs?.megabytes), 0);
-    }
-    println!("{row}");
-    Ok(ratio)
+/// `rondel-gemm` beside other libraries, and beside the core's peak.
+pub fn products() -> Result<()> {
+    let manifest = "--manifest-path=tests/peers/products/Cargo.toml";
+    command("cargo")
+        .args(["run", "--release", "--locked", manifest, "--target-dir"])
+        .arg(target())
+        .run()
 }

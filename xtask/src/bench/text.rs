@@ -1,10 +1,9 @@
 //! Parsing Examples and vectorising sentences, beside TensorFlow.
 
-use std::process::Command;
+use anyhow::Result;
 
-use anyhow::{Context, Result};
-
-use super::{Args, median, number, records};
+use super::case::{cell, step_micros};
+use super::{Args, median};
 use crate::shell::{Run, command, debug_binary, release_binary, target};
 use crate::tools::{TENSORFLOW, Venv};
 
@@ -36,21 +35,14 @@ pub fn main(args: &Args) -> Result<()> {
         for _ in 0..args.rounds {
             let mut step = command(&rondel);
             step.current_dir(&case).args(["bench", "step", "model", "--feed", "x=x.npy", "--json"]);
-            ours.push(micros(step.args(["--signature", "serving_default"]))?);
+            ours.push(step_micros(&step.args(["--signature", "serving_default"]).read()?)?);
             if !args.no_peers {
-                theirs.push(micros(tensorflow.python().arg(PEER).arg(&case))?);
+                theirs.push(step_micros(&tensorflow.python().arg(PEER).arg(&case).read()?)?);
             }
         }
         let ratio = median(ours.iter().zip(&theirs).map(|(ours, theirs)| theirs / ours));
-        let cell = |value: Option<f64>, digits: usize| {
-            value.map_or("-".into(), |value| format!("{value:.digits$}"))
-        };
-        let [ours, theirs] = [ours, theirs].map(|times| cell(median(times), 0));
-        println!("| {workload} | {ours} | {theirs} | {} |", cell(ratio, 2));
+        let cells = [cell(median(ours), 0), cell(median(theirs), 0), cell(ratio, 2)];
+        println!("| {workload} |{}", cells.concat());
     }
     Ok(())
-}
-
-fn micros(program: &mut Command) -> Result<f64> {
-    number(records(&program.read()?).first().context("nothing was measured")?, "median_us")
 }

@@ -160,7 +160,8 @@ impl<'a> Blocks<'a> {
             });
         }
         let piece = even_piece(context.pool(), output.len(), self.row.max(LANES), self.cost);
-        let scratch = self.slot() * self.slots.iter().max().map_or(0, |&last| usize::from(last) + 1);
+        let scratch =
+            self.slot() * self.slots.iter().max().map_or(0, |&last| usize::from(last) + 1);
         let task =
             |start, piece: &mut _, scratch: &mut _| self.piece(&inputs, start, piece, scratch);
         pieces_with_scratch(context.device(), output.as_mut_slice()?, piece, scratch, &task)?;
@@ -203,7 +204,10 @@ impl<'a> Blocks<'a> {
                 continue;
             }
             let len = self.width(extent) * if extent.down { rows } else { 1 };
-            let own = self.slots.get(index).map_or(scratch.len(), |&slot| usize::from(slot) * self.slot());
+            let own = self
+                .slots
+                .get(index)
+                .map_or(scratch.len(), |&slot| usize::from(slot) * self.slot());
             let (before, rest) = scratch.split_at_mut(own);
             let (result, after, donor) = match rest.split_at_mut_checked(self.slot()) {
                 Some((slot, after)) => (&mut slot[..len], &*after, Some(&*output)),
