@@ -34,8 +34,12 @@ pub(crate) fn damaged(why: &str) -> Status {
     status!(DataLoss, "the data is truncated or damaged: {why}")
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn read_varint(bytes: &mut &[u8]) -> Result<u64> {
+    if let [byte @ 0..0x80, rest @ ..] = *bytes {
+        *bytes = rest;
+        return Ok((*byte).into());
+    }
     let mut value = 0;
     for (index, &byte) in bytes.iter().take(10).enumerate() {
         value |= u64::from(byte & 0x7f) << (7 * index);
@@ -65,7 +69,7 @@ fn read_number(bytes: &mut &[u8], encoding: Number) -> Result<u64> {
     Ok(u64::from_le_bytes(word))
 }
 
-#[inline]
+#[inline(always)] // Examples are mostly tiny fields, whose results should stay in registers.
 fn read_field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Value<'a>)> {
     let key = read_varint(bytes)?;
     let number = u32::try_from(key >> 3).ok().filter(|&number| number > 0);
@@ -84,9 +88,15 @@ fn read_field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Value<'a>)> {
 /// The fields of a message with their numbers. It ends after an error.
 #[inline]
 pub fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Result<(u32, Value<'_>)>> {
-    std::iter::from_fn(move || {
-        (!bytes.is_empty()).then(|| read_field(&mut bytes).inspect_err(|_| bytes = &[]))
-    })
+    std::iter::from_fn(
+        #[inline(always)]
+        move || {
+            if bytes.is_empty() {
+                return None;
+            }
+            Some(read_field(&mut bytes).inspect_err(|_| bytes = &[]))
+        },
+    )
 }
 
 /// Every occurrence of a string or message field.

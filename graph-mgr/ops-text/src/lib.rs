@@ -24,6 +24,7 @@ mod script;
 mod split;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod unicode;
 
 /// Adds the ops.

@@ -5,6 +5,7 @@ use rondel_ops::support::prelude::*;
 use rondel_ops::support::strings::{self, Strings};
 
 use crate::edit::is_space;
+use crate::tokens::Tokens;
 
 pub fn define(ops: &mut Registry) {
     ops.define(
@@ -63,24 +64,39 @@ pub fn define(ops: &mut Registry) {
 /// A sparse matrix with the tokens of each string in a row.
 fn split_each(
     context: &Context,
-    split: impl Fn(&[u8], &mut Strings) -> Result<()>,
+    split: impl Fn(&[u8], &mut Tokens) -> Result<()> + Sync,
 ) -> Result<[Tensor; 3]> {
+    /// The fewest strings that are worth a thread.
+    const GRAIN: usize = 128;
     let [rows] = args::dims(context.input(0), "the input")?;
-    let mut tokens = Strings::default();
-    let mut indices = Vec::new();
-    let mut widest = 0;
-    for (string, row) in context.input(0).as_strings()?.iter().zip(0..) {
-        let before = tokens.count();
-        split(string, &mut tokens)?;
-        let count = (tokens.count() - before) as i64;
-        indices.extend((0..count).flat_map(|column| [row, column]));
-        widest = widest.max(count);
+    let strings = context.input(0).as_strings()?;
+    let share = rows.div_ceil(context.pool().threads()).max(GRAIN);
+    let mut parts = Vec::from_iter(strings.chunks(share).map(|strings| (strings, None)));
+    context.pool().for_each_chunk(&mut parts, 1, |_, part| {
+        let (strings, tokens) = &mut part[0];
+        *tokens = Some(Tokens::of(strings, &split));
+    });
+
+    let mut all = Strings::default();
+    let mut counts = Vec::with_capacity(rows);
+    for tokens in parts.into_iter().filter_map(|(_, tokens)| tokens) {
+        let tokens = tokens?;
+        all.append(tokens.all)?;
+        counts.extend(tokens.counts);
     }
-    let indices = values::tensor(context, [tokens.count(), 2], &indices)?;
-    Ok([indices, tokens.into_vector()?, [rows as i64, widest].into()])
+    let mut indices = context.allocate(DType::I64, [all.count(), 2])?;
+    let places = counts
+        .iter()
+        .zip(0..)
+        .flat_map(|(&count, row)| (0..count).map(move |column| [row, column]));
+    for (index, place) in indices.as_mut_slice::<i64>()?.as_chunks_mut().0.iter_mut().zip(places) {
+        *index = place;
+    }
+    let widest = counts.iter().copied().max().unwrap_or(0);
+    Ok([indices, all.into_vector()?, [rows as i64, widest].into()])
 }
 
-fn split_at_spaces(mut rest: &[u8], mut splits: usize, tokens: &mut Strings) -> Result<()> {
+fn split_at_spaces(mut rest: &[u8], mut splits: usize, tokens: &mut Tokens) -> Result<()> {
     loop {
         rest = &rest[rest.iter().take_while(|byte| is_space(byte)).count()..];
         if splits == 0 {

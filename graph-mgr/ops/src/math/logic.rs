@@ -69,10 +69,13 @@ fn equality(spec: &KernelSpec, equal: bool) -> Made {
         DType::Bool => binary(move |x: bool, y: bool| (x == y) == equal),
         DType::String => single(move |context| {
             let shape = args::broadcast(context.input(0).dims(), context.input(1).dims())?;
-            let x = expand(context, context.input(0), &shape)?;
-            let y = expand(context, context.input(1), &shape)?;
+            // A single string is not copied for each comparison.
+            let spread =
+                |x: &Tensor| if x.len() == 1 { Ok(x.clone()) } else { expand(context, x, &shape) };
+            let x = spread(context.input(0))?;
+            let y = spread(context.input(1))?;
             let mut output = context.allocate(DType::Bool, shape)?;
-            let pairs = x.as_strings()?.iter().zip(y.as_strings()?);
+            let pairs = x.as_strings()?.iter().cycle().zip(y.as_strings()?.iter().cycle());
             for (z, (x, y)) in output.as_mut_slice()?.iter_mut().zip(pairs) {
                 *z = (x == y) == equal;
             }

@@ -47,6 +47,23 @@ impl Strings {
         Ok(())
     }
 
+    /// Adds a string without copying it.
+    #[inline]
+    pub fn push_shared(&mut self, string: ByteString) -> Result<()> {
+        self.check_room(1, string.len())?;
+        self.bytes += string.len();
+        self.strings.push(string);
+        Ok(())
+    }
+
+    /// Adds all of `other`'s.
+    pub fn append(&mut self, mut other: Self) -> Result<()> {
+        self.check_room(other.count(), other.bytes)?;
+        self.bytes += other.bytes;
+        self.strings.append(&mut other.strings);
+        Ok(())
+    }
+
     /// Adds the string that `parts` make, with `separator` between them.
     pub fn push_joined<S: AsRef<[u8]>>(&mut self, parts: &[S], separator: &[u8]) -> Result<()> {
         let len = parts.iter().map(|part| part.as_ref().len() + separator.len()).sum();
