@@ -96,15 +96,18 @@ impl Session {
     fn new(
         py: Python<'_>,
         path: PathBuf,
-        (devices, replicas): (Option<usize>, usize),
+        counts: (Option<usize>, usize),
         rows: BTreeMap<String, bool>,
         tags: Vec<String>,
         soft_placement: bool,
         files: Vec<PathBuf>,
     ) -> PyResult<Self> {
+        let (devices, replicas) = counts;
         detached(py, || {
             let model = Model::load_with_tags(path, &tags)?;
-            let mut builder = rondel_graph_mgr::Session::builder().soft_placement(soft_placement).replicas(replicas);
+            let mut builder = rondel_graph_mgr::Session::builder()
+                .soft_placement(soft_placement)
+                .replicas(replicas);
             if let Some(count) = devices {
                 builder = builder.cpus(count);
             }

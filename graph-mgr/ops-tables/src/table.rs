@@ -9,6 +9,9 @@ use rondel_ops::support::prelude::*;
 use crate::buckets::Buckets;
 use crate::column::Column;
 
+/// The keys that are worth a task of their own.
+const GRAIN: usize = 1 << 11;
+
 pub enum Kind {
     /// It is filled once.
     Static,
@@ -101,11 +104,19 @@ impl Table {
         let defaults = self.value.rows(default)?;
         let entries = self.read();
         let entries = entries.as_ref().ok_or_else(|| self.unfilled())?;
+        let mut positions = context.allocate(DType::I64, [count])?;
+        let positions = positions.as_mut_slice::<i64>()?;
+        context.pool().for_each_chunk(positions, GRAIN, |start, positions| {
+            for (position, row) in positions.iter_mut().zip(start..) {
+                let known = entries.identities.get_index_of(&*keys.identity(row));
+                *position = known.map_or(-1, |known| known as i64);
+            }
+        });
         let mut found = self.value.empty();
-        for row in 0..count {
-            match entries.identities.get_index_of(&*keys.identity(row)) {
-                Some(position) => found.push(&entries.values, position),
-                None => found.push(&defaults, if is_shared { 0 } else { row }),
+        for (row, &position) in positions.iter().enumerate() {
+            match usize::try_from(position) {
+                Ok(position) => found.push(&entries.values, position),
+                Err(_) => found.push(&defaults, if is_shared { 0 } else { row }),
             }
         }
         found.into_tensor(context, self.value.dtype, shape)

@@ -64,26 +64,10 @@ pub fn define(ops: &mut Registry) {
 /// A sparse matrix with the tokens of each string in a row.
 fn split_each(
     context: &Context,
-    split: impl Fn(&[u8], &mut Tokens) -> Result<()> + Sync,
+    split: impl Fn(&[u8], &mut Tokens) -> Result<()>,
 ) -> Result<[Tensor; 3]> {
-    /// The fewest strings that are worth a thread.
-    const GRAIN: usize = 128;
     let [rows] = args::dims(context.input(0), "the input")?;
-    let strings = context.input(0).as_strings()?;
-    let share = rows.div_ceil(context.pool().threads()).max(GRAIN);
-    let mut parts = Vec::from_iter(strings.chunks(share).map(|strings| (strings, None)));
-    context.pool().for_each_chunk(&mut parts, 1, |_, part| {
-        let (strings, tokens) = &mut part[0];
-        *tokens = Some(Tokens::of(strings, &split));
-    });
-
-    let mut all = Strings::default();
-    let mut counts = Vec::with_capacity(rows);
-    for tokens in parts.into_iter().filter_map(|(_, tokens)| tokens) {
-        let tokens = tokens?;
-        all.append(tokens.all)?;
-        counts.extend(tokens.counts);
-    }
+    let Tokens { all, counts, .. } = Tokens::of(context.input(0).as_strings()?, split)?;
     let mut indices = context.allocate(DType::I64, [all.count(), 2])?;
     let places = counts
         .iter()
