@@ -56,14 +56,6 @@ impl Strings {
         Ok(())
     }
 
-    /// Adds all of `other`'s.
-    pub fn append(&mut self, mut other: Self) -> Result<()> {
-        self.check_room(other.count(), other.bytes)?;
-        self.bytes += other.bytes;
-        self.strings.append(&mut other.strings);
-        Ok(())
-    }
-
     /// Adds the string that `parts` make, with `separator` between them.
     pub fn push_joined<S: AsRef<[u8]>>(&mut self, parts: &[S], separator: &[u8]) -> Result<()> {
         let len = parts.iter().map(|part| part.as_ref().len() + separator.len()).sum();

@@ -1,8 +1,8 @@
 //! The gradients of convolutions as matrix products.
 //!
 //! A tile of output pixels at a time has its windows copied out as *patches*, the rows of a matrix
-//! that is multiplied. So scratch memory stays near the size of the second cache, whatever
-//! the input's size.
+//! that is multiplied. So scratch memory stays near the size of the second cache, whatever the input's
+//! size.
 
 use rondel_gemm::multiply;
 
