@@ -173,14 +173,28 @@ impl Window {
     /// dilation apart.
     #[inline(always)]
     pub fn lines(&self, [n, z, y, x]: [usize; 4], mut visit: impl FnMut(usize, usize, usize)) {
-        let [depth, height, width] = &self.axes;
+        let width = &self.axes[2];
         let along = width.inside(x);
-        for i in if along.is_empty() { 0..0 } else { depth.inside(z) } {
+        if !along.is_empty() {
+            let first = width.source(x, along.start);
+            self.rows(
+                [n, z, y],
+                #[inline(always)]
+                |tap, pixel| visit(tap + along.start, pixel + first, along.len()),
+            );
+        }
+    }
+
+    /// Visits the rows of the filter that fall on rows of the input, for a row of the output: the
+    /// first tap of the one, and the first pixel of the other.
+    #[inline(always)]
+    pub fn rows(&self, [n, z, y]: [usize; 3], mut visit: impl FnMut(usize, usize)) {
+        let [depth, height, width] = &self.axes;
+        for i in depth.inside(z) {
             for j in height.inside(y) {
                 let row =
                     (n * depth.input + depth.source(z, i)) * height.input + height.source(y, j);
-                let tap = (i * height.taps + j) * width.taps + along.start;
-                visit(tap, row * width.input + width.source(x, along.start), along.len());
+                visit((i * height.taps + j) * width.taps, row * width.input);
             }
         }
     }

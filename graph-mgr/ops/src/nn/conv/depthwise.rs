@@ -46,7 +46,7 @@ pub(super) fn forward<T: Real>(
     let channels = x.clone().reshape([x.len(), 1])?;
     let x = expand(context, &channels, &[x.len(), filters / conv.groups].into())?;
     let x = x.as_slice()?;
-    let [depth, height, width] = &window.axes;
+    let width = &window.axes[2];
     let Axis { input: pixels, taps, stride, dilation, before: margin, .. } = *width;
     let slide = Slide { pixels, taps, stride, dilation, margin, first: 0 };
     // A line is cut only if it is long.
@@ -61,15 +61,9 @@ pub(super) fn forward<T: Real>(
             let [item, z, y, first] = window.position(pixel);
             let mut line = rest.split_off_rows(width.output - first);
             lines.clear();
-            for i in depth.inside(z) {
-                for j in height.inside(y) {
-                    let row = (item * depth.input + depth.source(z, i)) * height.input
-                        + height.source(y, j);
-                    let taps = (i * height.taps + j) * width.taps;
-                    lines
-                        .push(Line { input: row * width.input * filters, weights: taps * filters });
-                }
-            }
+            window.rows([item, z, y], |tap, pixel| {
+                lines.push(Line { input: pixel * filters, weights: tap * filters });
+            });
             let slide = Slide { first, ..slide };
             let steps = &steps_at(steps, pixel, 0);
             Stencil { input: x, weights, lines: &lines, slide, steps }.write(&mut line);
